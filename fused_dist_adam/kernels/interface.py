@@ -1,0 +1,110 @@
+"""What the optimizer asks of a kernel backend.
+
+For each element of an active parameter, with `c` its row of coefficients:
+
+    w = the master weight (see `Master`)
+    g = grad * c[GRAD_SCALE] + w * c[L2]
+    m = m + (g - m) * c[ONE_MINUS_BETA1]
+    v = v * c[BETA2] + g * g * c[ONE_MINUS_BETA2]
+    u = max_v = max(max_v, v) under amsgrad, else v
+    w = w * c[DECAY] - c[STEP_SIZE] * m / (sqrt(u) * c[INV_SQRT_CORRECTION] + c[EPS])
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+
+class Column(enum.IntEnum):
+    """Columns of the coefficient matrix, which has one row per parameter."""
+
+    ACTIVE = 0  # 0 leaves the parameter and its state untouched, and its gradient unread
+    GRAD_SCALE = 1  # loss scale, clip factor and the sign for `maximize`
+    L2 = 2
+    DECAY = 3
+    ONE_MINUS_BETA1 = 4
+    BETA2 = 5
+    ONE_MINUS_BETA2 = 6
+    STEP_SIZE = 7
+    INV_SQRT_CORRECTION = 8
+    EPS = 9
+
+
+class Master(enum.IntEnum):
+    """Where the full-precision weight lives. In each mode the model's weight wins if the user has edited it."""
+
+    NONE = 0  # the model's weight itself
+    COPY = 1  # an fp32 copy, used while it still rounds to the model's weight
+    REMAINDER = 2  # int16 low halves that extend a bf16 weight to fp32
+
+
+@dataclass(frozen=True)
+class Precision:
+    """A dtype combination. One launch serves all the fragments that share one."""
+
+    param: torch.dtype
+    grad: torch.dtype
+    state: torch.dtype
+    master: Master
+    rounding: torch.dtype  # the weight is written through this type: `param`, or a narrower one with Master.COPY
+    scaled: bool = False  # 16-bit moments with a scale factor per block; see `precision.py`
+
+
+@dataclass(frozen=True, slots=True)
+class Operands:
+    """The tensors of one fragment: flat, contiguous, of one length (0 included) and at any alignment."""
+
+    row: int  # of the coefficient matrix
+    precision: Precision
+    grad_offset: int  # where the fragment starts in the memory of its gradient tensor, in elements
+    param: Tensor
+    exp_avg: Tensor
+    exp_avg_sq: Tensor
+    max_exp_avg_sq: Tensor | None = None
+    master: Tensor | None = None
+    scales: Tensor | None = None  # from `precision.new_scales`, when `precision.scaled`
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A run of elements in the memory of a tensor, whose norm counts towards `row`."""
+
+    row: int
+    dtype: torch.dtype
+    offset: int
+    numel: int
+
+
+class Update(Protocol):
+    def __call__(self, grads: Sequence[Tensor | None], coefficients: Tensor) -> None:
+        """Update every active fragment in place, on the current stream of its device, without a host sync.
+
+        `grads[i]` belongs to fragment `i`. It is dense in any stride order, has the fragment's gradient dtype, and is
+        `None` only for an inactive row. It is neither written nor kept. `coefficients` is a contiguous matrix of
+        shape `[parameters, len(Column)]` on the device: fp32, or fp64 if any fragment is.
+        """
+
+
+class Norm(Protocol):
+    def __call__(self, tensors: Sequence[Tensor | None]) -> Tensor:
+        """Return a new fp64 `[2, rows]` tensor on the device: sums of squares, and largest magnitudes.
+
+        `tensors[i]` holds span `i`; `None` counts as zeros. A row has at most one span, and is 0 without one. A NaN
+        element makes both of its row's results NaN. The result repeats bitwise, and needs no host sync.
+        """
+
+
+class Backend(Protocol):
+    name: str
+
+    def prepare_update(self, fragments: Sequence[Operands], device: torch.device) -> Update:
+        """Build the chunk table and compile what it needs. The result keeps the fragments' tensors alive."""
+
+    def prepare_norm(self, spans: Sequence[Span], rows: int, device: torch.device) -> Norm:
+        """Build the chunk table and compile what it needs."""
