@@ -1,0 +1,17 @@
+"""The one-pass update and the multi-tensor norm, on four backends behind one interface."""
+
+from .interface import Backend, Column, Master, Norm, Operands, Precision, Span, Update
+from .selection import backend_status, select_backend
+
+__all__ = [
+    "Backend",
+    "Column",
+    "Master",
+    "Norm",
+    "Operands",
+    "Precision",
+    "Span",
+    "Update",
+    "backend_status",
+    "select_backend",
+]

@@ -1,0 +1,83 @@
+"""The storage formats of master weights and scaled moments, in plain torch. The kernels follow these definitions."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .interface import Master, Precision
+
+SCALE_BLOCK = 128  # elements that share a scale, counted from the start of the fragment
+
+_MAGNITUDE = 0x7FFFFFFF
+_INFINITY = 0x7F800000
+_QUIET_NAN = 0x7FC00000
+_HALF_BF16_STEP = 0x8000
+_HALF_FP16_STEP = 0x1000
+_SCALED_EXPONENT = 14  # a block's largest element is stored in [2^14, 2^15), just under fp16's limit
+_FP16_SUBNORMAL_STEP = 2.0**-24
+
+
+def split_master(master: Tensor) -> tuple[Tensor, Tensor]:
+    """Split fp32 into the nearest bf16, with ties away from zero, and the signed int16 rest of its bits."""
+    bits = master.view(torch.int32).masked_fill(master.isnan(), _QUIET_NAN)  # rounding could wrap a NaN to zero
+    high = (bits + _HALF_BF16_STEP) >> 16
+    return high.to(torch.int16).view(torch.bfloat16), (bits - (high << 16)).to(torch.int16)
+
+
+def join_master(weight: Tensor, remainder: Tensor) -> Tensor:
+    """Undo `split_master`. A stale remainder that would carry an edited weight past zero or infinity is dropped."""
+    bits = weight.view(torch.int16).to(torch.int32) << 16
+    magnitude = (bits & _MAGNITUDE) + remainder
+    in_range = (magnitude >= 0) & (magnitude <= _INFINITY)
+    return torch.where(in_range, bits + remainder, bits).view(torch.float32)
+
+
+def read_master(param: Tensor, master: Tensor | None, precision: Precision) -> Tensor:
+    """Return, as a new tensor, the weight that an update would start from: fp32, or fp64 for an fp64 parameter."""
+    weight = param.to(torch.promote_types(param.dtype, torch.float32), copy=True)
+    if precision.master == Master.NONE:
+        return weight
+    assert master is not None
+    if precision.master == Master.REMAINDER:
+        return join_master(param, master)
+    unedited = master.to(precision.rounding) == weight
+    if precision.rounding == torch.bfloat16:  # the weight may come from a run that kept remainders
+        unedited |= split_master(master)[0] == weight
+    return torch.where(unedited, master, weight)
+
+
+def scale_blocks(numel: int) -> int:
+    return -(-numel // SCALE_BLOCK)
+
+
+def new_scales(numel: int, device: torch.device | str) -> Tensor:
+    """Return the scales of one fragment: a row each for `exp_avg`, `exp_avg_sq` and `max_exp_avg_sq`."""
+    return torch.ones(3, scale_blocks(numel), dtype=torch.float32, device=device)
+
+
+def decode_moment(stored: Tensor, scales: Tensor) -> Tensor:
+    """Return the fp32 values of a flat scaled moment, given its row of scales."""
+    return (_as_blocks(stored.float()) * scales[:, None]).flatten()[: stored.numel()]
+
+
+def encode_moment(values: Tensor, stored: Tensor, scales: Tensor) -> None:
+    """Write flat fp32 `values` to `stored` and to its row of `scales`."""
+    blocks = _as_blocks(values)
+    largest = blocks.abs().nan_to_num(nan=0.0, posinf=0.0).amax(dim=1)
+    # Taking the exponent after rounding makes a decoded moment encode to the same bits again.
+    exponent = (largest.view(torch.int32) + _HALF_FP16_STEP) >> 23
+    scales.copy_(((exponent - _SCALED_EXPONENT).clamp(min=1) << 23).view(torch.float32))
+    scaled = (blocks / scales[:, None]).flatten()[: values.numel()]
+    stored.copy_(_round_subnormals_outward(scaled) if stored.dtype == torch.float16 else scaled)
+
+
+def _round_subnormals_outward(values: Tensor) -> Tensor:
+    """A second moment that rounded down to zero, or stuck just above it, would inflate its element's steps."""
+    magnitude = values.abs()
+    outward = (magnitude / _FP16_SUBNORMAL_STEP).ceil() * _FP16_SUBNORMAL_STEP
+    return torch.where(magnitude < torch.finfo(torch.float16).smallest_normal, outward.copysign(values), values)
+
+
+def _as_blocks(values: Tensor) -> Tensor:
+    return torch.nn.functional.pad(values, (0, -values.numel() % SCALE_BLOCK)).view(-1, SCALE_BLOCK)
