@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection
 import torch
 
 from .interface import Backend, Column, Master, Operands, Precision, Span
+from .native import CpuBackend, CudaBackend
 from .precision import new_scales
 from .torch_backend import TorchBackend
 
@@ -69,18 +70,13 @@ def _attempt(name: str, device: torch.device, precisions: Collection[Precision])
 
 
 def _load(name: str, device: torch.device) -> Backend:
-    # Imported on demand: Triton is slow to import, and any of the three may be missing.
     if name == "triton":
-        from .triton_backend import TritonBackend
+        from .triton_backend import TritonBackend  # Triton is slow to import, and may be missing
 
         return TritonBackend(device)
     if name == "cuda":
-        from .cuda_backend import CudaBackend
-
         return CudaBackend(device)
     if name == "cpu":
-        from .cpu_backend import CpuBackend
-
         return CpuBackend(device)
     return TorchBackend()
 

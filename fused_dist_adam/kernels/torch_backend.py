@@ -48,7 +48,7 @@ def _update_chunk(fragment: Operands, chunk: slice, grad: Tensor, coefficients: 
     exp_avg_sq = _Moment(fragment.exp_avg_sq, fragment.scales, 1, chunk)
 
     w = read_master(param, master, precision).to(dtype)
-    g = grad.to(dtype) * c[Column.GRAD_SCALE] + w * c[Column.L2]
+    g = grad.to(dtype) * c[Column.GRAD_SCALE] + torch.where(c[Column.L2] != 0, w * c[Column.L2], 0.0)
     m = exp_avg.read().to(dtype)
     m = m + (g - m) * c[Column.ONE_MINUS_BETA1]
     v = exp_avg_sq.read().to(dtype) * c[Column.BETA2] + g * c[Column.ONE_MINUS_BETA2] * g

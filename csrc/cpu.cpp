@@ -1,0 +1,105 @@
+// The CPU extension: chooses an instruction set, and spreads the chunks over OpenMP's threads, which are torch's.
+#include "binding.h"  // Python.h must come before the standard headers
+
+#include <algorithm>
+#include <cfenv>
+
+#include "cpu_kernels.h"
+
+namespace fda::cpu {
+namespace {
+
+enum Isa : int64_t { kPortable, kAvx2, kAvx512 };
+
+// `flatten` inlines the whole kernel, which is thereby compiled once for each instruction set.
+template <class Kernel, class Args>
+__attribute__((flatten)) void run_portable(const Args& args, int64_t chunk) {
+  Kernel::run(args, chunk);
+}
+
+#ifdef __x86_64__
+
+template <class Kernel, class Args>
+__attribute__((flatten, target("avx2"))) void run_avx2(const Args& args, int64_t chunk) {
+  Kernel::run(args, chunk);
+}
+
+template <class Kernel, class Args>
+__attribute__((flatten, target("avx512f,avx512bw,avx512dq,avx512vl"))) void run_avx512(const Args& args, int64_t chunk) {
+  Kernel::run(args, chunk);
+}
+
+Isa best_isa() {
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    return kAvx512;
+  }
+  return __builtin_cpu_supports("avx2") ? kAvx2 : kPortable;
+}
+
+template <class Kernel, class Args>
+auto compiled_for(int64_t isa) {
+  return isa == kAvx512 ? run_avx512<Kernel, Args> : isa == kAvx2 ? run_avx2<Kernel, Args> : run_portable<Kernel, Args>;
+}
+
+#else
+
+Isa best_isa() { return kPortable; }
+
+template <class Kernel, class Args>
+auto compiled_for(int64_t) {
+  return run_portable<Kernel, Args>;
+}
+
+#endif
+
+#ifdef _OPENMP
+constexpr bool kThreaded = true;
+#else
+constexpr bool kThreaded = false;
+#endif
+
+constexpr int64_t kFewChunks = 8;  // not worth waking a thread for
+constexpr int64_t kBatchesPerThread = 8;
+constexpr int64_t kLargestBatch = 256;
+
+struct Target {
+  int64_t isa;
+  int64_t threads;
+
+  template <class Kernel, class Args>
+  void for_each_chunk(const Args& args) const {
+    const auto kernel = compiled_for<Kernel, Args>(isa);
+    // Chunks differ in size and some are inactive, so threads take them in batches as they come free.
+    const int64_t batch = std::clamp<int64_t>(args.chunk_count / (threads * kBatchesPerThread), 1, kLargestBatch);
+    std::fenv_t callers;
+    std::fegetenv(&callers);
+#pragma omp parallel num_threads(threads) if (args.chunk_count > kFewChunks)
+    {
+      // torch.set_flush_denormal reaches one thread only, and a result must not depend on who took a chunk.
+      std::fenv_t own;
+      std::fegetenv(&own);
+      std::fesetenv(&callers);
+#pragma omp for schedule(dynamic, batch) nowait
+      for (int64_t chunk = 0; chunk < args.chunk_count; ++chunk) kernel(args, chunk);
+      std::fesetenv(&own);
+    }
+  }
+
+  const char* run(const UpdateArgs& args) const {
+    for_each_chunk<UpdateChunk>(args);
+    return nullptr;
+  }
+
+  const char* run(const NormArgs& args) const {
+    for_each_chunk<NormChunk>(args);
+    finish_norm(args);
+    return nullptr;
+  }
+
+  static PyObject* describe(PyObject*, PyObject*) { return Py_BuildValue("ii", int(best_isa()), int(kThreaded)); }
+};
+
+}  // namespace
+}  // namespace fda::cpu
+
+PyMODINIT_FUNC PyInit__cpu() { return fda::create_module<fda::cpu::Target>("_cpu"); }

@@ -1,0 +1,116 @@
+// The tables that fused_dist_adam/kernels/table.py builds, as the kernels read them.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#ifdef __CUDACC__
+#define FDA_INLINE __device__ __forceinline__
+#define FDA_CONSTEXPR __host__ __device__ constexpr
+#else
+#define FDA_INLINE inline __attribute__((always_inline))
+#define FDA_CONSTEXPR constexpr
+#endif
+
+namespace fda {
+
+constexpr int kUpdateChunk = 4096;
+constexpr int kNormChunk = 16384;
+constexpr int kScaleBlock = 128;
+
+enum Dtype : int { kFloat32, kBfloat16, kFloat16 };
+enum Master : int { kNoMaster, kCopy, kRemainder };
+
+struct Chunk {
+  int32_t owner;  // a fragment or a span
+  int32_t index;  // among the chunks of its owner
+};
+
+struct Fragment {
+  int64_t numel;
+  int64_t row;
+  int64_t grad_offset;  // in bytes
+  void* param;
+  void* master;
+  void* exp_avg;
+  void* exp_avg_sq;
+  void* max_exp_avg_sq;  // null without amsgrad
+  float* scales;
+};
+
+struct Span {
+  int64_t numel;
+  int64_t row;
+  int64_t offset;  // in bytes
+  int64_t dtype;
+  int64_t first_chunk;
+};
+
+struct Coefficients {
+  float active, grad_scale, l2, decay, one_minus_beta1, beta2, one_minus_beta2, step_size, inv_sqrt_correction, eps;
+};
+
+// The norm of one chunk, or of several.
+struct Partial {
+  double squares;
+  int64_t largest;  // the bits of an fp32 magnitude: as integers they keep their order, with NaN on top
+};
+
+struct UpdateArgs {
+  int format;
+  const Fragment* fragments;
+  const Chunk* chunks;
+  int64_t chunk_count;
+  const char* const* grads;  // one for each fragment, or null
+  const Coefficients* coefficients;
+};
+
+struct NormArgs {
+  const Span* spans;
+  int64_t span_count;
+  const Chunk* chunks;
+  int64_t chunk_count;
+  const char* const* tensors;  // one for each span, or null
+  Partial* partials;           // one for each chunk
+  double* result;              // [2, rows]
+  int64_t rows;
+};
+
+// A dtype combination, packed into an int so that it can be a template argument or a run-time value.
+struct Format {
+  int code;
+
+  FDA_CONSTEXPR Dtype param() const { return Dtype(code & 3); }
+  FDA_CONSTEXPR Dtype grad() const { return Dtype(code >> 2 & 3); }
+  FDA_CONSTEXPR Dtype state() const { return Dtype(code >> 4 & 3); }
+  FDA_CONSTEXPR Master master() const { return Master(code >> 6 & 3); }
+  FDA_CONSTEXPR Dtype rounding() const { return Dtype(code >> 8 & 3); }
+  FDA_CONSTEXPR bool scaled() const { return code >> 10 & 1; }
+};
+
+constexpr int kAnyFormat = -1;
+
+constexpr int with_fp32_state(Dtype param, Dtype grad, Master master) {
+  return param | grad << 2 | kFloat32 << 4 | master << 6 | param << 8;
+}
+
+template <int... kCodes, class Run>
+void dispatch_among(int code, Run run) {
+  const bool found = ((code == kCodes && (run(std::integral_constant<int, kCodes>{}), true)) || ...);
+  if (!found) run(std::integral_constant<int, kAnyFormat>{});
+}
+
+// Calls `run` with the format as a constant. Only the main ones get code of their own, to keep the build short.
+template <class Run>
+void dispatch_format(int code, Run run) {
+  dispatch_among<with_fp32_state(kFloat32, kFloat32, kNoMaster), with_fp32_state(kFloat32, kBfloat16, kNoMaster),
+                 with_fp32_state(kBfloat16, kFloat32, kRemainder), with_fp32_state(kBfloat16, kBfloat16, kRemainder),
+                 with_fp32_state(kBfloat16, kFloat32, kCopy), with_fp32_state(kBfloat16, kBfloat16, kCopy),
+                 with_fp32_state(kFloat16, kFloat32, kCopy), with_fp32_state(kFloat16, kFloat16, kCopy)>(code, run);
+}
+
+FDA_CONSTEXPR int64_t blocks_of(int64_t numel, int size) { return (numel + size - 1) / size; }
+
+FDA_CONSTEXPR int at_most(int64_t count, int limit) { return count < limit ? int(count) : limit; }
+
+}  // namespace fda

@@ -1,0 +1,41 @@
+"""Every call that the kernels' host code makes to `torch.cuda`. All but `require` also accept the CPU."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import Tensor
+
+
+def require(device: torch.device) -> None:
+    if device.type != "cuda":
+        raise RuntimeError(f"it needs tensors on a GPU, and these are on {device}")
+
+
+def resolve(device: torch.device) -> torch.device:
+    """Return `device` as its tensors report it: with an index for a GPU, without one for the CPU."""
+    return torch.empty(0, device=device).device
+
+
+def selected(device: torch.device) -> AbstractContextManager[object]:
+    """Make `device` current: launches go to the current device, wherever their tensors are."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def device_and_stream(device: torch.device) -> tuple[int, int]:
+    return (device.index, torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else (0, 0)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is recording. `device` must be selected."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def upload(table: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Start copying `table` to `device` without blocking. Return the copy, and the pinned buffer that it reads.
+
+    The buffer is new each time, and torch's allocator does not hand it out again until the copy has run.
+    """
+    staging = table.pin_memory() if device.type == "cuda" else table
+    return staging.to(device, non_blocking=True), staging
