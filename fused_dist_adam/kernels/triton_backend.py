@@ -1,0 +1,51 @@
+"""The backend that launches the Triton kernels. Importing it imports Triton."""
+
+from __future__ import annotations
+
+import torch
+import triton
+
+from . import gpu
+from .fused import FusedBackend, NormLaunch, UpdateLaunch
+from .table import DTYPE_CODES
+from .triton_norm import finish_norm_kernel, norm_kernel
+from .triton_update import update_kernel
+
+_OPTIONS = {
+    "num_warps": 4 if torch.version.hip else 8,  # 256 threads, so that each holds one 128-bit vector of a tile
+    "enable_fp_fusion": False,  # for the same bits as the CUDA and CPU kernels
+}
+
+
+class TritonBackend(FusedBackend):
+    name = "triton"
+
+    def __init__(self, device: torch.device) -> None:
+        self._interpreted = not isinstance(update_kernel, triton.JITFunction)
+        if not self._interpreted:
+            gpu.require(device)
+        elif device.type != "cpu":  # the interpreter would follow the table's addresses on the host
+            raise RuntimeError(f"under TRITON_INTERPRET=1 it needs tensors on the CPU, and these are on {device}")
+
+    def __str__(self) -> str:
+        return f"Triton {triton.__version__}" + (", interpreted" if self._interpreted else "")
+
+    def launch_update(self, launch: UpdateLaunch) -> None:
+        precision = launch.precision
+        update_kernel[(launch.chunks.shape[0],)](
+            launch.fragments,
+            launch.chunks,
+            launch.grads,
+            launch.coefficients,
+            PARAM=DTYPE_CODES[precision.param],
+            GRAD=DTYPE_CODES[precision.grad],
+            STATE=DTYPE_CODES[precision.state],
+            MASTER=precision.master.value,
+            ROUNDING=DTYPE_CODES[precision.rounding],
+            SCALED=precision.scaled,
+            **_OPTIONS,
+        )
+
+    def launch_norm(self, launch: NormLaunch) -> None:
+        norm_kernel[(launch.chunks.shape[0],)](launch.spans, launch.chunks, launch.tensors, launch.partials, **_OPTIONS)
+        finish_norm_kernel[(launch.spans.shape[0],)](launch.spans, launch.partials, *launch.result, **_OPTIONS)
