@@ -24,10 +24,10 @@ REVERSE_THROUGH_SHARED_MEMORY = """
 """
 
 
-def run(body, data):
+def run(body, data, grid=1):
     kernel = ptx.parse(PROLOGUE + body + "ret; }")["k"]
     memory = ptx.GlobalMemory([(data.data_ptr(), data.nbytes)])
-    ptx.launch(kernel, [struct.pack("Q", data.data_ptr())], memory, grid=1, threads=64)
+    ptx.launch(kernel, [struct.pack("Q", data.data_ptr())], memory, grid=grid, threads=64)
     return data
 
 
@@ -48,6 +48,13 @@ def test_threads_leave_a_loop_at_different_times_and_meet_at_a_shuffle():
 def test_warps_exchange_values_across_a_barrier():
     result = run(REVERSE_THROUGH_SHARED_MEMORY, torch.zeros(64, dtype=torch.int32))
     assert result.tolist() == list(range(63, -1, -1))
+
+
+def test_a_barrier_orders_global_memory_within_a_block_but_not_between_blocks():
+    body = "ld.global.u32 %r2, [%rd1]; bar.sync 0; st.global.u32 [%rd2], %r2;"
+    assert run(body, torch.arange(7, 71, dtype=torch.int32)).tolist() == [7] * 64
+    with pytest.raises(ptx.Race, match="another block"):
+        run(body, torch.zeros(64, dtype=torch.int32), grid=2)
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("bf16", torch.bfloat16), ("f16", torch.float16)])
@@ -75,6 +82,7 @@ def test_narrowing_rounds_as_torch_does(name, dtype):
         ("setp.eq.s32 %p1, %r1, 7; @%p1 ret; bar.sync 0;", ptx.Deadlock),
         (REVERSE_THROUGH_SHARED_MEMORY.replace("bar.sync 0;", ""), ptx.Race),
         (REVERSE_THROUGH_SHARED_MEMORY + "st.shared.u32 [%r2], %r4;", ptx.Race),
+        ("ld.global.u32 %r2, [%rd1]; st.global.u32 [%rd2], %r2;", ptx.Race),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

@@ -8,6 +8,7 @@ from .threads import Threads
 
 _EXITED = np.iinfo(np.int64).max
 _JUMPS = ("bra", "bra.uni", "ret", "exit")
+_WARP_WIDE = ("shfl.", "redux.", "ldmatrix.", "bar.warp.")
 
 
 def launch(kernel, arguments, memory, *, grid, threads, dynamic_shared=0, only_blocks=None):
@@ -28,10 +29,11 @@ def launch(kernel, arguments, memory, *, grid, threads, dynamic_shared=0, only_b
     with np.errstate(all="ignore"):
         while (counters != _EXITED).any():
             _run_straight_line(kernel, state, counters, _next_lanes(kernel, counters, threads), joins)
+    memory.check_for_races(state.count, threads)
 
 
 def _must_arrive_together(instruction, threads):
-    if instruction.opcode.startswith(("shfl.", "bar.warp.")):
+    if instruction.opcode.startswith(_WARP_WIDE):
         return 32
     return threads if instruction.opcode.startswith("bar") else 1
 
@@ -60,7 +62,7 @@ def _run_straight_line(kernel, state, counters, lanes, joins):
             return
         if len(state.lanes):
             _execute(kernel, state, instruction)
-        if counter in joins or kernel.instructions[counter].opcode.startswith(("shfl.", "bar")):
+        if counter in joins or kernel.instructions[counter].opcode.startswith((*_WARP_WIDE, "bar")):
             counters[lanes] = counter
             return
 

@@ -1,6 +1,7 @@
 """What each instruction computes. A pattern spells out every modifier that it accepts, so any other one fails.
 
-The approximate forms (`div.full`, `sqrt.approx`, `.ftz`) are absent on purpose: the kernels must not use them.
+The approximate forms of arithmetic (`div.full`, `sqrt.approx`, `.ftz`) are absent on purpose: the kernels must not
+use them.
 """
 
 import functools
@@ -9,7 +10,7 @@ import re
 
 import numpy as np
 
-from .errors import UnknownInstruction
+from .errors import Misaligned, UnknownInstruction
 from .threads import TYPES, bits_of, split_address
 
 INT = r"([su](?:16|32|64))"
@@ -76,6 +77,8 @@ for _pattern, _function in {
     rf"div\.rn\.{FLOAT}": operator.truediv,
     rf"rcp\.rn\.{FLOAT}": np.reciprocal,
     rf"sqrt\.rn\.{FLOAT}": np.sqrt,
+    r"cvt\.rpi\.f32\.(f32)": np.ceil,
+    r"cvt\.rpi\.ftz\.f32\.(f32)": lambda a: np.ceil(np.where(np.abs(a) < 2.0**-126, a * 0, a)),
     rf"min\.{FLOAT}": np.fmin,
     rf"max\.{FLOAT}": np.fmax,
     r"min\.NaN\.(f32)": np.minimum,
@@ -84,6 +87,18 @@ for _pattern, _function in {
     r"cvta\.to\.global\.(u64)": lambda address: address,
 }.items():
     _elementwise(_pattern, _function)
+
+
+@instruction(r"(add|sub|mul)\.rn\.f32x2")
+def on_pairs(t, name, d, a, b):
+    t.set(
+        d, getattr(operator, name)(t.get(a, "b64").view(np.float32), t.get(b, "b64").view(np.float32)).view(np.uint64)
+    )
+
+
+@instruction(r"abs\.f16x2")
+def absolute_pair(t, d, a):
+    t.set(d, t.get(a, "b32") & 0x7FFF7FFF)
 
 
 @instruction(r"(?:mul|mad)\.wide\.([su])(16|32)")
@@ -140,7 +155,7 @@ def compare(t, relation, unordered, kind, d, a, b):
     t.set(d, np.where(np.isnan(a) | np.isnan(b), bool(unordered), getattr(operator, relation)(a, b)))
 
 
-@instruction(rf"setp\.(nan|num)\.{FLOAT}")
+@instruction(r"setp\.(nan|num)\.(f16|f32|f64)")
 def compare_nan(t, wanted, kind, d, a, b):
     t.set(d, (np.isnan(t.get(a, kind)) | np.isnan(t.get(b, kind))) == (wanted == "nan"))
 
@@ -150,6 +165,11 @@ def compare_nan(t, wanted, kind, d, a, b):
 @instruction(r"cvt\.rn\.(f16|f32|f64)\.([suf](?:32|64))")
 def convert(t, to, kind, d, a):
     t.set(d, t.get(a, kind).astype(TYPES[to]))
+
+
+@instruction(r"cvt\.rzi\.s32\.(f32|f64)")
+def truncate(t, kind, d, a):
+    t.set(d, np.nan_to_num(t.get(a, kind).astype(np.float64)).clip(-(2**31), 2**31 - 1).astype(np.int32))
 
 
 @instruction(r"cvt\.f32\.bf16")
@@ -198,9 +218,37 @@ def store(t, space, kind, address, a):
 # The executor runs the instructions below only once the whole warp or block has arrived, in lane order.
 
 
+def _require_whole_warp(t, members):
+    if (t.get(members, "s32") != -1).any():
+        raise UnknownInstruction("an exchange within part of a warp")
+
+
+@instruction(r"redux\.sync\.max\.([su]32)")
+def warp_maximum(t, kind, d, a, members):
+    _require_whole_warp(t, members)
+    t.set(d, t.get(a, kind).reshape(-1, 32).max(axis=1).repeat(32))
+
+
+def _matrix_words(t, address, matrix):
+    """Eight lanes name the 16-byte rows of each 8x8 matrix, and every lane holds four bytes of it."""
+    lane = t.lanes % 32
+    rows = t.address(address, "shared")[np.arange(len(lane)) - lane + 8 * matrix + lane // 4]
+    if (rows % 16).any():
+        raise Misaligned("a matrix row in shared memory")
+    return rows + 4 * (lane % 4)
+
+
+@instruction(r"ldmatrix\.sync\.aligned\.m8n8\.x[124]\.shared\.b16")
+def load_matrices(t, d, address):
+    words = [_matrix_words(t, address, matrix) for matrix in range(len(d))]
+    for register, addresses in zip(d, words, strict=True):
+        t.set(register, t.spaces["shared"].load(addresses, t.lanes, TYPES["b32"], 1)[0])
+
+
 @instruction(r"shfl\.sync\.(bfly|down|idx)\.b32")
 def shuffle(t, mode, d, a, b, clamp, members):
-    if (t.get(clamp, "u32") != 31).any() or (t.get(members, "s32") != -1).any():
+    _require_whole_warp(t, members)
+    if (t.get(clamp, "u32") != 31).any():
         raise UnknownInstruction("a shuffle within part of a warp")
     lane, b = t.lanes % 32, t.get(b, "s32") % 32
     source = {"bfly": lane ^ b, "down": lane + b, "idx": b}[mode]
@@ -217,4 +265,5 @@ def warp_barrier(t, members):
 
 @instruction(r"bar(?:rier)?\.sync")
 def block_barrier(t, barrier):
-    t.spaces["shared"].barrier(t.lanes)
+    for memory in t.spaces.values():
+        memory.barrier(t.lanes)

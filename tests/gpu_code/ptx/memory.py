@@ -1,5 +1,6 @@
 """Global and shared memory. Each access is a vector of addresses, one for each active thread."""
 
+import collections
 import ctypes
 
 import numpy as np
@@ -25,6 +26,8 @@ class GlobalMemory:
         length = -(-(int(self._ends[-1]) - self._base) // 16) * 16
         # One view from the first allocation to the last. The holes between them are never indexed.
         self._bytes = np.frombuffer((ctypes.c_char * length).from_address(self._base), np.uint8)
+        self.stored = collections.Counter()  # bytes written, by the bytes in one access
+        self._log = []  # (byte offsets, lanes, whether it writes) for each access; a barrier has no offsets
 
     def _indices(self, addresses, dtype, count):
         size = dtype.itemsize * count
@@ -35,10 +38,42 @@ class GlobalMemory:
         return (addresses - self._base) // dtype.itemsize + np.arange(count)[:, None]
 
     def load(self, addresses, lanes, dtype, count):
-        return self._bytes.view(dtype)[self._indices(addresses, dtype, count)]
+        indices = self._indices(addresses, dtype, count)
+        self._log.append((indices * dtype.itemsize, lanes, False))
+        return self._bytes.view(dtype)[indices]
 
     def store(self, addresses, lanes, values):
-        self._bytes.view(values.dtype)[self._indices(addresses, values.dtype, len(values))] = values
+        indices = self._indices(addresses, values.dtype, len(values))
+        self._log.append((indices * values.itemsize, lanes, True))
+        self.stored[values.itemsize * len(values)] += values.nbytes
+        self._bytes.view(values.dtype)[indices] = values
+
+    def barrier(self, lanes):
+        self._log.append((None, lanes, False))
+
+    def check_for_races(self, count, threads):
+        """After a launch: what one warp wrote, another may touch only in the same block, and across a barrier."""
+        barriers_passed, accesses = np.zeros(count, np.int64), []
+        for offsets, lanes, writes in self._log:
+            if offsets is None:
+                barriers_passed[lanes] += 1
+            else:
+                columns = np.broadcast_arrays(offsets, barriers_passed[lanes], lanes, writes)
+                accesses.append(np.stack(columns).reshape(4, -1))
+        self._log = []
+        accesses = np.concatenate([np.empty((4, 0), np.int64), *accesses], axis=1)
+        offsets, _, _, writes = accesses
+        offsets, phases, lanes, writes = accesses[:, np.isin(offsets, offsets[writes != 0], kind="sort")]
+        if _contested(offsets, lanes // threads, writes):
+            raise Race("a block writes global memory that another block uses")
+        if _contested(offsets * (barriers_passed.max() + 1) + phases, lanes // 32, writes):
+            raise Race("a warp writes global memory that another uses, with no barrier between them")
+
+
+def _contested(places, users, writes):
+    """Whether some place that is written has more than one user."""
+    _, first, place = np.unique(places, return_index=True, return_inverse=True)
+    return np.isin(place[users != users[first][place]], place[writes != 0]).any()
 
 
 class SharedMemory:

@@ -34,6 +34,7 @@ def parse(text):
     """Return the kernels of a PTX module by name."""
     text = re.sub(r"//.*|^\s*\.(loc|file)\s.*", "", text, flags=re.MULTILINE)
     dynamic_shared = re.findall(r"\.extern\s+\.shared[^;]*?([\w$]+)\[\]", text)
+    module_shared = re.findall(r"^\.shared([^;]*);", text, flags=re.MULTILINE)
     kernels = {}
     for entry in _ENTRY.finditer(text):
         name, parameters, directives = entry.groups()
@@ -43,6 +44,8 @@ def parse(text):
             kernel.parameters[parameter] = size
         if limit := re.search(r"\.(?:maxntid|reqntid)\s+(\d+)", directives):
             kernel.max_threads = int(limit[1])
+        for declaration in module_shared:
+            _declare_shared(kernel, declaration)
         _read_body(kernel, _up_to_closing_brace(text, entry.end()))
         kernel.shared.update(dict.fromkeys(dynamic_shared, kernel.shared_bytes))
     return kernels
@@ -63,6 +66,12 @@ def _variable(declaration):
     return name, width * int(count or 1), int(alignment or width)
 
 
+def _declare_shared(kernel, declaration):
+    name, size, alignment = _variable(declaration)
+    kernel.shared[name] = kernel.shared_bytes + -kernel.shared_bytes % alignment
+    kernel.shared_bytes = kernel.shared[name] + size
+
+
 def _read_body(kernel, body):
     position = 0
     while statement := _STATEMENT.match(body, position):
@@ -71,9 +80,7 @@ def _read_body(kernel, body):
         if label:
             kernel.labels[label] = len(kernel.instructions)
         elif opcode == ".shared":
-            name, size, alignment = _variable(rest)
-            kernel.shared[name] = kernel.shared_bytes + -kernel.shared_bytes % alignment
-            kernel.shared_bytes = kernel.shared[name] + size
+            _declare_shared(kernel, rest)
         elif opcode not in (".reg", ".pragma"):
             kernel.instructions.append(Instruction(opcode, _operands(rest), guard))
     if unread := body[position:].strip("{} \t\n"):

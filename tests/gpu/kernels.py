@@ -1,0 +1,215 @@
+"""A backend's update and norm against float64. The same checks run on a GPU and on the stand-ins for one."""
+
+import dataclasses
+
+import torch
+
+from fused_dist_adam.kernels import Column, Master, Operands, Precision, Span
+from fused_dist_adam.kernels.precision import (
+    SCALE_BLOCK,
+    decode_moment,
+    encode_moment,
+    new_scales,
+    read_master,
+    split_master,
+)
+from fused_dist_adam.kernels.table import NORM_CHUNK, UPDATE_CHUNK
+
+from .variants import BF16, FP16, FP32
+
+MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+TENSORS = ("param", "master", *MOMENTS, "scales")
+_MARGIN, _UNTOUCHED = 64, 77  # elements on each side of every tensor, and their value
+_ROUNDING = 4 * torch.finfo(FP32).eps  # what fp32 arithmetic may lose, relative to the operands
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    numel: int
+    misaligned: tuple = ()  # the operands that start one element past a 16-byte boundary
+    amsgrad: bool = False
+    active: bool = True
+
+
+EDGES = [
+    Case(UPDATE_CHUNK + 1024 + 131),
+    Case(1024 + 1023, amsgrad=True),
+    Case(0),
+    Case(1),
+    Case(130, active=False),
+    *(Case(1029, (operand,), amsgrad=True) for operand in ("grad", "param", "master", *MOMENTS)),
+]
+
+
+class _Margins:
+    """Places tensors on the device between elements that no kernel may write."""
+
+    def __init__(self, device):
+        self._device = device
+        self._margins = []
+
+    def place(self, values, shift=0):
+        start = _MARGIN + shift
+        whole = torch.full((start + values.numel() + _MARGIN,), _UNTOUCHED, dtype=values.dtype, device=self._device)
+        self._margins += [whole[:start], whole[-_MARGIN:]]
+        return whole[start:-_MARGIN].view(values.shape).copy_(values)
+
+    def check(self):
+        assert (torch.cat([margin.float() for margin in self._margins]) == _UNTOUCHED).all(), "wrote outside a tensor"
+
+
+def _coefficients(row, active=True):
+    values = {
+        Column.ACTIVE: active,
+        Column.GRAD_SCALE: 0.7 + 0.01 * row,
+        Column.L2: 0.02 * (row % 2),
+        Column.DECAY: 0.99,
+        Column.ONE_MINUS_BETA1: 0.1,
+        Column.BETA2: 0.95,
+        Column.ONE_MINUS_BETA2: 0.05,
+        Column.STEP_SIZE: 0.3,
+        Column.INV_SQRT_CORRECTION: 1.7,
+        Column.EPS: 1e-3,
+    }
+    return torch.tensor([values[column] for column in Column], dtype=FP32)
+
+
+def _random_fragment(case, row, precision):
+    """Return a fragment in mid-training and its gradient, on the CPU."""
+    generator = torch.Generator().manual_seed(row)
+    w, edit, grad, *moments = torch.randn(6, case.numel, generator=generator)
+    moments[1:] = [moment.square() + 0.01 for moment in moments[1:]]
+    grad[5::500], grad[6::500], grad[7::500] = torch.nan, torch.inf, 0
+    if precision.scaled:  # far below the largest of their block
+        grad[9::50], moments[0][9::50], moments[1][9::50] = 0, 1e-9, 1e-10
+    param, master = split_master(w) if precision.master == Master.REMAINDER else (w.to(precision.rounding), w)
+    param = param.to(precision.param, copy=True)
+    param[3::7] = edit[3::7]  # the user's edits win over the master weight
+    scales = new_scales(case.numel, "cpu") if precision.scaled else None
+    stored = [moment.to(precision.state, copy=True) for moment in moments[: 2 + case.amsgrad]]
+    for index in range(len(stored) if precision.scaled else 0):
+        encode_moment(moments[index], stored[index], scales[index])
+    master = None if precision.master == Master.NONE else master
+    return Operands(row, precision, 0, param, *stored, master=master, scales=scales), grad.to(precision.grad)
+
+
+def _map(fragment, function):
+    tensors = {name: tensor for name in TENSORS if (tensor := getattr(fragment, name)) is not None}
+    return dataclasses.replace(fragment, **{name: function(name, tensor) for name, tensor in tensors.items()})
+
+
+def _decoded(fragment):
+    values = {"weight": read_master(fragment.param, fragment.master, fragment.precision)}
+    for index, name in enumerate(MOMENTS):
+        if (stored := getattr(fragment, name)) is not None:
+            values[name] = stored if fragment.scales is None else decode_moment(stored, fragment.scales[index])
+    return {name: tensor.double() for name, tensor in values.items()}
+
+
+def _adam(state, grad, coefficients):
+    """Return each new value, and the size of the operands that its rounding error is relative to."""
+    c, w = coefficients.double(), state["weight"]
+    g = grad.double() * c[Column.GRAD_SCALE] + w * c[Column.L2]
+    g_size = g.abs() + 2 * w.abs() * c[Column.L2]
+    m = state["exp_avg"] * (1 - c[Column.ONE_MINUS_BETA1]) + g * c[Column.ONE_MINUS_BETA1]
+    m_size = state["exp_avg"].abs() + g_size * c[Column.ONE_MINUS_BETA1]
+    u = v = state["exp_avg_sq"] * c[Column.BETA2] + g.square() * c[Column.ONE_MINUS_BETA2]
+    result = {"exp_avg": (m, m_size), "exp_avg_sq": (v, v + g_size.square())}
+    if "max_exp_avg_sq" in state:
+        u = torch.maximum(state["max_exp_avg_sq"], v)
+        result["max_exp_avg_sq"] = (u, u + g_size.square())
+    rate = c[Column.STEP_SIZE] / (u.sqrt() * c[Column.INV_SQRT_CORRECTION] + c[Column.EPS])
+    return {**result, "weight": (w * c[Column.DECAY] - rate * m, w.abs() + rate * m_size)}
+
+
+def _check_fragment(before, after, grad, coefficients):
+    precision, actual = before.precision, _decoded(after)
+    for name, (expected, size) in _adam(_decoded(before), grad, coefficients).items():
+        weight_type = precision.param if precision.master == Master.NONE else FP32
+        storage = torch.finfo(weight_type if name == "weight" else precision.state)
+        subnormal_step = storage.smallest_normal * storage.eps
+        if precision.scaled and name != "weight":
+            scales = after.scales[MOMENTS.index(name)].double()
+            subnormal_step *= scales.repeat_interleave(SCALE_BLOCK)[: len(expected)]
+        allowed = _ROUNDING * size + storage.eps / 2 * expected.abs() + subnormal_step
+        right = torch.where(
+            expected.isfinite(),
+            (actual[name] - expected).abs() <= allowed,
+            torch.isclose(actual[name], expected, equal_nan=True),
+        )
+        wrong = (~right).nonzero().flatten()[:3]
+        assert right.all(), (
+            f"{name}{wrong.tolist()} of row {before.row} is {actual[name][wrong]}, not {expected[wrong]}"
+        )
+
+
+def assert_same_bits(fragments, others):
+    """Processors differ in which NaN they produce, and in nothing else."""
+    for fragment, other in zip(fragments, others, strict=True):
+        for name in TENSORS:
+            torch.testing.assert_close(getattr(fragment, name), getattr(other, name), rtol=0, atol=0, equal_nan=True)
+
+
+def check_update(backend, device, precision, cases=EDGES):
+    """Update all `cases` in one launch, and return the updated fragments on the CPU."""
+    margins, fragments, grads = _Margins(device), [], []
+    originals = [_random_fragment(case, row, precision) for row, case in enumerate(cases)]
+    for case, (fragment, grad) in zip(cases, originals, strict=True):
+        placed = _map(fragment, lambda name, tensor, case=case: margins.place(tensor, name in case.misaligned))
+        offset = 9 if "grad" in case.misaligned else 8
+        fragments.append(dataclasses.replace(placed, grad_offset=offset))
+        grads.append(margins.place(torch.cat([grad.new_full((offset,), torch.nan), grad])))
+    coefficients = torch.stack([_coefficients(row, case.active) for row, case in enumerate(cases)])
+
+    backend.prepare_update(fragments, device)(grads, coefficients.to(device))
+
+    margins.check()
+    results = [_map(fragment, lambda name, tensor: tensor.cpu()) for fragment in fragments]
+    for case, (before, grad), after in zip(cases, originals, results, strict=True):
+        if case.active:
+            _check_fragment(before, after, grad, coefficients[before.row])
+        else:
+            assert_same_bits([before], [after])
+    return results
+
+
+def check_norm(backend, device, long=NORM_CHUNK + 2048 + 131):
+    generator, margins = torch.Generator().manual_seed(0), _Margins(device)
+    shapes = [(FP32, long, 0), (BF16, 2500, 8), (FP16, 2500, 8), (FP32, 2500, 1), (BF16, 2500, 3), (FP16, 1, 0)]
+    values = [torch.randn(numel, generator=generator).to(dtype) for dtype, numel, _ in shapes]
+    values += [torch.tensor(row) for row in ([3e38, -3e38], [1e-44], [1.0, torch.nan, 2.0], [-torch.inf], [])]
+    offsets = [offset for *_, offset in shapes] + [0] * (len(values) - len(shapes))
+    tensors = [margins.place(torch.cat([v.new_full((n,), 99), v])) for v, n in zip(values, offsets, strict=True)]
+    rows = len(values) + 2  # row 0 has a span without a tensor, and row 1 has no span
+    spans = [Span(rows - 1 - i, v.dtype, offsets[i], len(v)) for i, v in enumerate(values)]
+    expected = torch.zeros(2, rows, dtype=torch.float64)
+    for span, v in zip(spans, values, strict=True):
+        expected[:, span.row] = torch.stack(
+            [v.double().square().sum(), torch.cat([v.double().abs(), torch.zeros(1)]).max()]
+        )
+
+    result = backend.prepare_norm([*spans, Span(0, FP32, 0, 5)], rows, device)([*tensors, None])
+
+    margins.check()
+    torch.testing.assert_close(result.cpu(), expected, rtol=1e-12, atol=0, equal_nan=True)
+    return result
+
+
+def check_far_end(backend, device, numel, zeros=torch.zeros):
+    """Update and measure one long tensor that is zero except for its last elements. Its length may pass 2^31."""
+    precision = Precision(BF16, BF16, BF16, Master.NONE, BF16)  # eight bytes an element in all
+    before, tail_grad = _random_fragment(Case(UPDATE_CHUNK), 0, precision)
+    tail_grad.nan_to_num_(0, 0)
+
+    def extended(tail):
+        whole = zeros(numel, dtype=tail.dtype, device=device)
+        whole[-len(tail) :] = tail
+        return whole
+
+    fragment, grad = _map(before, lambda name, tensor: extended(tensor)), extended(tail_grad)
+    backend.prepare_update([fragment], device)([grad], _coefficients(0)[None].to(device))
+    after = _map(fragment, lambda name, tensor: tensor[-len(tail_grad) :].cpu())
+    _check_fragment(before, after, tail_grad, _coefficients(0))
+    norm = backend.prepare_norm([Span(0, grad.dtype, 0, numel)], 1, device)([grad])
+    expected = torch.stack([tail_grad.double().square().sum(), tail_grad.double().abs().max()])
+    torch.testing.assert_close(norm.flatten().cpu(), expected, rtol=1e-12, atol=0)

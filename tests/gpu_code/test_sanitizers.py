@@ -1,0 +1,33 @@
+"""The CUDA source, run on host threads, is clean under AddressSanitizer, UBSan and ThreadSanitizer."""
+
+import pytest
+import torch
+
+from fused_dist_adam.kernels.native import CudaBackend
+from tests.gpu import kernels
+from tests.gpu.variants import MAIN, OTHERS, name
+
+from .stand_in import cuda, host
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module", params=host.SANITIZERS)
+def program(request, tmp_path_factory):
+    return host.build(cuda.ROOT / "csrc", request.param, tmp_path_factory.mktemp("host"))
+
+
+@pytest.fixture
+def backend(program, device):
+    with cuda.installed(host.SanitizedExtension(program, device)):
+        yield CudaBackend(CPU)
+
+
+# The formats share their source, so these four reach every line of it.
+@pytest.mark.parametrize("precision", [MAIN[1], MAIN[4], OTHERS[0], OTHERS[4]], ids=name)
+def test_update(backend, precision):
+    kernels.check_update(backend, CPU, precision)
+
+
+def test_norm(backend):
+    kernels.check_norm(backend, CPU)
