@@ -1,0 +1,134 @@
+"""Every private or version-dependent torch call."""
+
+from __future__ import annotations
+
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node, get_gradient_edge
+from torch.distributed import ProcessGroup, Work
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils import _foreach_utils
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_T = TypeVar("_T")
+
+
+def outside_dynamo(function: _F) -> _F:
+    return cast(_F, torch._disable_dynamo(function))
+
+
+def profiled(name: str) -> AbstractContextManager[object]:
+    """A named range in `torch.profiler`, which costs nothing while no profiler runs."""
+    if torch.autograd.profiler._is_profiler_enabled:
+        return torch.profiler.record_function(f"fused_dist_adam::{name}")
+    return nullcontext()
+
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def reduce_scatter(shard: Tensor, whole: Tensor, group: ProcessGroup) -> Work:
+    call = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor  # renamed in torch 2.13
+    return call(shard, whole, group=group, async_op=True)
+
+
+def all_gather(whole: Tensor, shard: Tensor, group: ProcessGroup) -> Work:
+    call = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    return call(whole, shard, group=group, async_op=True)
+
+
+def backend_for(group: ProcessGroup, device: torch.device) -> str | None:
+    """The name of the backend that carries tensors of `device` in `group`, if any does."""
+    return dict(entry.split(":") for entry in dist.get_backend_config(group).split(",")).get(device.type)
+
+
+def group_timeout(group: ProcessGroup) -> timedelta | None:
+    for device in group._device_types:
+        options = getattr(group._get_backend(device), "options", None)
+        if options is not None:
+            return cast(timedelta, options._timeout)
+    return None
+
+
+def backward_id() -> int | None:
+    """A number for the backward pass that this thread is running. A reentrant pass has its own."""
+    task = torch._C._current_graph_task_id()
+    return None if task == -1 else task
+
+
+def current_node() -> Node | None:
+    return cast("Node | None", torch._C._current_autograd_node())
+
+
+def is_accumulating(param: Tensor) -> bool:
+    return getattr(current_node(), "variable", None) is param
+
+
+def will_get_gradient(param: Tensor) -> bool:
+    """Whether the running backward pass reaches `param`. It cannot see into reentrant checkpoints."""
+    return param.requires_grad and torch._C._will_engine_execute_node(get_gradient_edge(param).node)  # type: ignore[attr-defined]
+
+
+def at_end_of_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def reentrant_checkpoint_exists() -> bool:
+    """Torch's, Megatron's and DeepSpeed's reentrant checkpoints all leave a node with that word in its name."""
+    return bool(_instances([kind for kind in _subclasses(BackwardCFunction) if "Checkpoint" in kind.__name__]))
+
+
+def ddp_wrappers() -> list[DistributedDataParallel]:
+    """Nothing leads from a parameter to its wrapper, so ask the garbage collector."""
+    wrappers = _instances([DistributedDataParallel, *_subclasses(DistributedDataParallel)])
+    return [wrapper for wrapper in wrappers if "reducer" in vars(wrapper)]
+
+
+def ddp_has_run(wrapper: DistributedDataParallel) -> bool:
+    return bool(wrapper._lazy_init_ran)
+
+
+def ddp_is_joining(wrapper: DistributedDataParallel) -> bool:
+    return bool(wrapper._join_config.enable)
+
+
+def ddp_parameters(wrapper: DistributedDataParallel) -> list[Tensor]:
+    return [*wrapper._module_parameters, *wrapper._delay_all_reduce_params]
+
+
+def allow_foreach(kind: type[Tensor]) -> None:
+    """Let `clip_grad_norm_` pass a whole list of `kind` in one call, as it does for DTensor."""
+    _foreach_utils._foreach_supported_types.append(kind)
+
+
+def forbid_data_pointer(tensor: Tensor) -> None:
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+
+
+def is_dtensor(tensor: Tensor) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and loaded if any DTensor exists
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local_tensor(tensor: Tensor) -> Tensor:
+    return cast(Tensor, tensor._local_tensor) if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def _subclasses(kind: type[_T]) -> Iterator[type[_T]]:
+    for child in kind.__subclasses__():
+        yield child
+        yield from _subclasses(child)
+
+
+def _instances(kinds: list[type[_T]]) -> list[_T]:
+    return [item for item in gc.get_referrers(*kinds) if type(item) in kinds] if kinds else []

@@ -1,0 +1,108 @@
+"""Problems that one rank finds in the middle of training, and that all ranks must raise."""
+
+from __future__ import annotations
+
+import enum
+from collections import deque
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .device import is_capturing
+from .slots import Slot
+from .topology import Topology
+
+
+class Problem(enum.Enum):
+    BACKWARD_FAILED = (
+        "backward raised on another rank, so the gradients are incomplete. Call zero_grad() on all ranks to go on"
+    )
+    SPOILED = "the gradient of {} is left over from a backward that raised. Call zero_grad() on all ranks to go on"
+    SPARSE = (
+        "{} got a sparse gradient, which Adam does not support. Build the embedding with sparse=False, or give it to "
+        "torch.optim.SparseAdam"
+    )
+    GRAPH_CHANGED = (
+        "{} was used differently than in the first backward, which static_graph=True and capturable=True rule out. "
+        "Drop that option"
+    )
+    ASSIGNED = (
+        "the .grad of {} is a local tensor that was never reduced over the ranks. Call optimizer.grad_sync() after "
+        'assigning gradients and before clipping them, or pass grad_mode="external" if they are already reduced'
+    )
+    STALE = (
+        "the .grad of {} is a sharded gradient that no longer exists: it belongs to an earlier backward, another "
+        'parameter or another optimizer. Call zero_grad(); to keep gradients, use full_grad() or grad_mode="full"'
+    )
+    EDITED_AFTER_CLIP = (
+        "the gradient of {} changed after optimizer.clip_grad_norm(), whose factor is applied only in step(). Clip "
+        "last, or use torch.nn.utils.clip_grad_norm_"
+    )
+    CONVERTED = (
+        "{} changed its dtype, device or shape after its state was sharded. Convert the model before building the "
+        "optimizer, or build a new one and load this one's state_dict()"
+    )
+    REGROUPED = (
+        "the parameters in optimizer.param_groups were edited after their state was sharded. Use add_param_group(), "
+        "or build a new optimizer"
+    )
+    BAD_STATE = (
+        "optimizer.state of {} holds a tensor that has neither the parameter's shape nor the size of this rank's part. "
+        "Edit the tensors in place, or use load_state_dict()"
+    )
+    UNREDUCED_BY_DDP = (
+        "{} got a gradient that DistributedDataParallel does not reduce, so the ranks would drift apart. Wrap the "
+        "model after adding or unfreezing parameters, or drop the wrapper"
+    )
+    JOINING = (
+        "DistributedDataParallel's join() lets ranks stop early, but every rank must take part in a sharded step. "
+        "Give all ranks the same number of batches"
+    )
+
+    def code(self, row: int = 0) -> int:
+        """A positive integer that can travel in a tensor. Zero means no problem."""
+        return row * len(Problem) + list(Problem).index(self) + 1
+
+
+def error_for(code: int, slots: Sequence[Slot]) -> RuntimeError:
+    row, kind = divmod(code - 1, len(Problem))
+    return RuntimeError(list(Problem)[kind].value.format(slots[row].label))
+
+
+class Alarm:
+    """Shares a problem's code without making the host wait for a GPU.
+
+    On a CPU, all ranks raise at once. On a GPU, the step is skipped on the device of every rank; the rank that found
+    the problem raises at once, and the others when the code has reached their host.
+    """
+
+    def __init__(self, topology: Topology, device: torch.device, slots: Sequence[Slot]) -> None:
+        self._topology = topology
+        self._device = device
+        self._slots = slots
+        self._arriving: deque[tuple[Tensor, torch.cuda.Event]] = deque()
+
+    def share(self, code: int) -> Tensor | None:
+        """Raise, or return a 0-dim tensor that is true if a rank has a problem, or `None` if none can have."""
+        if not self._topology.is_distributed:
+            self.raise_own(code)
+            return None
+        shared = torch.full((1,), code, dtype=torch.int64, device=self._device)
+        self._topology.all_reduce(shared, dist.ReduceOp.MAX)
+        if self._device.type != "cuda":
+            self.raise_own(int(shared))
+            return None
+        if not code and not is_capturing(self._device):
+            host = torch.empty_like(shared, device="cpu", pin_memory=True).copy_(shared, non_blocking=True)
+            self._arriving.append((host, torch.cuda.current_stream(self._device).record_event()))
+        return shared[0] != 0
+
+    def raise_own(self, code: int) -> None:
+        if code:
+            raise error_for(code, self._slots)
+
+    def poll(self) -> None:
+        while self._arriving and not is_capturing(self._device) and self._arriving[0][1].query():
+            self.raise_own(int(self._arriving.popleft()[0]))

@@ -1,0 +1,79 @@
+"""The kernels' coefficients for one step, computed on the device so that the host never waits for it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .device import Uploads
+from .kernels import Column
+
+
+def _settings(group: Mapping[str, Any]) -> tuple[Any, ...]:
+    beta1, beta2 = group["betas"]
+    flags = (group["decoupled_weight_decay"], group["bias_correction"], group["maximize"])
+    return group["lr"], beta1, beta2, group["eps"], group["weight_decay"], *map(bool, flags)
+
+
+class Coefficients:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._settings = Uploads(torch.float64, device)
+        self._groups = Uploads(torch.int64, device)
+        self._active = Uploads(torch.bool, device)
+
+    def advance(
+        self,
+        steps: Tensor,
+        groups: Sequence[Mapping[str, Any]],
+        group_of: tuple[int, ...],
+        has_grad: tuple[bool, ...],
+        grad_scale: Tensor | None,
+        skip: Tensor | None,
+    ) -> Tensor:
+        """Count a step for each parameter that has a gradient, unless `skip` is true, and return the fp64 matrix."""
+        table = self._table(groups).index_select(0, self._groups.of(group_of))
+        lr, beta1, beta2, eps, decay, decoupled, corrected, maximize = table.unbind(1)
+        active = self._active.of(has_grad)
+        if skip is not None:
+            active = active & ~skip
+        steps += active
+        count = steps.clamp(min=1)
+        sign = 1 - 2 * maximize
+        columns = {
+            Column.ACTIVE: active.double(),
+            Column.GRAD_SCALE: sign if grad_scale is None else sign * grad_scale,
+            Column.L2: decay * (1 - decoupled),
+            Column.DECAY: 1 - lr * decay * decoupled,
+            Column.ONE_MINUS_BETA1: 1 - beta1,
+            Column.BETA2: beta2,
+            Column.ONE_MINUS_BETA2: 1 - beta2,
+            Column.STEP_SIZE: lr / (1 - corrected * beta1**count),
+            Column.INV_SQRT_CORRECTION: (1 - corrected * beta2**count).rsqrt(),
+            Column.EPS: eps,
+        }
+        return torch.stack([columns[column] for column in Column], dim=1)
+
+    def _table(self, groups: Sequence[Mapping[str, Any]]) -> Tensor:
+        """One row of settings for each group. Those that are tensors on a GPU are read there."""
+        rows = [_settings(group) for group in groups]
+        on_gpu = {
+            (index, column): value
+            for index, row in enumerate(rows)
+            for column, value in enumerate(row)
+            if isinstance(value, Tensor) and not value.is_cpu
+        }
+        table = self._settings.of(
+            tuple(
+                tuple(0.0 if (index, column) in on_gpu else float(value) for column, value in enumerate(row))
+                for index, row in enumerate(rows)
+            )
+        )
+        if on_gpu:
+            table = table.clone()
+            for position, value in on_gpu.items():
+                table[position].copy_(value.reshape(()))
+        return table

@@ -1,0 +1,74 @@
+"""Small values and stream order on a GPU, without blocking the host. Everything here also accepts the CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Copy numbers to `device`. Torch's allocator keeps the pinned buffer from reuse until the copy has run."""
+    if is_capturing(device):
+        raise RuntimeError(
+            "the step being captured differs from the one before it, in its hyperparameters or in the parameters that "
+            "have gradients. Run the same step once before the capture, and use a tensor for an lr that changes"
+        )
+    host = torch.from_numpy(np.array(values)).to(dtype)
+    return host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else host.to(device)
+
+
+class Uploads:
+    """Device copies of tuples that repeat from step to step. The copies must not be written."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device, keep: int = 1) -> None:
+        self._dtype = dtype
+        self._device = device
+        self._keep = keep
+        self._recent: list[tuple[Hashable, Tensor]] = []
+        self._captured: list[Tensor] = []  # a CUDA graph reads these at every replay
+
+    def of(self, values: tuple[Any, ...]) -> Tensor:
+        tensor = next((tensor for known, tensor in self._recent if known == values), None)
+        if tensor is None:
+            tensor = upload(values, self._dtype, self._device)
+            self._recent = [(values, tensor), *self._recent][: self._keep]
+        if is_capturing(self._device):
+            self._captured.append(tensor)
+        return tensor
+
+
+class StreamOrder:
+    """Autograd runs a hook on the stream of its forward operation, and one bucket mixes the work of several hooks."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._previous: torch.cuda.Stream | None = None
+        self._mixed = False
+
+    def follow(self) -> None:
+        """Order the current stream after the one of the previous call."""
+        if self._device.type != "cuda":
+            return
+        stream = torch.cuda.current_stream(self._device)
+        if self._previous is not None and self._previous != stream:
+            stream.wait_stream(self._previous)
+            self._mixed = True
+        self._previous = stream
+
+    def protect(self, tensors: Iterable[Tensor | None]) -> None:
+        """Keep the allocator from reusing tensors of another stream while the current one reads them."""
+        if self._mixed and self._previous is not None:
+            for tensor in tensors:
+                if tensor is not None:
+                    tensor.record_stream(self._previous)
+
+    def reset(self) -> None:
+        self._previous, self._mixed = None, False

@@ -1,0 +1,124 @@
+"""Validated settings."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from datetime import timedelta
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .kernels import Master, Precision
+
+FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_GRAD_MODES = ("auto", "sharded", "full", "external")
+_BACKENDS = ("auto", "triton", "cuda", "cpu", "torch")
+_RAW_BITS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+@dataclass(frozen=True)
+class Options:
+    """The constructor's keywords, other than hyperparameters and process groups. All ranks must pass the same."""
+
+    distributed_size: int | None
+    grad_mode: str
+    average_grad_sync: bool
+    overlap_grad_sync: bool
+    overlap_param_sync: bool
+    bucket_cap_mb: float | None
+    pipeline_size: int
+    dtype: torch.dtype
+    grad_sync_dtype: torch.dtype | None
+    param_sync_dtype: torch.dtype | None
+    store_params: bool | None
+    store_param_remainders: bool | None
+    with_scaled_states: bool
+    backend: str
+    static_graph: bool
+    capturable: bool
+    sharded_checkpoints: bool
+    checkpoint_timeout: timedelta
+
+    def validate(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if str(field.type).startswith("bool") and value not in (True, False, None):
+                raise ValueError(f"{field.name}={value!r} must be True or False")
+        if self.distributed_size is not None:
+            _require_count("distributed_size", self.distributed_size)
+        _require_count("pipeline_size", self.pipeline_size)
+        _require_choice("grad_mode", self.grad_mode, _GRAD_MODES)
+        _require_choice("backend", self.backend, _BACKENDS)
+        _require_choice("dtype", self.dtype, FLOAT_DTYPES)
+        _require_choice("grad_sync_dtype", self.grad_sync_dtype, (None, *FLOAT_DTYPES))
+        _require_choice("param_sync_dtype", self.param_sync_dtype, (None, *FLOAT_DTYPES, *_RAW_BITS))
+        cap = self.bucket_cap_mb
+        if cap is not None and not (isinstance(cap, Real) and 0 < cap < math.inf):
+            raise ValueError(f"bucket_cap_mb={cap!r} must be a positive number of megabytes")
+        if not isinstance(self.checkpoint_timeout, timedelta) or self.checkpoint_timeout <= timedelta(0):
+            raise ValueError(f"checkpoint_timeout={self.checkpoint_timeout!r} must be a positive datetime.timedelta")
+        if self.store_params and self.store_param_remainders:
+            raise ValueError("store_params and store_param_remainders are two forms of one master weight; set just one")
+        if self.with_scaled_states and self.dtype.itemsize != 2:
+            raise ValueError(f"with_scaled_states scales 16-bit state, but dtype={self.dtype}; pass dtype=torch.float16")
+
+    def precision(self, param: torch.dtype) -> Precision:
+        """How a weight of type `param` is stored and updated, when its gradient is summed in full precision."""
+        wide = torch.promote_types(param, torch.float32)
+        wire = self.param_sync_dtype
+        rounding = wire if wire is not None and wire.is_floating_point and wire.itemsize < param.itemsize else param
+        state = wide if self.dtype == torch.float32 else self.dtype
+        return Precision(param, wide, state, self._master(param, rounding), rounding, self.with_scaled_states)
+
+    def bucket_bytes(self, device: torch.device, shards: int) -> int:
+        """NCCL needs large messages to each peer to reach its bandwidth. On a CPU, small buckets stay in cache."""
+        default = 8 if device.type == "cpu" else max(64, 2 * shards)
+        return int((self.bucket_cap_mb or default) * 2**20)
+
+    def _master(self, param: torch.dtype, rounding: torch.dtype) -> Master:
+        refused = self.store_params is False and not self.store_param_remainders
+        if rounding != param:
+            if refused:
+                raise ValueError(
+                    f"param_sync_dtype={rounding} rounds the {param} weights, so small updates would be lost "
+                    "without a master weight; drop store_params=False"
+                )
+            return Master.COPY
+        if param.itemsize > 2 or refused:
+            return Master.NONE
+        if param == torch.bfloat16 and not self.store_params and self.store_param_remainders is not False:
+            return Master.REMAINDER
+        return Master.COPY
+
+
+def validate_hyperparameters(group: Mapping[str, Any]) -> None:
+    for name in ("lr", "eps", "weight_decay"):
+        if not 0 <= _number(name, group[name]) < math.inf:
+            raise ValueError(f"{name}={group[name]} must be finite and not negative")
+    betas = group["betas"]
+    if not hasattr(betas, "__len__") or isinstance(betas, str) or len(betas) != 2:
+        raise ValueError(f"betas={betas!r} must be a pair, such as (0.9, 0.999)")
+    if not all(0 <= _number("betas", beta) < 1 for beta in betas):
+        raise ValueError(f"betas={betas} must both be at least 0 and below 1")
+    if group.get("differentiable"):
+        raise ValueError("differentiable=True cannot work, since the update is not traced by autograd; use torch.optim")
+
+
+def _number(name: str, value: object) -> float:
+    if isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1):
+        return float(value)
+    raise ValueError(f"{name} must be a number or a tensor of one element, not {value!r}")
+
+
+def _require_count(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        raise ValueError(f"{name}={value!r} must be a positive integer")
+
+
+def _require_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name}={value!r} is not supported; use one of {list(choices)}")

@@ -1,0 +1,102 @@
+"""What a transport does within one shard group, and the helpers that all of them use."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+Wait = Callable[[], None]  # completes an operation; called exactly once
+
+
+class Piece(NamedTuple):
+    """One parameter's gradient within a bucket."""
+
+    offset: int
+    numel: int
+    values: Tensor | None  # flat; None stands for zeros
+
+
+class Transport(abc.ABC):
+    """All ranks start the same operations in the same order. Reductions are waited for in that order, gathers in any.
+
+    Padding between pieces is never read, so it may hold anything.
+    """
+
+    name: str
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.pool = Pool(device)
+
+    def new_weights(self, numel: int, dtype: torch.dtype) -> Tensor:
+        """Allocate a block of weights, whose buckets are later passed to `gather`."""
+        return torch.zeros(numel, dtype=dtype, device=self.device)
+
+    @abc.abstractmethod
+    def reduce(self, pieces: Sequence[Piece], wire: torch.dtype, shard: Tensor) -> Wait:
+        """Start summing a bucket over the group, into this rank's `shard`. The pieces are only read."""
+
+    @abc.abstractmethod
+    def gather(self, bucket: Tensor) -> Wait:
+        """Start filling the other ranks' shards of `bucket` from theirs."""
+
+    def buffer_bytes(self) -> int:
+        return self.pool.nbytes
+
+
+class Pool:
+    """Scratch buffers that are kept for reuse. It grows only to the number that are in flight at once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._free: list[Tensor] = []
+        self._lent: dict[int, Tensor] = {}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for buffer in (*self._free, *self._lent.values()))
+
+    def take(self, numel: int, dtype: torch.dtype) -> Tensor:
+        nbytes = numel * dtype.itemsize
+        self._free.sort(key=len)
+        fitting = next((index for index, buffer in enumerate(self._free) if len(buffer) >= nbytes), None)
+        if fitting is None:
+            del self._free[-1:]  # outgrown
+            buffer = torch.zeros(nbytes, dtype=torch.uint8, device=self._device)
+        else:
+            buffer = self._free.pop(fitting)
+        self._lent[buffer.data_ptr()] = buffer
+        return buffer[:nbytes].view(dtype)
+
+    def give_back(self, tensor: Tensor) -> None:
+        self._free.append(self._lent.pop(tensor.data_ptr()))
+
+
+def pack(pieces: Sequence[Piece], start: int, target: Tensor) -> None:
+    """Fill `target` with the elements of the bucket from `start` on."""
+    stop = start + target.numel()
+    targets, sources, missing = [], [], []
+    for offset, numel, values in pieces:
+        first, last = max(offset, start), min(offset + numel, stop)
+        if first >= last:
+            continue
+        if values is None:
+            missing.append(target[first - start : last - start])
+        else:
+            targets.append(target[first - start : last - start])
+            sources.append(values if last - first == numel else values[first - offset : last - offset])
+    if len({(source.dtype, source.device) for source in sources}) == 1:
+        torch._foreach_copy_(targets, sources)
+    else:
+        for part, source in zip(targets, sources, strict=True):
+            part.copy_(source)
+    if missing:
+        torch._foreach_zero_(missing)
+
+
+def done() -> None:
+    """The `Wait` of an operation that needs none."""
