@@ -16,6 +16,9 @@ from setuptools.errors import CCompilerError, ExecError, PlatformError
 # Without fused multiply-add every processor gives the same bits. The two -fno-*-math flags change no result: they
 # let the compiler vectorise square roots and selects.
 CXX_FLAGS = ["-std=c++17", "-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math"]
+# Tried in turn. GCC would turn short copies into `rep movs`, which halves the speed of amsgrad; Clang refuses the flag
+# that stops it; and some compilers, such as Apple's, come without OpenMP.
+OPTIONAL_CXX_FLAGS = (["-fopenmp", "-fno-tree-loop-distribute-patterns"], ["-fopenmp"], [])
 NVCC_FLAGS = ["-std=c++17", "-O3", "--fmad=false"]
 HIDDEN = "-fvisibility=hidden"
 GPU_ARCHITECTURES = (80, 90, 100)  # other GPUs get PTX, which their driver compiles on first use
@@ -56,12 +59,14 @@ class BuildKernels(build_ext):
             print(f"warning: installing without {extension.name}: {error}", file=sys.stderr)
 
     def _build_cpu(self, extension: Extension) -> None:
-        extension.extra_compile_args, extension.extra_link_args = [*CXX_FLAGS, HIDDEN, "-fopenmp"], ["-fopenmp"]
-        try:
-            super().build_extension(extension)
-        except BUILD_ERRORS:  # some compilers, such as Apple's, come without OpenMP
-            extension.extra_compile_args, extension.extra_link_args = [*CXX_FLAGS, HIDDEN], []
-            super().build_extension(extension)
+        for flags in OPTIONAL_CXX_FLAGS:
+            extension.extra_compile_args, extension.extra_link_args = [*CXX_FLAGS, HIDDEN, *flags], flags
+            try:
+                super().build_extension(extension)
+                return
+            except BUILD_ERRORS:
+                if not flags:
+                    raise
 
     def _build_cuda(self, extension: Extension, output: Path) -> None:
         nvcc = find_nvcc()

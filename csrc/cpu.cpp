@@ -11,7 +11,8 @@ namespace {
 
 enum Isa : int64_t { kPortable, kAvx2, kAvx512 };
 
-// `flatten` inlines the whole kernel, which is thereby compiled once for each instruction set.
+// `flatten` inlines the whole kernel, which is thereby compiled once for each instruction set. GCC may leave a large
+// lambda out of line, and silently as portable code, so formats are chosen outside these functions.
 template <class Kernel, class Args>
 __attribute__((flatten)) void run_portable(const Args& args, int64_t chunk) {
   Kernel::run(args, chunk);
@@ -66,9 +67,8 @@ struct Target {
   int64_t isa;
   int64_t threads;
 
-  template <class Kernel, class Args>
-  void for_each_chunk(const Args& args) const {
-    const auto kernel = compiled_for<Kernel, Args>(isa);
+  template <class Args, class Kernel>
+  void for_each_chunk(const Args& args, Kernel kernel) const {
     // Chunks differ in size and some are inactive, so threads take them in batches as they come free.
     const int64_t batch = std::clamp<int64_t>(args.chunk_count / (threads * kBatchesPerThread), 1, kLargestBatch);
     std::fenv_t callers;
@@ -86,12 +86,17 @@ struct Target {
   }
 
   const char* run(const UpdateArgs& args) const {
-    for_each_chunk<UpdateChunk>(args);
+    const auto general = compiled_for<UpdateChunk<kAnyFormat>, UpdateArgs>(isa);
+    auto special = general;
+    dispatch_format(args.format, [&](auto known) { special = compiled_for<UpdateChunk<known()>, UpdateArgs>(isa); });
+    for_each_chunk(args, [=](const UpdateArgs& all, int64_t chunk) {
+      (all.fragments[all.chunks[chunk].owner].max_exp_avg_sq ? general : special)(all, chunk);
+    });
     return nullptr;
   }
 
   const char* run(const NormArgs& args) const {
-    for_each_chunk<NormChunk>(args);
+    for_each_chunk(args, compiled_for<NormChunk, NormArgs>(isa));
     finish_norm(args);
     return nullptr;
   }

@@ -11,6 +11,10 @@
 
 namespace fda::cpu {
 
+constexpr int kStride = kScaleBlock;  // elements between two rounds of prefetches
+constexpr int kCacheLine = 64;
+constexpr int kPrefetchDistance = 512;  // in elements
+
 template <int kSize>
 struct Tile {
   static constexpr int kCapacity = kSize;
@@ -32,38 +36,51 @@ struct Tile {
   }
 };
 
-// With a known format the whole update is one loop, in registers.
-template <int kFormat>
-FDA_INLINE void update_fused(Fragment fragment, const void* grad, Coefficients c, int64_t start, int64_t end) {
-  fragment.max_exp_avg_sq = nullptr;  // a constant, so that the loop has no branch
-  FDA_INDEPENDENT_ITERATIONS
-  for (int64_t i = start; i < end; ++i) update_tile(Tile<1>{i, 1}, Format{kFormat}, fragment, grad, c);
-}
-
-// Otherwise each stage is a loop of its own over one scale block, with the branches between the loops.
-FDA_INLINE void update_staged(Format format, Fragment fragment, const void* grad, Coefficients c, int64_t start,
-                              int64_t end) {
-  for (; start < end; start += kScaleBlock) {
-    update_tile(Tile<kScaleBlock>{start, at_most(end - start, kScaleBlock)}, format, fragment, grad, c);
+// The processor's own prefetcher starts over at each 4 KB page, of each of the operands.
+FDA_INLINE void prefetch(const void* base, int item_size, int64_t start) {
+  // An integer, because the address may lie past the tensor, where a prefetch is harmless and a pointer undefined.
+  const uintptr_t first = reinterpret_cast<uintptr_t>(base) + (start + kPrefetchDistance) * item_size;
+  for (int offset = 0; offset < kStride * item_size; offset += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(first + offset));
   }
 }
 
+FDA_INLINE int size_of(Dtype dtype) { return dtype == kFloat32 ? 4 : 2; }
+
+FDA_INLINE void prefetch_operands(Format format, const Fragment& fragment, const void* grad, int64_t start) {
+  prefetch(grad, size_of(format.grad()), start);
+  prefetch(fragment.param, size_of(format.param()), start);
+  prefetch(fragment.exp_avg, size_of(format.state()), start);
+  prefetch(fragment.exp_avg_sq, size_of(format.state()), start);
+  if (fragment.max_exp_avg_sq) prefetch(fragment.max_exp_avg_sq, size_of(format.state()), start);
+  if (format.master() != kNoMaster) prefetch(fragment.master, format.master() == kCopy ? 4 : 2, start);
+}
+
+// With a known format, and no amsgrad, the whole update is one loop, in registers. Otherwise each stage is a loop of
+// its own over one scale block, with the branches between the loops.
+template <int kFormat>
 struct UpdateChunk {
   FDA_INLINE static void run(const UpdateArgs& args, int64_t index) {
     const Chunk chunk = args.chunks[index];
-    const Fragment& fragment = args.fragments[chunk.owner];
-    const Coefficients& c = args.coefficients[fragment.row];
+    Fragment fragment = args.fragments[chunk.owner];
+    const Coefficients c = args.coefficients[fragment.row];
     if (!args.grads[chunk.owner] || c.active == 0) return;
     const char* grad = args.grads[chunk.owner] + fragment.grad_offset;
-    const int64_t start = int64_t(chunk.index) * kUpdateChunk;
+    const Format format{kFormat == kAnyFormat ? args.format : kFormat};
+    if (kFormat != kAnyFormat) fragment.max_exp_avg_sq = nullptr;  // a constant, so that the loop has no branch
+
+    int64_t start = int64_t(chunk.index) * kUpdateChunk;
     const int64_t end = start + at_most(fragment.numel - start, kUpdateChunk);
-    dispatch_format(fragment.max_exp_avg_sq ? kAnyFormat : args.format, [&](auto known) {
-      if constexpr (known() == kAnyFormat) {
-        update_staged(Format{args.format}, fragment, grad, c, start, end);
+    for (; start < end; start += kStride) {
+      const int count = at_most(end - start, kStride);
+      prefetch_operands(format, fragment, grad, start);
+      if constexpr (kFormat == kAnyFormat) {
+        update_tile(Tile<kStride>{start, count}, format, fragment, grad, c);
       } else {
-        update_fused<known()>(fragment, grad, c, start, end);
+        FDA_INDEPENDENT_ITERATIONS
+        for (int i = 0; i < count; ++i) update_tile(Tile<1>{start + i, 1}, format, fragment, grad, c);
       }
-    });
+    }
   }
 };
 
@@ -85,9 +102,13 @@ FDA_INLINE Partial norm_of(const void* data, int64_t start, int64_t end) {
   };
   for (; end - start >= kNormLanes; start += kNormLanes) accumulate(kNormLanes);
   accumulate(int(end - start));
-  Partial total{};
-  for (int lane = 0; lane < kNormLanes; ++lane) total = combine(total, {squares[lane], largest[lane]});
-  return total;
+  for (int half = kNormLanes / 2; half > 0; half /= 2) {
+    for (int lane = 0; lane < half; ++lane) {
+      squares[lane] += squares[lane + half];
+      largest[lane] = larger(largest[lane], largest[lane + half]);
+    }
+  }
+  return {squares[0], largest[0]};
 }
 
 struct NormChunk {
