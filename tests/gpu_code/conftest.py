@@ -13,7 +13,7 @@ from .stand_in.device import Device
 
 @pytest.fixture(scope="session")
 def extension(tmp_path_factory):
-    return cuda.Extension(tmp_path_factory.mktemp("nvcc"))
+    return cuda.Extension(cuda.build(tmp_path_factory.mktemp("nvcc")))
 
 
 @pytest.fixture

@@ -37,7 +37,7 @@ CUDA_FAULTS = {
 }
 TRITON_FAULTS = {
     "false alignment": ("triton_formats.py", "ALIGNMENT = tl.constexpr(16)", "ALIGNMENT = tl.constexpr(2)", update),
-    "tail overrun": ("triton_update.py", "tile_offsets() < (end", "tile_offsets() <= (end", update),
+    "tail overrun": ("triton_formats.py", "< (end - start)", "<= (end - start)", update),
     "overlapping chunks": ("triton_update.py", "tl.minimum(start + _CHUNK, numel)", "numel", update),
     "approximate root": ("triton_update.py", "tl.sqrt_rn(", "tl.sqrt(", update),
     "wrong formula": ("triton_update.py", "w * decay - ", "w - ", update),

@@ -16,6 +16,7 @@ ROOT = HERE.parents[2]
 MODULE = "fused_dist_adam.kernels._cuda"
 SETUP = runpy.run_path(str(ROOT / "setup.py"))
 
+_LIBRARY = "_cuda.abi3.so"
 _Handler = ctypes.CFUNCTYPE(
     ctypes.c_int,
     ctypes.c_char_p,
@@ -43,25 +44,31 @@ def compile_ptx(sources):
     return (sources / "cuda.ptx").read_text()
 
 
+def build(folder):
+    _nvcc(
+        *SETUP["gpu_code_flags"](_find_nvcc()),
+        *("--threads=0", "--keep", f"--keep-dir={folder}", "--shared", "--cudart=none", "--cudadevrt=none"),
+        *("-Xcompiler=-fPIC", "-Xlinker=-Bsymbolic"),  # a CUDA build of torch has loaded the real runtime
+        *(ROOT / "csrc/cuda.cu", HERE / "runtime.cpp", "-o", folder / _LIBRARY),
+    )
+    return folder
+
+
 class Extension:
+    """What `build` left in `folder`."""
+
     def __init__(self, folder):
-        self._folder = folder
-        self._library = folder / "_cuda.abi3.so"
-        _nvcc(
-            *SETUP["gpu_code_flags"](_find_nvcc()),
-            *("--threads=0", "--keep", f"--keep-dir={folder}", "--shared", "--cudart=none", "--cudadevrt=none"),
-            *("-Xcompiler=-fPIC", "-Xlinker=-Bsymbolic"),  # a CUDA build of torch has loaded the real runtime
-            *(ROOT / "csrc/cuda.cu", HERE / "runtime.cpp", "-o", self._library),
-        )
+        self.folder = folder
+        self._library = folder / _LIBRARY
         spec = importlib.util.spec_from_file_location(MODULE, self._library)
         self._module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(self._module)
 
     def ptx(self, target):
-        return (self._folder / f"cuda.{target.replace('sm', 'compute')}.ptx").read_text()
+        return (self.folder / f"cuda.{target.replace('sm', 'compute')}.ptx").read_text()
 
     def cubin(self, target):
-        (path,) = self._folder.glob(f"cuda.{target.replace('sm', 'compute')}*.cubin")
+        (path,) = self.folder.glob(f"cuda.{target.replace('sm', 'compute')}*.cubin")
         return path.read_bytes()
 
     @contextlib.contextmanager

@@ -6,6 +6,7 @@ import importlib
 import struct
 from unittest import mock
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
@@ -33,6 +34,9 @@ class Driver:
     def __enter__(self):
         self._patches = contextlib.ExitStack()
         self._patches.enter_context(mock.patch.object(triton.runtime.driver, "_active", self))
+        self._patches.enter_context(
+            mock.patch.object(torch.version, "hip", "7" if self._target.backend == "hip" else None)
+        )
         for kernel in vars(importlib.import_module("fused_dist_adam.kernels.triton_backend")).values():
             if isinstance(kernel, triton.JITFunction):
                 self._caches.append(collections.defaultdict(kernel.create_binder))
@@ -40,6 +44,8 @@ class Driver:
         return self
 
     def __exit__(self, *error):
+        for kernel in self.compiled:
+            kernel.module = None  # or Triton 3.8 would later ask the real driver to unload it
         self._patches.close()
 
     @property
