@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 
 import torch
@@ -9,11 +10,17 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from .. import _compat
+from ..topology import Topology
 from .base import Piece, Transport, Wait, done, pack
 from .direct import DirectTransport
 from .native import NativeTransport
+from .segments import Unshareable, share
+from .shared import SEGMENT_BYTES, SharedTransport
 
 __all__ = ["Piece", "Transport", "Wait", "done", "open_transport", "pack"]
+
+_VARIABLE = "FUSED_DIST_ADAM_TRANSPORT"
+_CHOICES = ("auto", "shared", "gloo", "native")
 
 
 class _Alone(Transport):
@@ -29,10 +36,43 @@ class _Alone(Transport):
         return done
 
 
-def open_transport(group: ProcessGroup | None, device: torch.device) -> Transport:
-    """Choose the transport for a shard group. It is collective."""
-    if group is None:
-        return _Alone(device)
-    if _compat.backend_for(group, device) == "gloo":
-        return DirectTransport(group, device)
-    return NativeTransport(group, device)
+def open_transport(group: ProcessGroup | None, device: torch.device, everyone: Topology | None = None) -> Transport:
+    """Choose the transport for a shard group. It is collective over `everyone`, by default the group itself."""
+    members = Topology(group, None, group)
+    everyone = everyone or members
+    choice = _agreed_choice(everyone)
+    transport = _Alone(device) if group is None else _open(choice, group, members, device)
+    if choice != "auto":  # only a forced choice can fail, and it may do so in one shard group alone
+        for obstacle in everyone.gather_objects(transport if isinstance(transport, str) else None):
+            if obstacle:
+                raise RuntimeError(f"{_VARIABLE}={choice} cannot serve a shard group: {obstacle}. Unset it")
+    assert isinstance(transport, Transport)
+    return transport
+
+
+def _agreed_choice(everyone: Topology) -> str:
+    choices = everyone.gather_objects(os.environ.get(_VARIABLE) or "auto")
+    for choice in choices:
+        if choice not in _CHOICES:
+            raise ValueError(f"{_VARIABLE}={choice!r} is not supported; use one of {list(_CHOICES)}")
+    if len(set(choices)) > 1:
+        raise ValueError(f"{_VARIABLE} differs between the ranks, {sorted(set(choices))}; set the same on all")
+    return choices[0]
+
+
+def _open(choice: str, group: ProcessGroup, members: Topology, device: torch.device) -> Transport | str:
+    """Return the transport, or why the chosen one is impossible."""
+    backend = _compat.backend_for(group, device)
+    if choice == "native" or (choice == "auto" and backend != "gloo"):
+        return NativeTransport(group, device)
+    if backend != "gloo":
+        return f"it carries {device.type} tensors over {backend}, not gloo"
+    if choice != "gloo":
+        try:
+            if device.type != "cpu":
+                raise Unshareable(f"its parameters are on {device.type}, not the CPU")
+            return SharedTransport(group, device, share(members, SEGMENT_BYTES))
+        except Unshareable as reason:
+            if choice == "shared":
+                return str(reason)
+    return DirectTransport(group, device)

@@ -32,11 +32,17 @@ class DirectTransport(Transport):
         self._host = self.pool if device.type == "cpu" else Pool(torch.device("cpu"))  # gloo sends host memory only
 
     def reduce(self, pieces: Sequence[Piece], wire: torch.dtype, shard: Tensor) -> Wait:
+        return self._reduce_with(self._peers, pieces, wire, shard)
+
+    def gather(self, bucket: Tensor) -> Wait:
+        return self._gather_with(self._peers, bucket)
+
+    def _reduce_with(self, peers: Sequence[int], pieces: Sequence[Piece], wire: torch.dtype, shard: Tensor) -> Wait:
         numel = shard.numel()
-        inbox = [self._host.take(numel, wire) for _ in self._peers]
-        outbox = [self._host.take(numel, wire) for _ in self._peers]
-        works = [self._receive(part, peer, self._reduce_tag) for part, peer in zip(inbox, self._peers, strict=True)]
-        for part, peer in zip(outbox, self._peers, strict=True):
+        inbox = [self._host.take(numel, wire) for _ in peers]
+        outbox = [self._host.take(numel, wire) for _ in peers]
+        works = [self._receive(part, peer, self._reduce_tag) for part, peer in zip(inbox, peers, strict=True)]
+        for part, peer in zip(outbox, peers, strict=True):
             pack(pieces, peer * numel, part)
             works.append(self._send(part, peer, self._reduce_tag))
         pack(pieces, self._group.rank() * numel, shard)
@@ -51,11 +57,11 @@ class DirectTransport(Transport):
 
         return wait
 
-    def gather(self, bucket: Tensor) -> Wait:
+    def _gather_with(self, peers: Sequence[int], bucket: Tensor) -> Wait:
         host = bucket.cpu()
         shards = host.view(self._group.size(), -1)
-        works = [self._receive(shards[peer], peer, self._gather_tag) for peer in self._peers]
-        works += [self._send(shards[self._group.rank()], peer, self._gather_tag) for peer in self._peers]
+        works = [self._receive(shards[peer], peer, self._gather_tag) for peer in peers]
+        works += [self._send(shards[self._group.rank()], peer, self._gather_tag) for peer in peers]
 
         def wait() -> None:
             for work in works:
