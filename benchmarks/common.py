@@ -1,0 +1,221 @@
+"""What the benchmarks share: interleaved timing, reports, memory readings, and jobs of real ranks."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import multiprocessing
+import os
+import platform
+import statistics
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from datetime import timedelta
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+TIMEOUT = timedelta(seconds=280)
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Milliseconds. The spread is half the distance between the quartiles."""
+
+    median: float
+    spread: float
+    samples: int
+
+    @classmethod
+    def of(cls, seconds: Sequence[float]) -> Timing:
+        low, median, high = statistics.quantiles(seconds, method="inclusive") if len(seconds) > 1 else [*seconds] * 3
+        return cls(1e3 * median, 1e3 * (high - low) / 2, len(seconds))
+
+    def __str__(self) -> str:
+        digits = 0 if self.median >= 100 else 1 if self.median >= 10 else 2
+        return f"{self.median:,.{digits}f} ± {self.spread:,.{digits}f}"
+
+
+def timed(function: Callable[[], object], device: str = "cpu") -> float:
+    """The seconds that one call takes, including the work that it leaves on a GPU."""
+    synchronize = torch.cuda.synchronize if device == "cuda" else lambda: None
+    synchronize()
+    start = time.perf_counter()
+    function()
+    synchronize()
+    return time.perf_counter() - start
+
+
+def interleave(contestants: Mapping[str, Callable[[], float]], rounds: int, warmup: int = 2) -> dict[str, Timing]:
+    """Call each contestant once a round, so that drift hits all alike. A call returns the seconds that it took."""
+    names = list(contestants)
+    seconds: dict[str, list[float]] = {name: [] for name in names}
+    for number in range(warmup + rounds):
+        first = number % len(names)
+        for name in names[first:] + names[:first]:
+            seconds[name].append(contestants[name]())
+    return {name: Timing.of(samples[warmup:]) for name, samples in seconds.items()}
+
+
+def require_agreement(what: str, results: Mapping[str, Any], tolerance: float) -> None:
+    """A time counts only if the contestant did the same work. `results` holds numbers, lists or tensors."""
+    (first, expected), *others = ((name, torch.as_tensor(value).double()) for name, value in results.items())
+    for name, value in others:
+        difference = (value - expected).abs().max().item()
+        if not difference <= tolerance:
+            raise RuntimeError(f"the {what} of {name!r} and {first!r} differ by {difference:.3g}, over {tolerance}")
+
+
+@dataclass
+class Report:
+    """One table. A row maps column titles to text, numbers or timings."""
+
+    name: str
+    caption: str
+    rows: list[dict[str, Any]]
+    hardware: str = field(default_factory=lambda: hardware())
+
+    def markdown(self) -> str:
+        lines = [list(self.rows[0]), ["---"] * len(self.rows[0]), *(map(_cell, row.values()) for row in self.rows)]
+        table = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        return f"{self.caption}\n\n{table}"
+
+    def json(self) -> str:
+        return json.dumps(asdict(self))
+
+    def show(self) -> Report:
+        print(f"\n{self.markdown()}\n\n{self.json()}", flush=True)
+        return self
+
+
+def _cell(value: object) -> str:
+    return "" if value is None else f"{value:,.2f}" if isinstance(value, float) else str(value)
+
+
+def hardware() -> str:
+    cpus = Path("/proc/cpuinfo").read_text().splitlines()
+    model = next((line.split(": ")[1] for line in cpus if line.startswith("model name")), platform.machine())
+    gpus = f", {torch.cuda.device_count()} x {torch.cuda.get_device_name()}" if torch.cuda.is_available() else ""
+    return f"{len(os.sched_getaffinity(0))} cores of {model}{gpus}, torch {torch.__version__}"
+
+
+def parse_arguments(description: str | None, arguments: Sequence[str] | None = None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--tiny", action="store_true", help="check that the script runs; the figures mean nothing")
+    options = parser.parse_args(arguments)
+    if options.device == "cuda" and not torch.cuda.is_available():
+        sys.exit(f"FAILED: --device cuda needs a GPU, and torch {torch.__version__} sees none")
+    return options
+
+
+def peak_bytes(device: str = "cpu") -> int:
+    """This rank's peak memory: torch's allocations on a GPU, or else its proportional set size (PSS).
+
+    The kernel keeps a high-water mark only of the resident size, so the excess of that over today's is added to today's
+    PSS. Library code is split between the job's ranks, and not with other processes that happen to map it too.
+    """
+    if device == "cuda":
+        return torch.cuda.max_memory_allocated()
+    lines = (Path("/proc/self/status").read_text() + Path("/proc/self/smaps_rollup").read_text()).splitlines()
+    kb = {line.split(":")[0]: int(line.split()[1]) for line in lines if line.endswith(" kB")}
+    ranks = dist.get_world_size() if dist.is_initialized() else 1
+    return 1024 * (kb["Pss_Anon"] + kb["Pss_Shmem"] + kb["RssFile"] // ranks + kb["VmHWM"] - kb["VmRSS"])
+
+
+class Job:
+    """Fresh processes of one thread each, in a process group, that build `factory(*args)` and then wait for calls.
+
+    Contestants in jobs of their own share no allocator, and can still take turns. `factory` and `prepare` must be
+    importable; `prepare(rank)` runs before the group is made.
+    """
+
+    def __init__(
+        self,
+        factory: Callable[..., Any],
+        *args: Any,
+        ranks: int = 2,
+        device: str = "cpu",
+        env: Mapping[str, str] | None = None,
+        prepare: Callable[[int], None] | None = None,
+    ) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._folder = tempfile.TemporaryDirectory()
+        self._workers = []
+        for rank in range(ranks):
+            ours, theirs = context.Pipe()
+            setting = rank, ranks, device, f"file://{self._folder.name}/store", dict(env or {}), prepare
+            process = context.Process(target=_serve, args=(theirs, factory, args, *setting))
+            process.start()
+            theirs.close()
+            self._workers.append((process, ours))
+
+    def call(self, method: str, *args: Any) -> list[Any]:
+        """Call a method of the built object on all ranks, and return their results."""
+        waiting = {pipe: rank for rank, (_, pipe) in enumerate(self._workers)}
+        for pipe in waiting:
+            pipe.send((method, args))
+        results: list[Any] = [None] * len(waiting)
+        while waiting:
+            ready = wait(list(waiting), TIMEOUT.total_seconds())
+            if not ready:
+                raise RuntimeError(f"ranks {list(waiting.values())} did not answer within {TIMEOUT}")
+            for pipe in ready:
+                rank = waiting.pop(pipe)
+                try:
+                    passed, results[rank] = pipe.recv()
+                except (EOFError, ConnectionError):
+                    passed, results[rank] = False, "its process died"
+                if not passed:
+                    raise RuntimeError(f"rank {rank} failed: {results[rank]}")
+        return results
+
+    def __enter__(self) -> Job:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for process, _ in self._workers:
+            process.kill()
+        for process, pipe in self._workers:
+            process.join()
+            pipe.close()
+        self._folder.cleanup()
+
+
+def _serve(
+    pipe: Connection,
+    factory: Callable[..., Any],
+    args: Sequence[Any],
+    rank: int,
+    ranks: int,
+    device: str,
+    store: str,
+    env: Mapping[str, str],
+    prepare: Callable[[int], None] | None,
+) -> None:
+    os.dup2(2, 1)  # keeps the libraries' chatter out of the reports
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
+    os.environ.update({"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", **env})
+    try:
+        if prepare is not None:
+            prepare(rank)
+        torch.set_num_threads(1)
+        if device == "cuda":
+            torch.cuda.set_device(rank)
+        dist.init_process_group("nccl" if device == "cuda" else "gloo", store, TIMEOUT, ranks, rank)
+        subject = factory(*args)
+        while True:
+            method, arguments = pipe.recv()
+            pipe.send((True, getattr(subject, method)(*arguments)))
+    except EOFError:
+        pass
+    except Exception:
+        pipe.send((False, traceback.format_exc()))
+        time.sleep(TIMEOUT.total_seconds())  # until the job is closed, so that the peers' errors do not bury this one
