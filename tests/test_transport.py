@@ -153,7 +153,7 @@ def test_starting_a_reduction_does_not_wait_for_a_peer(ranks):
         for _ in range(4):
             if dist.get_rank() == 1:
                 dist.barrier()
-            started = [start_reduce(transport, seed, 64) for seed in range(4)]
+            started = [start_reduce(transport, seed, 64) for seed in range(3 * shared.TRAYS)]
             if dist.get_rank() == 0:
                 dist.barrier()
             for finish in started:
@@ -172,14 +172,14 @@ def test_two_optimizers_on_one_group_do_not_mix(ranks):
     ranks(2).run(run)
 
 
-def test_a_bucket_too_large_for_a_tray_goes_over_gloo(ranks):
+def test_a_bucket_too_large_for_a_tray_still_arrives(ranks):
     def run():
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(shared, "TRAY_BYTES", 1024)
-            patch.setattr("fused_dist_adam.transport.SEGMENT_BYTES", 2 * shared.MAX_IN_FLIGHT * 1024)
+            patch.setattr("fused_dist_adam.transport.SEGMENT_BYTES", shared.TRAYS * 1024)
             transport = opened("shared")
             exercise(transport)
-        assert 0 < transport.pool.nbytes < transport.buffer_bytes()
+        assert 0 < transport.buffer_bytes() <= shared.TRAYS * 1024
 
     ranks(2).run(run)
 

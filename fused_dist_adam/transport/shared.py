@@ -2,7 +2,8 @@
 
 A rank writes an operation's data into a free *tray* of its own segment, and sends each neighbour a note over gloo. To
 finish the operation it waits for their notes and reads their trays. Gloo thus orders the memory accesses, times out,
-and raises when a peer dies.
+and raises when a peer dies. Starting a reduction must never wait for a peer, so when no tray is free, or the data
+does not fit in one, it travels at the end of the note instead.
 
 The weights themselves stay in private memory. That costs one copy within the cache, but a forked child keeps its
 snapshot of them, and the shared memory is a few buckets whatever the size of the model.
@@ -10,6 +11,7 @@ snapshot of them, and the shared memory is a few buckets whatever the size of th
 
 from __future__ import annotations
 
+import mmap
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 
@@ -17,17 +19,18 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from .base import Piece, Wait, pack
+from .base import Piece, Wait, done, pack
 from .direct import DirectTransport, new_tag
 
-TRAY_BYTES = 64 * 2**20  # larger messages go over gloo
-MAX_IN_FLIGHT = 8
-GATHERS_IN_FLIGHT = 2  # the copying is this thread's work, so more would overlap nothing
+TRAYS = 8  # a note tells of progress that is up to two pipelines old, so this serves a pipeline_size of 4
+TRAY_BYTES = 64 * 2**20
+SEGMENT_BYTES = TRAYS * TRAY_BYTES
 
-# A note also says how many operations its sender has finished. With at most N in flight on each rank, the newest note
-# that we have read is at most N operations old and lags by at most N more, so 2N trays suffice.
-_TRAYS = 2 * MAX_IN_FLIGHT
-SEGMENT_BYTES = _TRAYS * TRAY_BYTES
+_GATHERS_IN_FLIGHT = 2  # the copying is this thread's work, so more would overlap nothing
+_HEADER = 16  # bytes of a note: the tray, and how many operations the sender has finished
+_NO_TRAY = -1
+
+_Access = Callable[[int, Tensor], object]  # takes a neighbour, and the bytes that go to it or come from it
 
 
 class SharedTransport(DirectTransport):
@@ -36,75 +39,83 @@ class SharedTransport(DirectTransport):
     def __init__(self, group: ProcessGroup, device: torch.device, segments: Mapping[int, Tensor]) -> None:
         super().__init__(group, device)
         self._rank = group.rank()
-        self._trays = {rank: segment.view(_TRAYS, TRAY_BYTES).unbind() for rank, segment in segments.items()}
+        self._trays = {rank: segment.view(TRAYS, TRAY_BYTES).unbind() for rank, segment in segments.items()}
         self._near = [peer for peer in self._peers if peer in segments]
         self._far = [peer for peer in self._peers if peer not in segments]
         self._note_tag = new_tag(group)
         self._unfinished: deque[Wait] = deque()
         self._finished = 0
         self._finished_by_all = 0
-        self._last_use = [-1] * _TRAYS  # the number of the operation that each tray holds
-        self._touched = [0] * _TRAYS  # bytes
+        self._last_use = [-1] * TRAYS  # the number of the operation that each tray holds
+        self._touched = [0] * TRAYS  # bytes
 
     def reduce(self, pieces: Sequence[Piece], wire: torch.dtype, shard: Tensor) -> Wait:
-        numel = shard.numel()
-        nbytes = len(self._near) * numel * wire.itemsize
-        if not 0 < nbytes <= TRAY_BYTES:
-            return super().reduce(pieces, wire, shard)
-
-        def part(tray: Tensor, writer: int, reader: int) -> Tensor:
-            readers = sorted(rank for rank in self._trays if rank != writer)
-            return tray.view(wire).view(-1, numel)[readers.index(reader)]
-
-        def write(tray: Tensor) -> None:
-            for peer in self._near:
-                pack(pieces, peer * numel, part(tray, self._rank, peer))
-
-        def read(peer: int, tray: Tensor) -> None:
-            shard.add_(part(tray, peer, self._rank))
-
-        receive = self._post(nbytes, write, read, MAX_IN_FLIGHT)
-        return self._queue(self._reduce_with(self._far, pieces, wire, shard), receive)
+        near = self._post(
+            shard.numel() * wire.itemsize,
+            write=lambda peer, part: pack(pieces, peer * shard.numel(), part.view(wire)),
+            read=lambda peer, part: shard.add_(part.view(wire)),
+            alike=False,
+        )
+        return self._queue(self._reduce_with(self._far, pieces, wire, shard), near)
 
     def gather(self, bucket: Tensor) -> Wait:
+        self._finish(self._started + 1 - _GATHERS_IN_FLIGHT)
         shards = bucket.view(torch.uint8).view(self._group.size(), -1)
-        if not self._near or not 0 < shards.shape[1] <= TRAY_BYTES:
-            return super().gather(bucket)
-        receive = self._post(
+        near = self._post(
             shards.shape[1],
-            lambda tray: tray.copy_(shards[self._rank]),
-            lambda peer, tray: shards[peer].copy_(tray),
-            GATHERS_IN_FLIGHT,
+            write=lambda peer, part: part.copy_(shards[self._rank]),
+            read=lambda peer, part: shards[peer].copy_(part),
+            alike=True,
         )
-        return self._queue(self._gather_with(self._far, bucket), receive)
+        return self._queue(self._gather_with(self._far, bucket), near)
 
     def buffer_bytes(self) -> int:
         return super().buffer_bytes() + sum(self._touched)
 
-    def _post(
-        self, nbytes: int, write: Callable[[Tensor], object], read: Callable[[int, Tensor], object], in_flight: int
-    ) -> Wait:
-        """Fill a tray and tell the neighbours. The result reads theirs."""
-        number = self._finished + len(self._unfinished)
-        self._finish(number + 1 - in_flight)
-        tray = next(index for index, use in enumerate(self._last_use) if use < self._finished_by_all)
-        notes = torch.empty(len(self._near), 2, dtype=torch.int64, device="cpu")
-        works = [self._receive(note, peer, self._note_tag) for note, peer in zip(notes, self._near, strict=True)]
-        write(self._trays[self._rank][tray][:nbytes])
-        self._last_use[tray] = number
-        self._touched[tray] = max(self._touched[tray], nbytes)
-        ours = torch.tensor([tray, self._finished], device="cpu")
-        works += [self._send(ours, peer, self._note_tag) for peer in self._near]
+    @property
+    def _started(self) -> int:
+        return self._finished + len(self._unfinished)
+
+    def _post(self, nbytes: int, write: _Access, read: _Access, alike: bool) -> Wait:
+        """Hand `nbytes` to each neighbour, the same to all if `alike`. The result reads what they hand to us."""
+        if not self._near:
+            return done
+
+        def part(tray: int, writer: int, reader: int) -> Tensor:
+            start = 0 if alike else nbytes * sum(rank < reader and rank != writer for rank in self._trays)
+            return self._trays[writer][tray][start : start + nbytes]
+
+        inbox = {peer: _untouched(_HEADER + nbytes) for peer in self._near}  # gloo accepts a shorter message
+        works = [self._receive(note, peer, self._note_tag) for peer, note in inbox.items()]
+        tray = self._take_tray(nbytes if alike else nbytes * len(self._near))
+        header = torch.tensor([tray, self._finished], device="cpu").view(torch.uint8)
+        for peer in self._near:
+            note = header
+            if tray == _NO_TRAY:
+                note = _untouched(_HEADER + nbytes)
+                note[:_HEADER] = header
+                write(peer, note[_HEADER:])
+            elif not alike or peer == self._near[0]:
+                write(peer, part(tray, self._rank, peer))
+            works.append(self._send(note, peer, self._note_tag))
 
         def receive() -> None:
             for work in works:
                 work.wait()
-            trays, finished = notes.T.tolist()
-            for peer, theirs in zip(self._near, trays, strict=True):
-                read(peer, self._trays[peer][theirs][:nbytes])
-            self._finished_by_all = min(finished)
+            headers = {peer: note[:_HEADER].view(torch.int64).tolist() for peer, note in inbox.items()}
+            for peer, (theirs, _) in headers.items():
+                read(peer, inbox[peer][_HEADER:] if theirs == _NO_TRAY else part(theirs, peer, self._rank))
+            self._finished_by_all = min(finished for _, finished in headers.values())
 
         return receive
+
+    def _take_tray(self, nbytes: int) -> int:
+        for tray, operation in enumerate(self._last_use):
+            if operation < self._finished_by_all and nbytes <= TRAY_BYTES:
+                self._last_use[tray] = self._started
+                self._touched[tray] = max(self._touched[tray], nbytes)
+                return tray
+        return _NO_TRAY
 
     def _queue(self, far: Wait, near: Wait) -> Wait:
         def both() -> None:
@@ -112,7 +123,7 @@ class SharedTransport(DirectTransport):
             near()
 
         self._unfinished.append(both)
-        count = self._finished + len(self._unfinished)
+        count = self._started
         return lambda: self._finish(count)
 
     def _finish(self, count: int) -> None:
@@ -122,6 +133,11 @@ class SharedTransport(DirectTransport):
             operation()
             self._unfinished.popleft()
             self._finished += 1
+
+
+def _untouched(nbytes: int) -> Tensor:
+    """Memory that costs nothing until it is written, unlike the allocator's, which may be resident already."""
+    return torch.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE), dtype=torch.uint8)
 
 
 def _failed() -> None:
