@@ -1,8 +1,10 @@
-"""`python -m fused_dist_adam` prints versions and the status of each kernel backend."""
+"""`python -m fused_dist_adam` prints versions and each kernel backend's status; `plan` chooses `distributed_size`."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
+import math
 import platform
 from collections import Counter
 from collections.abc import Sequence
@@ -10,6 +12,7 @@ from importlib import metadata
 
 import torch
 
+from . import planning
 from .kernels import backend_status
 
 
@@ -18,8 +21,53 @@ def main(arguments: Sequence[str] | None = None) -> None:
         prog="python -m fused_dist_adam", description="Print versions, and the status of each kernel backend."
     )
     parser.set_defaults(run=_print_status)
+    _add_plan(parser.add_subparsers(title="commands").add_parser("plan", help="choose a distributed_size"))
     options = parser.parse_args(arguments)
     options.run(options)
+
+
+def _add_plan(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Calculate memory and traffic for each distributed_size, and recommend one."
+    add = parser.add_argument
+    add("--parameters", type=_parameters, required=True, help="in the whole model, such as 8B, 125M or 1.5e9")
+    add("--precision", choices=planning.PRECISIONS, default="bf16", help="of the weights (default: bf16)")
+    add("--world-size", type=_count, required=True, help="ranks in the job")
+    add("--ranks-per-node", type=_count, default=8, help="(default: 8)")
+    add("--memory-gb", type=_positive, required=True, help="what a rank can spare for weights, gradients and state")
+    add("--model-parallel", type=_count, default=1, help="consecutive ranks that split the model (default: 1)")
+    add("--backend", choices=planning.BACKENDS, default="nccl", help="of torch.distributed (default: nccl)")
+
+    def run(options: argparse.Namespace) -> None:
+        try:
+            cluster = planning.Cluster(
+                options.world_size, options.ranks_per_node, options.model_parallel, options.backend
+            )
+        except ValueError as error:
+            parser.error(str(error))
+        costs, budget = cluster.costs(options.parameters, options.precision), options.memory_gb * 1e9
+        print(planning.tabulate(costs, budget))
+        if planning.recommend(costs, budget) is None:
+            parser.exit(1)
+
+    parser.set_defaults(run=run)
+
+
+def _parameters(text: str) -> float:
+    unit = {"K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}.get(text[-1:].upper())
+    return _positive(text) if unit is None else _positive(text[:-1]) * unit
+
+
+def _positive(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
 
 
 def _print_status(options: argparse.Namespace) -> None:

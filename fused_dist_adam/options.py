@@ -75,9 +75,7 @@ class Options:
         return Precision(param, wide, state, self._master(param, rounding), rounding, self.with_scaled_states)
 
     def bucket_bytes(self, device: torch.device, shards: int) -> int:
-        """NCCL needs large messages to each peer to reach its bandwidth. On a CPU, small buckets stay in cache."""
-        default = 8 if device.type == "cpu" else max(64, 2 * shards)
-        return int((self.bucket_cap_mb or default) * 2**20)
+        return int(self.bucket_cap_mb * 2**20) if self.bucket_cap_mb else default_bucket_bytes(device, shards)
 
     def _master(self, param: torch.dtype, rounding: torch.dtype) -> Master:
         refused = self.store_params is False and not self.store_param_remainders
@@ -93,6 +91,11 @@ class Options:
         if param == torch.bfloat16 and not self.store_params and self.store_param_remainders is not False:
             return Master.REMAINDER
         return Master.COPY
+
+
+def default_bucket_bytes(device: torch.device, shards: int) -> int:
+    """NCCL needs large messages to each peer to reach its bandwidth. On a CPU, small buckets stay in cache."""
+    return 2**20 * (8 if device.type == "cpu" else max(64, 2 * shards))
 
 
 def validate_hyperparameters(group: Mapping[str, Any]) -> None:

@@ -1,0 +1,136 @@
+"""The memory and traffic of each `distributed_size`, calculated for the default options."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+import torch
+
+from .options import default_bucket_bytes
+
+PRECISIONS = {"fp32": (4, 0), "bf16": (2, 2), "fp16": (2, 4)}  # bytes of a weight, and of its master
+BACKENDS = ("nccl", "gloo")
+_GRADIENT = 4
+_MOMENTS = 8
+_PIPELINE = 2
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Bytes for one rank: what it holds, and what it sends in a step, on average over the ranks."""
+
+    size: int
+    weights: float
+    gradients: float
+    state: float
+    buffers: float
+    within_nodes: float
+    between_nodes: float
+    weights_between_nodes: float  # the part of `between_nodes` that cannot overlap backward
+
+    @property
+    def memory(self) -> float:
+        return self.weights + self.gradients + self.state + self.buffers
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Ranks are numbered node by node, and `model_parallel` consecutive ones split the model evenly."""
+
+    world_size: int
+    ranks_per_node: int
+    model_parallel: int = 1
+    backend: str = "nccl"
+
+    def __post_init__(self) -> None:
+        if self.world_size % self.model_parallel:
+            raise ValueError(f"--model-parallel {self.model_parallel} does not divide --world-size {self.world_size}")
+        if max(self.model_parallel, self.ranks_per_node) % min(self.model_parallel, self.ranks_per_node):
+            raise ValueError(
+                f"one of --model-parallel {self.model_parallel} and --ranks-per-node {self.ranks_per_node} must divide "
+                "the other"
+            )
+
+    @property
+    def data_parallel(self) -> int:
+        return self.world_size // self.model_parallel
+
+    def costs(self, parameters: float, precision: str) -> list[Cost]:
+        sizes = (size for size in range(1, self.data_parallel + 1) if self.data_parallel % size == 0)
+        return [self._cost(parameters / self.model_parallel, precision, size) for size in sizes]
+
+    def _cost(self, parameters: float, precision: str, size: int) -> Cost:
+        weight, master = PRECISIONS[precision]
+        ranks, owned = self.data_parallel, parameters / size
+        replicas = ranks // size
+        shard_groups = [range(first, first + size) for first in range(0, ranks, size)]
+        replica_groups = [range(first, ranks, size) for first in range(size)]
+        in_rings = self.backend == "nccl"
+
+        scattered, gathered = (size - 1) * owned * _GRADIENT, (size - 1) * owned * weight
+        all_reduced = 2 * (replicas - 1) / replicas * owned * _GRADIENT
+        shards_cross = self._crossing(shard_groups, in_rings)
+        between = (scattered + gathered) * shards_cross + all_reduced * self._crossing(replica_groups, in_rings=True)
+
+        bucket = default_bucket_bytes(torch.device("cuda" if in_rings else "cpu"), size)
+        in_flight = min(_PIPELINE * bucket, parameters * _GRADIENT) if size > 1 else 0
+        return Cost(
+            size,
+            weights=parameters * weight,
+            gradients=owned * _GRADIENT,
+            state=owned * (_MOMENTS + master),
+            buffers=in_flight if in_rings else 2 * in_flight * (size - 1) / size,
+            within_nodes=max(0.0, scattered + gathered + all_reduced - between),
+            between_nodes=between,
+            weights_between_nodes=gathered * shards_cross,
+        )
+
+    def _crossing(self, groups: list[range], in_rings: bool) -> float:
+        """The share of messages that leave their node, when ranks send to the next in a ring, or straight to all."""
+        crossing = links = 0
+        for group in groups:
+            nodes = Counter(rank * self.model_parallel // self.ranks_per_node for rank in group)
+            links += len(group) * (1 if in_rings else len(group) - 1)
+            if len(nodes) > 1:
+                crossing += len(nodes) if in_rings else sum(here * (len(group) - here) for here in nodes.values())
+        return crossing / links if links else 0.0
+
+
+def recommend(costs: list[Cost], budget: float) -> Cost | None:
+    """Of the sizes that fit, prefer those that gather within nodes; then less traffic between nodes; then memory."""
+    fitting = (cost for cost in costs if cost.memory <= budget)
+    return min(fitting, key=lambda c: (c.weights_between_nodes > 0, round(c.between_nodes), c.memory), default=None)
+
+
+def tabulate(costs: list[Cost], budget: float) -> str:
+    """A Markdown table in gigabytes, and the recommendation."""
+    titles = ["distributed_size", "Memory", "Fits", "Sent within nodes", "Sent between nodes", "Of which weights"]
+    rows = [titles, ["-" * (len(title) - 1) + ":" for title in titles]]
+    for cost in costs:
+        sent = map(_gigabytes, (cost.within_nodes, cost.between_nodes, cost.weights_between_nodes))
+        rows.append([str(cost.size), _gigabytes(cost.memory), "yes" if cost.memory <= budget else "no", *sent])
+    lines = ["| " + " | ".join(map(str.rjust, row, map(len, titles))) + " |" for row in rows]
+    legend = "Calculated gigabytes for one rank; traffic is for one step. Memory leaves out the activations."
+    return "\n".join([legend, "", *lines, "", _advice(costs, budget)])
+
+
+def _advice(costs: list[Cost], budget: float) -> str:
+    best = recommend(costs, budget)
+    if best is None:
+        least = min(costs, key=lambda cost: cost.memory)
+        return (
+            f"No size fits in {budget / 1e9:g} GB. The least is {_gigabytes(least.memory)} GB, of which "
+            f"{_gigabytes(least.weights)} GB are weights, which only --model-parallel splits."
+        )
+    if best.weights_between_nodes:
+        reason = "no size that keeps a shard group within a node fits, and this one sends least between nodes"
+    elif best.between_nodes:
+        reason = "weights stay within nodes, and the gradients that cross them overlap backward"
+    else:
+        reason = "nothing leaves the node, and it needs the least memory"
+    return f"Use distributed_size={best.size}: {reason}."
+
+
+def _gigabytes(nbytes: float) -> str:
+    return f"{nbytes / 1e9:,.{1 if nbytes >= 1e10 else 2 if nbytes >= 1e8 or not nbytes else 4}f}"
