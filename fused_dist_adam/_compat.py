@@ -79,6 +79,14 @@ def will_get_gradient(param: Tensor) -> bool:
     return param.requires_grad and torch._C._will_engine_execute_node(get_gradient_edge(param).node)  # type: ignore[attr-defined]
 
 
+def will_accumulate(param: Tensor) -> bool:
+    """In a hook of `param`: whether this is `backward`, and not `torch.autograd.grad`, which leaves `.grad` alone."""
+    try:
+        return will_get_gradient(param)
+    except RuntimeError:
+        return False
+
+
 def at_end_of_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
@@ -104,6 +112,15 @@ def ddp_is_joining(wrapper: DistributedDataParallel) -> bool:
 
 def ddp_parameters(wrapper: DistributedDataParallel) -> list[Tensor]:
     return [*wrapper._module_parameters, *wrapper._delay_all_reduce_params]
+
+
+def ddp_reduced_parameters(wrapper: DistributedDataParallel) -> list[Tensor]:
+    """DDP reduces the parameters that were trainable when it was built."""
+    reduced: list[Tensor] = [param for param in wrapper._module_parameters if param.requires_grad]
+    if len(reduced) != len(wrapper.reducer.get_backward_stats()):
+        buckets = wrapper.reducer._get_zeros_like_grad_buckets()  # exact, but as large as the gradients
+        reduced = [param for bucket in buckets for param in bucket.parameters()]
+    return [*reduced, *wrapper._delay_all_reduce_params]
 
 
 def allow_foreach(kind: type[Tensor]) -> None:

@@ -56,6 +56,26 @@ class Problem(enum.Enum):
         "{} got a gradient that DistributedDataParallel does not reduce, so the ranks would drift apart. Wrap the "
         "model after adding or unfreezing parameters, or drop the wrapper"
     )
+    UNREDUCED = (
+        "the gradient of {} is not reduced over the ranks yet, so its norm is unknown. Run the last backward outside "
+        "no_sync(), or call optimizer.grad_sync() on all ranks first"
+    )
+    UNEVEN_ZEROING = (
+        "the gradient of {} was reset on some ranks and kept on others, but each rank holds a part of it. Call "
+        "zero_grad() on all ranks"
+    )
+    DISAGREE = (
+        "the ranks disagree on the hyperparameters of this step, or on which parameters have gradients, but each "
+        "updates a part of every weight. Step the scheduler on all ranks with the same inputs, and reset .grad on all"
+    )
+    STALE_WEIGHTS = (
+        "{} was used before its all-gather had finished, through a reference that attach(model) does not see. Read it "
+        "from its module, call optimizer.param_sync() before using it, or drop overlap_param_sync=True"
+    )
+    SUPERSEDED = (
+        "a newer optimizer reduces the gradient of {}, and keeps it to itself. To step one parameter with two "
+        'optimizers, pass grad_mode="full" to one and grad_mode="external" to the other'
+    )
     JOINING = (
         "DistributedDataParallel's join() lets ranks stop early, but every rank must take part in a sharded step. "
         "Give all ranks the same number of batches"
@@ -84,13 +104,19 @@ class Alarm:
         self._slots = slots
         self._arriving: deque[tuple[Tensor, torch.cuda.Event]] = deque()
 
-    def share(self, code: int) -> Tensor | None:
-        """Raise, or return a 0-dim tensor that is true if a rank has a problem, or `None` if none can have."""
+    def share(self, code: int, digest: int = 0) -> Tensor | None:
+        """Raise, or return a 0-dim tensor that is true if a rank has a problem, or `None` if none can have.
+
+        Ranks whose `digest` differs have one too.
+        """
         if not self._topology.is_distributed:
             self.raise_own(code)
             return None
-        shared = torch.full((1,), code, dtype=torch.int64, device=self._device)
-        self._topology.all_reduce(shared, dist.ReduceOp.MAX)
+        values = torch.full((3,), code, dtype=torch.int64, device=self._device)
+        values[1].fill_(digest >> 1)
+        values[2].fill_(-(digest >> 1))
+        self._topology.all_reduce(values, dist.ReduceOp.MAX)
+        shared = torch.where((values[:1] == 0) & (values[1] != -values[2]), Problem.DISAGREE.code(), values[:1])
         if self._device.type != "cuda":
             self.raise_own(int(shared))
             return None

@@ -18,6 +18,12 @@ def _settings(group: Mapping[str, Any]) -> tuple[Any, ...]:
     return group["lr"], beta1, beta2, group["eps"], group["weight_decay"], *map(bool, flags)
 
 
+def digest(groups: Sequence[Mapping[str, Any]], has_grad: tuple[bool, ...]) -> int:
+    """A hash of what the host knows about a step. It is the same in every process, as it holds only numbers."""
+    values = (value for group in groups for value in _settings(group))
+    return hash((has_grad, *(float(value) for value in values if not isinstance(value, Tensor) or value.is_cpu)))
+
+
 class Coefficients:
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -56,6 +62,10 @@ class Coefficients:
             Column.EPS: eps,
         }
         return torch.stack([columns[column] for column in Column], dim=1)
+
+    def idle(self, rows: int) -> Tensor:
+        """The matrix of a step that changes nothing."""
+        return torch.zeros(rows, len(Column), device=self._device)
 
     def _table(self, groups: Sequence[Mapping[str, Any]]) -> Tensor:
         """One row of settings for each group. Those that are tensors on a GPU are read there."""

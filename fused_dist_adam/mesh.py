@@ -70,6 +70,12 @@ def local_gradient(param: Any, grad: Any) -> Tensor:
     return local.wait() if hasattr(local, "wait") else local
 
 
+def like_parameter(param: Any, local: Tensor) -> Tensor:
+    from torch.distributed.tensor import DTensor
+
+    return DTensor.from_local(local, param.device_mesh, param.placements, shape=param.shape, stride=param.stride())
+
+
 def _axis_group(mesh: DeviceMesh, names: Sequence[str]) -> ProcessGroup | None:
     found = [name for axis, name in enumerate(mesh.mesh_dim_names or ()) if name in names and mesh.size(axis) > 1]
     if len(found) > 1:

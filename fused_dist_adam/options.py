@@ -43,6 +43,10 @@ class Options:
     sharded_checkpoints: bool
     checkpoint_timeout: timedelta
 
+    @property
+    def is_static(self) -> bool:
+        return self.static_graph or self.capturable
+
     def validate(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
@@ -64,7 +68,9 @@ class Options:
         if self.store_params and self.store_param_remainders:
             raise ValueError("store_params and store_param_remainders are two forms of one master weight; set just one")
         if self.with_scaled_states and self.dtype.itemsize != 2:
-            raise ValueError(f"with_scaled_states scales 16-bit state, but dtype={self.dtype}; pass dtype=torch.float16")
+            raise ValueError(
+                f"with_scaled_states scales 16-bit state, but dtype={self.dtype}; pass dtype=torch.float16"
+            )
 
     def precision(self, param: torch.dtype) -> Precision:
         """How a weight of type `param` is stored and updated, when its gradient is summed in full precision."""

@@ -26,6 +26,7 @@ class Slot:
         self.shape = self.data.shape
         self.numel = self.data.numel()
         self.device = self.data.device
+        self.address = self.data.data_ptr()  # when it was admitted
         self.is_dense = _is_dense(self.data)
         self.strides = self.data.stride() if self.is_dense else torch.empty(self.shape, device="meta").stride()
         self.order = sorted(range(len(self.shape)), key=lambda dim: -self.strides[dim])  # outermost dimension first
@@ -49,6 +50,10 @@ class Slot:
         return self.weight is not None
 
     @property
+    def has_fp16_gradient(self) -> bool:
+        return self.param.dtype == self.param.grad_dtype == torch.float16
+
+    @property
     def owned(self) -> int:
         return sum(fragment.numel for fragment in self.fragments)
 
@@ -67,6 +72,14 @@ class Slot:
 
     def local_gradient(self, grad: Tensor) -> Tensor:
         return mesh.local_gradient(self.param, grad) if self.is_dtensor else grad
+
+    def as_gradient(self, flat: Tensor) -> Tensor:
+        return mesh.like_parameter(self.param, self.unflatten(flat)) if self.is_dtensor else self.unflatten(flat)
+
+    def widen_gradient(self) -> None:
+        """`GradScaler` refuses fp16 gradients, so fp16 weights get fp32 ones."""
+        if self.has_fp16_gradient and self.param.grad is None:
+            self.param.grad_dtype = torch.float32
 
     def was_converted(self) -> bool:
         data = self.data

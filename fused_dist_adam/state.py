@@ -79,7 +79,10 @@ class State:
         precision, owned = slot.precision, slot.owned
         wanted = dict.fromkeys(MOMENTS[: 2 + amsgrad], (owned, precision.state))
         if precision.master != Master.NONE:
-            wanted[MASTER_KEYS[precision.master]] = owned, torch.int16 if precision.master == Master.REMAINDER else torch.float32
+            wanted[MASTER_KEYS[precision.master]] = (
+                owned,
+                torch.int16 if precision.master == Master.REMAINDER else torch.float32,
+            )
         if precision.scaled:
             wanted[SCALES] = sum(len(MOMENTS) * scale_blocks(part.numel) for part in slot.fragments), torch.float32
         existing, slot.state = slot.state, {}

@@ -80,14 +80,15 @@ class Plan:
                     )
                 )
         self._is_wide = any(torch.float64 in (p.param, p.state) for p in precisions)
-        self._launches: dict[Hashable, list[tuple[list[int], torch.device, Update]]] = {}
+        self._launches: dict[Hashable, list[tuple[list[int] | None, torch.device, Update]]] = {}
         for (unit, device, backend), operands in launches.items():
             rows = [operand.row for operand in operands]
-            self._launches.setdefault(unit, []).append((rows, device, backend.prepare_update(operands, device)))
+            chosen = None if rows == list(range(len(slots))) else rows
+            self._launches.setdefault(unit, []).append((chosen, device, backend.prepare_update(operands, device)))
 
     def narrow(self, coefficients: Tensor) -> Tensor:
         return coefficients if self._is_wide else coefficients.float()
 
     def run(self, unit: Hashable, grads: Sequence[Tensor | None], coefficients: Tensor) -> None:
         for rows, device, update in self._launches.get(unit, ()):
-            update(grads if len(rows) == len(grads) else [grads[row] for row in rows], coefficients.to(device))
+            update(grads if rows is None else [grads[row] for row in rows], coefficients.to(device))

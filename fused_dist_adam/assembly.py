@@ -1,0 +1,97 @@
+"""Builds an engine for an optimizer's parameter groups, and adds groups to it. All ranks succeed or fail together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from . import admission, mesh
+from .engine import Engine
+from .gradients import ddp
+from .gradients.router import Router
+from .groups import GroupArguments
+from .hooks import previous_users
+from .options import Options
+from .param_sync import ParamSync
+from .sharding import Sharding
+from .slots import Slot
+from .topology import Topology
+
+Groups = list[dict[str, Any]]
+
+
+@dataclass
+class Recipe:
+    options: Options
+    arguments: GroupArguments
+    standalone: bool  # ignore torch.distributed
+    always_shard: bool  # use buckets and collectives even in a group of one
+
+    def participants(self) -> Topology:
+        return Topology() if self.standalone else self.arguments.participants(self.always_shard)
+
+
+def build(recipe: Recipe, user: object, get_groups: Callable[[], Groups]) -> Engine:
+    """`get_groups` may raise. If the ranks cannot exchange the parameters where they are, the engine is a local one."""
+    everyone, options = recipe.participants(), recipe.options
+    with everyone.raising_together():
+        options.validate()
+        groups = get_groups()
+        slots = admission.new_slots(groups, 0, [], options)
+        if not slots:
+            raise ValueError("the optimizer got no parameters; pass model.parameters()")
+        device = slots[0].device
+        if recipe.arguments.device_mesh is not None:
+            mesh.check_axes(recipe.arguments.device_mesh, [slot.param for slot in slots])
+    reachable = all(everyone.gather_objects(admission.can_carry(everyone, device)))
+    if everyone.is_distributed and reachable:
+        ranks = everyone.gather_objects(dist.get_rank())
+        _check_across(everyone, options, groups, slots, device, ranks)
+        topology = recipe.arguments.resolve(everyone, options.distributed_size, user, previous_users(slots))
+    else:
+        size = options.distributed_size if reachable and not recipe.standalone else None
+        ranks, topology = [], (recipe.arguments if reachable else GroupArguments()).resolve(Topology(), size, user, [])
+    sharding = Sharding(groups, options, topology, device)
+    gathers = ParamSync(sharding)
+    engine = Engine(sharding, Router(sharding, gathers, ranks, user), gathers)
+    # A model that is yet to move to its GPU, as before Accelerate's prepare(), must not get unsharded state on the CPU.
+    _admit(engine, slots, place=reachable)
+    return engine
+
+
+def add_group(engine: Engine, append: Callable[[], None]) -> None:
+    """`append` adds a group to the optimizer's list, or raises."""
+    sharding, topology = engine.sharding, engine.topology
+    count = len(sharding.groups)
+    try:
+        with topology.raising_together():
+            append()
+            slots = admission.new_slots(sharding.groups, count, engine.slots, sharding.options)
+        if topology.is_distributed:
+            ranks = topology.gather_objects(dist.get_rank())
+            _check_across(topology, sharding.options, sharding.groups, slots, sharding.device, ranks)
+        sharding.backends.prepare([(slot.device, slot.precision) for slot in slots])
+    except Exception:
+        del sharding.groups[count:]
+        raise
+    _admit(engine, slots, place=True)
+
+
+def _check_across(
+    everyone: Topology, options: Options, groups: Groups, slots: list[Slot], device: torch.device, ranks: list[int]
+) -> None:
+    with everyone.raising_together():
+        admission.check_distributable(slots, device, everyone)
+        ddp.check_groups(ddp.find_wrappers(slots), ranks)  # before the broadcast can overwrite another rank's shard
+    admission.check_ranks_agree(everyone, options, groups, slots)
+
+
+def _admit(engine: Engine, slots: list[Slot], place: bool) -> None:
+    engine.sharding.backends.prepare([(slot.device, slot.precision) for slot in slots])  # the last thing that can fail
+    if engine.topology.is_distributed:
+        admission.broadcast_weights(engine.topology, slots)
+    engine.extend(slots, place)

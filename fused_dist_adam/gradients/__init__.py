@@ -1,0 +1,1 @@
+"""From backward to the gradients that a step reads, in each `grad_mode`."""

@@ -1,0 +1,138 @@
+"""What the optimizer asks of its gradients."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import mesh
+from ..device import Uploads
+from ..kernels import Norm, Span
+from ..layout import Fragment
+from ..sharding import Sharding
+from ..slots import Slot
+
+
+class Ready(NamedTuple):
+    """The input of one step, with an entry for each row."""
+
+    tensors: list[Tensor | None]
+    has_grad: tuple[bool, ...]
+    dtypes: list[torch.dtype]
+    scale: Tensor | None
+    problem: int
+
+
+class Gradients(abc.ABC):
+    mode: str
+
+    def __init__(self, sharding: Sharding) -> None:
+        self.sharding = sharding
+        self.syncing = True  # false inside no_sync()
+        self._indices = Uploads(torch.int64, sharding.device, keep=8)
+        self._norms: tuple[object, list[tuple[list[int], Norm]]] = None, []
+
+    @abc.abstractmethod
+    def offset(self, fragment: Fragment) -> int:
+        """Where a fragment starts in its tensor of `Ready`."""
+
+    @abc.abstractmethod
+    def collect(self) -> Ready: ...
+
+    @abc.abstractmethod
+    def statistics(self, slots: Sequence[Slot]) -> Tensor:
+        """Return fp64 `[2, len(slots)]`: the sum of squares and the largest magnitude of what a step would read."""
+
+    @abc.abstractmethod
+    def clip(self, slots: Sequence[Slot], factor: Tensor) -> None:
+        """Record a factor for the next step. It follows a call to `statistics` for the same slots."""
+
+    @abc.abstractmethod
+    def forget_clip(self) -> None: ...
+
+    @abc.abstractmethod
+    def whole(self, slot: Slot) -> Tensor | None:
+        """Return a copy of the reduced gradient."""
+
+    def on_gradient(self, slot: Slot) -> None:
+        """Autograd has just accumulated into the parameter's `.grad`."""
+        return
+
+    def sync(self, assigned: bool = False) -> None:
+        """Reduce what `no_sync` held back, and with `assigned`, tensors that were put in `.grad`. It is collective."""
+        return
+
+    def release(self) -> None:
+        """A newer optimizer has taken over the parameters."""
+        return
+
+    def after_step(self) -> None:
+        self.forget_clip()
+
+    def before_zeroing(self) -> None:
+        self.forget_clip()
+
+    def after_zeroing(self) -> None:
+        return
+
+    def nbytes(self) -> int:
+        grads = (slot.param.grad for slot in self.sharding.slots)
+        return sum(grad.numel() * grad.element_size() for grad in grads if grad is not None)
+
+    def indices(self, slots: Sequence[Slot]) -> Tensor:
+        return self._indices.of(tuple(slot.row for slot in slots))
+
+    def measure(self, tensors: Sequence[Tensor | None], dtypes: Sequence[torch.dtype]) -> Tensor:
+        """Run the norm kernel on one dense tensor for each row. A row's size must not change within a `version`."""
+        sharding = self.sharding
+        if self._norms[0] != (sharding.version, dtypes):
+            self._norms = (sharding.version, dtypes), self._prepare_norms(dtypes)
+        results = [norm([tensors[row] for row in rows]).to(sharding.device) for rows, norm in self._norms[1]]
+        return sum(results[1:], results[0])
+
+    def measured_numel(self, slot: Slot) -> int:
+        return slot.numel
+
+    def _prepare_norms(self, dtypes: Sequence[torch.dtype]) -> list[tuple[list[int], Norm]]:
+        slots, backends = self.sharding.slots, self.sharding.backends
+        launches: dict[tuple[torch.device, object], list[Slot]] = {}
+        for slot in slots:
+            launches.setdefault((slot.device, backends.get(slot.device, slot.precision)), []).append(slot)
+        norms = []
+        for (device, _), members in launches.items():
+            spans = [Span(slot.row, dtypes[slot.row], 0, self.measured_numel(slot)) for slot in members]
+            norm = backends.get(device, members[0].precision).prepare_norm(spans, len(slots), device)
+            norms.append(([slot.row for slot in members], norm))
+        return norms
+
+    def join_tensor_parallel(self, statistics: Tensor) -> None:
+        """Extend the `[2, rows]` statistics of DTensor parameters from this rank's part to the whole."""
+        split: dict[dist.ProcessGroup, list[Slot]] = {}
+        for slot in self.sharding.slots:
+            if slot.is_dtensor:
+                for group in mesh.split_groups(slot.param):
+                    split.setdefault(group, []).append(slot)
+        for group, slots in split.items():
+            rows = self.indices(slots)
+            squares, largest = statistics[0, rows], without_nan(statistics[1, rows])
+            dist.all_reduce(squares, dist.ReduceOp.SUM, group)
+            dist.all_reduce(largest, dist.ReduceOp.MAX, group)
+            statistics[:, rows] = with_nan(squares, largest)
+
+
+def without_nan(largest: Tensor) -> Tensor:
+    """A MAX reduction may drop a NaN. The sum of squares carries it instead, and `with_nan` puts it back."""
+    return largest.nan_to_num(nan=torch.inf, posinf=torch.inf)
+
+
+def with_nan(squares: Tensor, largest: Tensor) -> Tensor:
+    return torch.stack([squares, torch.where(squares.isnan(), squares, largest)])
+
+
+def scaled(statistics: Tensor, factor: Tensor) -> Tensor:
+    return statistics * torch.stack([factor * factor, factor.abs()])

@@ -1,0 +1,68 @@
+"""Gradients that a DistributedDataParallel wrapper reduces."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Sequence
+
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from .. import _compat
+from ..alarm import Problem
+from ..sharding import Sharding
+from ..slots import Slot
+from .base import Ready
+from .plain import PlainGradients
+
+
+def find_wrappers(slots: Sequence[Slot]) -> list[DistributedDataParallel]:
+    """The live wrappers that reduce any of these parameters."""
+    ours = {id(slot.param) for slot in slots}
+
+    def scan() -> list[DistributedDataParallel]:
+        return [ddp for ddp in _compat.ddp_wrappers() if not ours.isdisjoint(map(id, _compat.ddp_parameters(ddp)))]
+
+    if not scan():
+        return []
+    gc.collect()  # a wrapper that the script has dropped may linger in a reference cycle
+    return scan()
+
+
+def check_groups(wrappers: Sequence[DistributedDataParallel], ranks: Sequence[int]) -> None:
+    for wrapper in wrappers:
+        theirs = dist.get_process_group_ranks(wrapper.process_group)
+        if sorted(theirs) != sorted(ranks):
+            raise ValueError(
+                f"DistributedDataParallel reduces these parameters over ranks {theirs}, but the optimizer shards them "
+                f"over ranks {sorted(ranks)}. Pass the wrapper's group to the optimizer as process_group"
+            )
+
+
+class DdpGradients(PlainGradients):
+    def __init__(self, sharding: Sharding, wrappers: Sequence[DistributedDataParallel]) -> None:
+        super().__init__(sharding)
+        self._watch(wrappers)
+
+    def collect(self) -> Ready:
+        ready = super().collect()
+        if self._uncovered(ready) is not None:  # the script may have wrapped the model again
+            self._watch(find_wrappers(self.sharding.slots))
+        row = self._uncovered(ready)
+        if row is not None:
+            return ready._replace(problem=Problem.UNREDUCED_BY_DDP.code(row))
+        if any(map(_compat.ddp_is_joining, self._wrappers)):
+            # A rank that has already stopped would never join the exchange of problems.
+            raise RuntimeError(Problem.JOINING.value)
+        return ready
+
+    def _watch(self, wrappers: Sequence[DistributedDataParallel]) -> None:
+        self._wrappers = weakref.WeakSet(wrappers)
+        self._count = len(wrappers)
+        self._covered = {id(param) for ddp in wrappers for param in _compat.ddp_reduced_parameters(ddp)}
+
+    def _uncovered(self, ready: Ready) -> int | None:
+        covered = self._covered if len(self._wrappers) == self._count else set()
+        rows = (slot.row for slot in self.sharding.slots if ready.has_grad[slot.row] and id(slot.param) not in covered)
+        return next(rows, None)

@@ -1,0 +1,213 @@
+"""What `p.grad` is while gradients are sharded: a tensor without storage that stands for the reduced gradient.
+
+No operation on it communicates, so any rank may use it alone.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Protocol
+
+import torch
+from torch import Tensor
+
+from .. import _compat
+from ..alarm import Problem
+from ..slots import Slot
+
+_aten = torch.ops.aten
+
+
+class Owner(Protocol):
+    def is_current(self, handle: GradHandle) -> bool: ...
+    def accumulate(self, row: int, grad: Tensor) -> None: ...
+    def rescale(self, rows: Sequence[int], factor: Tensor | float) -> None: ...
+    def zero(self, row: int) -> None: ...
+    def row_statistics(self, rows: Sequence[int]) -> Tensor: ...
+
+
+class Claim:
+    """One gradient of one parameter, from its first backward until `.grad` is reset. Aliases of a handle share it."""
+
+    def __init__(self, owner: Owner, slot: Slot) -> None:
+        self.owner = weakref.ref(owner)
+        self.param = weakref.ref(slot.param)
+        self.row = slot.row
+        self.label = slot.label
+
+
+class GradHandle(Tensor):
+    claim: Claim
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls, claim: Claim, like: Tensor, dtype: torch.dtype) -> GradHandle:
+        handle = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=dtype, device=like.device)
+        handle.claim = claim
+        _compat.forbid_data_pointer(handle)
+        return handle
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        operation = _OPERATIONS.get(func.overloadpacket)
+        result = NotImplemented if operation is None else operation(*args, **(kwargs or {}))
+        return _refuse(func.overloadpacket.__name__) if result is NotImplemented else result
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if not isinstance(value, GradHandle) or value.claim is not self.claim:  # `p.grad.data /= n` assigns an alias
+            _refuse("assigning to .data")
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        return f"<sharded gradient of {self.claim.label}; optimizer.full_grad(param) reads it>"
+
+    def _needs_elements(self, *args: object, **kwargs: object) -> NoReturn:
+        _refuse("reading or copying the elements")
+
+    data_ptr = untyped_storage = numpy = tolist = __dlpack__ = __reduce_ex__ = __deepcopy__ = _needs_elements
+
+
+_compat.allow_foreach(GradHandle)
+
+
+def _refuse(what: str) -> NoReturn:
+    raise RuntimeError(
+        f"{what} cannot work on a sharded gradient, since each rank holds only a part of it. Its 2-norm and inf-norm, "
+        "scaling by a scalar and zeroing do work. Read the elements with optimizer.full_grad(param), or pass "
+        'grad_mode="full" to get plain .grad tensors. (With DistributedDataParallel, wrap the model before the first '
+        "backward. To move or copy the model, call zero_grad() first.)"
+    )
+
+
+def _owner_of(handle: GradHandle) -> Owner:
+    owner = handle.claim.owner()
+    if owner is None or not owner.is_current(handle):
+        raise RuntimeError(Problem.STALE.value.format(handle.claim.label))
+    return owner
+
+
+def _sort(tensors: Sequence[Tensor]) -> tuple[list[int], list[tuple[Owner, list[int], list[int]]]]:
+    """Return the positions of plain tensors, and for each optimizer its handles' positions and rows."""
+    plain: list[int] = []
+    owned: dict[int, tuple[Owner, list[int], list[int]]] = {}
+    for position, tensor in enumerate(tensors):
+        if isinstance(tensor, GradHandle):
+            owner = _owner_of(tensor)
+            _, positions, rows = owned.setdefault(id(owner), (owner, [], []))
+            positions.append(position)
+            rows.append(tensor.claim.row)
+        else:
+            plain.append(position)
+    return plain, list(owned.values())
+
+
+def _alias(handle: GradHandle) -> GradHandle:
+    return GradHandle(handle.claim, handle, handle.dtype)
+
+
+def _add(handle: Tensor, grad: Any, alpha: float = 1) -> Any:
+    """Only autograd may add. A user's term could be local or already reduced, and the two need different sums."""
+    param = handle.claim.param() if isinstance(handle, GradHandle) else None
+    if param is None or not _compat.is_accumulating(param) or isinstance(grad, GradHandle) or alpha != 1:
+        return NotImplemented
+    assert isinstance(handle, GradHandle)
+    _owner_of(handle).accumulate(handle.claim.row, grad)
+    return handle
+
+
+def _zero_all(tensors: Sequence[Tensor]) -> None:
+    for tensor in tensors:
+        if not isinstance(tensor, GradHandle):
+            tensor.zero_()
+        elif (owner := tensor.claim.owner()) is not None and owner.is_current(tensor):
+            owner.zero(tensor.claim.row)
+        elif (param := tensor.claim.param()) is not None and param.grad is tensor:  # its optimizer is gone
+            param.grad = torch.zeros_like(param, dtype=tensor.dtype)
+
+
+def _multiply_all(tensors: Sequence[Tensor], factor: Any) -> Any:
+    if isinstance(factor, list | tuple):
+        results = [_multiply_all([tensor], one) for tensor, one in zip(tensors, factor, strict=True)]
+        return NotImplemented if NotImplemented in results else None
+    if isinstance(factor, GradHandle) or (isinstance(factor, Tensor) and factor.numel() != 1):
+        return NotImplemented
+    plain, owned = _sort(tensors)
+    for owner, _, rows in owned:
+        owner.rescale(rows, factor.reshape(()) if isinstance(factor, Tensor) else factor)
+    for position in plain:
+        tensors[position].mul_(factor)
+    return None
+
+
+def _divide_all(tensors: Sequence[Tensor], divisor: Any, rounding_mode: str | None = None) -> Any:
+    def inverse(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [inverse(one) for one in value]
+        if isinstance(value, Tensor):
+            return value.double().reciprocal()
+        return 1 / value if value else math.inf
+
+    return NotImplemented if rounding_mode else _multiply_all(tensors, inverse(divisor))
+
+
+def _norm_all(tensors: Sequence[Tensor], ord: float = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
+    if ord not in (2, math.inf):
+        _refuse(f"the {ord}-norm")
+    plain, owned = _sort(tensors)
+    norms = {position: torch.linalg.vector_norm(tensors[position], ord, dtype=dtype) for position in plain}
+    for owner, positions, rows in owned:
+        squares, largest = owner.row_statistics(rows)
+        wide = any(tensors[position].dtype == torch.float64 for position in positions)
+        values = (squares.sqrt() if ord == 2 else largest).to(dtype or (torch.float64 if wide else torch.float32))
+        norms.update(zip(positions, values.unbind(), strict=True))
+    return [norms[position] for position in range(len(tensors))]
+
+
+def _norm(
+    handle: Tensor, ord: float | None = 2, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
+) -> Any:
+    if dim and len(dim) < handle.ndim:
+        return NotImplemented
+    norm = _norm_all([handle], 2 if ord is None else ord, dtype)[0].clone()
+    return norm.reshape([1] * handle.ndim) if keepdim else norm
+
+
+def _unscale(tensors: Sequence[Tensor], found_inf: Tensor, inv_scale: Tensor) -> None:
+    """`GradScaler`'s operation. The statistics are global, so all ranks find the same overflow."""
+    plain, owned = _sort(tensors)
+    for owner, _, rows in owned:
+        found_inf.masked_fill_(~owner.row_statistics(rows)[1].isfinite().all(), 1)
+        owner.rescale(rows, inv_scale.reshape(()))
+    if plain:
+        torch._amp_foreach_non_finite_check_and_unscale_([tensors[at] for at in plain], found_inf, inv_scale)
+
+
+def _in_place(operation: Callable[..., Any]) -> Callable[..., Any]:
+    def on_one(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return NotImplemented if operation([tensor], *args, **kwargs) is NotImplemented else tensor
+
+    return on_one
+
+
+_OPERATIONS: dict[Any, Callable[..., Any]] = {
+    _aten.detach: _alias,
+    _aten.alias: _alias,
+    _aten.add_: _add,
+    _aten.add: _add,  # how autograd accumulates under create_graph=True
+    _aten.zero_: _in_place(_zero_all),
+    _aten.mul_: _in_place(_multiply_all),
+    _aten.div_: _in_place(_divide_all),
+    _aten.linalg_vector_norm: _norm,
+    _aten.norm: _norm,
+    _aten._foreach_zero_: _zero_all,
+    _aten._foreach_mul_: _multiply_all,
+    _aten._foreach_div_: _divide_all,
+    _aten._foreach_norm: _norm_all,
+    _aten._amp_foreach_non_finite_check_and_unscale_: _unscale,
+}

@@ -1,0 +1,132 @@
+"""Ordinary `.grad` tensors, which the kernel reads in place: in one process, or when another party reduces them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from operator import attrgetter
+
+import torch
+from torch import Tensor
+
+from ..alarm import Problem, error_for
+from ..layout import Fragment
+from ..sharding import Sharding
+from ..slots import Slot
+from .base import Gradients, Ready, scaled
+from .handle import GradHandle
+
+_grad, _dtype = attrgetter("grad"), attrgetter("dtype")
+
+
+class PlainGradients(Gradients):
+    mode = "external"
+
+    def __init__(self, sharding: Sharding) -> None:
+        super().__init__(sharding)
+        self._clip: Tensor | None = None
+        self._clipped: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # each tensor and its version, when clipped
+        self._version = -1
+        self._params: list[Tensor] = []
+        self._numels: list[int] | None = None  # None rules out the quick path
+        self._dtypes: list[torch.dtype] = []
+        self._all: tuple[bool, ...] = ()
+
+    def offset(self, fragment: Fragment) -> int:
+        return fragment.start
+
+    def collect(self) -> Ready:
+        ready = self._read()
+        return ready._replace(scale=self._clip, problem=ready.problem or self._clip_problem())
+
+    def statistics(self, slots: Sequence[Slot]) -> Tensor:
+        self._drop_replaced_clips()
+        ready = self._read()
+        if problem := ready.problem or self._clip_problem():
+            raise error_for(problem, self.sharding.slots)
+        statistics = self.measure(ready.tensors, ready.dtypes)
+        self.join_tensor_parallel(statistics)
+        return (statistics if self._clip is None else scaled(statistics, self._clip))[:, self.indices(slots)]
+
+    def clip(self, slots: Sequence[Slot], factor: Tensor) -> None:
+        if self._clip is None:
+            self._clip = torch.ones(len(self.sharding.slots), dtype=torch.float64, device=self.sharding.device)
+        self._clip[self.indices(slots)] *= factor
+        for slot in slots:
+            if (grad := slot.param.grad) is not None:
+                self._clipped[slot.row] = weakref.ref(grad), grad._version
+
+    def forget_clip(self) -> None:
+        self._clip, self._clipped = None, {}
+
+    def whole(self, slot: Slot) -> Tensor | None:
+        grad = slot.param.grad
+        if grad is None:
+            return None
+        clipped = self._clip is not None and slot.row in self._clipped and self._clipped[slot.row][0]() is grad
+        copy = slot.local_gradient(grad.detach()).to(slot.precision.grad, copy=True)
+        return copy.mul_(self._clip[slot.row]) if clipped and self._clip is not None else copy
+
+    def _read(self) -> Ready:
+        if self._version != self.sharding.version:
+            self._refresh()
+        grads = list(map(_grad, self._params))
+        if self._is_as_before(grads):
+            return Ready(grads, self._all, self._dtypes, None, 0)
+        problem, dtypes = 0, list(self._dtypes)
+        for slot, grad in zip(self.sharding.slots, grads, strict=True):
+            if grad is not None:
+                found = _problem_of(slot, grad)
+                problem = problem or (found.code(slot.row) if found else 0)
+                grads[slot.row] = flat = None if found else _readable(slot, grad)
+                dtypes[slot.row] = dtypes[slot.row] if flat is None else flat.dtype
+        if dtypes != self._dtypes:
+            self._dtypes = dtypes
+        return Ready(grads, tuple(grad is not None for grad in grads), self._dtypes, None, problem)
+
+    def _is_as_before(self, grads: list[Tensor]) -> bool:
+        """With thousands of tensors these checks take most of a step, so they avoid Python loops."""
+        return (
+            self._numels is not None
+            and set(map(type, grads)) == {Tensor}
+            and list(map(_dtype, grads)) == self._dtypes
+            and all(map(Tensor.is_contiguous, grads))
+            and list(map(Tensor.numel, grads)) == self._numels
+        )
+
+    def _refresh(self) -> None:
+        slots = self.sharding.slots
+        self._version = self.sharding.version
+        self._params = [slot.param for slot in slots]
+        self._all = (True,) * len(slots)
+        self._numels = [slot.numel for slot in slots] if all(slot.data.is_contiguous() for slot in slots) else None
+        self._dtypes = self._dtypes + [slot.precision.param for slot in slots[len(self._dtypes) :]]
+        if self._clip is not None:
+            self._clip = torch.cat([self._clip, self._clip.new_ones(len(slots) - len(self._clip))])
+
+    def _clip_problem(self) -> int:
+        for row, (reference, version) in self._clipped.items():
+            grad = self._params[row].grad
+            if grad is not None and (grad is not reference() or grad._version != version):
+                return Problem.EDITED_AFTER_CLIP.code(row)
+        return 0
+
+    def _drop_replaced_clips(self) -> None:
+        """A script that skips a step may zero through the model, which the optimizer does not hear of."""
+        slots = self.sharding.slots
+        tensors = ((reference(), slots[row].param.grad) for row, (reference, _) in self._clipped.items())
+        if all(old is None or old is not new for old, new in tensors):
+            self.forget_clip()
+
+
+def _problem_of(slot: Slot, grad: Tensor) -> Problem | None:
+    if isinstance(grad, GradHandle):
+        return Problem.STALE
+    if grad.layout != torch.strided:
+        return Problem.SPARSE
+    return Problem.CONVERTED if slot.was_converted() or grad.shape != slot.param.shape else None
+
+
+def _readable(slot: Slot, grad: Tensor) -> Tensor:
+    flat = slot.flatten(slot.local_gradient(grad.detach()))
+    return flat if flat.dtype in (slot.precision.param, slot.precision.grad) else flat.to(slot.precision.grad)

@@ -1,0 +1,108 @@
+"""Chooses who reduces the gradients, and leads autograd's hooks there."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+
+from .. import _compat
+from ..alarm import Problem
+from ..hooks import Hooks
+from ..param_sync import ParamSync
+from ..sharding import Sharding
+from ..slots import Slot
+from . import ddp
+from .base import Gradients
+from .full import FullGradients
+from .plain import PlainGradients
+from .rounds import next_position
+from .sharded import ShardedGradients
+
+
+class Router:
+    """DDP may wrap the model before or after the optimizer is built, so "auto" is decided at the first gradient."""
+
+    def __init__(self, sharding: Sharding, gathers: ParamSync, ranks: Sequence[int], user: object) -> None:
+        self._sharding = sharding
+        self._gathers = gathers
+        self._ranks = ranks
+        self._position = next_position()
+        self._problem = 0
+        self._mode = sharding.options.grad_mode if sharding.topology.is_distributed else "external"
+        self._idle = PlainGradients(sharding)
+        self._hooks = Hooks()
+        self._hooks.user = weakref.ref(user)
+        self._syncing = True
+        self.chosen: Gradients | None = None
+
+    def watch(self, slots: Sequence[Slot]) -> None:
+        if self._mode != "external":
+            self._hooks.claim(slots)
+        if self._mode == "full":
+            self._hooks.before_accumulating(slots, self._before_gradient)
+        if self._sharding.topology.is_distributed:
+            self._hooks.after_accumulating(slots, self._on_gradient)
+        if isinstance(self.chosen, ShardedGradients | FullGradients):
+            self.chosen.rounds.forget_graph()
+        halves = [slot for slot in slots if slot.has_fp16_gradient]
+        plain = self._mode == "full" or not self._sharding.topology.is_distributed
+        if halves and plain and not ddp.find_wrappers(halves):  # DDP needs gradients of the weights' own type
+            for slot in halves:
+                slot.widen_gradient()
+
+    def decide(self) -> Gradients:
+        if self.chosen is None:
+            if self._mode == "auto" and all(slot.param.grad is None for slot in self._sharding.slots):
+                return self._idle
+            return self.settle()
+        return self.chosen
+
+    def settle(self) -> Gradients:
+        """Decide now, for a collective call in which other ranks may have gradients that this one lacks."""
+        if self.chosen is None:
+            self.chosen = self._choose()
+            self._hooks.on_superseded = self.chosen.release
+            self.chosen.syncing = self._syncing
+        return self.chosen
+
+    def set_syncing(self, syncing: bool) -> bool:
+        """Returns the previous value."""
+        previous, self._syncing = self._syncing, syncing
+        if self.chosen is not None:
+            self.chosen.syncing = syncing
+        return previous
+
+    def take_problem(self) -> int:
+        problem, self._problem = self._problem, 0
+        if self._hooks.superseded is not None and self.chosen is not None and self.chosen.mode != "external":
+            return Problem.SUPERSEDED.code(self._hooks.superseded)
+        return problem
+
+    def _choose(self) -> Gradients:
+        sharding = self._sharding
+        if not sharding.topology.is_distributed:
+            return self._idle
+        wrappers = [] if self._mode == "external" else ddp.find_wrappers(sharding.slots)
+        ddp.check_groups(wrappers, self._ranks)
+        wrappers = [wrapper for wrapper in wrappers if _compat.ddp_has_run(wrapper)]
+        if wrappers and self._mode != "auto":
+            raise RuntimeError(
+                f'grad_mode="{self._mode}" reduces gradients that DistributedDataParallel reduces too; drop one of them'
+            )
+        if wrappers and not sharding.options.average_grad_sync:
+            raise RuntimeError("average_grad_sync=False asks for a sum, but DistributedDataParallel averages; drop one")
+        if wrappers:
+            return ddp.DdpGradients(sharding, wrappers)
+        if self._mode == "external":
+            return self._idle
+        return (FullGradients if self._mode == "full" else ShardedGradients)(sharding, self._position)
+
+    def _before_gradient(self, slot: Slot) -> None:
+        if self._hooks.superseded is None and isinstance(gradients := self.decide(), FullGradients):
+            gradients.before_gradient(slot)
+
+    def _on_gradient(self, slot: Slot) -> None:
+        if self._gathers.is_stale(slot.row):
+            self._problem = Problem.STALE_WEIGHTS.code(slot.row)
+        if self._hooks.superseded is None:
+            self.decide().on_gradient(slot)

@@ -1,0 +1,291 @@
+"""ZeRO-2: each rank keeps its part of the summed gradients, and `p.grad` is a handle.
+
+The gradient that a handle stands for is `shard * mean * factor * clip`, plus the mean over the ranks of what is still
+held locally. The three factors are per row, and are applied by the update kernel or before a further sum.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..alarm import Problem, error_for
+from ..buckets import Block
+from ..device import StreamOrder, Uploads
+from ..layout import Fragment
+from ..sharding import Sharding
+from ..slots import Slot
+from .base import Gradients, Ready, scaled, with_nan, without_nan
+from .handle import Claim, GradHandle
+from .rounds import Round, Rounds
+from .shards import Shards
+
+
+class ShardedGradients(Gradients):
+    mode = "sharded"
+
+    def __init__(self, sharding: Sharding, position: int) -> None:
+        super().__init__(sharding)
+        self.rounds = Rounds(sharding, self, position)
+        self._shards = Shards(sharding)
+        self._streams = StreamOrder(sharding.device)
+        self._claims: dict[int, Claim] = {}
+        self._local: dict[int, Tensor] = {}  # flat, not yet reduced
+        self._borrowed: set[int] = set()  # local gradients that belong to autograd, or lack precision for a sum
+        self._summed: set[int] = set()  # rows whose shard counts; for the others it stands for zeros
+        self._spoiled: set[int] = set()
+        self._rescaled: set[int] = set()
+        self._means = Uploads(torch.float64, sharding.device)
+        self._masks = Uploads(torch.bool, sharding.device, keep=2)
+        self._factors = torch.ones(2, 0, dtype=torch.float64, device=sharding.device)  # from handles, and the clip
+        self._statistics = torch.zeros_like(self._factors)  # of the shards as they are, over all ranks
+        self._squares = self._statistics[0]
+
+    # For the optimizer
+
+    def offset(self, fragment: Fragment) -> int:
+        return fragment.offset
+
+    def on_gradient(self, slot: Slot) -> None:
+        self.rounds.enter(self.syncing)
+        self._streams.follow()
+        self._take_over(slot)
+        self.rounds.arrived(slot)
+
+    def sync(self, assigned: bool = False) -> None:
+        self.rounds.sync(assigned)
+
+    def collect(self) -> Ready:
+        slots = self.sharding.slots
+        problem, self.rounds.problem = self.rounds.problem, 0
+        tensors: list[Tensor | None] = [None] * len(slots)
+        for slot in slots:
+            problem = problem or self._problem_of(slot)
+            if slot.row in self._claims and slot.is_placed:
+                tensors[slot.row] = self._shards.buffer(self.sharding.block_of[slot.row])
+                if slot.row not in self._summed:
+                    self._shards.part(slot).zero_()
+        has_grad = tuple(tensor is not None for tensor in tensors)
+        return Ready(tensors, has_grad, [slot.precision.grad for slot in slots], self._scale(), problem)
+
+    def statistics(self, slots: Sequence[Slot]) -> Tensor:
+        for slot in slots:
+            if problem := self._problem_of(slot):
+                raise error_for(problem, self.sharding.slots)
+        return self.row_statistics([slot.row for slot in slots])
+
+    def clip(self, slots: Sequence[Slot], factor: Tensor) -> None:
+        self._grown()[1, self.indices(slots)] *= factor
+        self._rescaled.update(slot.row for slot in slots)
+
+    def forget_clip(self) -> None:
+        self._grown()[1].fill_(1)
+
+    def whole(self, slot: Slot) -> Tensor | None:
+        if problem := self._problem_of(slot):
+            raise error_for(problem, self.sharding.slots)
+        if slot.row not in self._claims:
+            return None
+        flat = torch.zeros(slot.numel, dtype=slot.precision.grad, device=slot.device)
+        if slot.row in self._summed:
+            parts = self._shards.part(slot).split([fragment.numel for fragment in slot.fragments] or [0])
+            for fragment, part in zip(slot.fragments, parts, strict=False):
+                flat[fragment.start : fragment.stop] = part
+            if self.sharding.topology.shard_group is not None:
+                dist.all_reduce(flat, group=self.sharding.topology.shard_group)
+        return slot.unflatten(flat.mul_(self._scale()[slot.row]))
+
+    def before_zeroing(self) -> None:
+        self.rounds.recover()
+        self.rounds.pending = False
+
+    def after_zeroing(self) -> None:
+        for row in list(self._local):
+            self._forget_if_replaced(self.sharding.slots[row])
+
+    def nbytes(self) -> int:
+        return self._shards.nbytes + sum(local.nbytes for local in self._local.values())
+
+    def measured_numel(self, slot: Slot) -> int:
+        return slot.owned
+
+    def release(self) -> None:
+        """Make all handles stale."""
+        self._claims.clear()
+
+    # For the handles
+
+    def is_current(self, handle: GradHandle) -> bool:
+        return self._claims.get(handle.claim.row) is handle.claim
+
+    def accumulate(self, row: int, grad: Tensor) -> None:
+        self.rounds.enter(self.syncing)
+        self._streams.follow()
+        self._hold(self.sharding.slots[row], grad, borrowed=True)
+
+    def rescale(self, rows: Sequence[int], factor: Tensor | float) -> None:
+        factor = factor.to(self.sharding.device) if isinstance(factor, Tensor) else factor
+        if len(rows) == 1:
+            self._grown()[0, rows[0]] *= factor
+        else:
+            self._grown()[0, self._indices.of(tuple(rows))] *= factor
+        self._rescaled.update(rows)
+        for row in self._local.keys() & rows:
+            self._own(self.sharding.slots[row]).mul_(factor)
+
+    def zero(self, row: int) -> None:
+        self.rounds.notice_failure()
+        self._local.pop(row, None)
+        for members in (self._summed, self._spoiled, self._borrowed):
+            members.discard(row)
+
+    def row_statistics(self, rows: Sequence[int]) -> Tensor:
+        self.rounds.notice_failure()
+        slots = self.sharding.slots
+        if spoiled := self._spoiled.intersection(rows):
+            raise error_for(Problem.SPOILED.code(min(spoiled)), slots)
+        if self.rounds.is_open or self._local.keys() & rows:
+            raise error_for(Problem.UNREDUCED.code(min(self._local.keys() & rows or rows)), slots)
+        scale = self._scale()
+        statistics = scaled(torch.where(self._summed_mask(), self._statistics, 0), scale)
+        return statistics[:, rows[0], None] if len(rows) == 1 else statistics[:, self._indices.of(tuple(rows))]
+
+    # For the rounds
+
+    def has_local(self, slot: Slot) -> bool:
+        self._forget_if_replaced(slot)
+        return slot.row in self._local or (slot.row not in self._claims and slot.param.grad is not None)
+
+    def launch(self, block: Block, round: Round, may_wait: bool) -> None:
+        self._streams.follow()
+        flats: list[Tensor | None] = [None] * len(block.slots)
+        if round.failed:  # the collectives must still run, but `.grad` may already belong to the next backward
+            self._shards.reduce(block, flats, add=False, may_wait=True)
+            return
+        for index, slot in enumerate(block.slots):
+            self._take_over(slot)
+            if slot.row in self._spoiled:
+                self.rounds.report(Problem.SPOILED, slot)
+            if (flat := self._local.pop(slot.row, None)) is not None:
+                flats[index] = flat / self.sharding.topology.size if self._divides_first(slot) else flat
+                round.used.add(slot.row)
+        kept = self._summed.intersection(slot.row for slot in block.slots)
+        if kept:
+            self._prepare_to_add(block)
+        round.kept |= kept
+        self._streams.protect(flats)
+        self._shards.reduce(block, flats, add=bool(kept), may_wait=may_wait)
+        self._rescaled.difference_update(slot.row for slot in block.slots)
+        self._summed.update(slot.row for slot in block.slots)
+
+    def drain(self) -> Tensor:
+        slots, topology = self.sharding.slots, self.sharding.topology
+        self._streams.follow()
+        self._shards.drain()
+        self._streams.reset()
+        parts = [self._shards.part(slot) if slot.is_placed else None for slot in slots]
+        self._squares, largest = self.measure(parts, [slot.precision.grad for slot in slots])
+        if topology.replica_rank != 0:
+            self._squares.zero_()
+        topology.all_reduce(self._squares, dist.ReduceOp.SUM)
+        return without_nan(largest)
+
+    def conclude(self, used: Collection[int], maxima: Tensor) -> None:
+        self._grown().fill_(1)
+        self._statistics.copy_(with_nan(self._squares, maxima))
+        self.join_tensor_parallel(self._statistics)
+        self._local.clear()
+        for slot in self.sharding.slots:
+            if slot.row in used and slot.row not in self._claims:
+                self._give_handle(slot)
+        self._summed.intersection_update(self._claims)
+
+    def spoil(self) -> None:
+        self._spoiled = set(self._claims)
+        self._summed.clear()
+        self._local.clear()
+
+    def _take_over(self, slot: Slot) -> None:
+        """Take a real tensor out of `.grad` as a local gradient, and leave a handle."""
+        self._forget_if_replaced(slot)
+        grad = slot.param.grad
+        if grad is None or slot.row in self._claims:
+            return
+        if isinstance(grad, GradHandle):
+            self.rounds.report(Problem.STALE, slot)
+        else:
+            self._hold(slot, grad, borrowed=grad.requires_grad)
+        self._give_handle(slot)
+
+    def _forget_if_replaced(self, slot: Slot) -> None:
+        grad = slot.param.grad
+        if not (isinstance(grad, GradHandle) and grad.claim is self._claims.get(slot.row)):
+            self.zero(slot.row)
+            self._claims.pop(slot.row, None)
+
+    def _give_handle(self, slot: Slot) -> None:
+        param = slot.param
+        param.grad = None
+        slot.widen_gradient()
+        claim = self._claims[slot.row] = Claim(self, slot)
+        param.grad = GradHandle(claim, param, param.grad_dtype or param.dtype)
+
+    def _hold(self, slot: Slot, grad: Tensor, borrowed: bool) -> None:
+        if grad.layout != torch.strided or slot.was_converted():
+            self.rounds.report(Problem.CONVERTED if slot.was_converted() else Problem.SPARSE, slot)
+            return
+        flat = slot.flatten(slot.local_gradient(grad.detach()))
+        if slot.row in self._local:
+            self._own(slot).add_(flat)
+            return
+        self._local[slot.row] = flat
+        if borrowed or flat.dtype != slot.precision.grad:
+            self._borrowed.add(slot.row)
+        else:
+            self._borrowed.discard(slot.row)
+        if not self.syncing:
+            self._own(slot)
+
+    def _own(self, slot: Slot) -> Tensor:
+        if slot.row in self._borrowed:
+            self._borrowed.remove(slot.row)
+            self._local[slot.row] = self._local[slot.row].to(slot.precision.grad, copy=True)
+        return self._local[slot.row]
+
+    def _prepare_to_add(self, block: Block) -> None:
+        for slot in block.slots:
+            if slot.row not in self._summed:
+                self._shards.part(slot).zero_()
+            elif slot.row in self._rescaled:
+                self._shards.part(slot).mul_(self._factors[:, slot.row].prod())
+
+    def _problem_of(self, slot: Slot) -> int:
+        self._forget_if_replaced(slot)
+        grad = slot.param.grad
+        if grad is not None and slot.row not in self._claims:
+            return (Problem.STALE if isinstance(grad, GradHandle) else Problem.ASSIGNED).code(slot.row)
+        return Problem.SPOILED.code(slot.row) if slot.row in self._spoiled else 0
+
+    def _divides_first(self, slot: Slot) -> bool:
+        """A sum over many ranks could overflow fp16 where the mean does not."""
+        return slot.wire_dtype == torch.float16 and self.sharding.options.average_grad_sync
+
+    def _scale(self) -> Tensor:
+        sharding = self.sharding
+        mean = 1 / sharding.topology.size if sharding.options.average_grad_sync else 1.0
+        means = self._means.of(tuple(1.0 if self._divides_first(slot) else mean for slot in sharding.slots))
+        return torch.where(self._summed_mask(), self._grown().prod(0) * means, 1)
+
+    def _summed_mask(self) -> Tensor:
+        return self._masks.of(tuple(map(self._summed.__contains__, range(len(self.sharding.slots)))))
+
+    def _grown(self) -> Tensor:
+        """Return the factors, after making room for new rows in them and in the statistics."""
+        if missing := len(self.sharding.slots) - self._factors.shape[1]:
+            with torch.inference_mode(False):
+                self._factors = torch.nn.functional.pad(self._factors, (0, missing), value=1)
+                self._statistics = torch.nn.functional.pad(self._statistics, (0, missing))
+        return self._factors

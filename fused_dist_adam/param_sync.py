@@ -1,0 +1,67 @@
+"""The all-gathers that follow an update, and the waits for them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from . import _compat
+from .buckets import Block
+from .kernels import Column
+from .sharding import Sharding
+from .transport import Wait
+
+
+class ParamSync:
+    def __init__(self, sharding: Sharding) -> None:
+        self._sharding = sharding
+        self._pending: dict[Block, list[Wait]] = {}
+
+    def is_stale(self, row: int) -> bool:
+        return self._sharding.block_of.get(row) in self._pending
+
+    def start(self, block: Block, bucket: int, coefficients: Tensor) -> None:
+        """`coefficients` are those of the update before it."""
+        if block.precision.rounding == block.precision.param:
+            wait = self._sharding.transport.gather(block.bucket(bucket))
+        else:
+            wait = self._start_narrow(block, bucket, coefficients[:, Column.ACTIVE] != 0)
+        self._pending.setdefault(block, []).append(wait)
+
+    def wait_for(self, rows: Iterable[int]) -> None:
+        for row in rows:
+            if (block := self._sharding.block_of.get(row)) is not None:
+                self._wait(block)
+
+    def finish(self) -> None:
+        for block in list(self._pending):
+            self._wait(block)
+
+    def _wait(self, block: Block) -> None:
+        if block in self._pending:
+            with _compat.profiled("wait for gather"), torch.no_grad():
+                for wait in self._pending.pop(block):
+                    wait()
+
+    def _start_narrow(self, block: Block, bucket: int, active: Tensor) -> Wait:
+        """Updated weights are already rounded to the wire's type. The others must keep their bits."""
+        transport, topology = self._sharding.transport, self._sharding.topology
+        weights = block.bucket(bucket)
+        wire = transport.pool.take(weights.numel(), block.precision.rounding)
+        wire.view(topology.shards, -1)[topology.shard_rank].copy_(
+            weights.view(topology.shards, -1)[topology.shard_rank]
+        )
+        gathered = transport.gather(wire)
+
+        def wait() -> None:
+            gathered()
+            for slot, (offset, numel, _) in zip(
+                block.slots, block.pieces(bucket, [None] * len(block.slots)), strict=True
+            ):
+                part = weights[offset : offset + numel]
+                part.copy_(torch.where(active[slot.row], wire[offset : offset + numel], part))
+            transport.pool.give_back(wire)
+
+        return wait

@@ -1,0 +1,155 @@
+"""Runs one script with our optimizer and with torch's AdamW on gradients averaged over the ranks, and compares."""
+
+import copy
+from contextlib import nullcontext
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import fused_dist_adam
+
+# Adam hides a constant factor in the gradient unless eps is large.
+HYPER = {"lr": 0.01, "eps": 0.01, "weight_decay": 0.1}
+TINY_BUCKETS = {"bucket_cap_mb": 1 / 1024}
+TORCH_KEYS = {"lr", "betas", "eps", "weight_decay", "amsgrad", "maximize"}
+
+
+def rank():
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def world():
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+class Net(nn.Module):
+    """Layers that can run in any order, any number of times, or not at all."""
+
+    def __init__(self, width=13, depth=4):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(depth))
+        self.width = width
+
+    def forward(self, x, order=None):
+        for index in range(len(self.layers)) if order is None else order:
+            x = x + torch.tanh(self.layers[index](x.to(self.layers[index].weight.dtype)))
+        return x.float().square().mean()
+
+
+def new_model(make=Net, seed=0):
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        return make()
+
+
+def batch(step, width=13, of=None):
+    generator = torch.Generator().manual_seed(1000 * step + (rank() if of is None else of))
+    return torch.randn(5, width, generator=generator)
+
+
+def decay_groups(model):
+    return [
+        {"params": [p for p in model.parameters() if p.ndim > 1]},
+        {"params": [p for p in model.parameters() if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+
+
+class Ours:
+    def __init__(self, model, params, options):
+        self.model = model
+        self.optimizer = fused_dist_adam.AdamW(params(model), **HYPER | TINY_BUCKETS | options)
+
+    def backward(self, loss, sync=True, **kwargs):
+        with nullcontext() if sync else self.optimizer.no_sync():
+            loss.backward(**kwargs)
+
+    def grad_sync(self):
+        self.optimizer.grad_sync()
+
+    def clip(self, max_norm, **kwargs):
+        return self.optimizer.clip_grad_norm(max_norm, **kwargs)
+
+    def grad(self, param):
+        return self.optimizer.full_grad(param)
+
+
+class Reference:
+    """What DDP with `find_unused_parameters=True` does, for scripts that DDP itself refuses."""
+
+    def __init__(self, model, params, options):
+        self.model = model
+        hyper = {key: value for key, value in (HYPER | options).items() if key in TORCH_KEYS}
+        self.optimizer = torch.optim.AdamW(params(model), **hyper)
+
+    def backward(self, loss, sync=True, **kwargs):
+        loss.backward(**kwargs)
+        if sync:
+            self.grad_sync()
+
+    @torch.no_grad()
+    def grad_sync(self):
+        if world() == 1:
+            return
+        params = list(self.model.parameters())
+        grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in params]
+        used = torch.tensor([float(p.grad is not None) for p in params])
+        flat = torch.cat([used.double(), *(grad.flatten().double() for grad in grads)])
+        dist.all_reduce(flat)
+        used, *sums = flat.split([len(params), *(p.numel() for p in params)])
+        for param, grad, anywhere, total in zip(params, grads, used, sums, strict=True):
+            if anywhere:
+                param.grad = grad.copy_(total.view(param.shape) / world())
+
+    def clip(self, max_norm, parameters=None, **kwargs):
+        return nn.utils.clip_grad_norm_(parameters or self.model.parameters(), max_norm, **kwargs)
+
+    def grad(self, param):
+        return None if param.grad is None else param.grad.clone()
+
+
+def compare(script, make=Net, params=lambda model: model.parameters(), tolerance=2e-5, **options):
+    """`script(run)` trains `run.model` and may return values, which must match too. Returns our run."""
+    model = new_model(make)
+    reference = Reference(copy.deepcopy(model), params, options)
+    ours = Ours(model, params, options)
+    before = [p.detach().clone() for p in model.parameters()]
+    expected, actual = script(reference), script(ours)
+    ours.optimizer.param_sync()
+    torch.testing.assert_close(actual, expected, rtol=10 * tolerance, atol=tolerance, check_dtype=False, equal_nan=True)
+    assert any(not torch.equal(old, new) for old, new in zip(before, model.parameters(), strict=False))
+    assert_same_training(ours.model, ours.optimizer, reference.model, reference.optimizer, tolerance)
+    return ours
+
+
+def assert_same_training(model, optimizer, reference_model, reference_optimizer, tolerance=2e-5):
+    slots = {id(slot.param): slot for slot in optimizer._engine.slots}
+    for ours, theirs in zip(model.parameters(), reference_model.parameters(), strict=True):
+        torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance, check_dtype=False)
+        expected, actual = reference_optimizer.state.get(theirs, {}), optimizer.state.get(ours, {})
+        assert float(actual.get("step", 0)) == float(expected.get("step", 0))
+        for key in expected.keys() - {"step"}:
+            slot = slots[id(ours)]
+            mine = slot.owned_part(slot.flatten(expected[key]))
+            torch.testing.assert_close(
+                slot.state[key], mine, rtol=10 * tolerance, atol=tolerance / 10, check_dtype=False
+            )
+    assert_replicas_equal(model)
+
+
+def assert_replicas_equal(model, group=None):
+    if world() > 1:
+        bits = torch.cat([p.detach().flatten().contiguous().view(torch.uint8) for p in model.parameters() if p.numel()])
+        copies = [torch.empty_like(bits) for _ in range(dist.get_world_size(group))]
+        dist.all_gather(copies, bits, group)
+        assert all(torch.equal(bits, other) for other in copies)
+
+
+def train(run, steps=3, clip=0.05, loss=lambda run, step: run.model(batch(step))):
+    norms = []
+    for step in range(steps):
+        run.backward(loss(run, step))
+        norms.append(nn.utils.clip_grad_norm_(run.model.parameters(), clip))
+        run.optimizer.step()
+        run.optimizer.zero_grad()
+    return norms
