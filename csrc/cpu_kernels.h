@@ -11,9 +11,9 @@
 
 namespace fda::cpu {
 
-constexpr int kStride = kScaleBlock;  // elements between two rounds of prefetches
+constexpr int kShortStride = 64;  // elements between two rounds of prefetches; longer bursts stall the loads
 constexpr int kCacheLine = 64;
-constexpr int kPrefetchDistance = 512;  // in elements
+constexpr int kPrefetchDistance = 256;  // in elements
 
 template <int kSize>
 struct Tile {
@@ -37,23 +37,24 @@ struct Tile {
 };
 
 // The processor's own prefetcher starts over at each 4 KB page, of each of the operands.
-FDA_INLINE void prefetch(const void* base, int item_size, int64_t start) {
+FDA_INLINE void prefetch(const void* base, int item_size, int64_t start, int count) {
   // An integer, because the address may lie past the tensor, where a prefetch is harmless and a pointer undefined.
   const uintptr_t first = reinterpret_cast<uintptr_t>(base) + (start + kPrefetchDistance) * item_size;
-  for (int offset = 0; offset < kStride * item_size; offset += kCacheLine) {
+  for (int offset = 0; offset < count * item_size; offset += kCacheLine) {
     __builtin_prefetch(reinterpret_cast<const void*>(first + offset));
   }
 }
 
 FDA_INLINE int size_of(Dtype dtype) { return dtype == kFloat32 ? 4 : 2; }
 
+template <int kCount>
 FDA_INLINE void prefetch_operands(Format format, const Fragment& fragment, const void* grad, int64_t start) {
-  prefetch(grad, size_of(format.grad()), start);
-  prefetch(fragment.param, size_of(format.param()), start);
-  prefetch(fragment.exp_avg, size_of(format.state()), start);
-  prefetch(fragment.exp_avg_sq, size_of(format.state()), start);
-  if (fragment.max_exp_avg_sq) prefetch(fragment.max_exp_avg_sq, size_of(format.state()), start);
-  if (format.master() != kNoMaster) prefetch(fragment.master, format.master() == kCopy ? 4 : 2, start);
+  prefetch(grad, size_of(format.grad()), start, kCount);
+  prefetch(fragment.param, size_of(format.param()), start, kCount);
+  prefetch(fragment.exp_avg, size_of(format.state()), start, kCount);
+  prefetch(fragment.exp_avg_sq, size_of(format.state()), start, kCount);
+  if (fragment.max_exp_avg_sq) prefetch(fragment.max_exp_avg_sq, size_of(format.state()), start, kCount);
+  if (format.master() != kNoMaster) prefetch(fragment.master, format.master() == kCopy ? 4 : 2, start, kCount);
 }
 
 // With a known format, and no amsgrad, the whole update is one loop, in registers. Otherwise each stage is a loop of
@@ -69,11 +70,12 @@ struct UpdateChunk {
     const Format format{kFormat == kAnyFormat ? args.format : kFormat};
     if (kFormat != kAnyFormat) fragment.max_exp_avg_sq = nullptr;  // a constant, so that the loop has no branch
 
+    constexpr int kStride = kFormat == kAnyFormat ? kScaleBlock : kShortStride;
     int64_t start = int64_t(chunk.index) * kUpdateChunk;
     const int64_t end = start + at_most(fragment.numel - start, kUpdateChunk);
     for (; start < end; start += kStride) {
       const int count = at_most(end - start, kStride);
-      prefetch_operands(format, fragment, grad, start);
+      prefetch_operands<kStride>(format, fragment, grad, start);
       if constexpr (kFormat == kAnyFormat) {
         update_tile(Tile<kStride>{start, count}, format, fragment, grad, c);
       } else {
