@@ -76,7 +76,7 @@ def is_accumulating(param: Tensor) -> bool:
 
 def will_get_gradient(param: Tensor) -> bool:
     """Whether the running backward pass reaches `param`. It cannot see into reentrant checkpoints."""
-    return param.requires_grad and torch._C._will_engine_execute_node(get_gradient_edge(param).node)  # type: ignore[attr-defined]
+    return param.requires_grad and torch._C._will_engine_execute_node(get_gradient_edge(param).node)
 
 
 def will_accumulate(param: Tensor) -> bool:
@@ -98,8 +98,8 @@ def reentrant_checkpoint_exists() -> bool:
 
 def ddp_wrappers() -> list[DistributedDataParallel]:
     """Nothing leads from a parameter to its wrapper, so ask the garbage collector."""
-    wrappers = _instances([DistributedDataParallel, *_subclasses(DistributedDataParallel)])
-    return [wrapper for wrapper in wrappers if "reducer" in vars(wrapper)]
+    kinds: list[type[DistributedDataParallel]] = list(_subclasses(DistributedDataParallel))
+    return [wrapper for wrapper in _instances([DistributedDataParallel, *kinds]) if "reducer" in vars(wrapper)]
 
 
 def ddp_has_run(wrapper: DistributedDataParallel) -> bool:

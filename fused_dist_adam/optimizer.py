@@ -106,7 +106,7 @@ class ShardedAdam(Optimizer):
             append()
 
     @_compat.outside_dynamo
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the weights. All ranks call it. Gradients stay as they are."""
         loss = None
         if closure is not None:

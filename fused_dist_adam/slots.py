@@ -129,4 +129,5 @@ def _check_kind(data: Tensor, label: str) -> None:
 
 
 def _is_dense(data: Tensor) -> bool:
-    return data.is_contiguous() or data.permute(sorted(range(data.ndim), key=lambda d: -data.stride(d))).is_contiguous()
+    strides = data.stride()
+    return data.is_contiguous() or data.permute(sorted(range(data.ndim), key=lambda d: -strides[d])).is_contiguous()

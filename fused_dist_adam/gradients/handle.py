@@ -42,7 +42,6 @@ class GradHandle(Tensor):
     claim: Claim
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    @staticmethod
     def __new__(cls, claim: Claim, like: Tensor, dtype: torch.dtype) -> GradHandle:
         handle = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=dtype, device=like.device)
         handle.claim = claim
@@ -64,7 +63,7 @@ class GradHandle(Tensor):
         if not isinstance(value, GradHandle) or value.claim is not self.claim:  # `p.grad.data /= n` assigns an alias
             _refuse("assigning to .data")
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"<sharded gradient of {self.claim.label}; optimizer.full_grad(param) reads it>"
 
     def _needs_elements(self, *args: object, **kwargs: object) -> NoReturn:
