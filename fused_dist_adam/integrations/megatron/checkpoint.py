@@ -1,0 +1,187 @@
+"""The state in Megatron's fully reshardable format.
+
+Megatron chains up to three optimizers: the first chunk's if its gather overlaps the step, the other dense parameters',
+and the experts'. Its checkpoints number them, so we file our groups and keys under the same *links*.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory, is_main_replica
+from megatron.core.optimizer import DistributedOptimizer
+from megatron.core.optimizer.grad_scaler import DynamicGradScaler, MegatronGradScaler
+from torch import Tensor
+
+from ...options import validate_hyperparameters
+from ...topology import Topology
+from .boxes import Boxes
+from .local import STATE_KEYS, LocalAdam
+from .shards import Owned, Shards, is_expert
+
+_IDENTITY = ("wd_mult", "lr_mult", "is_expert_parallel", "is_decoupled_lr")
+_NOT_SETTINGS = ("params", "param_names", "step", "foreach", "fused", "capturable", "differentiable", "amsgrad")
+_SCHEDULED = ("lr", "weight_decay")
+
+
+class Checkpoints:
+    def __init__(self, adam: LocalAdam, shards: Shards, first_chunk_apart: bool, with_experts: bool) -> None:
+        self.steps = 0  # Megatron gives every parameter a gradient in every step
+        self._adam = adam
+        self._shards = shards
+        self._first_chunk_apart = first_chunk_apart
+        self._links = [False] * (1 + first_chunk_apart) + [True] * with_experts  # whether each holds experts
+
+    def local(self, scaler: MegatronGradScaler | None) -> dict[Any, Any]:
+        return self._assemble(scaler, {part.label: self._adam.read(part) for part in self._shards.owned})
+
+    def sharded(
+        self, scaler: MegatronGradScaler | None, model: Any, is_loading: bool, metadata: Mapping[str, Any]
+    ) -> dict[Any, Any]:
+        kind = metadata.get("distrib_optim_sharding_type", "fully_reshardable")
+        if kind == "fsdp_dtensor":
+            raise ValueError("distrib_optim_sharding_type='fsdp_dtensor' is not supported; use 'fully_reshardable'")
+        reshardable = kind in DistributedOptimizer.checkpoint_fully_reshardable_formats
+        numbered = len(self._links) > 1 and not (reshardable and metadata.get("chained_optim_avoid_prefix"))
+        entries = _entries_by_parameter(model)
+        for param, name in self._shards.names.items():  # all of them, so that the data-parallel ranks raise alike
+            if id(param) not in entries:
+                raise ValueError(
+                    f"parameter {name!r} is not in model_sharded_state_dict; pass the sharded_state_dict() of every "
+                    "chunk, built with keep_vars=True"
+                )
+        fragments = {}
+        for part in self._shards.owned:
+            boxes = Boxes(entries[id(part.param)], part.start, part.stop, part.replica)
+            prefix = f"chained_{self._link(part)}." if numbered else ""
+            # A load goes through host memory, so that the state stays whole if it fails.
+            state = {key: _empty(part) for key in STATE_KEYS} if is_loading else self._adam.read(part)
+            fragments[part.label] = {key: boxes.factory(f"{prefix}optimizer.state.{key}.", state[key]) for key in state}
+        return self._assemble(scaler, fragments)
+
+    def load(self, scaler: MegatronGradScaler | None, saved: Mapping[Any, Any], ranks: Topology) -> None:
+        with ranks.raising_together():
+            links = _saved_links(saved)
+            saved_groups = [group for link in links for group in link["optimizer"]["param_groups"]]
+            settings = [_matching(group, saved_groups) for group in self._adam.param_groups]
+            steps = _step_count(saved_groups)
+            fragments = links[0].get("param_state") or {}
+            for part in self._shards.owned:
+                _check_fragment(part, fragments)
+        for group, values in zip(self._adam.param_groups, settings, strict=True):
+            group.update(values)
+        if isinstance(scaler, DynamicGradScaler) and links[0].get("grad_scaler"):
+            scaler.load_state_dict(copy.deepcopy(links[0]["grad_scaler"]))
+        self.steps = steps
+        self._shards.finish_gather()
+        for part in self._shards.owned:
+            self._adam.write(part, fragments[part.label], steps)
+        self._shards.gather()  # as in Megatron, the master weights win over the model's
+
+    def reload_weights(self, saved: Mapping[str, Any] | None) -> None:
+        """Start the master weights afresh: from the model, or from a state dict of it in higher precision."""
+        sources = None if saved is None else self._saved_weights(saved)
+        self._shards.finish_gather()
+        for part in self._shards.owned:
+            whole = part.param.data if sources is None else sources[part.name]
+            self._adam.write_master(part, whole.reshape(-1)[part.start : part.stop])
+        if sources is not None:
+            self._shards.gather()
+
+    def _assemble(self, scaler: MegatronGradScaler | None, fragments: Mapping[str, Any]) -> dict[Any, Any]:
+        links: list[dict[str, Any]] = []
+        for expert in self._links:
+            groups = [group for group in self._adam.param_groups if group["is_expert_parallel"] == expert]
+            links.append(
+                {
+                    "optimizer": {"param_groups": [{**_settings(group), "step": self.steps} for group in groups]},
+                    "param_state_sharding_type": "fully_reshardable",
+                    **({} if scaler is None else {"grad_scaler": scaler.state_dict()}),
+                }
+            )
+        if fragments:
+            links[0]["param_state"] = fragments
+        return links[0] if len(links) == 1 else dict(enumerate(links))
+
+    def _link(self, part: Owned) -> int:
+        return len(self._links) - 1 if is_expert(part.param) else int(self._first_chunk_apart and part.chunk > 0)
+
+    def _saved_weights(self, saved: Mapping[str, Any]) -> dict[str, Tensor]:
+        found = {}
+        for param, name in self._shards.names.items():
+            chunk, bare = name.split(".", 1)
+            holder = next((saved[key] for key in (f"model{chunk}", f"model_{chunk}", "model") if key in saved), saved)
+            value = next(
+                (holder[key] for key in (bare, f"module.{bare}", f"module.module.{bare}") if key in holder), None
+            )
+            if not isinstance(value, Tensor) or value.shape != param.shape:
+                raise ValueError(f"state_dict has no tensor {bare!r} of shape {list(param.shape)} for chunk {chunk}")
+            found[name] = value
+        return found
+
+
+def _empty(part: Owned) -> Tensor:
+    return torch.empty(part.stop - part.start, dtype=torch.float32, device="cpu")
+
+
+def _entries_by_parameter(model: Any) -> dict[int, Any]:
+    entries = [item for item in nested_values(model) if isinstance(item, ShardedTensor | ShardedTensorFactory)]
+    # A tied weight may appear twice. The last entry stays, and it should be one that gets written.
+    return {id(entry.data): entry for entry in sorted(entries, key=lambda entry: is_main_replica(entry.replica_id))}
+
+
+def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: copy.deepcopy(value) for key, value in group.items() if key not in _NOT_SETTINGS}
+
+
+def _saved_links(saved: object) -> list[Mapping[str, Any]]:
+    links: list[Any] = list(saved) if isinstance(saved, list) else [saved]
+    if isinstance(saved, Mapping) and 0 in saved:
+        links = [saved[index] for index in sorted(saved)]
+    if not links or not all(isinstance(link, Mapping) and "param_state_sharding_type" in link for link in links):
+        raise ValueError(
+            "this is not the state of a sharded optimizer. Load what dist_checkpointing.load returned for "
+            "sharded_state_dict(..., is_loading=True), from our checkpoint or a fully reshardable one of Megatron's"
+        )
+    return links
+
+
+def _matching(group: Mapping[str, Any], saved_groups: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The saved settings of a group. Groups with their own learning rates can share Megatron's identifying keys."""
+
+    def identity(of: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: of.get(key, of.get(f"pre_{key}")) for key in _IDENTITY}
+
+    def likeness(ours: Mapping[str, Any], other: Mapping[str, Any]) -> int:
+        return sum(key in other and other[key] == value for key, value in ours.items() if key not in _SCHEDULED)
+
+    candidates = [other for other in saved_groups if identity(other) == identity(group)]
+    if not candidates:
+        raise ValueError(
+            f"the checkpoint has no parameter group with {identity(group)}; build the optimizer with the "
+            "config_overrides and expert parallelism that saved it, or load the model alone"
+        )
+    settings = _settings(max(candidates, key=functools.partial(likeness, _settings(group))))
+    validate_hyperparameters({**group, **settings})
+    return settings
+
+
+def _step_count(saved_groups: Sequence[Mapping[str, Any]]) -> int:
+    counts = {int(group["step"]) for group in saved_groups if group.get("step") is not None}
+    if len(counts) > 1:
+        raise ValueError(f"the checkpoint's groups have different step counts, {sorted(counts)}")
+    return counts.pop() if counts else 0  # Transformer Engine writes none before its first step
+
+
+def _check_fragment(part: Owned, fragments: Mapping[str, Any]) -> None:
+    state = fragments.get(part.label, {})
+    if not all(isinstance(state.get(key), Tensor) and state[key].shape == part.weight.shape for key in STATE_KEYS):
+        raise ValueError(
+            f"the state holds nothing for this rank's fragment {part.label}. A state_dict() fits only the rank and "
+            "the layout that saved it; to change them, use sharded_state_dict with dist_checkpointing"
+        )

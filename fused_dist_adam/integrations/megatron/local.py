@@ -1,0 +1,101 @@
+"""A plain fused Adam over this rank's fragments, which reads their gradients in Megatron's buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...apex import DistributedFusedAdam
+from ...kernels import Master
+from ...kernels.precision import read_master, split_master
+from ...state import MASTER_KEYS
+from .shards import Owned
+
+STATE_KEYS = ("param", "exp_avg", "exp_avg_sq")  # Megatron's names
+
+
+class LocalAdam(DistributedFusedAdam):
+    _standalone = True
+
+    def __init__(
+        self, groups: Sequence[Mapping[str, Any]], owned: Sequence[Owned], device: torch.device, **options: Any
+    ) -> None:
+        self.device = device
+        self._views = {part: part.weight.detach().requires_grad_() for part in owned}
+        views_of: dict[Tensor, list[Tensor]] = {}
+        for part, view in self._views.items():
+            view.grad_dtype = None  # type: ignore[attr-defined]  # Megatron may keep fp32 gradients of 16-bit weights
+            views_of.setdefault(part.param, []).append(view)
+        local = [{**group, "params": [v for p in group["params"] for v in views_of.get(p, ())]} for group in groups]
+        if not owned:  # an optimizer must have a parameter
+            local[0]["params"] = [torch.empty(0, device=device)]
+        super().__init__(local, **options)
+        slots = {slot.param: slot for slot in self._engine.slots}
+        self._slots = {part: slots[view] for part, view in self._views.items()}
+        self._sources: list[Tensor] = []
+        self._gradients: list[Tensor] = []
+
+    def gradients(self) -> list[Tensor]:
+        """Each fragment's part of its parameter's `main_grad`."""
+        sources = [part.param.main_grad for part in self._views]
+        if list(map(id, sources)) != list(map(id, self._sources)):
+            self._sources = sources
+            self._gradients = [part.param.main_grad.view(-1)[part.start : part.stop] for part in self._views]
+        return self._gradients
+
+    def squared_norms(self) -> Tensor:
+        """One fp64 number for each fragment."""
+        if not self._views:
+            return torch.zeros(0, dtype=torch.float64, device=self.device)
+        self._offer([True] * len(self._views))
+        return self._engine.router.decide().statistics(list(self._slots.values()))[0]
+
+    def update(self, chosen: Sequence[bool], scale: Tensor) -> None:
+        """Step the chosen fragments, with their gradients multiplied by `scale`."""
+        if any(chosen):
+            self._offer(chosen)
+            self.grad_scale = scale.double().reciprocal()  # GradScaler's way to have the kernel divide
+            self.step()
+            del self.grad_scale
+
+    def read(self, part: Owned) -> dict[str, Tensor]:
+        """A fragment's state under `STATE_KEYS`. Only a master weight that is not stored whole is a copy."""
+        precision, state = self._slots[part].precision, self._state_of(part)
+        master = part.weight
+        if precision.master != Master.NONE:
+            master = read_master(part.weight, state[MASTER_KEYS[precision.master]], precision)
+        return {"param": master, "exp_avg": state["exp_avg"], "exp_avg_sq": state["exp_avg_sq"]}
+
+    def write(self, part: Owned, saved: Mapping[str, Tensor], steps: int) -> None:
+        state = self._state_of(part)
+        state["exp_avg"].copy_(saved["exp_avg"])
+        state["exp_avg_sq"].copy_(saved["exp_avg_sq"])
+        state["step"].fill_(steps)
+        self.write_master(part, saved["param"])
+
+    def write_master(self, part: Owned, master: Tensor) -> None:
+        """Set a fragment's master weight, and its weight in the model to match."""
+        kind, state = self._slots[part].precision.master, self._state_of(part)
+        master = master.detach().to(self.device, torch.float32)
+        if kind == Master.REMAINDER:
+            weight, remainder = split_master(master)
+            # Megatron rounds ties to even. Where the model has such a weight, keep it, and lose the master's last bit.
+            tie = (part.weight != weight) & (part.weight == master.bfloat16())
+            state[MASTER_KEYS[kind]].copy_(remainder.masked_fill(tie, torch.iinfo(torch.int16).max))
+            part.weight.copy_(torch.where(tie, part.weight, weight))
+            return
+        if kind == Master.COPY:
+            state[MASTER_KEYS[kind]].copy_(master)
+        part.weight.copy_(master)
+
+    def _state_of(self, part: Owned) -> Mapping[str, Tensor]:
+        if self._engine.sharding.state.was_edited(self.state):  # a script that clears the state resets it, as in torch
+            self._current_engine()
+        return self.state[self._views[part]]
+
+    def _offer(self, chosen: Sequence[bool]) -> None:
+        for view, grad, is_chosen in zip(self._views.values(), self.gradients(), chosen, strict=True):
+            view.grad = grad if is_chosen else None

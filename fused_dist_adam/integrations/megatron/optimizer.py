@@ -1,0 +1,190 @@
+"""Megatron's optimizer interface."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NoReturn
+
+import torch
+from megatron.core.optimizer import ChainedOptimizer, MegatronOptimizer, OptimizerConfig
+from torch import Tensor
+
+from .checkpoint import Checkpoints
+from .local import LocalAdam
+from .settings import new_grad_scaler
+from .shards import Shards
+from .statistics import Statistics
+
+LEGACY_CHECKPOINTS = "the sharded state needs dist_checkpointing; use --ckpt-format torch_dist"
+
+_Outcome = tuple[bool, float | None, float | None]
+
+
+class ShardedAdam(MegatronOptimizer):
+    """Gradients are only read: the loss scale and the clip factor are applied inside the update kernel."""
+
+    is_stub_optimizer = False  # a rank with nothing to update still takes part in norms and checkpoints
+
+    def __init__(
+        self, adam: LocalAdam, config: OptimizerConfig, shards: Shards, statistics: Statistics, checkpoints: Checkpoints
+    ) -> None:
+        super().__init__(adam, config)
+        self.model_chunks = shards.chunks
+        self.grad_scaler = new_grad_scaler(config)
+        self.grad_stats_parallel_group = statistics.group
+        self.grad_norms_by_group: dict[str, float] = {}
+        self._shards = shards
+        self._statistics = statistics
+        self._checkpoints = checkpoints
+        self._one = torch.ones(1, device=adam.device)
+        self._inverse_scale = self._one
+        self._norms: list[float] | None = None  # of the gradients that are prepared
+        self._factors: list[float] = []
+        for index, chunk in enumerate(shards.chunks):
+            chunk.overlap_param_gather_with_optimizer_step = (
+                config.overlap_param_gather_with_optimizer_step and not index
+            )
+
+    @torch.no_grad()
+    def step(self) -> _Outcome:
+        if self.prepare_grads():
+            return False, None, None
+        norm = self.clip_grad_norm(self.config.clip_grad)
+        zeros = self.count_zeros() if self.config.log_num_zeros_in_grad else None
+        if norm > getattr(self.config, "grad_norm_skip_threshold", math.inf):
+            self._norms = None
+            return False, norm, zeros
+        return self.step_with_ready_grads(), norm, zeros
+
+    def prepare_grads(self) -> bool:
+        """Take the norms, which also show an overflow, and adjust the loss scale. Returns whether to skip the step."""
+        self._shards.check()
+        self._inverse_scale = self._one if self.grad_scaler is None else self.grad_scaler.inv_scale
+        with self._timed("optimizer-clip-main-grad"):
+            norms = self._take_norms(self._inverse_scale)
+        overflow = self.grad_scaler is not None and not all(map(math.isfinite, norms))
+        if self.grad_scaler is not None:
+            self.grad_scaler.update(overflow)
+        self._norms, self._factors = None if overflow else norms, [1.0] * len(norms)
+        return overflow
+
+    def get_grad_norm(self) -> float:
+        if self._norms is None:
+            return self._take_norms(self.get_loss_scale().reciprocal())[0]
+        return self._norms[0] * self._factors[0]
+
+    def clip_grad_norm(self, clip_grad: float) -> float:
+        norms = [norm * factor for norm, factor in zip(self._prepared("clip_grad_norm"), self._factors, strict=True)]
+        self.grad_norms_by_group = dict(zip(self._statistics.clip_names[1:], norms[1:], strict=True))
+        if clip_grad > 0:
+            self._factors = [f * min(1.0, clip_grad / (n + 1e-6)) for f, n in zip(self._factors, norms, strict=True)]
+        return norms[0]
+
+    def count_zeros(self) -> float:
+        with self._timed("optimizer-count-zeros"):
+            return self._statistics.zeros(self.optimizer.gradients())
+
+    @torch.no_grad()
+    def step_with_ready_grads(self) -> bool:
+        self._prepared("step_with_ready_grads")
+        self._norms = None
+        with self._timed("optimizer-inner-step"):
+            first = self.model_chunks[0]
+            if first.overlap_param_gather_with_optimizer_step:
+                self._update(range(1))
+                first.start_param_sync(force_dispatch=True)
+                self._update(range(1, len(self.model_chunks)))
+            else:
+                self._update(range(len(self.model_chunks)))
+        self._checkpoints.steps += 1
+        with self._timed("params-all-gather"):
+            self._shards.after_update()
+        return True
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """The gradients belong to Megatron's DDP, whose `zero_grad_buffer` clears them."""
+        self._norms = None
+
+    def get_loss_scale(self) -> Tensor:
+        return self._one if self.grad_scaler is None else self.grad_scaler.scale
+
+    def reload_model_params(self, state_dict: Mapping[str, Any] | None = None) -> None:
+        self._checkpoints.reload_weights(state_dict)
+
+    def state_dict(self) -> dict[Any, Any]:
+        """This rank's part, which only a rank with the same shards can load."""
+        return self._checkpoints.local(self.grad_scaler)
+
+    def sharded_state_dict(
+        self, model_sharded_state_dict: Any, is_loading: bool = False, metadata: Mapping[str, Any] | None = None
+    ) -> dict[Any, Any]:
+        return self._checkpoints.sharded(self.grad_scaler, model_sharded_state_dict, is_loading, metadata or {})
+
+    def load_state_dict(self, state_dict: Mapping[Any, Any]) -> None:
+        self._checkpoints.load(self.grad_scaler, state_dict, self._statistics.ranks)
+
+    def save_parameter_state(self, filename: str) -> NoReturn:
+        raise ValueError(LEGACY_CHECKPOINTS)
+
+    def load_parameter_state(self, filename: str, *, update_legacy_format: bool = False) -> NoReturn:
+        raise ValueError(LEGACY_CHECKPOINTS)
+
+    def offload_to_cpu(self) -> NoReturn:
+        raise NotImplementedError("offload_to_cpu is not supported: the kernels keep the addresses of the state")
+
+    def restore_from_cpu(self) -> NoReturn:
+        raise NotImplementedError("restore_from_cpu is not supported: the state never leaves its device")
+
+    def _take_norms(self, inverse_scale: Tensor) -> list[float]:
+        return self._statistics.norms(self.optimizer.squared_norms() * inverse_scale.double().square())
+
+    def _prepared(self, caller: str) -> list[float]:
+        if self._norms is None:
+            raise RuntimeError(f"{caller} needs a prepare_grads() that found no overflow; step() does all of it")
+        return self._norms
+
+    def _update(self, chunks: range) -> None:
+        for clip, factor in enumerate(self._factors):
+            parts = zip(self._shards.owned, self._statistics.clip_of, strict=True)
+            self.optimizer.update(
+                [of == clip and part.chunk in chunks for part, of in parts], self._inverse_scale * factor
+            )
+
+    @contextmanager
+    def _timed(self, name: str) -> Iterator[None]:
+        timer = None if self.config.timers is None else self.config.timers(name, log_level=1)
+        if timer is not None:
+            timer.start(barrier=self.config.barrier_with_L1_time)
+        yield
+        if timer is not None:
+            timer.stop()
+
+
+class Chain(ChainedOptimizer):
+    """Scripts expect a `ChainedOptimizer`. Its own methods would scale the gradients in a further pass."""
+
+    def step(self) -> _Outcome:
+        return self._only.step()
+
+    def step_with_ready_grads(self) -> bool:
+        return self._only.step_with_ready_grads()
+
+    def clip_grad_norm(self, clip_grad: float) -> float:
+        return self._only.clip_grad_norm(clip_grad)
+
+    def count_zeros(self) -> float:
+        return self._only.count_zeros()
+
+    def reload_model_params(self, state_dict: Mapping[str, Any] | None = None) -> None:
+        self._only.reload_model_params(state_dict)
+
+    @property
+    def grad_norms_by_group(self) -> dict[str, float]:
+        return self._only.grad_norms_by_group
+
+    @property
+    def _only(self) -> ShardedAdam:
+        only: ShardedAdam = self.chained_optimizers[0]
+        return only

@@ -1,0 +1,239 @@
+"""Which elements this rank updates, and how the other ranks get them.
+
+Megatron's DDP keeps reducing the gradients. With `use_distributed_optimizer` its buckets are our buckets: it scatters
+the gradients and gathers the weights, over the groups that we give it. Without, it all-reduces, and we gather.
+"""
+
+from __future__ import annotations
+
+import abc
+import math
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from ...groups import new_shard_groups
+from ...layout import Item, plan_blocks
+from ...topology import Topology
+from ...transport import Transport, open_transport
+
+_BUCKET_BYTES = 128 * 2**20
+
+_latest: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # the id of each chunk's newest Shards
+_groups_of_one: weakref.WeakKeyDictionary[ProcessGroup, ProcessGroup] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True, eq=False)
+class Owned:
+    """A fragment: the elements `start:stop` of a model's parameter, and a flat view of them."""
+
+    name: str
+    chunk: int
+    param: Any
+    start: int
+    stop: int
+    weight: Tensor
+    replica: int  # how many ranks of the data-parallel group before this one hold the same fragment
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}[{self.start}:{self.stop}]"
+
+    @property
+    def has_moved(self) -> bool:
+        return bool(self.param.data_ptr() + self.start * self.weight.itemsize != self.weight.data_ptr())
+
+
+def is_expert(param: Tensor) -> bool:
+    return not getattr(param, "allreduce", True)
+
+
+def shard_counts(chunk: Any, distributed_size: int | None) -> tuple[int, int]:
+    """The sizes of the shard groups of dense parameters and of experts. It does not communicate."""
+    dense, expert = chunk.intra_dp_cp_group.size(), getattr(chunk.intra_expt_dp_group, "size", lambda: 1)()
+    if distributed_size in (None, dense):
+        return dense, expert
+    assert distributed_size is not None
+    instances = chunk.ddp_config.num_distributed_optimizer_instances
+    if instances > 1:
+        raise ValueError(
+            f"distributed_size={distributed_size} contradicts num_distributed_optimizer_instances={instances}, which "
+            f"makes shard groups of {dense} ranks; drop one of the two"
+        )
+    if dense % distributed_size:
+        raise ValueError(
+            f"distributed_size={distributed_size} does not divide the {dense} data-parallel ranks (with context "
+            f"parallelism); use one of {[size for size in range(1, dense + 1) if dense % size == 0]}"
+        )
+    if chunk.ddp_config.reduce_scatter_with_fp32_accumulation:
+        raise ValueError(
+            f"reduce_scatter_with_fp32_accumulation cannot reduce over replicas, which distributed_size="
+            f"{distributed_size} makes; drop one of the two, or use grad_reduce_in_fp32"
+        )
+    return distributed_size, math.gcd(distributed_size, expert)
+
+
+def cut_groups(chunk: Any, counts: tuple[int, int], with_experts: bool) -> dict[bool, Topology]:
+    """The grids of dense parameters (`False`) and of experts (`True`). Every rank of the job calls it."""
+    grids = {False: Topology(*new_shard_groups(chunk.intra_dp_cp_group, counts[0]))}
+    if with_experts:
+        grids[True] = Topology(*new_shard_groups(chunk.intra_expt_dp_group, counts[1]))
+    return grids
+
+
+class Shards(abc.ABC):
+    def __init__(self, chunks: Sequence[Any]) -> None:
+        self.chunks = list(chunks)
+        self.owned: list[Owned] = []
+        self.names = {
+            param: f"{index}.{name.removeprefix('module.')}"
+            for index, chunk in enumerate(chunks)
+            for name, param in chunk.module.named_parameters()
+            if param.requires_grad
+        }
+        _latest.update(dict.fromkeys(chunks, id(self)))
+
+    def check(self) -> None:
+        """Raise unless the fragments are still the model's."""
+        if any(_latest[chunk] != id(self) for chunk in self.chunks):
+            raise RuntimeError("a newer optimizer was built for these model chunks and has cut them anew; use that one")
+        for part in self.owned:
+            if part.has_moved:
+                raise RuntimeError(
+                    f"parameter {part.name!r} has moved to other memory, so updates would miss it. Move or convert "
+                    "the model before wrapping it in DDP, and edit weights in place"
+                )
+
+    @abc.abstractmethod
+    def after_update(self) -> None:
+        """See to it that the next forward pass has every rank's new weights."""
+
+    @abc.abstractmethod
+    def gather(self) -> None:
+        """Complete the weights now."""
+
+    def finish_gather(self) -> None:
+        """Wait for gathers in flight, which read this rank's weights."""
+        for chunk in self.chunks:
+            for buckets in chunk.bucket_groups + chunk.expert_parallel_bucket_groups:
+                if buckets.param_gather_handle is not None:
+                    buckets.start_param_sync(force_sync=True)
+
+    def _own(self, chunk: int, param: Tensor, start: int, stop: int, replica: int) -> None:
+        if start < stop and param in self.names:
+            weight = param.data.view(-1)[start:stop]
+            self.owned.append(Owned(self.names[param], chunk, param, start, stop, weight, replica))
+
+
+class MegatronShards(Shards):
+    """Equal parts of the buckets of Megatron's DDP."""
+
+    def __init__(self, chunks: Sequence[Any], grids: Mapping[bool, Topology]) -> None:
+        super().__init__(chunks)
+        alone = _group_of_one(any(grid.shards == 1 < grid.replicas for grid in grids.values()))
+        for index, chunk in enumerate(chunks):
+            own_instances = chunk.ddp_config.num_distributed_optimizer_instances > 1
+            for expert, grid in grids.items():
+                if not own_instances:
+                    _redirect(chunk, expert, grid, alone)
+                replica = chunk.inter_dist_opt_group.rank() if own_instances else grid.replica_rank
+                for buffer in chunk.expert_parallel_buffers if expert else chunk.buffers:
+                    for param, start, stop in _ranges(buffer, grid):
+                        self._own(index, param, start, stop, replica)
+
+    def after_update(self) -> None:
+        for chunk in self.chunks:
+            if not chunk.ddp_config.overlap_param_gather:  # otherwise its forward hooks gather
+                chunk.start_param_sync()
+
+    def gather(self) -> None:
+        for chunk in self.chunks:
+            chunk.start_param_sync(force_sync=True)
+
+
+class OwnShards(Shards):
+    """Equal parts of buckets of our own, into which the parameters are moved."""
+
+    def __init__(self, chunks: Sequence[Any], grids: Mapping[bool, Topology]) -> None:
+        super().__init__(chunks)
+        self._buckets: list[tuple[Transport, Tensor]] = []
+        chunk_of = {param: index for index, chunk in enumerate(chunks) for param in chunk.parameters()}
+        for expert, grid in grids.items():
+            params = [param for param in self.names if is_expert(param) == expert and param.numel()]
+            if params:
+                self._place(params, grid, chunk_of)
+
+    def after_update(self) -> None:
+        self.gather()
+
+    def gather(self) -> None:
+        for wait in [transport.gather(bucket) for transport, bucket in self._buckets]:
+            wait()
+
+    def _place(self, params: Sequence[Tensor], grid: Topology, chunk_of: Mapping[Tensor, int]) -> None:
+        transport = open_transport(grid.shard_group, params[0].device)
+        items = [
+            # On its own, a tied embedding is cut alike wherever it appears, which a checkpoint's replicas must be.
+            Item(row, p.numel(), (p.dtype, hasattr(p, "shared_embedding") and row + 1), _BUCKET_BYTES // p.itemsize)
+            for row, p in enumerate(params)
+        ]
+        for layout in plan_blocks(items, grid.shards):
+            block = transport.new_weights(layout.numel, params[layout.members[0].row].dtype)
+            self._buckets += [(transport, bucket) for bucket in block.view(layout.buckets, -1)]
+            for member in layout.members:
+                param = params[member.row]
+                place = torch.from_dlpack(block[member.offset : member.offset + member.numel])  # see buckets.py
+                param.data = place.view(param.shape).copy_(param.data)
+                for fragment in layout.fragments(member, grid.shard_rank):
+                    self._own(chunk_of[param], param, fragment.start, fragment.stop, grid.replica_rank)
+
+
+class _WithReplicas:
+    """A live view of a DDP config, as one bucket sees it. Dense and expert buckets can differ in their replicas."""
+
+    def __init__(self, config: object, replicas: int) -> None:
+        self._config = config
+        self.num_distributed_optimizer_instances = replicas
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_config"), name)
+
+
+def _redirect(chunk: Any, expert: bool, grid: Topology, alone: ProcessGroup | None) -> None:
+    """Set up the buckets as `num_distributed_optimizer_instances` would have, with our groups."""
+    whole = chunk.intra_expt_dp_group if expert else chunk.intra_dp_cp_group
+    replicated = grid.replicas > 1
+    stream = torch.cuda.Stream(device=torch.cuda.current_device()) if replicated else None
+    for buckets in chunk.expert_parallel_bucket_groups if expert else chunk.bucket_groups:
+        buckets.ddp_config = _WithReplicas(chunk.ddp_config, grid.replicas) if replicated else chunk.ddp_config
+        buckets.intra_distributed_optimizer_instance_group = (grid.shard_group or alone) if replicated else whole
+        buckets.intra_distributed_optimizer_instance_size = grid.shards
+        buckets.intra_distributed_optimizer_instance_rank = grid.shard_rank
+        buckets.inter_distributed_optimizer_instance_group = grid.replica_group
+        buckets.communication_stream = stream
+        buckets.cached_param_buffer_shard_list = [None] * len(buckets.buckets)
+        buckets.cached_grad_buffer_shard_list = [None] * len(buckets.buckets)
+
+
+def _ranges(buffer: Any, grid: Topology) -> Iterator[tuple[Tensor, int, int]]:
+    """Each parameter of a DDP buffer, and the range of it that lies in this rank's shard, which may be empty."""
+    for param, (begin, end, bucket_id) in buffer.param_index_map.items():
+        bucket = buffer.buckets[bucket_id]
+        size = bucket.grad_data.numel() // grid.shards
+        first = bucket.offset + grid.shard_rank * size
+        yield param, max(first, begin) - begin, min(first + size, end) - begin
+
+
+def _group_of_one(wanted: bool) -> ProcessGroup | None:
+    """Megatron's buckets need a shard group even for one shard. Every rank of the job calls this."""
+    world = dist.group.WORLD
+    assert world is not None
+    if any(Topology(world, None, world).gather_objects(wanted)) and world not in _groups_of_one:
+        _groups_of_one[world] = dist.new_subgroups(1)[0]
+    return _groups_of_one.get(world)
