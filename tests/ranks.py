@@ -14,7 +14,7 @@ from multiprocessing.connection import wait
 import cloudpickle
 import pytest
 
-GROUP_TIMEOUT = timedelta(seconds=120)
+GROUP_TIMEOUT = timedelta(seconds=90)
 _GRACE = 3  # seconds that the other ranks get after one has failed
 
 _context = multiprocessing.get_context("forkserver")
