@@ -1,0 +1,47 @@
+"""Write reports into docs/benchmarks.md, and draw the README's chart."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from .common import Report
+from .step import FLOOR, OURS
+
+_OURS, _PEER, _TEXT = "#1f6feb", "#adb5bd", "#24292f"
+
+
+def publish(reports: Sequence[Report], docs: Path) -> None:
+    page = docs / "benchmarks.md"
+    text = page.read_text()
+    for report in reports:
+        start, end = f"<!-- {report.name} -->", f"<!-- /{report.name} -->"
+        before, _, after = re.split(f"(?s){start}(.*?){end}", text)
+        text = f"{before}{start}\n{report.markdown()}\n\nMeasured on {report.hardware}.\n{end}{after}"
+        if report.name == "step":
+            draw(report, docs / "step.svg")
+    page.write_text(text)
+
+
+def draw(report: Report, path: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    rows = sorted((row for row in report.rows if row["Contestant"] != FLOOR), key=lambda row: -row["ms"].median)
+    names = [row["Contestant"].replace(OURS, "fused_dist_adam") for row in rows]
+    colors = [_OURS if row["Contestant"].startswith(OURS) else _PEER for row in rows]
+    panels = {
+        "Training step, ms": [row["ms"].median for row in rows],
+        "Peak memory a rank, MB": [row["Peak MB a rank"] for row in rows],
+    }
+    with matplotlib.rc_context({"svg.hashsalt": "step", "svg.fonttype": "none", "text.color": _TEXT}):
+        figure = Figure(figsize=(9, 3), layout="constrained")
+        for axes, (title, values) in zip(figure.subplots(1, 2, sharey=True), panels.items(), strict=True):
+            axes.bar_label(axes.barh(names, values, color=colors), fmt="{:,.0f}", padding=3)
+            axes.set_title(title, loc="left", fontsize=11, fontweight="bold")
+            axes.set(xticks=[], xlim=(0, 1.15 * max(values)))
+            axes.tick_params(length=0)
+            axes.spines[:].set_visible(False)
+        figure.supxlabel(f"{report.caption}\n{report.hardware}. Lower is better.", fontsize=8)
+        figure.savefig(path, metadata={"Date": None})
