@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .device import is_capturing
+from .device import download, is_asynchronous, is_capturing
 from .slots import Slot
 from .topology import Topology
 
@@ -117,12 +117,11 @@ class Alarm:
         values[2].fill_(-(digest >> 1))
         self._topology.all_reduce(values, dist.ReduceOp.MAX)
         shared = torch.where((values[:1] == 0) & (values[1] != -values[2]), Problem.DISAGREE.code(), values[:1])
-        if self._device.type != "cuda":
+        if not is_asynchronous(self._device):
             self.raise_own(int(shared))
             return None
         if not code and not is_capturing(self._device):
-            host = torch.empty_like(shared, device="cpu", pin_memory=True).copy_(shared, non_blocking=True)
-            self._arriving.append((host, torch.cuda.current_stream(self._device).record_event()))
+            self._arriving.append(download(shared))
         return shared[0] != 0
 
     def raise_own(self, code: int) -> None:

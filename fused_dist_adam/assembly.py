@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from . import admission, mesh
+from .device import selected
 from .engine import Engine
 from .gradients import ddp
 from .gradients.router import Router
@@ -38,15 +40,17 @@ class Recipe:
 def build(recipe: Recipe, user: object, get_groups: Callable[[], Groups]) -> Engine:
     """`get_groups` may raise. If the ranks cannot exchange the parameters where they are, the engine is a local one."""
     everyone, options = recipe.participants(), recipe.options
-    with everyone.raising_together():
+    with ExitStack() as selection, everyone.raising_together():
         options.validate()
         groups = get_groups()
         slots = admission.new_slots(groups, 0, [], options)
         if not slots:
             raise ValueError("the optimizer got no parameters; pass model.parameters()")
         device = slots[0].device
+        selection.enter_context(selected(device))  # for the exchange at the end of this block
         if recipe.arguments.device_mesh is not None:
             mesh.check_axes(recipe.arguments.device_mesh, [slot.param for slot in slots])
+    everyone = replace(everyone, device=device)
     reachable = all(everyone.gather_objects(admission.can_carry(everyone, device)))
     if everyone.is_distributed and reachable:
         ranks = everyone.gather_objects(dist.get_rank())
@@ -55,7 +59,7 @@ def build(recipe: Recipe, user: object, get_groups: Callable[[], Groups]) -> Eng
     else:
         size = options.distributed_size if reachable and not recipe.standalone else None
         ranks, topology = [], (recipe.arguments if reachable else GroupArguments()).resolve(Topology(), size, user, [])
-    sharding = Sharding(groups, options, topology, device)
+    sharding = Sharding(groups, options, replace(topology, device=device), device)
     gathers = ParamSync(sharding)
     engine = Engine(sharding, Router(sharding, gathers, ranks, user), gathers)
     # A model that is yet to move to its GPU, as before Accelerate's prepare(), must not get unsharded state on the CPU.

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.utils.dlpack import to_dlpack
 
 from .layout import BlockLayout, Item, plan_blocks
 from .options import Options
@@ -25,8 +26,9 @@ class Block:
         self.weights = transport.new_weights(layout.numel, self.precision.param)
         for slot, member in zip(self.slots, layout.members, strict=True):
             # A plain view would make torch.save write the whole block, and safetensors refuse the model.
+            # Without the capsule, from_dlpack refuses a tensor that is not on the current GPU.
             weight = self.weights[member.offset : member.offset + member.numel]
-            slot.weight = torch.from_dlpack(weight) if member.numel else weight.clone()
+            slot.weight = torch.from_dlpack(to_dlpack(weight)) if member.numel else weight.clone()
             slot.fragments = layout.fragments(member, rank)
             adopt(slot)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .device import Uploads
+from .device import Uploads, is_capturing
 from .kernels import Column
 
 
@@ -70,6 +70,11 @@ class Coefficients:
     def _table(self, groups: Sequence[Mapping[str, Any]]) -> Tensor:
         """One row of settings for each group. Those that are tensors on a GPU are read there."""
         rows = [_settings(group) for group in groups]
+        if is_capturing(self._device) and any(isinstance(v, Tensor) and v.is_cpu for row in rows for v in row):
+            raise RuntimeError(
+                "a hyperparameter is a tensor on the CPU, so the CUDA graph would keep its present value for ever; "
+                "put it on the parameters' GPU, or pass a float if it never changes"
+            )
         on_gpu = {
             (index, column): value
             for index, row in enumerate(rows)

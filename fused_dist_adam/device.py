@@ -1,8 +1,9 @@
-"""Small values and stream order on a GPU, without blocking the host. Everything here also accepts the CPU."""
+"""Small values and stream order on a GPU, without blocking the host. All but `download` also accept the CPU."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,22 @@ from torch import Tensor
 
 def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def is_asynchronous(device: torch.device) -> bool:
+    """Whether reading a tensor's value makes the host wait."""
+    return device.type == "cuda"
+
+
+def selected(device: torch.device | None) -> AbstractContextManager[object]:
+    """Make a GPU the current one. A script need not have called `torch.cuda.set_device`."""
+    return torch.cuda.device(device) if device is not None and device.type == "cuda" else nullcontext()
+
+
+def download(tensor: Tensor) -> tuple[Tensor, torch.cuda.Event]:
+    """Start copying a GPU's tensor to the host. The copy is complete when the event is."""
+    host = torch.empty_like(tensor, device="cpu", pin_memory=True).copy_(tensor, non_blocking=True)
+    return host, torch.cuda.current_stream(tensor.device).record_event()
 
 
 def upload(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:

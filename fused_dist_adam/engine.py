@@ -14,6 +14,7 @@ from .alarm import Alarm, Problem
 from .attachment import Attachment
 from .buckets import adopt, has_moved
 from .coefficients import Coefficients, digest
+from .device import is_asynchronous
 from .gradients.base import Ready
 from .gradients.router import Router
 from .layout import Fragment
@@ -98,15 +99,14 @@ class Engine:
         skip = self.alarm.share(problem, digest(sharding.groups, ready.has_grad) if self.topology.is_distributed else 0)
         self.steps_taken += 1
         if problem:  # on a GPU the other ranks go on to a skipped update, and its gathers
-            for block in reversed(sharding.blocks):
-                for bucket in range(block.layout.buckets):
-                    self.gathers.start(block, bucket, self._coefficients.idle(len(self.slots)))
-            self.gathers.finish()
+            self._gather_unchanged()
             self.alarm.raise_own(problem)
         if found_inf is not None:
             overflow = found_inf.to(sharding.device).reshape(()) != 0
             skip = overflow if skip is None else skip | overflow
         if not any(ready.has_grad):
+            if is_asynchronous(sharding.device):  # the host does not know yet whether other ranks have gradients
+                self._gather_unchanged()
             self.warn_once(
                 "step() found no gradients, and changed nothing. If the model's parameters were replaced after the "
                 "optimizer was built, as by load_state_dict(assign=True) or to_empty(), build the optimizer afterwards"
@@ -119,6 +119,12 @@ class Engine:
         if message not in self._warned:
             self._warned.add(message)
             warnings.warn(message, stacklevel=4)
+
+    def _gather_unchanged(self) -> None:
+        for block in reversed(self.sharding.blocks):
+            for bucket in range(block.layout.buckets):
+                self.gathers.start(block, bucket, self._coefficients.idle(len(self.slots)))
+        self.gathers.finish()
 
     def _update(self, ready: Ready, grad_scale: Tensor | None, skip: Tensor | None) -> None:
         sharding = self.sharding
@@ -152,7 +158,11 @@ class Engine:
                     plan.run((block, bucket), ready.tensors, coefficients)
                     self.gathers.start(block, bucket, coefficients)
         options = self.sharding.options
-        if not options.overlap_param_sync:
+        if options.overlap_param_sync and options.capturable:
+            self.warn_once(
+                "overlap_param_sync=True has no effect with capturable=True: a gather cannot outlast a graph"
+            )
+        if not options.overlap_param_sync or options.capturable:
             self.gathers.finish()
             return
         if not self.attachment.models:

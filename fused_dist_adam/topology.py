@@ -7,9 +7,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
+
+from .device import selected
 
 _T = TypeVar("_T")
 
@@ -21,6 +24,7 @@ class Topology:
     shard_group: ProcessGroup | None = None
     replica_group: ProcessGroup | None = None
     whole_group: ProcessGroup | None = None  # without it, a collective over all ranks takes two steps
+    device: torch.device | None = None  # NCCL sends objects through the current GPU, which must be this rank's own
 
     @property
     def groups(self) -> list[ProcessGroup]:
@@ -73,7 +77,8 @@ class Topology:
         values = [value]
         for group in self.groups:
             parts: list[Any] = [None] * group.size()
-            dist.all_gather_object(parts, values, group)
+            with selected(self.device):
+                dist.all_gather_object(parts, values, group)
             values = [item for part in parts for item in part]
         return values
 

@@ -38,7 +38,7 @@ class _Alone(Transport):
 
 def open_transport(group: ProcessGroup | None, device: torch.device, everyone: Topology | None = None) -> Transport:
     """Choose the transport for a shard group. It is collective over `everyone`, by default the group itself."""
-    members = Topology(group, None, group)
+    members = Topology(group, None, group, device)
     everyone = everyone or members
     choice = _agreed_choice(everyone)
     transport = _Alone(device) if group is None else _open(choice, group, members, device)

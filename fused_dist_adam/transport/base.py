@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..device import is_capturing
+
 Wait = Callable[[], None]  # completes an operation; called exactly once
 
 
@@ -55,6 +57,7 @@ class Pool:
         self._device = device
         self._free: list[Tensor] = []
         self._lent: dict[int, Tensor] = {}
+        self._captured: dict[int, Tensor] = {}  # a CUDA graph writes these at every replay, even once outgrown
 
     @property
     def nbytes(self) -> int:
@@ -70,6 +73,8 @@ class Pool:
         else:
             buffer = self._free.pop(fitting)
         self._lent[buffer.data_ptr()] = buffer
+        if is_capturing(self._device):
+            self._captured[buffer.data_ptr()] = buffer
         return buffer[:nbytes].view(dtype)
 
     def give_back(self, tensor: Tensor) -> None:
