@@ -11,16 +11,15 @@ from .table import DTYPE_CODES
 from .triton_norm import finish_norm_kernel, norm_kernel
 from .triton_update import update_kernel
 
-_OPTIONS = {
-    "num_warps": 4 if torch.version.hip else 8,  # 256 threads, so that each holds one 128-bit vector of a tile
-    "enable_fp_fusion": False,  # for the same bits as the CUDA and CPU kernels
-}
-
 
 class TritonBackend(FusedBackend):
     name = "triton"
 
     def __init__(self, device: torch.device) -> None:
+        self._options = {
+            "num_warps": 4 if torch.version.hip else 8,  # 256 threads, so that each holds one 128-bit vector of a tile
+            "enable_fp_fusion": False,  # for the same bits as the CUDA and CPU kernels
+        }
         self._interpreted = not isinstance(update_kernel, triton.JITFunction)
         if not self._interpreted:
             gpu.require(device)
@@ -43,9 +42,10 @@ class TritonBackend(FusedBackend):
             MASTER=precision.master.value,
             ROUNDING=DTYPE_CODES[precision.rounding],
             SCALED=precision.scaled,
-            **_OPTIONS,
+            **self._options,
         )
 
     def launch_norm(self, launch: NormLaunch) -> None:
-        norm_kernel[(launch.chunks.shape[0],)](launch.spans, launch.chunks, launch.tensors, launch.partials, **_OPTIONS)
-        finish_norm_kernel[(launch.spans.shape[0],)](launch.spans, launch.partials, *launch.result, **_OPTIONS)
+        spans, chunks, tensors, partials, result = launch
+        norm_kernel[(chunks.shape[0],)](spans, chunks, tensors, partials, **self._options)
+        finish_norm_kernel[(spans.shape[0],)](spans, partials, *result, **self._options)

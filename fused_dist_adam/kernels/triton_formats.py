@@ -16,7 +16,7 @@ INT16 = tl.constexpr(len(table.DTYPE_CODES))
 
 SCALE_BLOCK = tl.constexpr(precision.SCALE_BLOCK)
 TILE = tl.constexpr(1024)  # elements that a program holds at a time, as rows of one scale block each
-ALIGNMENT = tl.constexpr(16)  # bytes; only a tile of tensors that start at a multiple of this may be called WHOLE
+ALIGNMENT = tl.constexpr(16)  # bytes; only a tile of tensors that start at a multiple of this may go without a mask
 
 _MAGNITUDE = tl.constexpr(0x7FFFFFFF)
 _SIGN = tl.constexpr(-0x80000000)
@@ -26,31 +26,40 @@ _QUIET_NAN = tl.constexpr(0x7FC00000)
 
 
 @triton.jit
-def tile_offsets() -> tl.tensor:
-    return tl.arange(0, TILE // SCALE_BLOCK)[:, None] * SCALE_BLOCK + tl.arange(0, SCALE_BLOCK)[None, :]
+def _offsets(SIZE: tl.constexpr) -> tl.tensor:
+    return tl.arange(0, SIZE // SCALE_BLOCK)[:, None] * SCALE_BLOCK + tl.arange(0, SCALE_BLOCK)[None, :]
 
 
 @triton.jit
-def _pointers(address: tl.tensor, start: tl.tensor, DTYPE: tl.constexpr, WHOLE: tl.constexpr) -> tl.tensor:
+def tile_mask(start: tl.tensor, end: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """For a tile of SIZE elements that may be incomplete or misaligned."""
+    return _offsets(SIZE) < (end - start).to(tl.int32)
+
+
+@triton.jit
+def _pointers(address: tl.tensor, start: tl.tensor, mask: tl.tensor | None, DTYPE: tl.constexpr) -> tl.tensor:
     # A hint marks the operation that made the pointer, so each access makes its own: a shared pointer would carry
     # the hint into the path for misaligned tensors.
     if DTYPE == FP32:
         first = (address + start * 4).to(tl.pointer_type(tl.float32))
     else:
         first = (address + start * 2).to(tl.pointer_type(tl.int16))
-    if WHOLE:
+    if mask is None:
         # Promising four elements of every type gives all tensors one layout, so no data moves between threads.
         first = tl.multiple_of(first, 16 if DTYPE == FP32 else 8)
-    return first + tile_offsets()
+        offsets = _offsets(TILE)
+    else:
+        offsets = _offsets(mask.shape[0] * SCALE_BLOCK)
+    return first + offsets
 
 
 @triton.jit
 def load(address: tl.tensor, start: tl.tensor, mask: tl.tensor | None, DTYPE: tl.constexpr) -> tl.tensor:
     """Read the tile at element `start` as fp32 (int32 for INT16). No mask means that it is whole and aligned."""
     if mask is None:
-        stored = tl.load(_pointers(address, start, DTYPE, True))
+        stored = tl.load(_pointers(address, start, mask, DTYPE))
     else:
-        stored = tl.load(_pointers(address, start, DTYPE, False), mask, other=0)
+        stored = tl.load(_pointers(address, start, mask, DTYPE), mask, other=0)
     if DTYPE == FP32:
         values = stored
     elif DTYPE == BF16:
@@ -72,7 +81,7 @@ def store(address: tl.tensor, start: tl.tensor, mask: tl.tensor | None, DTYPE: t
         stored = values.to(tl.float16).to(tl.int16, bitcast=True)
     else:
         stored = values.to(tl.int16)
-    tl.store(_pointers(address, start, DTYPE, mask is None), stored, mask)
+    tl.store(_pointers(address, start, mask, DTYPE), stored, mask)
 
 
 @triton.jit

@@ -18,7 +18,7 @@ from .triton_formats import (
     from_bits,
     load,
     magnitude_bits,
-    tile_offsets,
+    tile_mask,
 )
 
 _CHUNK = tl.constexpr(table.NORM_CHUNK)
@@ -63,7 +63,7 @@ def _norm_of(address: tl.tensor, start: tl.tensor, end: tl.tensor, DTYPE: tl.con
         squares, largest = _accumulate(squares, largest, second)
         start += 2 * TILE
     while start < end:
-        values = load(address, start, tile_offsets() < (end - start).to(tl.int32), DTYPE)
+        values = load(address, start, tile_mask(start, end, TILE), DTYPE)
         squares, largest = _accumulate(squares, largest, values)
         start += TILE
     return tl.sum(tl.sum(squares, axis=1), axis=0), tl.max(tl.max(largest, axis=1), axis=0)

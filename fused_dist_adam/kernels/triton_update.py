@@ -20,11 +20,14 @@ from .triton_formats import (
     roundable_bits,
     split_weight,
     store,
-    tile_offsets,
+    tile_mask,
     to_bits,
 )
 
 _CHUNK = tl.constexpr(table.UPDATE_CHUNK)
+# One element a thread. At the size of a whole tile, Triton would give the loads the vector layout and the stores a
+# scalar one, and move every value between the two through shared memory.
+_MASKED_TILE = tl.constexpr(256)
 _COPY = tl.constexpr(Master.COPY.value)
 _REMAINDER = tl.constexpr(Master.REMAINDER.value)
 
@@ -100,9 +103,9 @@ def update_kernel(
         _update_tile(operands, c, start, None, PARAM, GRAD, STATE, MASTER, ROUNDING, SCALED)
         start += TILE
     while start < end:
-        mask = tile_offsets() < (end - start).to(tl.int32)
+        mask = tile_mask(start, end, _MASKED_TILE)
         _update_tile(operands, c, start, mask, PARAM, GRAD, STATE, MASTER, ROUNDING, SCALED)
-        start += TILE
+        start += _MASKED_TILE
 
 
 @triton.jit
@@ -188,11 +191,11 @@ def _write_weights(
 
 @triton.jit
 def _tile_scales(
-    scales: tl.tensor, SCALE_ROW: tl.constexpr, numel: tl.tensor, start: tl.tensor
+    scales: tl.tensor, SCALE_ROW: tl.constexpr, numel: tl.tensor, start: tl.tensor, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return pointers to the scales of a tile's rows, and which of them exist."""
     count = (numel + (SCALE_BLOCK - 1)) // SCALE_BLOCK
-    blocks = start // SCALE_BLOCK + tl.arange(0, TILE // SCALE_BLOCK)
+    blocks = start // SCALE_BLOCK + tl.arange(0, ROWS)
     return scales.to(tl.pointer_type(tl.float32)) + count * SCALE_ROW + blocks, blocks < count
 
 
@@ -209,7 +212,7 @@ def _read_moment(
 ) -> tl.tensor:
     values = load(moment, start, mask, STATE)
     if SCALED:
-        pointers, present = _tile_scales(scales, SCALE_ROW, numel, start)
+        pointers, present = _tile_scales(scales, SCALE_ROW, numel, start, values.shape[0])
         values *= tl.load(pointers, present, other=0)[:, None]
     return values
 
@@ -228,7 +231,7 @@ def _write_moment(
 ) -> None:
     if SCALED:
         values, factors = encode_moment(values, STATE)
-        pointers, present = _tile_scales(scales, SCALE_ROW, numel, start)
+        pointers, present = _tile_scales(scales, SCALE_ROW, numel, start, values.shape[0])
         tl.debug_barrier()  # many threads read a scale, and one overwrites it
         tl.store(pointers, factors, present)
     store(moment, start, mask, STATE, values)
