@@ -21,6 +21,7 @@ class Block:
     def __init__(self, layout: BlockLayout, slots: Sequence[Slot], rank: int, transport: Transport) -> None:
         self.layout = layout
         self.slots = [slots[member.row] for member in layout.members]
+        self.name = f"bucket of {self.slots[0].name or f'parameter {self.slots[0].row}'}"  # for the profiler
         self.precision = self.slots[0].precision
         self.wire_dtype = self.slots[0].wire_dtype
         self.weights = transport.new_weights(layout.numel, self.precision.param)

@@ -152,8 +152,8 @@ class Engine:
         torch.autograd.graph.increment_version(changed)
 
     def _update_buckets(self, plan: Plan, ready: Ready, coefficients: Tensor) -> None:
-        for index, block in enumerate(reversed(self.sharding.blocks)):
-            with _compat.profiled(f"update block {index}"):
+        for block in reversed(self.sharding.blocks):
+            with _compat.profiled(f"update {block.name}"):
                 for bucket in range(block.layout.buckets):
                     plan.run((block, bucket), ready.tensors, coefficients)
                     self.gathers.start(block, bucket, coefficients)

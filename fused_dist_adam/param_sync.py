@@ -41,7 +41,7 @@ class ParamSync:
 
     def _wait(self, block: Block) -> None:
         if block in self._pending:
-            with _compat.profiled("wait for gather"), torch.no_grad():
+            with _compat.profiled(f"gather {block.name}"), torch.no_grad():
                 for wait in self._pending.pop(block):
                     wait()
 

@@ -5,6 +5,7 @@
 3. A small exchange tells all ranks which parameters were used, which arrived late, and what went wrong.
 4. Blocks with late gradients are reduced again, and the exchange is repeated.
 
+Blocks that no rank has used for a while are left out of steps 1 and 2; a gradient for one of them counts as late.
 So the collectives of each group depend only on the layout and on data that all ranks have agreed on.
 """
 
@@ -12,7 +13,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -29,16 +30,17 @@ from ..sharding import Sharding
 from ..slots import Slot
 from .ending import Waiter, at_end_of_backward
 
+_IDLE_ROUNDS = 2  # a branch that runs on alternate steps keeps its overlap
 _positions = itertools.count()
 
 
 @dataclass
 class Round:
+    waiting: OrderedDict[Block, None] = field(default_factory=OrderedDict)  # not yet launched
     backward: int | None = None
     waiter: weakref.ref[Waiter] | None = None
     arrivals: Counter[int] = field(default_factory=Counter)
     completed: dict[Block, None] = field(default_factory=dict)  # in the order of their latest gradients
-    launched: set[Block] = field(default_factory=set)
     checked: int = 0  # members of the next block that need no more waiting for
     guessed: bool = False  # one of them was judged unable to get a gradient
     used: set[int] = field(default_factory=set)
@@ -70,6 +72,7 @@ class Rounds:
         self._position = position
         self._round: Round | None = None
         self._ordered = 0  # the number of blocks when their order was last agreed
+        self._idle: Counter[Block] = Counter()  # rounds since any rank used the block
         self._reentrant: bool | None = None
         self._expected: Counter[int] | None = None  # the previous round's arrivals
         self._static: tuple[set[int], set[int]] | None = None  # the rows used here, and anywhere
@@ -105,7 +108,7 @@ class Rounds:
         if not syncing:
             self.pending = True
         elif self._round is None:
-            round = self._round = Round(_compat.backward_id())
+            round = self._round = Round(self._scheduled(), _compat.backward_id())
             waiter = Waiter(lambda: self._end(round), self._position)
             round.waiter = weakref.ref(waiter)
             at_end_of_backward(waiter)
@@ -119,7 +122,7 @@ class Rounds:
         round.arrivals[slot.row] += 1
         self._reentrant = self._reentrant or _compat.backward_id() != round.backward
         block = self._sharding.block_of.get(slot.row)
-        if block is None or block in round.launched:
+        if block not in round.waiting:
             round.late.add(slot.row)
         if block is not None:
             round.completed[block] = round.completed.pop(block, None)
@@ -136,14 +139,16 @@ class Rounds:
                 self._sharding.topology.all_reduce(anywhere, dist.ReduceOp.MAX)
                 wanted = bool(anywhere)
         if wanted and self._round is None:
-            self._finish(Round())
+            self._finish(Round(self._scheduled()))
+
+    def _scheduled(self) -> OrderedDict[Block, None]:
+        return OrderedDict.fromkeys(block for block in self._sharding.blocks if self._idle[block] < _IDLE_ROUNDS)
 
     def _advance(self, round: Round) -> None:
         # A rank that skips a branch runs ahead of its peers. If it waited for them now, it might never reach a
         # collective that they need first, such as SyncBatchNorm's.
         may_wait = True
-        blocks = self._sharding.blocks
-        while len(round.launched) < len(blocks) and self._is_full(block := blocks[len(round.launched)], round):
+        while round.waiting and self._is_full(block := next(iter(round.waiting)), round):
             self._launch(block, round, may_wait)
             may_wait = may_wait and not round.guessed
             round.checked, round.guessed = 0, False
@@ -163,8 +168,8 @@ class Rounds:
         return True
 
     def _launch(self, block: Block, round: Round, may_wait: bool = True) -> None:
-        round.launched.add(block)
-        with _compat.profiled(f"reduce block {len(round.launched) - 1}"), torch.no_grad():
+        round.waiting.pop(block, None)
+        with _compat.profiled(f"reduce {block.name}"), torch.no_grad():
             self._reducer.launch(block, round, may_wait)
 
     def _end(self, round: Round) -> None:
@@ -177,11 +182,12 @@ class Rounds:
         sharding = self._sharding
         self._round, self.pending = None, self.pending and round.failed
         with _compat.profiled("finish round"), torch.no_grad():
-            for block in sharding.blocks[len(round.launched) :]:
+            for block in list(round.waiting):
                 self._launch(block, round)
             if not round.failed:
-                unplaced = (slot for slot in sharding.slots if not slot.is_placed)
-                round.late.update(slot.row for slot in unplaced if self._reducer.has_local(slot))
+                scheduled = self._scheduled()
+                left_out = (slot for slot in sharding.slots if sharding.block_of.get(slot.row) not in scheduled)
+                round.late.update(slot.row for slot in left_out if self._reducer.has_local(slot))
             if self._static is not None:
                 self._finish_static(round, *self._static)
             else:
@@ -218,6 +224,9 @@ class Rounds:
             self._expected = round.arrivals
         if self._ordered != len(sharding.blocks):
             self._agree_on_order(round)
+        idle = _IDLE_ROUNDS if sharding.options.is_static else 1
+        for block in sharding.blocks:
+            self._idle[block] = 0 if any(slot.row in used for slot in block.slots) else self._idle[block] + idle
         if sharding.options.is_static:
             self._static = round.used | round.late, used
 

@@ -39,7 +39,7 @@ class ShardedGradients(Gradients):
         self._spoiled: set[int] = set()
         self._rescaled: set[int] = set()
         self._means = Uploads(torch.float64, sharding.device)
-        self._masks = Uploads(torch.bool, sharding.device, keep=2)
+        self._masks = Uploads(torch.bool, sharding.device, keep=3)
         self._factors = torch.ones(2, 0, dtype=torch.float64, device=sharding.device)  # from handles, and the clip
         self._statistics = torch.zeros_like(self._factors)  # of the shards as they are, over all ranks
         self._squares = self._statistics[0]
@@ -139,7 +139,7 @@ class ShardedGradients(Gradients):
     def zero(self, row: int) -> None:
         self.rounds.notice_failure()
         self._local.pop(row, None)
-        for members in (self._summed, self._spoiled, self._borrowed):
+        for members in (self._summed, self._spoiled, self._borrowed, self._rescaled):
             members.discard(row)
 
     def row_statistics(self, rows: Sequence[int]) -> Tensor:
@@ -194,7 +194,12 @@ class ShardedGradients(Gradients):
         return without_nan(largest)
 
     def conclude(self, used: Collection[int], maxima: Tensor) -> None:
-        self._grown().fill_(1)
+        factors = self._grown()
+        if self._rescaled:  # these were left out of the round, so their factors still apply
+            rows = range(len(self.sharding.slots))
+            factors.masked_fill_(self._masks.of(tuple(row not in self._rescaled for row in rows)), 1)
+        else:
+            factors.fill_(1)
         self._statistics.copy_(with_nan(self._squares, maxima))
         self.join_tensor_parallel(self._statistics)
         self._local.clear()

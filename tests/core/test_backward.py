@@ -61,6 +61,27 @@ def test_a_skipped_branch(check, mode, skips):
     check(script, world=4, distributed_size=2, grad_mode=mode)
 
 
+@pytest.mark.parametrize("zero", [True, False])
+def test_a_branch_that_rests_is_not_sent_until_it_wakes(ranks, mode, zero):
+    def script(run):
+        norms, log, counts = [], [], []
+        ours = hasattr(run.optimizer, "no_sync")
+        if ours:
+            record_reductions(run.optimizer, log)
+        for step in range(7):
+            log.clear()
+            run.backward(run.model(batch(step), None if step == 0 or (step == 5 and rank()) else [0, 1]))
+            counts.append(len(log))
+            norms.append(nn.utils.clip_grad_norm_(run.model.parameters(), 0.5))
+            run.optimizer.step()
+            if zero:
+                run.optimizer.zero_grad()
+        assert not ours or mode == "full" or counts == [4, 4, 4, 2, 2, 4, 4]
+        return norms
+
+    ranks(2).run(lambda: compare(script, grad_mode=mode) and None)
+
+
 class MeanOverRanks(torch.autograd.Function):
     """Communicates in backward, as SyncBatchNorm does."""
 
@@ -91,7 +112,7 @@ def test_a_collective_in_backward_while_one_rank_skips_a_branch(check, mode, tra
     check(lambda run: train(run, loss=loss), world=4, make=lambda: Net(depth=10), **options)
 
 
-def test_two_optimizers_on_one_model_while_ranks_differ_in_order(ranks):
+def test_two_optimizers_on_one_model_while_one_rank_skips_layers(ranks):
     def script():
         results = []
         for kind in (torch.optim.AdamW, fused_dist_adam.AdamW):
@@ -101,7 +122,7 @@ def test_two_optimizers_on_one_model_while_ranks_differ_in_order(ranks):
             halves = (model.layers[:4], model.layers[4:])
             optimizers = [kind(half.parameters(), **HYPER, **TINY_BUCKETS if ours else {}) for half in halves]
             for step in range(3):
-                module(batch(step), [7, 5, 3, 2, 0] if rank() == step else None).backward()
+                module(batch(step), [0, 3, 7] if rank() == step else None).backward()
                 norm = nn.utils.clip_grad_norm_(model.parameters(), 0.05)
                 for optimizer in optimizers:
                     optimizer.step()
