@@ -141,6 +141,60 @@ def local_tensor(tensor: Tensor) -> Tensor:
     return cast(Tensor, tensor._local_tensor) if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
 
 
+PLAIN_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+
+def without_storage(kind: type[_T], shape: Any, dtype: torch.dtype, device: torch.device) -> _T:
+    return cast(_T, Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device))  # type: ignore[type-var]
+
+
+def store_of(group: ProcessGroup) -> dist.Store:
+    return dist.distributed_c10d._get_process_group_store(group)
+
+
+def local_origin(tensor: Any) -> tuple[int, ...] | None:
+    """Where a DTensor's local part starts in the whole tensor, if it is one box of it."""
+    from torch.distributed.tensor import Replicate, Shard
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    if any(type(placement) not in (Shard, Replicate) for placement in tensor.placements):
+        return None
+    return tuple(compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1])
+
+
+def called_by_checkpoint_helper() -> bool:
+    """Torch's `get_optimizer_state_dict` names the parameters itself, and would turn our names back into numbers."""
+    frame: Any = sys._getframe()
+    while frame is not None and frame.f_globals.get("__name__") != "torch.distributed.checkpoint.state_dict":
+        frame = frame.f_back
+    return frame is not None
+
+
+def before_state_dict(optimizer: torch.optim.Optimizer) -> None:
+    for hook in optimizer._optimizer_state_dict_pre_hooks.values():
+        hook(optimizer)
+
+
+def after_state_dict(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+    return _through(optimizer._optimizer_state_dict_post_hooks, optimizer, state)
+
+
+def before_load_state_dict(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+    return _through(optimizer._optimizer_load_state_dict_pre_hooks, optimizer, state)
+
+
+def after_load_state_dict(optimizer: torch.optim.Optimizer) -> None:
+    for hook in optimizer._optimizer_load_state_dict_post_hooks.values():
+        hook(optimizer)
+
+
+def _through(hooks: Any, optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+    for hook in hooks.values():
+        result = hook(optimizer, state)
+        state = state if result is None else result
+    return state
+
+
 def _subclasses(kind: type[_T]) -> Iterator[type[_T]]:
     for child in kind.__subclasses__():
         yield child

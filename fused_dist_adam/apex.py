@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from .optimizer import ShardedAdam
+from .checkpoint import CheckpointedAdam
 
 
-class DistributedFusedAdam(ShardedAdam):
+class DistributedFusedAdam(CheckpointedAdam):
     """Adam whose state is sharded over `distributed_size` data-parallel ranks. See docs/api.md."""

@@ -47,6 +47,8 @@ class Adam(DistributedFusedAdam):
 class AdamW(Adam):
     """`torch.optim.AdamW`, sharded."""
 
+    _always_decoupled = True
+
     def __init__(
         self,
         params: ParamsT,

@@ -1,0 +1,116 @@
+"""A tensor of which this rank holds a few boxes, in the form that `torch.distributed.checkpoint` reads and writes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _compat
+
+Offsets = tuple[int, ...]
+
+_aten = torch.ops.aten
+_USE = "Pass the dict to torch.distributed.checkpoint on all ranks, or get whole tensors from state_dict(sharded=False)"
+
+
+class BoxedTensor(Tensor):
+    """It supports the copies that torch makes to stage a checkpoint, and no arithmetic."""
+
+    boxes: dict[Offsets, Tensor]
+    is_written: bool  # by this rank
+
+    __torch_function__ = _compat.PLAIN_TORCH_FUNCTION
+
+    def __new__(
+        cls,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device,
+        boxes: dict[Offsets, Tensor],
+        is_written: bool,
+    ) -> BoxedTensor:
+        self = _compat.without_storage(cls, shape, dtype, device)
+        self.boxes, self.is_written = boxes, is_written
+        return self
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    def __create_write_items__(self, fqn: str, value: object) -> list[Any]:
+        from torch.distributed.checkpoint import metadata, planner
+
+        properties = metadata.TensorProperties(self.dtype)
+        return [
+            planner.WriteItem(
+                metadata.MetadataIndex(fqn, chunk.offsets),
+                planner.WriteItemType.SHARD,
+                tensor_data=planner.TensorWriteData(chunk, properties, self.shape),
+            )
+            for chunk in (self.__create_chunk_list__() if self.is_written else [])
+        ]
+
+    def __create_chunk_list__(self) -> list[Any]:
+        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+
+        return [ChunkStorageMetadata(torch.Size(offsets), box.shape) for offsets, box in self.boxes.items()]
+
+    def __get_tensor_shard__(self, index: Any) -> Tensor:
+        return self.boxes[tuple(index.offset)]
+
+    def __reduce_ex__(self, protocol: object) -> Any:
+        raise RuntimeError(f"a sharded state dict cannot be pickled: the file would hold one rank's part. {_USE}")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> BoxedTensor:
+        return self._map(Tensor.clone)
+
+    def __repr__(self, *, tensor_contents: object = None) -> str:
+        boxes = {offsets: tuple(box.shape) for offsets, box in self.boxes.items()}
+        return f"BoxedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, boxes={boxes})"
+
+    def share_memory_(self) -> BoxedTensor:
+        self.boxes = {offsets: box.contiguous().share_memory_() for offsets, box in self.boxes.items()}
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        first, kwargs = args[0], kwargs or {}
+        if func in (_aten.detach.default, _aten.clone.default, _aten._to_copy.default, _aten.zeros_like.default):
+            return first._map(lambda box: func(box, **kwargs), kwargs.get("dtype"), kwargs.get("device"))
+        if func is _aten.new_empty.default and tuple(args[1]) == first.shape:  # the stager then copies our attributes
+            return cls(first.shape, first.dtype, kwargs.get("device", first.device), {}, first.is_written)
+        if func is _aten.copy_.default and isinstance(source := args[1], cls):
+            if isinstance(first, cls) and first.extents() == source.extents():
+                for offsets, box in first.boxes.items():
+                    box.copy_(source.boxes[offsets])
+                return first
+            if type(first) is Tensor and first.ndim == source.ndim == 0:
+                return source._stage_scalar(first)
+        raise RuntimeError(f"{func} is not supported on a tensor of a sharded state dict. {_USE}")
+
+    def extents(self) -> list[tuple[Offsets, Offsets]]:
+        return [(offsets, tuple(box.shape)) for offsets, box in self.boxes.items()]
+
+    def _map(
+        self, function: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None, device: torch.device | None = None
+    ) -> BoxedTensor:
+        boxes = {offsets: function(box) for offsets, box in self.boxes.items()}
+        return BoxedTensor(self.shape, dtype or self.dtype, device or self.device, boxes, self.is_written)
+
+    def _stage_scalar(self, plain: Tensor) -> Tensor:
+        """One of torch's stagers makes every 0-dim tensor a plain one, which only its owner may then write."""
+        if self.boxes and self.is_written:
+            return plain.copy_(self.boxes[()])
+        vars(plain)["__create_write_items__"] = _no_items
+        return plain.fill_(torch.nan)
+
+
+def _no_items(fqn: str, value: object) -> list[Any]:
+    return []
+
+
+# `async_save` can hand the dict to a process of this rank's own.
+ForkingPickler.register(BoxedTensor, lambda t: (BoxedTensor, (t.shape, t.dtype, t.device, t.boxes, t.is_written)))

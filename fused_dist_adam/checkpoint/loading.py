@@ -1,0 +1,159 @@
+"""Loading in two steps: `check` may raise and changes nothing, and `apply` cannot fail."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _compat
+from ..coefficients import digest
+from ..engine import Engine
+from ..layout import Fragment
+from ..options import validate_hyperparameters
+from ..slots import Slot
+from ..state import MASTER_KEYS, MOMENTS, SCALES
+from . import schema, sharded, tensor_parallel
+from .boxed import BoxedTensor
+from .values import MASTER, REMAINDER, STORED_KEYS, TieTable, saved_keys, write
+from .whole import Entries
+
+
+@dataclass
+class Checked:
+    settings: list[dict[str, Any]]  # of each group
+    entries: Entries
+    dropped: list[Slot]  # frozen parameters whose state was lost on the way here
+
+    def fingerprint(self) -> tuple[int, bytes]:
+        steps = [(row, entry["step"]) for row, entry in self.entries.items()]
+        amsgrad = [bool(group["amsgrad"]) for group in self.settings]
+        return digest(self.settings, ()), hashlib.sha256(repr((steps, amsgrad)).encode()).digest()
+
+
+def check(engine: Engine, saved: Mapping[str, Any]) -> Checked:
+    groups = engine.sharding.groups
+    settings, entries, lost = schema.unpack(saved, groups, engine.slots)
+    for slot in lost:
+        if slot.param.requires_grad:
+            raise ValueError(
+                f"the checkpoint's state of {slot.label} is missing. To start its moments afresh, give it an empty "
+                "dict as its entry"
+            )
+    entries = {row: entry for row, entry in entries.items() if entry}
+    for index, group in enumerate(groups):
+        settings[index] = {key: value for key, value in group.items() if key != "params"} | settings[index]
+        validate_hyperparameters(settings[index])
+    for row, entry in entries.items():
+        slot = engine.slots[row]
+        _check_entry(slot, entry, settings[slot.group])
+    return Checked(settings, entries, lost)
+
+
+def apply(engine: Engine, checked: Checked) -> TieTable:
+    """It is collective if a frozen parameter gets state."""
+    sharding = engine.sharding
+    for group, settings in zip(sharding.groups, checked.settings, strict=True):
+        for key, value in settings.items():
+            group[key] = _assigned(group.get(key), value)
+    sharding.place([engine.slots[row] for row, entry in checked.entries.items() if entry["step"]])
+    engine.follow_state(sharding.state.table)  # for `amsgrad`
+    ties: TieTable = {}
+    table = {}
+    for row, entry in checked.entries.items():
+        slot = engine.slots[row]
+        if not slot.is_placed:
+            continue
+        keys = [key for key in saved_keys(slot, MOMENTS[2] in slot.state) if key in entry]
+        for key in keys:
+            ties |= _write(slot, key, entry[key])
+        kept = {key: value for key, value in slot.state.items() if MASTER in keys or key not in MASTER_KEYS.values()}
+        extras = {key: _copied(value) for key, value in entry.items() if key not in STORED_KEYS}
+        table[slot.param] = {"step": entry["step"]} | kept | extras
+    sharding.state.adopt(table)  # resets whatever the checkpoint lacks
+    return ties
+
+
+def _write(slot: Slot, key: str, value: Tensor) -> TieTable:
+    if isinstance(value, BoxedTensor):
+        return write(slot, key, functools.partial(sharded.flat_values, slot, value))
+    flat = slot.flatten(tensor_parallel.local_part(slot, value.detach()))
+
+    def values_of(fragment: Fragment) -> Tensor:
+        return flat[fragment.start : fragment.stop]
+
+    return write(slot, key, values_of)
+
+
+def _check_entry(slot: Slot, entry: dict[str, Any], settings: Mapping[str, Any]) -> None:
+    for key in ("step", *MOMENTS[: 2 + bool(settings["amsgrad"])]):
+        if key not in entry:
+            raise ValueError(
+                f"the checkpoint's state of {slot.label} has no {key!r}, only {list(entry)}; is this the state of "
+                "another kind of optimizer, or saved with another value of amsgrad?"
+            )
+    if MASTER not in entry and isinstance(entry.get(REMAINDER), Mapping):
+        raise ValueError(
+            f"flatten_optimizer_state_dict=True has dropped the master weight of {slot.label}; turn it off, or build "
+            "the optimizer with store_params=True"
+        )
+    if isinstance(entry.get(REMAINDER), Tensor) or isinstance(entry.get(SCALES), Tensor):
+        raise ValueError(f"the state of {slot.label} was taken from optimizer.state; pass optimizer.state_dict()")
+    entry["step"] = _step(slot, entry["step"])
+    for key in (*MOMENTS, MASTER):
+        if key in entry:
+            _check_tensor(slot, f"the checkpoint's {key!r} of {slot.label}", entry[key])
+
+
+def _step(slot: Slot, value: object) -> float:
+    if isinstance(value, Tensor) and value.numel() == 1 and not value.is_meta:
+        value = _compat.local_tensor(value).item()
+    if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise ValueError(f"the checkpoint's 'step' of {slot.label} is {value!r}, which is not a count")
+    return float(value)
+
+
+def _check_tensor(slot: Slot, label: str, value: Any) -> None:
+    if not isinstance(value, Tensor):
+        raise ValueError(f"{label} is a {type(value).__name__}, not a tensor")
+    if value.shape != slot.param.shape:
+        raise ValueError(
+            f"{label} has shape {list(value.shape)}, and the parameter {list(slot.param.shape)}; is this the state of "
+            "another model, or of another order of parameters?"
+        )
+    if not value.is_floating_point() or value.is_meta or value.layout != torch.strided:
+        raise ValueError(f"{label} must hold dense floats, but is {value.dtype}, {value.layout}, on {value.device}")
+    tensor_parallel.origin(slot)
+    param: Any = slot.param
+    if isinstance(value, BoxedTensor):
+        fits = sharded.fits(slot, value)
+    elif _compat.is_dtensor(value):
+        spread: Any = value
+        fits = slot.is_dtensor and (spread.device_mesh, spread.placements) == (param.device_mesh, param.placements)
+    else:
+        fits = True
+    if not fits:
+        raise ValueError(
+            f"{label} is a part that was cut for another rank or layout. Fill this optimizer's own "
+            "state_dict(sharded=True) with torch.distributed.checkpoint.load, or pass whole tensors"
+        )
+
+
+def _assigned(current: Any, value: Any) -> Any:
+    """A setting that is a tensor stays that tensor, which a CUDA graph or the script may hold."""
+    if isinstance(current, Tensor) and current.numel() == 1 and isinstance(value, Real | Tensor):
+        return current.fill_(float(value))
+    if isinstance(current, tuple | list) and isinstance(value, tuple | list) and len(current) == len(value):
+        return (tuple if isinstance(value, tuple) else list)(map(_assigned, current, value))
+    return value
+
+
+def _copied(value: Any) -> Any:
+    return value.clone() if isinstance(value, Tensor) else value

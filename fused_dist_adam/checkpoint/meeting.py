@@ -1,0 +1,74 @@
+"""Ranks check in through their group's store before a collective, so that a call on one rank alone can give up."""
+
+from __future__ import annotations
+
+import os
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+
+from torch.distributed import ProcessGroup, Store
+
+from .. import _compat
+from ..topology import Topology
+
+WARN_AFTER = timedelta(seconds=30)
+_LONGEST_PAUSE = 0.2  # seconds
+_SAVING_ALONE = (
+    ". To save from one rank, first call optimizer.consolidate_state_dict() on all; under Hugging Face's Trainer, use "
+    "fused_dist_adam.integrations.huggingface"
+)
+
+
+def meet(groups: Sequence[ProcessGroup], method: str, timeout: timedelta) -> None:
+    """Return once every rank of `groups` has called `method`. After a timeout the groups are as they were."""
+    start = time.monotonic()
+    advice = "Each rank holds a part of the state, so all must call it" + _SAVING_ALONE * (method == "state_dict")
+    # A restarted job may find the counts of the one that died.
+    key = f"fused_dist_adam/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{method}"
+    warned = False
+    for group in groups:
+        store, size = _compat.store_of(group), group.size()
+        count = store.add(key, 1)
+        complete = -(-count // size) * size  # the count runs on from one meeting to the next
+        try:
+            while count < complete and (waited := time.monotonic() - start) < timeout.total_seconds():
+                if not warned and waited >= WARN_AFTER.total_seconds():
+                    warned = True
+                    warnings.warn(f"optimizer.{method}() is still waiting for other ranks. {advice}", stacklevel=4)
+                time.sleep(min(0.001 + waited / 20, _LONGEST_PAUSE))
+                count = int(store.get(key))
+        finally:
+            count = _withdraw(store, key, count, complete)
+        if count < complete:
+            raise RuntimeError(
+                f"{complete - count} of {size} ranks did not call optimizer.{method}() within "
+                f"checkpoint_timeout={timeout}. {advice}"
+            )
+
+
+@contextmanager
+def raising_together(groups: Sequence[ProcessGroup]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for group in groups:
+            stack.enter_context(Topology(group, None, group).raising_together())
+        yield
+
+
+def _withdraw(store: Store, key: str, count: int, complete: int) -> int:
+    """Take this rank off the count, unless the last one has arrived. Returns the count before that."""
+    # `compare_set` returns the same value if it succeeds and if another rank has just withdrawn, so take turns.
+    if count >= complete:
+        return count
+    while store.add(f"{key}/leaving", 1) != 1:
+        store.add(f"{key}/leaving", -1)
+        time.sleep(0.001 * (1 + os.getpid() % 10))
+    try:
+        while (count := int(store.get(key))) < complete:
+            if int(store.compare_set(key, str(count), str(count - 1))) == count - 1:
+                break
+        return count
+    finally:
+        store.add(f"{key}/leaving", -1)

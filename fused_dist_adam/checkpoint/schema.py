@@ -1,0 +1,170 @@
+"""The layout of a state dict: writing ours, and matching ours, torch's or Apex's to the optimizer's parameters."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy
+from torch import Tensor
+
+from ..slots import Slot
+from .values import MASTER
+from .whole import Entries
+
+VERSION = 1
+# Both are kept in the groups, since torch's checkpoint helpers drop every other part of the dict.
+VERSION_KEY = "fused_dist_adam_format"
+STATELESS_KEY = "fused_dist_adam_stateless"
+
+_NOT_SETTINGS = ("params", "param_names", VERSION_KEY, STATELESS_KEY, "foreach", "fused", "capturable")
+_WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module")
+
+Groups = Sequence[Mapping[str, Any]]
+
+
+def pack(groups: Groups, slots: Sequence[Slot], entries: Entries, by_name: bool) -> dict[str, Any]:
+    keys: Sequence[Any] = (by_name and _names(slots)) or range(len(slots))
+    packed = []
+    for index, group in enumerate(groups):
+        rows = [slot.row for slot in slots if slot.group == index]
+        packed.append({key: _plain(value) for key, value in group.items() if key != "params"})
+        packed[-1][VERSION_KEY] = VERSION
+        packed[-1][STATELESS_KEY] = [place for place, row in enumerate(rows) if row not in entries]
+        packed[-1]["params"] = [keys[row] for row in rows]
+    return {"state": {keys[row]: dict(entry) for row, entry in entries.items()}, "param_groups": packed}
+
+
+def unpack(
+    saved: Mapping[str, Any], groups: Groups, slots: Sequence[Slot]
+) -> tuple[list[dict[str, Any]], Entries, list[Slot]]:
+    """Return each group's settings, the parameters' entries, and the parameters whose entry has gone missing."""
+    state, saved_groups = _state_of(saved), saved["param_groups"]
+    if len(saved_groups) != len(groups):
+        raise ValueError(
+            f"the checkpoint has {len(saved_groups)} parameter groups and the optimizer {len(groups)}; build the same "
+            "groups, and add any with add_param_group(), before loading"
+        )
+    keys = _match(state, saved_groups, groups, slots)
+    if strays := state.keys() - set(keys):
+        raise ValueError(f"the checkpoint has state for {min(strays)!r}, which is none of the optimizer's parameters")
+    stateless = {
+        str(key)
+        for group in saved_groups
+        for place, key in enumerate(group["params"])
+        if place in group.get(STATELESS_KEY, ())
+    }
+    entries, lost = {}, []
+    for slot, key in zip(slots, keys, strict=True):
+        group = saved_groups[slot.group]
+        if key in state:
+            if not isinstance(state[key], Mapping):
+                raise ValueError(f"the checkpoint's state of {slot.label} is a {type(state[key]).__name__}, not a dict")
+            entries[slot.row] = dict(state[key])
+        elif (VERSION_KEY in group and key not in stateless) or "format" in saved:
+            lost.append(slot)  # torch, in contrast, has no entry until a parameter gets a gradient
+    settings = [{key: copy.deepcopy(group[key]) for key in group if key not in _NOT_SETTINGS} for group in saved_groups]
+    return settings, entries, lost
+
+
+def _state_of(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries in our form. Their keys are strings, as `torch.distributed.checkpoint` may have left them."""
+    state, groups = saved.get("state"), saved.get("param_groups")
+    if "gathered_states" in saved or saved.get("format") == 1 or (isinstance(state, Mapping) and "buckets" in state):
+        raise ValueError(
+            "this is Apex's format 1, which holds Apex's own buckets. Load it with Apex on the same number of ranks, "
+            "and save state_dict(state_dict_format=2)"
+        )
+    if saved.get("format", 2) != 2:
+        raise ValueError(f"the checkpoint has format {saved['format']!r}, and of Apex's formats only 2 is known")
+    if not isinstance(state, Mapping) or not isinstance(groups, Sequence):
+        raise ValueError(
+            f'expected a state dict with "state" and "param_groups", but its keys are {list(saved)[:5]}; pass what '
+            "optimizer.state_dict() returned"
+        )
+    for index, group in enumerate(groups):
+        if not isinstance(group, Mapping) or not isinstance(group.get("params"), Sequence):
+            raise ValueError(f'group {index} of the checkpoint has no list of "params"')
+        if group.get(VERSION_KEY, VERSION) not in range(1, VERSION + 1):
+            raise ValueError(
+                f"the checkpoint has format {group[VERSION_KEY]!r}, and this release reads up to {VERSION}; upgrade "
+                "fused_dist_adam"
+            )
+    if "format" not in saved:
+        return {str(key): entry for key, entry in state.items()}
+    if "step" not in state:
+        raise ValueError('the checkpoint is in Apex\'s format 2, but its state has no "step"')
+    return {str(key): _from_apex(entry, state["step"]) for key, entry in state.items() if key != "step"}
+
+
+def _from_apex(entry: Any, step: Any) -> Any:
+    if not isinstance(entry, Mapping):
+        return entry
+    return {"step": step} | {MASTER if key == "param" else key: value for key, value in entry.items()}
+
+
+def _match(state: Mapping[str, Any], saved_groups: Groups, groups: Groups, slots: Sequence[Slot]) -> list[str]:
+    """Return the key of each slot: by name if both sides have names, and otherwise by position."""
+    names = _names(slots)
+    keys = [key for group in saved_groups for key in group["params"]]
+    group_of = {str(key): index for index, group in enumerate(saved_groups) for key in group["params"]}
+    are_names = all(isinstance(key, str) for key in keys)
+    if names and are_names and state and state.keys() <= set(names):
+        matched = names
+    else:
+        for index, (saved, group) in enumerate(zip(saved_groups, groups, strict=True)):
+            if len(saved["params"]) != len(group["params"]):
+                raise ValueError(
+                    f"group {index} has {len(saved['params'])} parameters in the checkpoint and {len(group['params'])} "
+                    "in the optimizer; is this the state of another model?"
+                )
+        if len(group_of) != len(keys):
+            raise ValueError("the checkpoint's groups list one parameter twice")
+        saved_names = keys if are_names else [name for group in saved_groups for name in group.get("param_names", ())]
+        matched = (
+            _by_name(slots, saved_names, keys) if names and len(saved_names) == len(keys) else list(map(str, keys))
+        )
+    for slot, key in zip(slots, matched, strict=True):
+        if group_of.get(key, slot.group) != slot.group:
+            raise ValueError(
+                f"{slot.label} is in group {group_of[key]} of the checkpoint and in group {slot.group} of the "
+                "optimizer; build the same groups"
+            )
+    return matched
+
+
+def _by_name(slots: Sequence[Slot], saved_names: Sequence[str], keys: Sequence[Any]) -> list[str]:
+    ours, theirs = [_bare(slot.name) for slot in slots], [_bare(name) for name in saved_names]
+    key_of = dict(zip(theirs, map(str, keys), strict=True))
+    if ours == theirs:
+        return list(map(str, keys))
+    for slot, name in itertools.zip_longest(slots, ours):
+        if name not in key_of or len(set(ours)) != len(ours):
+            raise ValueError(
+                f"the checkpoint has no {slot.label}; is this the state of another model? If the parameters were only "
+                "renamed, build the optimizer from model.parameters(), which matches them by position"
+            )
+    return [key_of[name] for name in ours]
+
+
+def _bare(name: str | None) -> str:
+    return ".".join(part for part in str(name).split(".") if part not in _WRAPPERS)
+
+
+def _names(slots: Sequence[Slot]) -> list[str]:
+    """The parameters' names, if they tell them apart."""
+    names = [slot.name for slot in slots if slot.name]
+    return names if len(set(names)) == len(slots) else []
+
+
+def _plain(value: Any) -> Any:
+    """A copy that `torch.load(weights_only=True)` accepts, where a config library or numpy supplied the value."""
+    if isinstance(value, Tensor):
+        return value.detach().to("cpu", copy=True)
+    if isinstance(value, numpy.generic | numpy.ndarray):
+        return value.tolist()
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return (tuple if isinstance(value, tuple) else list)(map(_plain, value))
+    return copy.deepcopy(value)

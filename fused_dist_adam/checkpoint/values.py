@@ -1,0 +1,122 @@
+"""Between a rank's stored state, and the values in a checkpoint: decoded moments and whole fp32 master weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..kernels import Master
+from ..kernels.precision import SCALE_BLOCK, decode_moment, encode_moment, join_master, split_master
+from ..layout import Fragment
+from ..slots import Slot
+from ..state import MASTER_KEYS, MOMENTS, SCALES, fragment_states
+
+MASTER = MASTER_KEYS[Master.COPY]
+REMAINDER = MASTER_KEYS[Master.REMAINDER]
+STORED_KEYS = ("step", *MOMENTS, MASTER, REMAINDER, SCALES)
+
+_PIECE = 2048 * SCALE_BLOCK  # elements converted at once, which bounds the temporaries
+_HALF_STEP_DOWN, _ALMOST_HALF_STEP_UP = -0x8000, 0x7FFF
+
+
+@dataclass
+class Ties:
+    """Loaded master weights of one fragment that lie halfway between two bf16 values, the nearer to zero being even.
+
+    The remainder depends on how the model's weight was rounded, which is known only when that has been loaded too.
+    Half a step up does not fit into 16 bits, so a weight that was rounded to even loses the master's last bit.
+    """
+
+    slot: Slot
+    fragment: Fragment
+    remainders: Tensor
+    places: Tensor  # in the fragment
+    masters: Tensor
+
+    def settle(self) -> None:
+        if self.slot.was_converted():
+            return
+        weights = _weights(self.slot, self.fragment)[self.places]
+        current = self.remainders[self.places]
+        wanted = torch.where(weights == self.masters.bfloat16(), _ALMOST_HALF_STEP_UP, _HALF_STEP_DOWN).to(current)
+        untouched = (current == _ALMOST_HALF_STEP_UP) | (current == _HALF_STEP_DOWN)
+        self.remainders[self.places] = torch.where(untouched, wanted, current)
+
+    def restore(self, masters: Tensor) -> None:
+        """Give the fragment's `masters` their last bit back."""
+        lost = (self.remainders[self.places] == _ALMOST_HALF_STEP_UP).to(masters.device)
+        masters.view(torch.int32)[self.places.to(masters.device)] += lost
+
+
+TieTable = dict[tuple[int, Fragment], Ties]  # by row and fragment
+
+
+def saved_keys(slot: Slot, amsgrad: bool) -> list[str]:
+    return [*MOMENTS[: 2 + amsgrad], *([MASTER] if slot.precision.master != Master.NONE else [])]
+
+
+def saved_dtype(slot: Slot, key: str) -> torch.dtype:
+    if key == MASTER:
+        return slot.precision.param if slot.precision.master == Master.NONE else torch.float32
+    return torch.float32 if slot.precision.scaled else slot.precision.state
+
+
+def is_stored_as_saved(slot: Slot, key: str) -> bool:
+    return slot.precision.master == Master.COPY if key == MASTER else not slot.precision.scaled
+
+
+def read(slot: Slot, key: str, fragment: Fragment, stored: dict[str, Tensor], out: Tensor, ties: TieTable) -> None:
+    """Write the values of one fragment, whose state is `stored`, to the flat tensor `out`."""
+    if is_stored_as_saved(slot, key):
+        out.copy_(stored[key])
+    elif key != MASTER:
+        for part, blocks in _pieces(fragment):
+            out[part].copy_(decode_moment(stored[key][part], stored[SCALES][MOMENTS.index(key), blocks]))
+    elif slot.precision.master == Master.NONE:
+        out.copy_(_weights(slot, fragment))
+    else:
+        weights = _weights(slot, fragment)
+        for part, _ in _pieces(fragment):
+            out[part].copy_(join_master(weights[part], stored[REMAINDER][part]))
+        if found := ties.get((slot.row, fragment)):
+            found.restore(out)
+
+
+def write(slot: Slot, key: str, values_of: Callable[[Fragment], Tensor]) -> TieTable:
+    """Store the flat values of each fragment. They may be the stored tensors themselves."""
+    ties: TieTable = {}
+    for fragment, stored in fragment_states(slot):
+        values = values_of(fragment)
+        if is_stored_as_saved(slot, key):
+            stored[key].copy_(values)
+        elif key != MASTER:
+            for part, blocks in _pieces(fragment):
+                scales = stored[SCALES][MOMENTS.index(key), blocks]
+                encode_moment(values[part].to(slot.device, torch.float32), stored[key][part], scales)
+        elif len(places := _write_remainders(values, fragment, stored[REMAINDER])):
+            masters = values[places.to(values.device)].to(slot.device, torch.float32)
+            ties[slot.row, fragment] = Ties(slot, fragment, stored[REMAINDER], places, masters)
+    return ties
+
+
+def _write_remainders(masters: Tensor, fragment: Fragment, remainders: Tensor) -> Tensor:
+    """Returns the places of the ties."""
+    places = []
+    for part, _ in _pieces(fragment):
+        piece = masters[part].to(remainders.device, torch.float32)
+        weights, remainders[part] = split_master(piece)
+        places.append(((weights != piece.bfloat16()) & ~piece.isnan()).nonzero().flatten() + part.start)
+    return torch.cat(places)
+
+
+def _weights(slot: Slot, fragment: Fragment) -> Tensor:
+    return slot.flatten(slot.data.detach())[fragment.start : fragment.stop]
+
+
+def _pieces(fragment: Fragment) -> Iterator[tuple[slice, slice]]:
+    """Runs of elements, each with the run of its scales."""
+    for start in range(0, fragment.numel, _PIECE):
+        yield slice(start, start + _PIECE), slice(start // SCALE_BLOCK, (start + _PIECE) // SCALE_BLOCK)
