@@ -1,0 +1,216 @@
+"""A process group of threads that does the worst that NCCL may do.
+
+A collective fills its outputs with NaN when it starts, and delivers them only in `wait()`. It refuses what NCCL would
+get wrong in silence: a buffer that changes in between, ranks whose calls differ, and a collective never waited for.
+"""
+
+import contextlib
+import ctypes
+import gc
+import sys
+import threading
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from .stream import enqueue
+
+_TIMEOUT = 100  # seconds
+_DTYPES = (torch.uint8, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_thread = threading.local()
+
+
+class Misuse(AssertionError):
+    pass
+
+
+class _Abandoned(BaseException):
+    """Another rank has failed."""
+
+
+class _Meeting:
+    """One collective, as all members of a group see it."""
+
+    def __init__(self, call, size):
+        self.call = call
+        self.inputs = [None] * size
+        self.result = None
+        self.ready = threading.Event()
+
+
+class Job:
+    def __init__(self, size, late=True):
+        """With `late=False` a collective is complete when its call returns, as a blocking one is."""
+        self.size, self.late = size, late
+        self.calls = [[] for _ in range(size)]  # for each rank: (group, operation, dtype, elements)
+        self.in_flight = [[] for _ in range(size)]
+        self._meetings = {}
+        self._lock = threading.Lock()
+        self._errors = []
+
+    def run(self, function):
+        """Call `function(rank)` on a thread for each rank, and return the results."""
+        results, store = [None] * self.size, dist.HashStore()
+
+        def serve(rank):
+            _thread.job, _thread.rank = self, rank
+            try:
+                dist.init_process_group("late", store=store, rank=rank, world_size=self.size)
+                results[rank] = function(rank)
+                if self.in_flight[rank]:
+                    raise Misuse(f"rank {rank} never waited for {self.in_flight[rank][0].call}")
+            except BaseException as error:
+                with self._lock:
+                    self._errors.append(error)
+                    for meeting in self._meetings.values():
+                        meeting.ready.set()
+
+        with _threads_as_ranks():
+            threads = [threading.Thread(target=serve, args=(rank,), daemon=True) for rank in range(self.size)]
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+        if self._errors:
+            raise self._errors[0]
+        return results
+
+    def join(self, work, index, values):
+        group = work.group
+        with self._lock:
+            meeting = self._meetings.setdefault((group.key, index), _Meeting(work.call, group.size()))
+            if meeting.call != work.call:
+                raise Misuse(f"one rank calls {meeting.call} where another calls {work.call}")
+            meeting.inputs[group.rank()] = values
+            if all(values is not None for values in meeting.inputs):
+                meeting.result = work.combine(torch.stack(meeting.inputs))
+                del self._meetings[group.key, index]
+            if meeting.result is not None or self._errors:
+                meeting.ready.set()
+        return meeting
+
+
+class _Work:
+    def __init__(self, group, operation, source, outputs, combine, pick=lambda result: [result]):
+        """`combine` takes the stacked inputs of all ranks, and `pick` takes this rank's outputs from its result."""
+        if any(not tensor.is_contiguous() or tensor.dtype != source.dtype for tensor in (source, *outputs)):
+            raise Misuse(f"NCCL's {operation} needs contiguous tensors of one dtype")
+        if source.dtype not in _DTYPES:
+            raise Misuse(f"NCCL has no {source.dtype}")
+        self.group, self.combine = group, combine
+        self.call = (group.key, operation, source.dtype, source.numel())
+        self._source, self._outputs, self._pick = source, outputs, pick
+        self._job, self._rank = _thread.job, _thread.rank
+        enqueue(self._start)
+
+    def wait(self):
+        enqueue(self._finish)
+        return True
+
+    def _start(self):
+        values, own = self._source.detach().clone(), _read(self._source)
+        for output in self._outputs:
+            ctypes.memset(output.data_ptr(), 0xFF, output.nbytes)
+        if self.call[1] == "all_gather":  # an input within the output may be read meanwhile
+            ctypes.memmove(self._source.data_ptr(), own, len(own))
+        self._contents = self._read_buffers()
+        self._job.calls[self._rank].append(self.call)
+        self._job.in_flight[self._rank].append(self)
+        self.group.count += 1
+        self._meeting = self._job.join(self, self.group.count, values)
+        if not self._job.late:
+            self._finish()
+
+    def _finish(self):
+        if self not in self._job.in_flight[self._rank]:
+            return
+        if not self._meeting.ready.wait(_TIMEOUT):
+            raise Misuse(f"rank {self._rank} waits for {self.call}, which another rank does not call")
+        if self._meeting.result is None:
+            raise _Abandoned
+        if self._read_buffers() != self._contents:
+            raise Misuse(f"rank {self._rank} changed a buffer of {self.call} in flight")
+        for output, values in zip(self._outputs, self._pick(self._meeting.result), strict=True):
+            assert values.nbytes == output.nbytes
+            ctypes.memmove(output.data_ptr(), values.data_ptr(), output.nbytes)
+        self._job.in_flight[self._rank].remove(self)
+
+    def _read_buffers(self):
+        return [_read(tensor) for tensor in (self._source, *self._outputs)]
+
+
+def _read(tensor):
+    return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+
+
+def _reduction(options):
+    if options.reduceOp == dist.ReduceOp.SUM:
+        return "sum", lambda inputs: sum(inputs[1:], inputs[0])  # in the order of the ranks, whatever the shape
+    assert options.reduceOp == dist.ReduceOp.MAX
+    return "max", lambda inputs: inputs.nan_to_num(0, torch.inf, -torch.inf).amax(0)  # NCCL's may drop a NaN
+
+
+class _Group(dist.ProcessGroup):
+    def __init__(self, options, backend_options):
+        super().__init__(options.group_rank, options.group_size)
+        self.key = options.group_id
+        self.count = 0
+
+    def allreduce(self, tensors, options):
+        name, combine = _reduction(options)
+        return _Work(self, f"all_reduce {name}", tensors[0], tensors, combine)
+
+    def broadcast(self, tensors, options):
+        root = options.rootRank
+        return _Work(self, f"broadcast from {root}", tensors[0], tensors, lambda inputs: inputs[root])
+
+    def allgather(self, outputs, tensors, options=None):
+        return _Work(self, "all_gather", tensors[0], outputs[0], lambda inputs: inputs, torch.unbind)
+
+    def all_gather_single(self, whole, part, options):
+        _check_in_place(whole, part, self.rank())
+        return _Work(self, "all_gather", part, [whole], lambda inputs: inputs)
+
+    def reduce_scatter_single(self, part, whole, options):
+        _check_in_place(whole, part, self.rank())
+        name, combine = _reduction(options)
+        size, rank = self.size(), self.rank()
+        return _Work(self, f"reduce_scatter {name}", whole, [part], combine, lambda sum: [sum.view(size, -1)[rank]])
+
+    _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single  # before torch 2.13
+
+
+def _check_in_place(whole, part, rank):
+    offset = part.data_ptr() - whole.data_ptr()
+    if -part.nbytes < offset < whole.nbytes and offset != rank * part.nbytes:
+        raise Misuse("NCCL works in place only at the rank's own position")
+
+
+class _World(threading.local):
+    """What torch.distributed keeps for a process, for each thread."""
+
+    def __init__(self):
+        self.default_pg, self.group_count, self.comms = None, 0, []
+
+    def __getattr__(self, table):
+        return vars(self).setdefault(table, {})
+
+
+@contextlib.contextmanager
+def _threads_as_ranks():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    torch._C._distributed_c10d._set_thread_isolation_mode(True)
+    gc.freeze()  # each optimizer searches the heap for DistributedDataParallel
+    try:
+        with mock.patch.object(dist.distributed_c10d, "_world", _World()):
+            with mock.patch.object(sys, "excepthook", sys.excepthook):  # init_process_group wraps it
+                yield
+    finally:
+        gc.unfreeze()
+        torch._C._distributed_c10d._set_thread_isolation_mode(False)
+        torch.set_num_threads(threads)
+
+
+dist.Backend.register_backend("late", _Group, extended_api=True, devices=["cpu"])

@@ -1,0 +1,195 @@
+"""The path that NCCL takes waits wherever it must, and all ranks issue the same collectives."""
+
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from fused_dist_adam import _compat
+from fused_dist_adam.gradients.shards import Shards
+from fused_dist_adam.transport.base import Pool
+
+from .stand_in.nccl import Job, Misuse
+from .stand_in.stream import gpu_branches
+from .training import SETTINGS, Script, weights
+
+BF16 = torch.bfloat16
+ACCUMULATING = {"synced": (False, True, True), "clip": "torch"}
+SCRIPTS = {
+    "plain": Script(),
+    "accumulation": Script({"pipeline_size": 1}, synced=(True, True), clip="optimizer"),
+    "no_sync": Script(synced=(False, True), clip="torch"),
+    "only no_sync": Script(synced=(False,)),
+    "full": Script({"grad_mode": "full"}, **ACCUMULATING),
+    "static": Script({"static_graph": True}, **ACCUMULATING),
+    "overlapped gathers": Script({"overlap_param_sync": True}, clip="torch"),
+    "bf16": Script({"grad_sync_dtype": BF16, "overlap_param_sync": True}, BF16, synced=(True, True)),
+    "narrow gathers": Script({"param_sync_dtype": torch.float16, "overlap_param_sync": True}),
+    "branches": Script(synced=(True, True), branches=True),
+    "full with branches": Script({"grad_mode": "full"}, branches=True),
+    "everything": Script({"static_graph": True, "overlap_param_sync": True}, **ACCUMULATING),
+}
+CASES = [
+    *((8, size, name) for name in SCRIPTS if name != "everything" for size in (8, 2)),
+    *((8, size, "everything") for size in (4, 1)),
+    (64, 64, "overlapped gathers"),
+    (64, 8, "everything"),
+    (64, 16, "full"),
+]
+
+pytestmark = pytest.mark.usefixtures("branches")
+
+
+@pytest.fixture
+def branches():
+    with gpu_branches():
+        yield
+
+
+def blocking_run(script, ranks):
+    return Job(ranks, late=False).run(script.with_options(overlap_grad_sync=False, overlap_param_sync=False).train)[0]
+
+
+def check_ordering(script, ranks):
+    job = Job(ranks)
+    results = job.run(script.train)
+    expected = blocking_run(script, ranks)
+    assert all(torch.equal(result, expected) for result in results), "the weights differ from those without overlap"
+    return job, expected
+
+
+@pytest.mark.parametrize(("ranks", "size", "name"), CASES)
+def test_late_collectives_give_the_same_bits_as_no_overlap(ranks, size, name):
+    script = SCRIPTS[name].with_options(distributed_size=size)
+    job, result = check_ordering(script, ranks)
+
+    rounds = script.dtype == BF16 or "param_sync_dtype" in script.options
+    error = (result - script.reference(ranks)).abs()
+    assert error.mean() < 0.05 * SETTINGS["lr"] if rounds else error.max() < 1e-4 * SETTINGS["lr"]
+    operations = {operation for _, operation, *_ in job.calls[0]}
+    assert ("reduce_scatter sum" in operations) == (size > 1 and script.options.get("grad_mode") != "full")
+    # The group has already compared its members' calls. This also compares the order between the groups.
+    if not script.branches:
+        assert all([call[1:] for call in calls] == [call[1:] for call in job.calls[0]] for calls in job.calls)
+
+
+def test_reductions_start_during_backward_and_forward_starts_before_the_last_gather():
+    job, script = Job(8), SCRIPTS["overlapped gathers"]
+
+    def train(rank):
+        model, optimizer = script.build()
+        seen = {}
+
+        def note(moment, *_):
+            seen[moment] = [work.call[1] for work in job.in_flight[rank]]
+
+        model.layers[0].register_forward_hook(functools.partial(note, "first layer's forward"))
+        model.layers[2].register_forward_hook(functools.partial(note, "last layer's forward"))
+        model.layers[0].weight.register_hook(functools.partial(note, "first layer's backward"))
+        for step in range(3):
+            script.backward(model, optimizer, script.batches(step, rank))
+            script.update(model, optimizer)
+        optimizer.param_sync()
+        return seen
+
+    for seen in job.run(train):
+        assert set(seen["first layer's forward"]) == {"all_gather"}
+        assert seen["last layer's forward"] == []
+        assert seen["first layer's backward"] == ["reduce_scatter sum"] * 2  # pipeline_size
+
+
+@pytest.mark.filterwarnings("ignore:step.. found no gradients")
+@pytest.mark.parametrize("mistake", ["lr", "zeroed", "assigned"])
+def test_a_mistake_on_one_rank_skips_the_step_on_all_and_then_raises(mistake):
+    """On a GPU the other ranks learn of it a step later, and until then the collectives must still pair up."""
+    script = Script({"distributed_size": 2})
+
+    def train(rank):
+        model, optimizer = script.build()
+        for step in range(2):
+            before = weights(model)
+            script.backward(model, optimizer, script.batches(step, rank))
+            if (step, rank) == (1, 3):
+                if mistake == "lr":
+                    optimizer.param_groups[0]["lr"] *= 2
+                elif mistake == "zeroed":
+                    optimizer.zero_grad()
+                else:
+                    model.layers[0].bias.grad = torch.ones_like(model.layers[0].bias)
+            if step == 0:
+                script.update(model, optimizer)
+        with pytest.raises(RuntimeError, match="never reduced" if mistake == "assigned" else "ranks disagree"):
+            for _ in range(2):
+                optimizer.step()
+        dist.all_reduce(torch.zeros(1))
+        assert torch.equal(weights(model), before)
+        assert {float(state["step"]) for state in optimizer.state.values()} == {1}
+
+    Job(4).run(train)
+
+
+class _Forgotten:
+    def wait(self):
+        pass
+
+
+def _without_wait(collective):
+    return lambda *arguments: collective(*arguments) and _Forgotten()
+
+
+def _drain_without_replicas(shards):
+    while shards._in_flight:
+        shards._retire()
+
+
+def _take_without_lending(pool, numel, dtype, take=Pool.take):
+    buffer = take(pool, numel, dtype)
+    pool._free.append(pool._lent[buffer.data_ptr()])
+    return buffer
+
+
+# What to replace, and how it is noticed.
+FAULTS = {
+    "no wait for a reduce-scatter": (
+        [(_compat, "reduce_scatter", _without_wait(_compat.reduce_scatter))],
+        "never waited",
+    ),
+    "no wait for an all-gather": ([(_compat, "all_gather", _without_wait(_compat.all_gather))], "never waited"),
+    "no wait for the replicas": ([(Shards, "drain", _drain_without_replicas)], "never waited"),
+    "a buffer reused in flight": (
+        [(Pool, "take", _take_without_lending), (Pool, "give_back", lambda pool, tensor: None)],
+        "changed a buffer",
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_caught_here_and_not_by_blocking_collectives(fault, monkeypatch):
+    script, (replacements, message) = Script({"distributed_size": 2}), FAULTS[fault]
+    expected = blocking_run(script, 4)
+    for replacement in replacements:
+        monkeypatch.setattr(*replacement)
+    assert torch.equal(blocking_run(script, 4), expected)
+    with pytest.raises(Misuse, match=message):
+        check_ordering(script, 4)
+
+
+def test_a_wait_that_comes_after_the_read_shows_in_the_weights():
+    script, job = SCRIPTS["overlapped gathers"], Job(4)
+
+    def train(rank):
+        model, optimizer = script.build()
+        weight = model.layers[2].weight.detach()  # a reference that attach() cannot see
+        script.backward(model, optimizer, script.batches(0, rank))
+        script.update(model, optimizer)
+        early = weight.clone()
+        optimizer.param_sync()
+        return early.isnan().any(), weight.isnan().any()
+
+    assert job.run(train) == [(True, False)] * 4
+
+
+def test_ranks_that_call_different_collectives_are_caught():
+    with pytest.raises(Misuse, match="where another calls"):
+        Job(2).run(lambda rank: dist.all_reduce(torch.zeros(1 + rank)))
