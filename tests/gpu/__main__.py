@@ -14,13 +14,17 @@ ROOT = Path(__file__).parents[2]
 SECONDS = 285
 
 
-def build_cuda_extension():
-    """Build it in the source tree, unless it is there and newer than its source."""
-    built = ROOT / "fused_dist_adam/kernels/_cuda.abi3.so"
-    if not built.exists() or any(path.stat().st_mtime > built.stat().st_mtime for path in (ROOT / "csrc").iterdir()):
-        print("building the CUDA extension", flush=True)
-        # If this fails, so does every check of that backend, and Triton's still run.
+def build_extension(backend):
+    """Build it in the source tree, unless it is there and newer than its source. Returns whether it then is."""
+    built = ROOT / f"fused_dist_adam/kernels/_{backend}.abi3.so"
+
+    def is_current():
+        return built.exists() and all(path.stat().st_mtime <= built.stat().st_mtime for path in ROOT.glob("csrc/*"))
+
+    if not is_current():
+        print("building the extensions", flush=True)
         subprocess.run([sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"], cwd=ROOT, check=False)
+    return is_current()
 
 
 def main():
@@ -37,15 +41,15 @@ def main():
         devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
         backends = arguments.backend or (["triton"] if torch.version.hip else ["triton", "cuda"])
         subject = f"{' and '.join(backends)} on {len(devices)} x {torch.cuda.get_device_name()}"
-        if "cuda" in backends:
-            build_cuda_extension()
     else:
         sys.exit(
             f"FAILED: torch {torch.__version__} sees no GPU. `make check-gpu-code` checks what it can without one."
         )
 
-    failed = []
-    for stage in stages.plan(devices):
+    unbuilt = [backend for backend in backends if backend in ("cpu", "cuda") and not build_extension(backend)]
+    failed = [f"the {backend} extension did not build, and --backend leaves it out" for backend in unbuilt]
+    backends = [backend for backend in backends if backend not in unbuilt]
+    for stage in stages.plan(devices) if backends else ():
         print(f"{stage.name} ({len(stage.devices)} x {stage.group or 'process'})", flush=True)
         try:
             stages.run(stage, backends, deadline - time.monotonic())
@@ -53,7 +57,7 @@ def main():
             print(error, flush=True)
             failed.append(stage.name)
     if failed:
-        sys.exit(f"FAILED: {', '.join(failed)} ({subject})")
+        sys.exit(f"FAILED: {'; '.join(failed)} ({subject})")
     print(f"PASSED with torch {torch.__version__}: {subject}")
 
 

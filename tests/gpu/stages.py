@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 import tempfile
 import time
+import traceback
 from collections.abc import Callable
 from datetime import timedelta
 
@@ -51,20 +53,26 @@ def plan(devices):
     """`devices` are the GPUs present, or the CPU for a rehearsal."""
     first, on_gpu = devices[0], devices[0].type == "cuda"
     grouped = training.ANYWHERE + training.IN_A_GROUP
-    return [
+    native = "nccl" if on_gpu else "gloo"
+    stages = [
         # On the last GPU while the first is current, so that a launch which follows the current device fails.
         Stage("kernels", [update_kernel, norm_kernel, huge_tensor], devices[-1:], select_device=False),
         Stage("no process group", training.ANYWHERE + training.WITHOUT_GLOO, [first]),
-        Stage("a rank for each device", grouped + training.WITHOUT_GLOO, devices, "nccl" if on_gpu else "gloo"),
-        Stage("ranks sharing a device", grouped, [first] * (4 if on_gpu else 2), "gloo"),
+        Stage("a rank for each device", grouped + training.WITHOUT_GLOO, devices, native),
+        Stage("ranks sharing a device", grouped + training.WITH_PEERS, [first] * (4 if on_gpu else 2), "gloo"),
     ]
+    if len(devices) > 1:
+        stages.append(Stage("without set_device", [training.fp32], devices, native, select_device=False))
+    return stages
 
 
 def run(stage, backends, seconds):
     """Raise if a check fails on any rank, or if the stage outlasts `seconds`."""
     with tempfile.TemporaryDirectory() as folder:
         work = functools.partial(_run_rank, stage=stage, backends=backends, store=f"file://{folder}/store")
-        ranks = torch.multiprocessing.spawn(work, nprocs=len(stage.devices), join=False)
+        torch.multiprocessing.set_forkserver_preload(["torch._dynamo"])
+        method = "spawn" if stage.devices[0].type == "cuda" else "forkserver"  # which saves a rehearsal the imports
+        ranks = torch.multiprocessing.start_processes(work, nprocs=len(stage.devices), join=False, start_method=method)
         deadline = time.monotonic() + seconds
         try:
             while not ranks.join(timeout=1):
@@ -85,10 +93,18 @@ def _run_rank(rank, stage, backends, store):
         size = len(stage.devices)
         dist.init_process_group(stage.group, store, timedelta(seconds=60), world_size=size, rank=rank)
         DistributedFusedAdam._always_shard = True  # or a single GPU would never see buckets
-    for backend in backends:
-        for check in stage.checks:
-            if rank == 0:
-                print(f"  {backend}: {check.__name__}", flush=True)
+    failed = []
+    for backend, check in itertools.product(backends, stage.checks):
+        if rank == 0:
+            print(f"  {backend}: {check.__name__}", flush=True)
+        try:
             check(device, backend)
+        except Exception:
+            if len(stage.devices) > 1:  # the ranks are out of step
+                raise
+            traceback.print_exc()
+            failed.append(f"{backend}: {check.__name__}")
+    if failed:
+        raise AssertionError(", ".join(failed))
     if stage.group:
         dist.destroy_process_group()

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 
 import torch
@@ -124,19 +125,60 @@ def accumulation(device, backend):
     run.compare()
 
 
+def forward_on_two_streams(device, backend):
+    run, module = Run(device, backend), torch.get_device_module(device)
+    main, side = module.current_stream(), module.Stream()
+
+    def model(batch):
+        hidden = run.model[:2](batch)
+        side.wait_stream(main)
+        with module.stream(side):
+            output = run.model[2:](hidden)
+        main.wait_stream(side)
+        if device.type == "cuda":
+            hidden.record_stream(side)
+            output.record_stream(main)
+        return output
+
+    run.train(range(3), model)
+
+
+def ranks_that_disagree(device, backend):
+    """On a GPU the step is skipped on the device, and a later one raises."""
+    run = Run(device, backend)
+    run.train(range(1))
+    run.loss(run.model, run.batch(1)).backward()
+    run.optimizer.param_groups[0]["lr"] *= 1 + _rank_and_size()[0]
+    try:
+        run.optimizer.step()
+        torch.get_device_module(device).synchronize()
+        run.optimizer.step()
+    except RuntimeError as error:
+        assert "ranks disagree" in str(error), error
+    else:
+        raise AssertionError("the ranks stepped with different learning rates")
+    run.compare()
+
+
+def _scaled_step(run, scaler, batch, factor):
+    scaler.scale(run.loss(run.model, batch) * factor).backward()
+    scaler.unscale_(run.optimizer)
+    torch.nn.utils.clip_grad_norm_(run.model.parameters(), MAX_NORM)
+    scaler.step(run.optimizer)
+    scaler.update()
+    run.optimizer.zero_grad()
+
+
+def _overflow_on_first_rank():
+    return torch.inf if _rank_and_size()[0] == 0 else 1.0
+
+
 def overflow_skips_a_step(device, backend):
     run, scaler = Run(device, backend), torch.amp.GradScaler(device.type, init_scale=1024.0)
     for index in range(4):
-        overflows = index == 1
-        if not overflows:
+        if index != 1:
             run.follow(index)
-        factor = torch.inf if overflows and _rank_and_size()[0] == 0 else 1.0
-        scaler.scale(run.loss(run.model, run.batch(index)) * factor).backward()
-        scaler.unscale_(run.optimizer)
-        torch.nn.utils.clip_grad_norm_(run.model.parameters(), MAX_NORM)
-        scaler.step(run.optimizer)
-        scaler.update()
-        run.optimizer.zero_grad()
+        _scaled_step(run, scaler, run.batch(index), _overflow_on_first_rank() if index == 1 else 1.0)
     run.compare()
     assert scaler.get_scale() == 512
 
@@ -186,24 +228,31 @@ def _captured(device, function):
 
 
 def graph_capture(device, backend):
+    """Replays follow a tensor lr and the step count, and skip an overflow."""
     # The default stream cannot be captured, and autograd remembers the stream on which it first saw a parameter.
     with torch.cuda.stream(torch.cuda.Stream()) if device.type == "cuda" else contextlib.nullcontext():
         lr = torch.tensor(SETTINGS["lr"], device=device)
         run = Run(device, backend, capturable=True, lr=lr)
-        run.train(range(3))
-        batch = run.batch(0)
-        replay = _captured(device, lambda: run.step(batch))
-        for index in range(3, 7):
-            lr.mul_(0.5)
-            run.reference.param_groups[0]["lr"] *= 0.5
-            run.follow(index)
+        scaler = torch.amp.GradScaler(device.type, init_scale=1024.0)
+        batch, factor = run.batch(0), torch.ones((), device=device)
+        replay = functools.partial(_scaled_step, run, scaler, batch, factor)
+        for index in range(7):
+            if index == 3:
+                replay = _captured(device, replay)
+            lr.mul_(0.75)
+            run.reference.param_groups[0]["lr"] *= 0.75
+            if index != 4:
+                run.follow(index)
             batch.copy_(run.batch(index))
+            factor.fill_(_overflow_on_first_rank() if index == 4 else 1.0)
             replay()
         run.compare()
+        assert scaler.get_scale() == 512
     del replay
     gc.collect()  # NCCL cannot shut down while a graph holds its collectives
 
 
 ANYWHERE = [fp32, bf16, fp16, accumulation, overflow_skips_a_step, resuming]
-IN_A_GROUP = [replicated_state, full_gradients, under_ddp, gathers_overlap_forward]
+IN_A_GROUP = [replicated_state, full_gradients, under_ddp, gathers_overlap_forward, forward_on_two_streams]
+WITH_PEERS = [ranks_that_disagree]
 WITHOUT_GLOO = [no_host_sync, graph_capture]  # gloo copies through the host

@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from fused_dist_adam.kernels import gpu, selection
+from fused_dist_adam.kernels import fused, gpu, selection
 
 from .. import ptx
 
@@ -30,16 +30,19 @@ class Device:
         self._exposed = {}
 
     def __enter__(self):
-        data_ptr, upload = torch.Tensor.data_ptr, gpu.upload
+        data_ptr, upload, upload_once = torch.Tensor.data_ptr, gpu.upload, fused._upload_once
 
         def expose(tensor):
             address = data_ptr(tensor)
             self._exposed[address, tensor.nbytes] = weakref.ref(tensor.untyped_storage())
             return address
 
-        def record_upload(table, device):
-            self.uploads.append(table.clone())
-            return upload(table.clone(), device)
+        def recorded(upload):
+            def record(table, device):
+                self.uploads.append(table.clone())
+                return upload(table.clone(), device)
+
+            return record
 
         self._patches = contextlib.ExitStack()
         for patch in (
@@ -47,7 +50,8 @@ class Device:
             mock.patch.object(gpu, "require", lambda device: None),
             mock.patch.object(gpu, "selected", self._selected),
             mock.patch.object(gpu, "device_and_stream", lambda device: (INDEX, STREAM)),
-            mock.patch.object(gpu, "upload", record_upload),
+            mock.patch.object(gpu, "upload", recorded(upload)),
+            mock.patch.object(fused, "_upload_once", recorded(upload_once)),
             mock.patch.dict(selection._AUTO_ORDER, cpu=selection._AUTO_ORDER["cuda"]),
             mock.patch.object(selection, "_announced", set()),
         ):

@@ -204,9 +204,11 @@ def _threads_as_ranks():
     torch._C._distributed_c10d._set_thread_isolation_mode(True)
     gc.freeze()  # each optimizer searches the heap for DistributedDataParallel
     try:
-        with mock.patch.object(dist.distributed_c10d, "_world", _World()):
-            with mock.patch.object(sys, "excepthook", sys.excepthook):  # init_process_group wraps it
-                yield
+        with (
+            mock.patch.object(dist.distributed_c10d, "_world", _World()),
+            mock.patch.object(sys, "excepthook", sys.excepthook),  # init_process_group wraps it
+        ):
+            yield
     finally:
         gc.unfreeze()
         torch._C._distributed_c10d._set_thread_isolation_mode(False)
