@@ -132,6 +132,12 @@ def forbid_data_pointer(tensor: Tensor) -> None:
     torch._C._set_throw_on_mutable_data_ptr(tensor)
 
 
+def found_overflow(scaler: Any, optimizer: object) -> Tensor | None:
+    """What a `GradScaler` found when it unscaled this step's gradients, or None if it has not yet."""
+    found = scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"]
+    return sum(flag.to(scaler._scale.device) for flag in found.values()) if found else None  # type: ignore[return-value]
+
+
 def is_dtensor(tensor: Tensor) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # slow to import, and loaded if any DTensor exists
     return module is not None and isinstance(tensor, module.DTensor)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -32,6 +32,7 @@ class Recipe:
     arguments: GroupArguments
     standalone: bool  # ignore torch.distributed
     always_shard: bool  # use buckets and collectives even in a group of one
+    overrides: dict[int, Options] = field(default_factory=dict)  # rows that have their own dtypes
 
     def participants(self) -> Topology:
         return Topology() if self.standalone else self.arguments.participants(self.always_shard)
@@ -46,6 +47,8 @@ def build(recipe: Recipe, user: object, get_groups: Callable[[], Groups]) -> Eng
         slots = admission.new_slots(groups, 0, [], options)
         if not slots:
             raise ValueError("the optimizer got no parameters; pass model.parameters()")
+        for slot in slots:
+            slot.set_dtypes(recipe.overrides.get(slot.row, options))
         device = slots[0].device
         selection.enter_context(selected(device))  # for the exchange at the end of this block
         if recipe.arguments.device_mesh is not None:
@@ -83,6 +86,30 @@ def add_group(engine: Engine, append: Callable[[], None]) -> None:
         del sharding.groups[count:]
         raise
     _admit(engine, slots, place=True)
+
+
+def retype(engine: Engine, slots: list[Slot], options: Options, is_in_use: bool) -> None:
+    """Give slots the dtypes of `options`, before training has begun."""
+    sharding, topology = engine.sharding, engine.topology
+    with topology.raising_together():
+        wanted = {slot: options.dtypes(slot.precision.param) for slot in slots}
+        changing = [slot for slot, dtypes in wanted.items() if dtypes != (slot.precision, slot.wire_dtype)]
+        has_gradients = any(slot.param.grad is not None for slot in engine.slots)
+        if changing and (is_in_use or has_gradients or engine.steps_taken or sharding.state.steps.any()):
+            raise RuntimeError(
+                f"the dtypes of {changing[0].label} cannot change once it is in use; call init_params() before the "
+                "first backward, grad_buffer_view() and load_state_dict()"
+            )
+    changing.sort(key=lambda slot: slot.row)
+    if len(set(topology.gather_objects(repr([(slot.row, wanted[slot]) for slot in changing])))) > 1:
+        raise ValueError("the ranks passed different parameters or dtypes to init_params(); pass the same on all")
+    if changing:
+        sharding.backends.prepare([(slot.device, wanted[slot][0]) for slot in changing])
+        placed = sharding.unplace(changing)
+        for slot in changing:
+            slot.set_dtypes(options)
+        sharding.place(placed)
+        engine.router.start_over()
 
 
 def _check_across(

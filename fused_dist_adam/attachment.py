@@ -48,6 +48,7 @@ class Attachment:
             raise ValueError(
                 "attach() got a model that has none of this optimizer's parameters; pass the one it trains"
             )
+        torch.compiler.assume_constant_result(_meet_compiler)  # as a decorator, it would load Dynamo at import
         self._models.add(model)
         self._index()
 
@@ -143,7 +144,6 @@ class _Hook:
         return _Hook, ()
 
 
-@torch.compiler.assume_constant_result
 def _meet_compiler(key: int) -> bool:
     """Dynamo runs this while it traces, and leaves it out of the graph."""
     if (attachment := _attachments.get(key)) is not None:

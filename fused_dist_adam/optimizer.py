@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -18,7 +19,7 @@ from . import _compat, admission, assembly
 from .alarm import error_for
 from .device import is_capturing
 from .engine import Engine
-from .gradients.base import without_nan
+from .gradients.base import Gradients, without_nan
 from .gradients.ddp import find_wrappers
 from .groups import GroupArguments
 from .memory import memory_report
@@ -77,8 +78,8 @@ class ShardedAdam(Optimizer):
         defaults |= {"maximize": maximize, "decoupled_weight_decay": adam_w_mode, "bias_correction": bias_correction}
 
         def make_groups() -> list[dict[str, Any]]:
-            self._check_arguments()
             Optimizer.__init__(self, params, defaults)
+            self._check_arguments()
             return self.param_groups
 
         self._recipe = assembly.Recipe(options, arguments, self._standalone, self._always_shard)
@@ -108,15 +109,8 @@ class ShardedAdam(Optimizer):
     @_compat.outside_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the weights. All ranks call it. Gradients stay as they are."""
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        if is_capturing(self._engine.sharding.device) and not self._recipe.options.capturable:
-            raise RuntimeError("step() is being captured in a CUDA graph; build the optimizer with capturable=True")
-        with torch.no_grad():
-            problem = self._follow_changes()
-            self._engine.step(problem, vars(self).get("grad_scale"), vars(self).get("found_inf"))
+        loss = self._evaluate(closure)
+        self._update(vars(self).get("grad_scale"), vars(self).get("found_inf"))  # GradScaler sets these
         return loss
 
     @_compat.outside_dynamo
@@ -144,6 +138,7 @@ class ShardedAdam(Optimizer):
     @_compat.outside_dynamo
     def grad_sync(self) -> None:
         """Reduce the gradients that `no_sync` held back or that were assigned to `.grad`. All ranks call it."""
+        self._flush()
         self._current_engine().router.settle().sync(assigned=True)
 
     def param_sync(self) -> None:
@@ -189,8 +184,7 @@ class ShardedAdam(Optimizer):
     def full_grad(self, param: Tensor) -> Tensor | None:
         """Return a copy of the whole reduced gradient of `param`, or None if it has none. All ranks call it."""
         (slot,) = self._slots_of([param])
-        gradients = self._engine.router.decide()
-        gradients.sync()
+        gradients = self._synced_gradients()
         with torch.no_grad():
             whole = gradients.whole(slot)
         return None if whole is None else slot.as_gradient(slot.flatten(whole))
@@ -205,9 +199,8 @@ class ShardedAdam(Optimizer):
                 "a sharded optimizer cannot be pickled or copied, since each rank holds a part of it; save "
                 "optimizer.state_dict() instead"
             )
-        return super().__getstate__() | {
-            "_recipe": assembly.Recipe(self._recipe.options, GroupArguments(), True, False)
-        }
+        recipe = dataclasses.replace(self._recipe, arguments=GroupArguments(), standalone=True)
+        return super().__getstate__() | {"_recipe": recipe}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -216,6 +209,26 @@ class ShardedAdam(Optimizer):
 
     def _check_arguments(self) -> None:
         """Subclasses validate their own arguments here, where an error reaches all ranks."""
+
+    def _flush(self) -> None:
+        """Subclasses hand in gradients that they keep elsewhere here, before any are read."""
+
+    def _evaluate(self, closure: Callable[[], Any] | None) -> Any:
+        with torch.enable_grad():
+            return None if closure is None else closure()
+
+    def _update(self, grad_scale: Tensor | None, found_inf: Tensor | None) -> None:
+        if is_capturing(self._engine.sharding.device) and not self._recipe.options.capturable:
+            raise RuntimeError("step() is being captured in a CUDA graph; build the optimizer with capturable=True")
+        with torch.no_grad():
+            problem = self._follow_changes()
+            self._engine.step(problem, grad_scale, found_inf)
+
+    def _synced_gradients(self) -> Gradients:
+        self._flush()
+        gradients = self._engine.router.decide()
+        gradients.sync()
+        return gradients
 
     def _install(self, engine: Engine) -> None:
         self._engine = engine
@@ -293,8 +306,7 @@ class ShardedAdam(Optimizer):
                 f'norm_type={norm_type} is not supported; use 2 or inf, or grad_mode="full" with '
                 "torch.nn.utils.clip_grad_norm_"
             )
-        gradients = self._engine.router.decide()
-        gradients.sync()
+        gradients = self._synced_gradients()
         with torch.no_grad(), _compat.profiled("norm"):
             squares, largest = torch.nn.functional.pad(gradients.statistics(slots), (0, 1))
             total, peak = squares.sum(), without_nan(largest).amax()

@@ -80,6 +80,11 @@ class Options:
         state = wide if self.dtype == torch.float32 else self.dtype
         return Precision(param, wide, state, self._master(param, rounding), rounding, self.with_scaled_states)
 
+    def dtypes(self, param: torch.dtype) -> tuple[Precision, torch.dtype]:
+        """The precision of a weight of type `param`, and the type in which its gradient is sent."""
+        precision = self.precision(param)
+        return precision, self.grad_sync_dtype or precision.grad
+
     def bucket_bytes(self, device: torch.device, shards: int) -> int:
         return int(self.bucket_cap_mb * 2**20) if self.bucket_cap_mb else default_bucket_bytes(device, shards)
 

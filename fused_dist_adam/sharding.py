@@ -54,6 +54,17 @@ class Sharding:
                     slot.fragments = [Fragment(0, 0, slot.numel, 0)] if slot.numel else []
             self.allocate_state(placing)
 
+    def unplace(self, slots: Sequence[Slot]) -> list[Slot]:
+        """Drop the state and the buckets of `slots`, and return all those that have to be placed again."""
+        blocks = {self.block_of[slot.row] for slot in slots if slot.row in self.block_of}
+        self.blocks[:] = [block for block in self.blocks if block not in blocks]
+        homeless = {slot for slot in slots if slot.is_placed}.union(*(block.slots for block in blocks))
+        for slot in homeless:
+            self.block_of.pop(slot.row, None)
+            slot.weight, slot.fragments, slot.state = None, [], {}
+        self.version += 1
+        return sorted(homeless, key=lambda slot: slot.row)
+
     def allocate_state(self, slots: Sequence[Slot]) -> None:
         """Bring the state of placed slots in line with their groups' `amsgrad`."""
         with torch.inference_mode(False), torch.no_grad():

@@ -22,6 +22,8 @@ class Slot:
         self.name = name
         self.param = param
         self.is_dtensor = _compat.is_dtensor(param)
+        if torch.nn.parameter.is_lazy(param):
+            raise ValueError(f"parameter {name or row} is lazy; run one forward to materialize it before the optimizer")
         _check_kind(self.data, self.label)
         self.shape = self.data.shape
         self.numel = self.data.numel()
@@ -30,8 +32,7 @@ class Slot:
         self.is_dense = _is_dense(self.data)
         self.strides = self.data.stride() if self.is_dense else torch.empty(self.shape, device="meta").stride()
         self.order = sorted(range(len(self.shape)), key=lambda dim: -self.strides[dim])  # outermost dimension first
-        self.precision = options.precision(param.dtype)
-        self.wire_dtype = options.grad_sync_dtype or self.precision.grad
+        self.set_dtypes(options)
         # A frozen parameter has none of the following until it first gets a gradient.
         self.weight: Tensor | None = None  # all of it, flat, in memory order
         self.fragments: list[Fragment] = []  # the parts that this rank updates
@@ -56,6 +57,9 @@ class Slot:
     @property
     def owned(self) -> int:
         return sum(fragment.numel for fragment in self.fragments)
+
+    def set_dtypes(self, options: Options) -> None:
+        self.precision, self.wire_dtype = options.dtypes(self.param.dtype)
 
     def flatten(self, tensor: Tensor) -> Tensor:
         """Return the elements of a tensor of this shape in the weight's memory order: a view, if its strides match."""
@@ -114,7 +118,7 @@ def check_disjoint(slots: Sequence[Slot]) -> None:
 
 
 def _check_kind(data: Tensor, label: str) -> None:
-    if data.is_meta or isinstance(data, torch.nn.UninitializedParameter):
+    if data.is_meta:
         raise ValueError(f"{label} is on the meta device; materialize the model before building the optimizer")
     if data.is_complex():
         raise ValueError(f"{label} is complex; store it as torch.view_as_real(...), or use torch.optim for it")

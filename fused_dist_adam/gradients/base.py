@@ -59,6 +59,10 @@ class Gradients(abc.ABC):
     def whole(self, slot: Slot) -> Tensor | None:
         """Return a copy of the reduced gradient."""
 
+    @abc.abstractmethod
+    def add_local(self, slot: Slot, grad: Tensor) -> None:
+        """Add to this rank's gradient, outside autograd. `grad` must stay as it is until the next `sync`."""
+
     def on_gradient(self, slot: Slot) -> None:
         """Autograd has just accumulated into the parameter's `.grad`."""
         return

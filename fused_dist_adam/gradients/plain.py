@@ -67,6 +67,13 @@ class PlainGradients(Gradients):
         copy = slot.local_gradient(grad.detach()).to(slot.precision.grad, copy=True)
         return copy.mul_(self._clip[slot.row]) if clipped and self._clip is not None else copy
 
+    def add_local(self, slot: Slot, grad: Tensor) -> None:
+        param = slot.param
+        earlier, param.grad = param.grad, None
+        param.grad_dtype = slot.precision.grad
+        total = slot.as_gradient(slot.flatten(grad).to(slot.precision.grad, copy=True))
+        param.grad = total if earlier is None else total.add_(earlier)
+
     def _read(self) -> Ready:
         if self._version != self.sharding.version:
             self._refresh()

@@ -65,6 +65,10 @@ class Router:
             self.chosen.syncing = self._syncing
         return self.chosen
 
+    def start_over(self) -> None:
+        """The buckets have changed, while there were no gradients."""
+        self.chosen = None
+
     def set_syncing(self, syncing: bool) -> bool:
         """Returns the previous value."""
         previous, self._syncing = self._syncing, syncing

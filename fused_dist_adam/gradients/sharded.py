@@ -98,6 +98,12 @@ class ShardedGradients(Gradients):
                 dist.all_reduce(flat, group=self.sharding.topology.shard_group)
         return slot.unflatten(flat.mul_(self._scale()[slot.row]))
 
+    def add_local(self, slot: Slot, grad: Tensor) -> None:
+        self._take_over(slot)
+        if slot.row not in self._claims:
+            self._give_handle(slot)
+        self._add(slot, slot.flatten(grad), borrowed=True)
+
     def before_zeroing(self) -> None:
         self.rounds.recover()
         self.rounds.pending = False
@@ -242,7 +248,11 @@ class ShardedGradients(Gradients):
         if grad.layout != torch.strided or slot.was_converted():
             self.rounds.report(Problem.CONVERTED if slot.was_converted() else Problem.SPARSE, slot)
             return
-        flat = slot.flatten(slot.local_gradient(grad.detach()))
+        self._add(slot, slot.flatten(slot.local_gradient(grad.detach())), borrowed)
+        if not self.syncing:
+            self._own(slot)
+
+    def _add(self, slot: Slot, flat: Tensor, borrowed: bool) -> None:
         if slot.row in self._local:
             self._own(slot).add_(flat)
             return
@@ -251,8 +261,6 @@ class ShardedGradients(Gradients):
             self._borrowed.add(slot.row)
         else:
             self._borrowed.discard(slot.row)
-        if not self.syncing:
-            self._own(slot)
 
     def _own(self, slot: Slot) -> Tensor:
         if slot.row in self._borrowed:

@@ -8,6 +8,8 @@ import torch.distributed as dist
 from torch import nn
 
 import fused_dist_adam
+from fused_dist_adam.kernels.precision import decode_moment
+from fused_dist_adam.state import MOMENTS, SCALES, fragment_states
 
 # Adam hides a constant factor in the gradient unless eps is large.
 HYPER = {"lr": 0.01, "eps": 0.01, "weight_decay": 0.1}
@@ -132,9 +134,15 @@ def assert_same_training(model, optimizer, reference_model, reference_optimizer,
             slot = slots[id(ours)]
             mine = slot.owned_part(slot.flatten(expected[key]))
             torch.testing.assert_close(
-                slot.state[key], mine, rtol=10 * tolerance, atol=tolerance / 10, check_dtype=False
+                moment(slot, key), mine, rtol=10 * tolerance, atol=tolerance / 10, check_dtype=False
             )
     assert_replicas_equal(model)
+
+
+def moment(slot, key):
+    if not slot.precision.scaled or not slot.fragments:
+        return slot.state[key]
+    return torch.cat([decode_moment(part[key], part[SCALES][MOMENTS.index(key)]) for _, part in fragment_states(slot)])
 
 
 def assert_replicas_equal(model, group=None):
