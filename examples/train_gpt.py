@@ -2,7 +2,8 @@
 
     torchrun --standalone --nproc-per-node 2 examples/train_gpt.py
 
-Batches depend only on the step, so the run is the same on any number of ranks.
+Batches depend only on the step, so the run is the same on any number of ranks. With --checkpoint, running the
+command again resumes it, on any number of ranks.
 """
 
 from __future__ import annotations
@@ -10,16 +11,21 @@ from __future__ import annotations
 import argparse
 import math
 import os
+import shutil
 import time
+import zlib
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 from tqdm import tqdm
 
 from fused_dist_adam import DistributedFusedAdam
@@ -84,7 +90,13 @@ def parse_arguments(ranks: int) -> argparse.Namespace:
     parser.add_argument("--lr", type=float, default=3e-3)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--compile", action="store_true", help="compile the model together with its loss")
+    parser.add_argument("--checkpoint", type=Path, metavar="FOLDER", help="save here, and resume from here")
+    parser.add_argument("--save-every", type=positive, metavar="STEPS", help="default: 100")
     args = parser.parse_args()
+    if args.save_every and not args.checkpoint:
+        parser.error("--save-every needs --checkpoint")
+    if args.checkpoint and args.checkpoint.exists() and not args.checkpoint.is_dir():
+        parser.error(f"--checkpoint {args.checkpoint} is not a folder")
     if args.width % 32:
         parser.error(f"--width {args.width} is not a multiple of 32, the width of an attention head")
     if args.global_batch < ranks:
@@ -137,6 +149,60 @@ def train_step(
     return total.item()
 
 
+class Checkpoints:
+    """A save gets its name only when it is whole, so the job may be killed at any moment."""
+
+    def __init__(
+        self, args: argparse.Namespace, model: nn.Module, optimizer: DistributedFusedAdam, schedule: LRScheduler
+    ) -> None:
+        self.folder = args.checkpoint
+        self.model, self.optimizer, self.schedule = model, optimizer, schedule
+        self.settings = {name: vars(args)[name] for name in ("global_batch", "context", "layers", "width", "lr")}
+        self.settings |= {"dtype": args.dtype, "text": f"with checksum {zlib.crc32(args.data):08x}"}
+
+    def save(self, losses: list[float]) -> None:
+        unfinished = self.folder / "unfinished"
+        if dist.get_rank() == 0:
+            shutil.rmtree(unfinished, ignore_errors=True)
+        dist.barrier()
+        dcp.save(self._state(losses), checkpoint_id=unfinished)
+        if dist.get_rank() == 0:
+            unfinished.rename(self.folder / f"step-{len(losses)}")
+            for old in self._whole()[:-1]:
+                shutil.rmtree(old)
+
+    def resume(self) -> list[float]:
+        """Load the last whole save, if there is one, and return the loss of each step so far."""
+        if not (whole := self._whole()):
+            return []
+        saved = {"settings": dict(self.settings)}
+        dcp.load(saved, checkpoint_id=whole[-1])
+        for name, value in saved["settings"].items():
+            if value != self.settings[name]:
+                raise SystemExit(f"{whole[-1]} was trained with --{name.replace('_', '-')} {value}; pass the same")
+        state = self._state([])
+        dcp.load(state, checkpoint_id=whole[-1])
+        self.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.schedule.load_state_dict(state["schedule"])
+        if dist.get_rank() == 0:
+            print(f"resuming from {whole[-1]}")
+        return state["losses"]
+
+    def _state(self, losses: list[float]) -> dict[str, Any]:
+        return {
+            "model": self.model.state_dict(),
+            "optimizer": self.optimizer.state_dict(sharded=True),
+            "schedule": self.schedule.state_dict(),
+            "losses": losses,
+            "settings": dict(self.settings),
+        }
+
+    def _whole(self) -> list[Path]:
+        saves = [path for path in self.folder.glob("step-*") if path.name.removeprefix("step-").isdigit()]
+        return sorted(saves, key=lambda path: int(path.name.removeprefix("step-")))
+
+
 def print_summary(model: nn.Module, optimizer: DistributedFusedAdam, losses: list[float]) -> None:
     count = sum(param.numel() for param in model.parameters())
     report = optimizer.memory_report()
@@ -174,8 +240,10 @@ def main() -> None:
     )
     loss_function = torch.compile(summed_loss) if args.compile else summed_loss
 
-    losses = []
-    progress = tqdm(range(args.steps), unit="step", disable=dist.get_rank() != 0)
+    checkpoints = Checkpoints(args, model, optimizer, schedule) if args.checkpoint else None
+    losses = checkpoints.resume() if checkpoints else []
+    remaining = range(len(losses), args.steps)
+    progress = tqdm(remaining, initial=len(losses), total=args.steps, unit="step", disable=dist.get_rank() != 0)
     for step in progress:
         started = time.perf_counter()
         batch = global_batch(data, step, args).to(device)
@@ -183,6 +251,8 @@ def main() -> None:
         schedule.step()
         speed = batch[:, 1:].numel() / (time.perf_counter() - started)
         progress.set_postfix_str(f"loss {losses[-1]:.3f}, {speed:,.0f} tokens/s", refresh=False)
+        if checkpoints and (len(losses) % (args.save_every or 100) == 0 or len(losses) == args.steps):
+            checkpoints.save(losses)
     optimizer.param_sync()
     if dist.get_rank() == 0:
         print_summary(model, optimizer, losses)

@@ -22,6 +22,7 @@ class BoxedTensor(Tensor):
 
     boxes: dict[Offsets, Tensor]
     is_written: bool  # by this rank
+    stamp: tuple[Tensor, Tensor] | None = None  # on a copy of the state: the live step count, and its value then
 
     __torch_function__ = _compat.PLAIN_TORCH_FUNCTION
 
@@ -43,6 +44,7 @@ class BoxedTensor(Tensor):
     def __create_write_items__(self, fqn: str, value: object) -> list[Any]:
         from torch.distributed.checkpoint import metadata, planner
 
+        self._check_current()
         properties = metadata.TensorProperties(self.dtype)
         return [
             planner.WriteItem(
@@ -67,7 +69,7 @@ class BoxedTensor(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> BoxedTensor:
         return self._map(Tensor.clone)
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         boxes = {offsets: tuple(box.shape) for offsets, box in self.boxes.items()}
         return f"BoxedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, boxes={boxes})"
 
@@ -84,6 +86,7 @@ class BoxedTensor(Tensor):
             return cls(first.shape, first.dtype, kwargs.get("device", first.device), {}, first.is_written)
         if func is _aten.copy_.default and isinstance(source := args[1], cls):
             if isinstance(first, cls) and first.extents() == source.extents():
+                source._check_current()
                 for offsets, box in first.boxes.items():
                     box.copy_(source.boxes[offsets])
                 return first
@@ -94,9 +97,14 @@ class BoxedTensor(Tensor):
     def extents(self) -> list[tuple[Offsets, Offsets]]:
         return [(offsets, tuple(box.shape)) for offsets, box in self.boxes.items()]
 
+    def _check_current(self) -> None:
+        if self.stamp is not None and not torch.equal(*self.stamp):
+            raise RuntimeError("this sharded state dict is out of date; call optimizer.state_dict() anew for each save")
+
     def _map(
         self, function: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None, device: torch.device | None = None
     ) -> BoxedTensor:
+        self._check_current()
         boxes = {offsets: function(box) for offsets, box in self.boxes.items()}
         return BoxedTensor(self.shape, dtype or self.dtype, device or self.device, boxes, self.is_written)
 

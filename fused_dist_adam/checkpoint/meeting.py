@@ -41,7 +41,8 @@ def meet(groups: Sequence[ProcessGroup], method: str, timeout: timedelta) -> Non
                 time.sleep(min(0.001 + waited / 20, _LONGEST_PAUSE))
                 count = int(store.get(key))
         finally:
-            count = _withdraw(store, key, count, complete)
+            if count < complete:
+                count = _withdraw(store, key, complete)
         if count < complete:
             raise RuntimeError(
                 f"{complete - count} of {size} ranks did not call optimizer.{method}() within "
@@ -57,18 +58,7 @@ def raising_together(groups: Sequence[ProcessGroup]) -> Iterator[None]:
         yield
 
 
-def _withdraw(store: Store, key: str, count: int, complete: int) -> int:
-    """Take this rank off the count, unless the last one has arrived. Returns the count before that."""
-    # `compare_set` returns the same value if it succeeds and if another rank has just withdrawn, so take turns.
-    if count >= complete:
-        return count
-    while store.add(f"{key}/leaving", 1) != 1:
-        store.add(f"{key}/leaving", -1)
-        time.sleep(0.001 * (1 + os.getpid() % 10))
-    try:
-        while (count := int(store.get(key))) < complete:
-            if int(store.compare_set(key, str(count), str(count - 1))) == count - 1:
-                break
-        return count
-    finally:
-        store.add(f"{key}/leaving", -1)
+def _withdraw(store: Store, key: str, complete: int) -> int:
+    """Take this rank off the count, unless the last one has just arrived. Returns the count before that."""
+    count = store.add(key, -1) + 1
+    return store.add(key, 1) if count >= complete else count

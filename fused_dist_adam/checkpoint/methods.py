@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
 from .. import _compat
+from ..alarm import Problem
 from ..device import is_capturing
 from ..engine import Engine
 from ..optimizer import ShardedAdam
@@ -26,8 +28,8 @@ from .whole import Entries
 
 @dataclass
 class _Consolidated:
-    rank: int
-    entries: Entries
+    where: str
+    entries: Entries | None  # on the other ranks
     steps: Tensor  # a replayed CUDA graph steps without telling Python
 
 
@@ -67,18 +69,13 @@ class CheckpointedAdam(ShardedAdam):
     @_compat.outside_dynamo
     def consolidate_state_dict(self, to: int = 0) -> None:
         """Gather the state on data-parallel rank `to`, where `state_dict()` is then local. All ranks call it."""
-        engine = self._together("consolidate_state_dict")
-        topology = engine.topology
+        topology = self._together("consolidate_state_dict").topology
         targets = topology.gather_objects(to)
         if any(target != to for target in targets) or to not in range(topology.size):
             raise ValueError(
                 f"to must be one rank below {topology.size}, the same on all, but the ranks passed {targets}"
             )
-        recent = self._remember()
-        recent.consolidated = None
-        with torch.no_grad(), torch.inference_mode(False):
-            entries = whole.gather(engine.sharding, recent.ties, keep=topology.rank == to)
-            recent.consolidated = _Consolidated(to, entries, engine.sharding.state.steps.clone())
+        self._consolidate(f"rank {to}", keep=topology.rank == to)
 
     @_compat.outside_dynamo
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -108,20 +105,37 @@ class CheckpointedAdam(ShardedAdam):
             self._settle_ties()
         _compat.after_load_state_dict(self)
 
+    @contextmanager
+    def _consolidated_on(self, keep: bool) -> Iterator[None]:
+        """Inside it, `state_dict()` is local on the ranks that `keep` the state. All ranks enter it."""
+        self._together("consolidate_state_dict")
+        self._consolidate("the ranks that save", keep)
+        try:
+            yield
+        finally:
+            self._remember().consolidated = None
+
+    def _consolidate(self, where: str, keep: bool) -> None:
+        recent, sharding = self._remember(), self._engine.sharding
+        recent.consolidated = None  # frees its memory first
+        with torch.no_grad(), torch.inference_mode(False):
+            entries = whole.gather(sharding, recent.ties, keep)
+            recent.consolidated = _Consolidated(where, entries if keep else None, sharding.state.steps.clone())
+
     def _whole_entries(self, consolidated: _Consolidated | None) -> Entries:
         engine = self._engine
-        if consolidated is not None and consolidated.rank == engine.topology.rank:
+        if consolidated is not None and consolidated.entries is not None:
             return {row: dict(entry) for row, entry in consolidated.entries.items()}
         if self._is_blank():
-            return whole.blank(engine.sharding)
+            return whole.blank(engine.sharding, engine.slots)
         if engine.topology.shards == 1 and not tensor_parallel.split_groups(engine.slots) and not self._starts_late():
             engine = self._alone()
         elif consolidated is None:
             engine = self._together("state_dict")
         else:
             raise RuntimeError(
-                f"consolidate_state_dict() has put the state on rank {consolidated.rank}, which sends no more of it "
-                "until the next step. Call state_dict() there, or consolidate_state_dict(to=...) on all ranks again"
+                f"consolidate_state_dict() has put the state on {consolidated.where}, which sends no more of it until "
+                "the next step. Call state_dict() there, or consolidate_state_dict(to=...) on all ranks again"
             )
         return whole.gather(engine.sharding, self._ties(), keep=True)
 
@@ -133,13 +147,27 @@ class CheckpointedAdam(ShardedAdam):
 
     def _alone(self) -> Engine:
         self.param_sync()
-        self._engine.alarm.raise_own(self._follow_changes())
+        self._follow_for_saving()
         return self._engine
 
     def _together(self, method: str) -> Engine:
         meet(self._holders(), method, self._recipe.options.checkpoint_timeout)
         self.param_sync()
-        return self._checked_engine()
+        if method == "load_state_dict":
+            return self._checked_engine()
+        with self._engine.topology.raising_together():
+            self._follow_for_saving()
+        return self._engine
+
+    def _follow_for_saving(self) -> None:
+        """A converted model, such as one that Lightning has moved back to the CPU, leaves the state whole."""
+        problem = self._follow_changes()
+        engine = self._engine
+        if problem and any(problem == Problem.CONVERTED.code(slot.row) for slot in engine.slots):
+            engine.alarm.raise_own(engine.follow_state(self.state))
+            self._install(engine)
+        else:
+            engine.alarm.raise_own(problem)
 
     def _holders(self) -> list[ProcessGroup]:
         """Groups that together reach every rank with a part or a copy of this state."""
@@ -168,9 +196,6 @@ class CheckpointedAdam(ShardedAdam):
             found = self._remember().consolidated = None
         return found
 
-    def _drop_consolidated(self) -> None:
-        self._remember().consolidated = None
-
     def _ties(self) -> TieTable:
         return {} if self._recent is None else self._recent.ties
 
@@ -179,8 +204,10 @@ class CheckpointedAdam(ShardedAdam):
             ties.settle()
 
     def _follow_changes(self) -> int:
-        if self._ties() and not is_capturing(self._engine.sharding.device):
+        if self._recent is not None and not is_capturing(self._engine.sharding.device):
             self._settle_ties()  # the model's weights may have been loaded since
+            if self._was_edited():
+                self._recent.consolidated = None
         return super()._follow_changes()
 
     def _remember(self) -> _UntilNextStep:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -140,7 +139,7 @@ def _by_name(slots: Sequence[Slot], saved_names: Sequence[str], keys: Sequence[A
     key_of = dict(zip(theirs, map(str, keys), strict=True))
     if ours == theirs:
         return list(map(str, keys))
-    for slot, name in itertools.zip_longest(slots, ours):
+    for slot, name in zip(slots, ours, strict=True):
         if name not in key_of or len(set(ours)) != len(ours):
             raise ValueError(
                 f"the checkpoint has no {slot.label}; is this the state of another model? If the parameters were only "

@@ -27,8 +27,9 @@ def expose(sharding: Sharding, ties: TieTable) -> Entries:
             keys = saved_keys(slot, bool(sharding.groups[slot.group]["amsgrad"]))
             if slot.precision.param.itemsize == 2 and MASTER not in keys:
                 keys.append(MASTER)  # dcp.load fails on a missing key, and the next run may keep masters
-            entries[slot.row] = {"step": sharding.state.steps[slot.row]}
-            entries[slot.row] |= {key: _expose(slot, key, ties, slot.row not in silent) for key in keys}
+            step = sharding.state.steps[slot.row]
+            entries[slot.row] = {"step": step}
+            entries[slot.row] |= {key: _expose(slot, key, step, ties, slot.row not in silent) for key in keys}
     return entries
 
 
@@ -41,7 +42,7 @@ def flat_values(slot: Slot, value: BoxedTensor, fragment: Fragment) -> Tensor:
     return flats[0] if len(flats) == 1 else torch.cat(flats)
 
 
-def _expose(slot: Slot, key: str, ties: TieTable, is_written: bool) -> Tensor:
+def _expose(slot: Slot, key: str, step: Tensor, ties: TieTable, is_written: bool) -> Tensor:
     dtype, is_live = saved_dtype(slot, key), is_stored_as_saved(slot, key)
     device = slot.device if is_live else torch.device("cpu")
     if not slot.param.numel():  # without a box, it would be missing from the checkpoint
@@ -54,7 +55,9 @@ def _expose(slot: Slot, key: str, ties: TieTable, is_written: bool) -> Tensor:
         boxes = _boxes(slot, fragment)
         for box, run in zip(boxes, flat.split([math.prod(box.sizes) for box in boxes]), strict=True):
             views[box.offsets] = run.view([box.sizes[dim] for dim in slot.order]).permute(_places(slot))
-    return BoxedTensor(slot.param.shape, dtype, device, views, is_written)
+    boxed = BoxedTensor(slot.param.shape, dtype, device, views, is_written)
+    boxed.stamp = None if is_live else (step, step.clone())
+    return boxed
 
 
 def _boxes(slot: Slot, fragment: Fragment) -> list[Box]:

@@ -37,8 +37,6 @@ class Ties:
     masters: Tensor
 
     def settle(self) -> None:
-        if self.slot.was_converted():
-            return
         weights = _weights(self.slot, self.fragment)[self.places]
         current = self.remainders[self.places]
         wanted = torch.where(weights == self.masters.bfloat16(), _ALMOST_HALF_STEP_UP, _HALF_STEP_DOWN).to(current)
@@ -113,7 +111,8 @@ def _write_remainders(masters: Tensor, fragment: Fragment, remainders: Tensor) -
 
 
 def _weights(slot: Slot, fragment: Fragment) -> Tensor:
-    return slot.flatten(slot.data.detach())[fragment.start : fragment.stop]
+    flat = slot.weight if slot.weight is not None and slot.was_converted() else slot.flatten(slot.data.detach())
+    return flat[fragment.start : fragment.stop]
 
 
 def _pieces(fragment: Fragment) -> Iterator[tuple[slice, slice]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy
@@ -41,10 +42,10 @@ class _Blank(Tensor):
         return self.clone()
 
 
-def blank(sharding: Sharding) -> Entries:
+def blank(sharding: Sharding, slots: Sequence[Slot]) -> Entries:
     """The state before the first step. It has every entry, since `dcp.load` fills only those that it is given."""
     entries: Entries = {}
-    for slot in sharding.slots:
+    for slot in slots:
         if slot.is_placed or slot.param.requires_grad:
             entries[slot.row] = {"step": torch.zeros((), dtype=torch.float32, device="cpu")}
             for key in _keys(sharding, slot):
@@ -72,12 +73,13 @@ def gather(sharding: Sharding, ties: TieTable, keep: bool) -> Entries:
                 read(sharding.slots[row], key, fragment, stored, flat[fragment.start : fragment.stop], ties)
     if not keep:
         return {}
-    entries, steps = blank(sharding), sharding.state.steps.cpu()
+    entries = blank(sharding, [slot for slot in sharding.slots if not slot.is_placed])
+    steps = sharding.state.steps.cpu()
     for slot in placed:
-        entries[slot.row]["step"] = steps[slot.row].clone()
+        entries[slot.row] = {"step": steps[slot.row].clone()}
         for key in _keys(sharding, slot):
             entries[slot.row][key] = tensor_parallel.joined(slot, slot.unflatten(flats.pop((slot.row, key))))
-    return entries
+    return dict(sorted(entries.items()))
 
 
 def _gather_block(
