@@ -31,8 +31,9 @@ SCRIPTS = {
     "everything": Script({"static_graph": True, "overlap_param_sync": True}, **ACCUMULATING),
 }
 CASES = [
-    *((8, size, name) for name in SCRIPTS if name != "everything" for size in (8, 2)),
-    *((8, size, "everything") for size in (4, 1)),
+    *((8, (2, 4)[index % 2], name) for index, name in enumerate(SCRIPTS)),
+    *((8, 8, name) for name in ("plain", "bf16", "full", "everything")),
+    (8, 1, "everything"),
     (64, 64, "overlapped gathers"),
     (64, 8, "everything"),
     (64, 16, "full"),

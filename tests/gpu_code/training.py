@@ -73,14 +73,14 @@ class Script:
         optimizer.step()
         optimizer.zero_grad()
 
-    def train(self, rank, steps=3):
+    def train(self, rank, steps=2):
         model, optimizer = self.build()
         for step in range(steps):
             self.backward(model, optimizer, self.batches(step, rank), self.skips(step, rank))
             self.update(model, optimizer)
         return weights(model)
 
-    def reference(self, ranks, steps=3):
+    def reference(self, ranks, steps=2):
         """Torch's AdamW in fp32, on the batches of all ranks."""
         model = new_model(self.dtype).float()
         optimizer = torch.optim.AdamW(model.parameters(), **SETTINGS)

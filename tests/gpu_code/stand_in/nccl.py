@@ -46,7 +46,7 @@ class Job:
         self.calls = [[] for _ in range(size)]  # for each rank: (group, operation, dtype, elements)
         self.in_flight = [[] for _ in range(size)]
         self._meetings = {}
-        self._lock = threading.Lock()
+        self._turn = threading.Lock()  # ranks run one at a time, which spares them a fight for the GIL
         self._errors = []
 
     def run(self, function):
@@ -55,16 +55,18 @@ class Job:
 
         def serve(rank):
             _thread.job, _thread.rank = self, rank
+            self._turn.acquire()
             try:
                 dist.init_process_group("late", store=store, rank=rank, world_size=self.size)
                 results[rank] = function(rank)
                 if self.in_flight[rank]:
                     raise Misuse(f"rank {rank} never waited for {self.in_flight[rank][0].call}")
             except BaseException as error:
-                with self._lock:
-                    self._errors.append(error)
-                    for meeting in self._meetings.values():
-                        meeting.ready.set()
+                self._errors.append(error)
+                for meeting in self._meetings.values():
+                    meeting.ready.set()
+            finally:
+                self._turn.release()
 
         with _threads_as_ranks():
             threads = [threading.Thread(target=serve, args=(rank,), daemon=True) for rank in range(self.size)]
@@ -78,17 +80,27 @@ class Job:
 
     def join(self, work, index, values):
         group = work.group
-        with self._lock:
-            meeting = self._meetings.setdefault((group.key, index), _Meeting(work.call, group.size()))
-            if meeting.call != work.call:
-                raise Misuse(f"one rank calls {meeting.call} where another calls {work.call}")
-            meeting.inputs[group.rank()] = values
-            if all(values is not None for values in meeting.inputs):
-                meeting.result = work.combine(torch.stack(meeting.inputs))
-                del self._meetings[group.key, index]
-            if meeting.result is not None or self._errors:
-                meeting.ready.set()
+        meeting = self._meetings.setdefault((group.key, index), _Meeting(work.call, group.size()))
+        if meeting.call != work.call:
+            raise Misuse(f"one rank calls {meeting.call} where another calls {work.call}")
+        meeting.inputs[group.rank()] = values
+        if all(values is not None for values in meeting.inputs):
+            meeting.result = work.combine(torch.stack(meeting.inputs))
+            del self._meetings[group.key, index]
+        if meeting.result is not None or self._errors:
+            meeting.ready.set()
         return meeting
+
+    def result_of(self, meeting):
+        if not meeting.ready.is_set():
+            self._turn.release()
+            arrived = meeting.ready.wait(_TIMEOUT)
+            self._turn.acquire()
+            if not arrived:
+                raise Misuse(f"rank {_thread.rank} waits for {meeting.call}, which another rank does not call")
+        if meeting.result is None:
+            raise _Abandoned
+        return meeting.result
 
 
 class _Work:
@@ -125,13 +137,10 @@ class _Work:
     def _finish(self):
         if self not in self._job.in_flight[self._rank]:
             return
-        if not self._meeting.ready.wait(_TIMEOUT):
-            raise Misuse(f"rank {self._rank} waits for {self.call}, which another rank does not call")
-        if self._meeting.result is None:
-            raise _Abandoned
+        result = self._job.result_of(self._meeting)
         if self._read_buffers() != self._contents:
             raise Misuse(f"rank {self._rank} changed a buffer of {self.call} in flight")
-        for output, values in zip(self._outputs, self._pick(self._meeting.result), strict=True):
+        for output, values in zip(self._outputs, self._pick(result), strict=True):
             assert values.nbytes == output.nbytes
             ctypes.memmove(output.data_ptr(), values.data_ptr(), output.nbytes)
         self._job.in_flight[self._rank].remove(self)
