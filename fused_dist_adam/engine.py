@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -18,6 +17,7 @@ from .device import is_asynchronous
 from .gradients.base import Ready
 from .gradients.router import Router
 from .layout import Fragment
+from .notices import warn_caller
 from .param_sync import ParamSync
 from .sharding import Sharding
 from .slots import Slot
@@ -118,7 +118,7 @@ class Engine:
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            warnings.warn(message, stacklevel=4)
+            warn_caller(message)
 
     def _gather_unchanged(self) -> None:
         for block in reversed(self.sharding.blocks):

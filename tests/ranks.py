@@ -29,6 +29,7 @@ def _serve(rank, size, store, pipe, env):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size, timeout=GROUP_TIMEOUT)
     gc.freeze()  # keeps each collection below quick
+    collected = time.monotonic()
     with contextlib.suppress(EOFError):
         while True:
             message = pipe.recv_bytes()
@@ -41,7 +42,9 @@ def _serve(rank, size, store, pipe, env):
             except BaseException:
                 reply = cloudpickle.dumps((False, traceback.format_exc()))
             function = args = kwargs = None
-            gc.collect()
+            if time.monotonic() - collected > 1:  # optimizers left in cycles hold on to their process groups
+                gc.collect()
+                collected = time.monotonic()
             pipe.send_bytes(reply)
 
 

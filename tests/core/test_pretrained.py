@@ -28,7 +28,8 @@ def language_model(folder):
 def image_model(folder):
     from transformers import AutoModelForImageClassification
 
-    model = AutoModelForImageClassification.from_pretrained(folder).train().to(memory_format=torch.channels_last)
+    # BatchNorm keeps its statistics: over so small a batch it makes any two runs drift apart within a few steps.
+    model = AutoModelForImageClassification.from_pretrained(folder).eval().to(memory_format=torch.channels_last)
     images = torch.randn(4, 3, 64, 64, generator=torch.Generator().manual_seed(rank()))
     return model, {"pixel_values": images.to(memory_format=torch.channels_last), "labels": torch.arange(4) + rank()}
 
@@ -64,5 +65,5 @@ def test_fine_tuning_follows_ddp(ranks, name, load):
 
     for actual, expected in ranks(2).run(script, timeout=280):
         print(actual, expected)
-        assert actual == pytest.approx(expected, rel=2e-3)
+        assert actual == pytest.approx(expected, rel=1e-3)
         assert actual[-1] < 0.95 * actual[0]

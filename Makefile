@@ -1,0 +1,58 @@
+# Every target sets up what it needs in $(VENV), except the two that need a GPU: they use $(PYTHON) as it is.
+PYTHON ?= python3
+VENV ?= .venv
+STACK ?= torch==2.13.0 "triton==3.7.1; sys_platform == 'linux'"
+NEMO_VENV := $(VENV)-nemo
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test test-main test-nemo check-gpu-code test-gpu test-versions lint bench bench-gpu
+
+demo: $(VENV)/.package
+	$(BIN)/torchrun --standalone --nproc-per-node 2 examples/train_gpt.py $(ARGS)
+
+test: test-main test-nemo
+
+test-main: $(VENV)/.dev
+	$(BIN)/python -m pytest $(ARGS)
+
+test-nemo: $(NEMO_VENV)/.nemo
+	$(NEMO_VENV)/bin/python -m pytest tests/nemo_plugin
+
+check-gpu-code: $(VENV)/.dev
+	$(BIN)/python -m pytest tests/gpu_code
+
+test-gpu:
+	$(PYTHON) -m tests.gpu
+
+test-versions:
+	$(MAKE) test-main VENV=.venv-oldest PYTHON=$(or $(PYTHON_3_12),python3.12) STACK="torch==2.11.0 triton==3.6.0"
+	$(MAKE) test-main VENV=.venv-newest STACK="torch==2.14.1 triton==3.8.0"
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m benchmarks
+
+bench-gpu:
+	$(PYTHON) -m benchmarks --device cuda
+
+$(VENV)/.package: pyproject.toml setup.py $(wildcard csrc/*)
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) $(STACK) --editable ".[examples]"
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.package requirements-dev.txt
+	$(PIP) $(STACK) --requirement requirements-dev.txt
+	touch $@
+
+# NeMo needs an older Lightning, so it gets its own environment, which falls back on the first for torch.
+$(NEMO_VENV)/.nemo: $(VENV)/.dev
+	$(PYTHON) -m venv $(NEMO_VENV)
+	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+		> "$$($(NEMO_VENV)/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
+	$(NEMO_VENV)/bin/python -m pip install --quiet --disable-pip-version-check $(STACK) "nemo-toolkit[core]==3.0.0"
+	touch $@
