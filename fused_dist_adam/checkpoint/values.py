@@ -18,7 +18,7 @@ MASTER = MASTER_KEYS[Master.COPY]
 REMAINDER = MASTER_KEYS[Master.REMAINDER]
 STORED_KEYS = ("step", *MOMENTS, MASTER, REMAINDER, SCALES)
 
-_PIECE = 2048 * SCALE_BLOCK  # elements converted at once, which bounds the temporaries
+_PIECE = 512 * SCALE_BLOCK  # elements converted at once, which bounds the temporaries
 _HALF_STEP_DOWN, _ALMOST_HALF_STEP_UP = -0x8000, 0x7FFF
 
 

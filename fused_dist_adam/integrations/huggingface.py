@@ -1,0 +1,71 @@
+"""Hugging Face's `Trainer`, which on its own would ask one rank alone for the optimizer's state."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import Trainer
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
+
+from ..apex import DistributedFusedAdam
+from ..torch_like import AdamW
+
+__all__ = ["ShardedTrainer"]
+
+
+class ShardedTrainer(Trainer):
+    """A `Trainer` whose AdamW is sharded. `optimizer_options` are keywords of `fused_dist_adam.AdamW`.
+
+    To extend another trainer, list this class first: `class MyTrainer(ShardedTrainer, Seq2SeqTrainer)`.
+    """
+
+    def __init__(self, *args: Any, optimizer_options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._optimizer_options = dict(optimizer_options or {})
+        if self.is_deepspeed_enabled or self.is_fsdp_enabled:
+            raise ValueError("DeepSpeed and FSDP shard the optimizer themselves; drop them, or use the plain Trainer")
+        if self._optimizer_options and (self.optimizer is not None or self.optimizer_cls_and_kwargs is not None):
+            raise ValueError(
+                "optimizer_options are for the optimizer that the trainer builds, but it was given another; pass the "
+                "options to that one"
+            )
+        if "weight_decay" in self._optimizer_options:
+            raise ValueError("the trainer sets the weight decay of each group; pass it to TrainingArguments instead")
+
+    def get_optimizer_cls_and_kwargs(self, args: Any, model: Any = None) -> tuple[Any, Any]:  # type: ignore[override]
+        kind, keywords = super().get_optimizer_cls_and_kwargs(args, model)
+        if kind is not torch.optim.AdamW:
+            raise ValueError(f'optim="{args.optim.value}" is not the AdamW that is sharded here; pass "adamw_torch"')
+        return AdamW, keywords | self._optimizer_options
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
+        is_new = self.optimizer is None
+        optimizer = super().create_optimizer(*args, **kwargs)
+        if is_new and self._optimizer_options.get("overlap_param_sync") and (ours := self._sharded()) is not None:
+            ours.attach(self.model)  # type: ignore[arg-type]
+        return optimizer
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        ours = self._sharded()
+        with nullcontext() if ours is None else ours._consolidated_on(keep=self.args.should_save):
+            super()._save_optimizer_and_scheduler(output_dir)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """`Trainer` would put the whole state on every GPU. From a mapped file, a rank reads only its part."""
+        ours = self._sharded()
+        files = [] if checkpoint is None else [Path(checkpoint, name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)]
+        if ours is None or self.lr_scheduler is None or not files or not all(map(Path.is_file, files)):
+            super()._load_optimizer_and_scheduler(checkpoint)
+            return
+        ours.load_state_dict(torch.load(files[0], map_location="cpu", weights_only=True, mmap=True))
+        self.lr_scheduler.load_state_dict(torch.load(files[1], weights_only=True))
+
+    def _sharded(self) -> DistributedFusedAdam | None:
+        optimizer: Any = self.optimizer
+        while not isinstance(optimizer, DistributedFusedAdam) and optimizer is not None:
+            optimizer = getattr(optimizer, "optimizer", None)  # Accelerate wraps it
+        return optimizer

@@ -1,0 +1,173 @@
+"""To and from torch's optimizers, and from Apex."""
+
+import copy
+
+import numpy
+import pytest
+import torch
+from torch import nn
+
+import fused_dist_adam
+from tests.checkpoint.harness import Odd, assert_identical, build, from_bytes, snapshot, to_bytes, train, trained
+from tests.core.harness import HYPER
+
+
+def torch_run(kind=torch.optim.AdamW, steps=3, **options):
+    model = Odd()
+    optimizer = kind(model.parameters(), **HYPER | options)
+    train(model, optimizer, range(steps))
+    return model, optimizer
+
+
+def assert_follows(model, optimizer, reference, reference_optimizer):
+    train(model, optimizer, range(3, 6))
+    train(reference, reference_optimizer, range(3, 6))
+    torch.testing.assert_close(model.state_dict(), reference.state_dict())
+    torch.testing.assert_close(optimizer.state_dict()["state"], reference_optimizer.state_dict()["state"])
+
+
+@pytest.mark.parametrize("steps", [0, 3])
+@pytest.mark.parametrize("options", [{}, {"amsgrad": True, "maximize": True}])
+def test_torch_adamw_goes_on_from_our_state(ranks, steps, options):
+    def script():
+        model, optimizer = trained(steps=steps, **options)
+        model = copy.deepcopy(model)
+        other = torch.optim.AdamW(model.parameters(), lr=1.0)
+        other.load_state_dict(optimizer.state_dict())
+        assert_follows(model, other, *torch_run(steps=steps, **options))
+
+    ranks(2).run(script)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [(torch.optim.AdamW, {"fused": False}), (torch.optim.Adam, {}), (torch.optim.AdamW, {"amsgrad": True})],
+)
+def test_we_go_on_from_torchs_state(ranks, kind, options):
+    def script():
+        reference, theirs = torch_run(kind, **options)
+        model, optimizer = build(seed=1, lr=1.0)
+        model.load_state_dict(reference.state_dict())
+        optimizer.load_state_dict(theirs.state_dict())
+        assert_follows(model, optimizer, reference, theirs)
+
+    ranks(2).run(script)
+
+
+def test_our_adamw_stays_decoupled_as_torchs_does():
+    saved = torch_run(torch.optim.Adam)[1].state_dict()
+    for kind in (torch.optim.AdamW, fused_dist_adam.AdamW):
+        optimizer = kind(Odd().parameters())
+        optimizer.load_state_dict(saved)
+        assert optimizer.param_groups[0]["decoupled_weight_decay"] is True
+
+
+def test_a_parameter_that_torch_never_stepped_starts_afresh():
+    saved = torch_run()[1].state_dict()
+    del saved["state"][0]
+    model, optimizer = trained()
+    optimizer.load_state_dict(saved)
+    assert optimizer.state[model.prime]["step"] == 0 and not optimizer.state[model.prime]["exp_avg"].any()
+    assert optimizer.state[model.cube]["step"] == 3
+
+
+def in_apex_format(saved):
+    keys = ("lr", "bias_correction", "betas", "eps", "weight_decay", "params")
+    state = {
+        index: {"param": entry["master_param"], "exp_avg": entry["exp_avg"], "exp_avg_sq": entry["exp_avg_sq"]}
+        for index, entry in saved["state"].items()
+    }
+    groups = [{key: group[key] for key in keys} for group in saved["param_groups"]]
+    return {"format": 2, "param_groups": groups, "state": {"step": 3, **state}}
+
+
+@pytest.mark.parametrize("precision", ["remainders", "fp16"])
+def test_we_go_on_from_apexs_format_2(ranks, precision):
+    def script():
+        saved = snapshot(*trained(precision))
+        model, optimizer = build(precision, seed=1, lr=1.0)
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(in_apex_format(saved["optimizer"]))
+        train(model, optimizer, range(3, 6))
+        assert_identical(snapshot(model, optimizer), snapshot(*trained(precision, steps=6)))
+
+    ranks(2).run(script)
+
+
+def test_two_groups_and_a_scheduler_load_twice_from_one_dict(ranks):
+    def script():
+        def make(lr):
+            model = Odd()
+            params = list(model.parameters())
+            optimizer = fused_dist_adam.AdamW([{"params": params[:2]}, {"params": params[2:], "eps": lr}], lr=lr)
+            return model, optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+
+        def run(model, optimizer, schedule, steps):
+            for step in steps:
+                train(model, optimizer, [step])
+                schedule.step()
+
+        parts = make(0.1)
+        run(*parts, range(2))
+        saved = [copy.deepcopy(part.state_dict()) for part in parts]
+        pristine = copy.deepcopy(saved)
+        run(*parts, range(2, 4))
+        expected = snapshot(*parts[:2])
+        parts = make(0.7)
+        for _ in range(2):
+            for part, state in zip(parts, saved, strict=True):
+                part.load_state_dict(state)
+            run(*parts, range(2, 4))
+            assert_identical(snapshot(*parts[:2]), expected)
+        assert_identical(saved, pristine)
+
+    ranks(2).run(script)
+
+
+def test_a_tensor_learning_rate_stays_the_scripts_tensor():
+    rate = torch.tensor(0.5)
+    _, optimizer = build(lr=rate)
+    saved = optimizer.state_dict()
+    optimizer.load_state_dict(trained(lr=0.25)[1].state_dict())
+    assert optimizer.param_groups[0]["lr"] is rate and rate == 0.25 and saved["param_groups"][0]["lr"] == 0.5
+
+
+def test_numpy_hyperparameters_load_with_weights_only():
+    _, optimizer = trained(lr=numpy.float64(0.25), betas=numpy.array([0.5, 0.75]))
+    group = from_bytes(to_bytes(optimizer.state_dict()))["param_groups"][0]
+    assert (group["lr"], list(group["betas"])) == (0.25, [0.5, 0.75])
+
+
+def test_torchs_hooks_run_and_the_scripts_own_entries_survive():
+    model, optimizer = trained()
+    calls = []
+    optimizer.state[model.cube]["note"] = "mine"
+    optimizer.register_state_dict_pre_hook(lambda _: calls.append("save"))
+    optimizer.register_state_dict_post_hook(lambda _, state: {"inside": state})
+    optimizer.register_load_state_dict_pre_hook(lambda _, state: state["inside"])
+    optimizer.register_load_state_dict_post_hook(lambda _: calls.append("loaded"))
+    saved = optimizer.state_dict()
+    optimizer.state.clear()
+    optimizer.load_state_dict(saved)
+    assert calls == ["save", "loaded"]
+    assert optimizer.state[model.cube]["note"] == "mine" and optimizer.state[model.cube]["step"] == 3
+
+
+def test_a_copied_optimizer_saves_its_state():
+    model, optimizer = trained("remainders")
+    optimizer.consolidate_state_dict()
+    assert_identical(snapshot(*copy.deepcopy((model, optimizer))), snapshot(model, optimizer))
+
+
+def test_a_parameter_with_gaps_keeps_its_state():
+    def make():
+        param = nn.Parameter(torch.linspace(1, 2, 40).bfloat16().view(5, 8)[:, ::2])
+        return param, fused_dist_adam.AdamW([param], **HYPER)
+
+    param, optimizer = make()
+    param.square().sum().backward()
+    optimizer.step()
+    other, loaded = make()
+    loaded.load_state_dict(optimizer.state_dict())
+    other.data.copy_(param)
+    assert_identical(loaded.state_dict(), optimizer.state_dict())
