@@ -98,8 +98,9 @@ def reentrant_checkpoint_exists() -> bool:
 
 def ddp_wrappers() -> list[DistributedDataParallel]:
     """Nothing leads from a parameter to its wrapper, so ask the garbage collector."""
-    kinds: list[type[DistributedDataParallel]] = list(_subclasses(DistributedDataParallel))
-    return [wrapper for wrapper in _instances([DistributedDataParallel, *kinds]) if "reducer" in vars(wrapper)]
+    kinds: list[type[DistributedDataParallel]] = [DistributedDataParallel]
+    kinds += _subclasses(kinds[0])
+    return [wrapper for wrapper in _instances(kinds) if "reducer" in vars(wrapper)]
 
 
 def ddp_has_run(wrapper: DistributedDataParallel) -> bool:

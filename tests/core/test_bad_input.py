@@ -10,7 +10,7 @@ from torch import nn
 
 import fused_dist_adam
 from fused_dist_adam import DistributedFusedAdam
-from tests.core.harness import Net, batch, compare, new_model, rank, train
+from tests.core.harness import Net, compare, new_model, rank, train
 from tests.ranks import Ranks
 
 
