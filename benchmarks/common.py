@@ -130,11 +130,19 @@ def peak_bytes(device: str = "cpu") -> int:
     return 1024 * (kb["Pss_Anon"] + kb["Pss_Shmem"] + kb["RssFile"] // ranks + kb["VmHWM"] - kb["VmRSS"])
 
 
+def reset_peak(device: str = "cpu") -> None:
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+    else:
+        Path("/proc/self/clear_refs").write_text("5")
+
+
 class Job:
     """Fresh processes of one thread each, in a process group, that build `factory(*args)` and then wait for calls.
 
     Contestants in jobs of their own share no allocator, and can still take turns. `factory` and `prepare` must be
-    importable; `prepare(rank)` runs before the group is made.
+    importable; `prepare(rank)` runs before the group is made. Without `fresh` the processes are forks, which start
+    sooner but share pages, so that their memory readings mean nothing.
     """
 
     def __init__(
@@ -145,8 +153,11 @@ class Job:
         device: str = "cpu",
         env: Mapping[str, str] | None = None,
         prepare: Callable[[int], None] | None = None,
+        fresh: bool = True,
     ) -> None:
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("spawn" if fresh else "forkserver")
+        if not fresh:
+            context.set_forkserver_preload(["torch", "torch._dynamo"])
         self._folder = tempfile.TemporaryDirectory()
         self._workers = []
         for rank in range(ranks):
@@ -176,6 +187,10 @@ class Job:
                 if not passed:
                     raise RuntimeError(f"rank {rank} failed: {results[rank]}")
         return results
+
+    def slowest(self, method: str, *args: Any) -> float:
+        """Call a method that returns seconds. A step lasts as long as its slowest rank."""
+        return max(self.call(method, *args))
 
     def __enter__(self) -> Job:
         return self

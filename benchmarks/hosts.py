@@ -45,7 +45,8 @@ def on_first_host(tiny: bool) -> Report:
         jobs = {}
         for name, cost in costs.items():
             arguments = trainers.ours, shape, "cpu", {"distributed_size": cost.size}
-            job = Job(trainers.Trainer, *arguments, ranks=4, env={"GLOO_SOCKET_IFNAME": _LINK}, prepare=prepare)
+            env = {"GLOO_SOCKET_IFNAME": _LINK}
+            job = Job(trainers.Trainer, *arguments, ranks=CLUSTER.world_size, env=env, prepare=prepare, fresh=not tiny)
             jobs[name] = stack.enter_context(job)
         timings = time_steps(jobs, TOKENS, rounds, warmup=2)
         rows = []

@@ -71,10 +71,7 @@ def _train(params: list[nn.Parameter], optimizer: torch.optim.Optimizer) -> None
 
 
 def _time(jobs: Mapping[str, Job], method: str, rounds: int) -> dict[str, Timing]:
-    def seconds(job: Job) -> float:
-        return max(job.call(method))
-
-    return interleave({name: functools.partial(seconds, job) for name, job in jobs.items()}, rounds, warmup=1)
+    return interleave({name: functools.partial(job.slowest, method) for name, job in jobs.items()}, rounds, warmup=1)
 
 
 def run(device: str, tiny: bool) -> list[Report]:
@@ -83,7 +80,9 @@ def run(device: str, tiny: bool) -> list[Report]:
     cases = [(tensors, numel), (tensors, 10 * numel), (10 * tensors, numel)]
     with ExitStack() as stack:
         jobs = {
-            f"{count:,} of {size:,}": stack.enter_context(Job(Subject, count, size, device, ranks=ranks, device=device))
+            f"{count:,} of {size:,}": stack.enter_context(
+                Job(Subject, count, size, device, ranks=ranks, device=device, fresh=not tiny)
+            )
             for count, size in cases
         }
 

@@ -19,12 +19,8 @@ LOSS_TOLERANCE = 5e-3
 
 
 def time_steps(jobs: Mapping[str, Job], tokens: int, rounds: int, warmup: int) -> dict[str, Timing]:
-    """A step lasts as long as its slowest rank."""
-
-    def seconds(job: Job) -> float:
-        return max(job.call("step", tokens))
-
-    timings = interleave({name: functools.partial(seconds, job) for name, job in jobs.items()}, rounds, warmup)
+    steps = {name: functools.partial(job.slowest, "step", tokens) for name, job in jobs.items()}
+    timings = interleave(steps, rounds, warmup)
     losses = {name: job.call("losses") for name, job in jobs.items() if name != FLOOR}
     require_agreement("losses", losses, LOSS_TOLERANCE)
     return timings
@@ -45,16 +41,19 @@ def run(device: str, tiny: bool) -> list[Report]:
         "DeepSpeed ZeRO-2": trainers.deepspeed_zero2,
         FLOOR: trainers.no_optimizer,
     }
-    if not on_cpu:  # the GPU half needs no package but torch
-        del contestants[OURS_GLOO], contestants["DeepSpeed ZeRO-2"]
+    if not on_cpu:
+        del contestants[OURS_GLOO]
+    if tiny or not on_cpu:  # its first run compiles for minutes, and the GPU half needs no package but torch
+        del contestants["DeepSpeed ZeRO-2"]
     with ExitStack() as stack:
         jobs = {}
         for name, contestant in contestants.items():
             env = {"FUSED_DIST_ADAM_TRANSPORT": "gloo" if name == OURS_GLOO else "auto"}
-            job = Job(trainers.Trainer, contestant, shape, device, ranks=ranks, device=device, env=env)
+            job = Job(trainers.Trainer, contestant, shape, device, ranks=ranks, device=device, env=env, fresh=not tiny)
             jobs[name] = stack.enter_context(job)
         light_timings = time_steps(jobs, light, rounds[0], warmup=2)
         peaks = {name: max(job.call("peak_bytes")) for name, job in jobs.items()}
+        growths = {name: max(job.call("growth")) for name, job in jobs.items()}
         heavy_timings = time_steps(jobs, heavy, rounds[1], warmup=1)
 
     def times(timings: Mapping[str, Timing], name: str) -> dict[str, object]:
@@ -64,8 +63,8 @@ def run(device: str, tiny: bool) -> list[Report]:
         {
             **times(light_timings, name),
             "Peak MB a rank": round(peak / 1e6),
-            "Bytes a parameter": peak / shape.parameters,
-            "Memory over ours": peak / peaks[OURS],
+            "Peak over ours": peak / peaks[OURS],
+            "Bytes a parameter": growths[name] / shape.parameters,
         }
         for name, peak in peaks.items()
     ]

@@ -89,6 +89,8 @@ class Trainer:
     def __init__(
         self, contestant: Callable[..., Step], shape: Shape, device: str, options: Mapping[str, Any] | None = None
     ) -> None:
+        torch.optim.AdamW([torch.zeros(1)])  # the first optimizer imports much of torch
+        self._baseline = peak_bytes(device)
         torch.manual_seed(0)
         self._step = contestant(GPT2(shape).to(device), **(options or {}))
         self._shape = shape
@@ -111,6 +113,10 @@ class Trainer:
 
     def peak_bytes(self) -> int:
         return peak_bytes(self._device)
+
+    def growth(self) -> int:
+        """The peak, less what the process held before it built the model."""
+        return self.peak_bytes() - self._baseline
 
 
 def _groups(model: nn.Module) -> list[dict[str, Any]]:

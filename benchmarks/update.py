@@ -108,7 +108,7 @@ def run(device: str, tiny: bool) -> list[Report]:
         {f"Ours, {backend} backend": functools.partial(ours, backend=backend, clip=clip) for backend in backends}
         for clip in (False, True)
     )
-    peers = {"DeepSpeed's CPUAdam": deepspeed_cpu} if device == "cpu" else {}
+    peers = {"DeepSpeed's CPUAdam": deepspeed_cpu} if device == "cpu" and not tiny else {}
     large = [5000] * 2 if tiny else [10**6] * (64 if device == "cpu" else 128)
     small = [1000] * (4 if tiny else 4000)
     millions, rounds = f"{sum(large) / 1e6:.0f}M", 2 if tiny else 21

@@ -1,0 +1,63 @@
+"""The benchmark scripts at tiny sizes. Each checks for itself that its contestants agree."""
+
+import json
+import shutil
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+import torch
+
+from benchmarks import hosts, loss, scaling, step, update
+from benchmarks.common import Timing, interleave, parse_arguments, require_agreement
+from benchmarks.gpt2 import GPT2, TINY
+from benchmarks.publish import publish
+
+PAGE = Path(__file__).parents[1] / "docs/benchmarks.md"
+
+
+@pytest.mark.parametrize("script", [update, step, hosts, scaling, loss], ids=lambda script: script.__name__)
+def test_a_script_prints_its_reports_and_has_a_place_in_the_docs(script, tmp_path, capsys):
+    reports = script.run("cpu", tiny=True)
+    printed = [json.loads(line) for line in capsys.readouterr().out.splitlines() if line.startswith("{")]
+    assert [entry["name"] for entry in printed] == [report.name for report in reports]
+    assert all(len(entry["rows"]) >= 3 for entry in printed)
+
+    page = Path(shutil.copy(PAGE, tmp_path))
+    publish(reports, tmp_path)
+    once = page.read_text()
+    publish(reports, tmp_path)
+    assert page.read_text() == once
+    assert all(report.markdown() in once for report in reports)
+    if script is step:
+        assert "FSDP2" in ElementTree.parse(tmp_path / "step.svg").getroot().itertext()
+    if script is hosts:
+        for row in reports[0].rows:  # at this size, headers and the small exchanges are a visible share
+            assert 1 <= row["MB across the link"] / row["MB that `plan` calculates"] < 1.2
+
+
+def test_contestants_take_turns_and_warmup_is_dropped():
+    calls = []
+
+    def contestant(name, seconds):
+        return lambda: calls.append(name) or seconds.pop(0)
+
+    timings = interleave({"a": contestant("a", [9, 1, 3, 2]), "b": contestant("b", [9, 4, 4, 4])}, rounds=3, warmup=1)
+    assert "".join(calls) == "abbaabba"
+    assert timings == {"a": Timing(2000, 500, 3), "b": Timing(4000, 0, 3)}
+
+
+@pytest.mark.parametrize("wrong", [1.1, float("nan")])
+def test_a_contestant_with_another_result_fails_the_run(wrong):
+    with pytest.raises(RuntimeError, match="losses of 'b' and 'a' differ"):
+        require_agreement("losses", {"a": [2.0, 1.0], "b": [2.0, wrong]}, 1e-3)
+
+
+def test_the_gpu_half_fails_without_a_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(SystemExit, match="needs a GPU"):
+        parse_arguments("", ["--device", "cuda"])
+
+
+def test_captions_count_the_real_parameters():
+    assert TINY.parameters == sum(param.numel() for param in GPT2(TINY).parameters())

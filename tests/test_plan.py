@@ -1,0 +1,113 @@
+"""`python -m fused_dist_adam plan`, against the bytes that the real optimizer holds and sends."""
+
+import itertools
+from collections import Counter
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from fused_dist_adam import DistributedFusedAdam
+from fused_dist_adam.__main__ import main
+from fused_dist_adam.options import default_bucket_bytes
+from fused_dist_adam.planning import Cluster, recommend
+from fused_dist_adam.transport.direct import DirectTransport
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def count_one_step(tensors, numel, precision, size):
+    """Return this rank's memory report, and the bytes that it sends to each rank in a step."""
+    params = [torch.nn.Parameter(torch.ones(numel, dtype=DTYPES[precision])) for _ in range(tensors)]
+    optimizer = DistributedFusedAdam(params, distributed_size=size)
+    sent = Counter()
+    send, all_reduce = DirectTransport._send, dist.all_reduce
+
+    def counted_send(transport, tensor, peer, tag):
+        sent[dist.get_global_rank(transport._group, peer)] += tensor.nbytes
+        return send(transport, tensor, peer, tag)
+
+    def counted_all_reduce(tensor, op=dist.ReduceOp.SUM, group=None, async_op=False):
+        if tensor.dtype == torch.float32 and tensor.numel() >= numel // size:  # not the small exchanges
+            ring = dist.get_process_group_ranks(group)  # each member passes the next all but one part, twice
+            sent[ring[(group.rank() + 1) % len(ring)]] += 2 * (len(ring) - 1) * tensor.nbytes // len(ring)
+        return all_reduce(tensor, op, group, async_op)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(DirectTransport, "_send", counted_send)
+        patch.setattr(dist, "all_reduce", counted_all_reduce)
+        sum(param.float().mean() for param in params).backward()
+        optimizer.step()
+    return optimizer.memory_report(), sent
+
+
+@pytest.mark.parametrize("precision", DTYPES)
+@pytest.mark.parametrize("size", [1, 2, 4])
+def test_memory_and_traffic_are_those_of_the_real_optimizer(ranks, precision, size):
+    results = ranks(4).run(count_one_step, 3, 1024, precision, size, env={"FUSED_DIST_ADAM_TRANSPORT": "gloo"})
+    for ranks_per_node in (1, 2, 3, 4):
+        costs = Cluster(4, ranks_per_node, backend="gloo").costs(3 * 1024, precision)
+        cost = next(cost for cost in costs if cost.size == size)
+        leaving = Counter()
+        for rank, (report, sent) in enumerate(results):
+            assert (report["weights"], report["gradients"]) == (cost.weights, cost.gradients)
+            assert report["moments"] + report["master_weights"] == cost.state
+            for peer, nbytes in sent.items():
+                leaving[rank // ranks_per_node != peer // ranks_per_node] += nbytes / 4
+        assert (leaving[False], leaving[True]) == pytest.approx((cost.within_nodes, cost.between_nodes))
+
+
+@pytest.mark.parametrize(("transport", "backend"), [("shared", "gloo"), ("gloo", "gloo"), ("native", "nccl")])
+def test_buffers_are_those_of_the_real_optimizer(ranks, transport, backend):
+    numel = default_bucket_bytes(torch.device("cpu"), 2) // 4
+    results = ranks(2).run(count_one_step, 5, numel, "fp32", 2, env={"FUSED_DIST_ADAM_TRANSPORT": transport})
+    cost = Cluster(2, 2, backend=backend).costs(10**9, "fp32")[-1]
+    planned_bucket = default_bucket_bytes(torch.device("cuda" if backend == "nccl" else "cpu"), 2)
+    assert [report["buffers"] / (4 * numel) for report, _ in results] == [cost.buffers / planned_bucket] * 2
+
+
+@pytest.mark.parametrize(("world", "node", "split"), [(12, 4, 1), (12, 4, 2), (24, 4, 8), (18, 5, 1)])
+def test_ring_traffic_matches_a_walk_around_every_ring(world, node, split):
+    for cost in Cluster(world, node, split).costs(1e6, "bf16"):
+        leaving = Counter()
+        owned = 1e6 / split / cost.size
+        for first in range(split):
+            grid = torch.arange(first, world, split).view(-1, cost.size)
+            replicas = len(grid)
+            for rings, nbytes in ((grid, 6 * owned * (cost.size - 1)), (grid.T, 8 * owned * (1 - 1 / replicas))):
+                for ring in rings.tolist():
+                    for sender, receiver in itertools.pairwise([*ring, ring[0]]):
+                        leaving[sender // node != receiver // node] += nbytes / world
+        assert (leaving[False], leaving[True]) == pytest.approx((cost.within_nodes, cost.between_nodes), abs=1e-3)
+
+
+@pytest.mark.parametrize(("world", "budget", "size"), [(512, 200, 8), (512, 40, 8), (512, 25, 512), (8, 200, 8)])
+def test_recommendation(world, budget, size):
+    assert recommend(Cluster(world, 8).costs(8e9, "bf16"), budget * 1e9).size == size
+
+
+def test_the_tables_in_the_docs_are_what_the_commands_print(request, capsys):
+    page = (request.config.rootpath / "docs/sharding.md").read_text()
+    commands = [line.split()[3:] for line in page.splitlines() if line.startswith("python -m fused_dist_adam plan")]
+    assert len(commands) == 2
+    for command in commands:
+        main(command)
+        assert capsys.readouterr().out in page
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "message"),
+    [
+        ("--parameters 70B --world-size 512 --memory-gb 40", 1, "only --model-parallel splits"),
+        ("--parameters many --world-size 8 --memory-gb 40", 2, "'many' is not a positive number"),
+        ("--parameters 8B --world-size 0 --memory-gb 40", 2, "'0' is not a positive integer"),
+        ("--parameters 8B --world-size 8 --memory-gb nan", 2, "'nan' is not a positive number"),
+        ("--parameters 8B --world-size 8 --memory-gb 40 --model-parallel 3", 2, "does not divide"),
+        ("--parameters 8B --world-size 24 --memory-gb 40 --model-parallel 3", 2, "must divide the other"),
+    ],
+)
+def test_an_impossible_request_fails_with_its_cause(arguments, code, message, capsys):
+    with pytest.raises(SystemExit) as stopped:
+        main(["plan", *arguments.split()])
+    assert stopped.value.code == code
+    assert message in "".join(capsys.readouterr())
