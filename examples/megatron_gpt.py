@@ -67,7 +67,7 @@ def forward_step(batches: Iterator[Tensor], model: torch.nn.Module) -> tuple[Ten
 
 def sharded_state(model: Any, optimizer: Any, is_loading: bool) -> dict[str, Any]:
     metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
-    weights = model.sharded_state_dict(metadata=metadata)
+    weights = model.module.sharded_state_dict(metadata=metadata)
     return {"model": weights, "optimizer": optimizer.sharded_state_dict(weights, is_loading, metadata=metadata)}
 
 

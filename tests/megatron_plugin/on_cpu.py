@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import multiprocessing.dummy
 import sys
+import types
 import warnings
 
 import torch
@@ -49,11 +51,29 @@ def _layer_norm(cls, config, hidden_size, eps=1e-5, **kwargs):
     return norm
 
 
+def _reusing(create_group):
+    """Each layout makes dozens of groups and never frees them, and every gloo group has a thread that polls."""
+    made = {}
+
+    def create(ranks=None, *args, backend=None, **kwargs):
+        key = tuple(ranks or ())
+        if backend == "gloo":  # Megatron destroys these
+            return create_group(ranks, *args, backend=backend, **kwargs)
+        if key not in made:
+            made[key] = create_group(ranks, *args, backend=backend, **kwargs)
+        return made[key]
+
+    return create
+
+
 @functools.cache
 def install():
+    for name in _FACTORIES:  # first, since Megatron has them as default arguments
+        setattr(torch, name, _on_cpu(getattr(torch, name)))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        from megatron.core import tensor_parallel
+        from megatron.core import parallel_state, tensor_parallel
+        from megatron.core.dist_checkpointing.strategies import filesystem_async
         from megatron.core.transformer import torch_norm
         from megatron.core.transformer.moe import moe_utils
 
@@ -63,10 +83,11 @@ def install():
     torch.cuda.stream = contextlib.nullcontext
     torch.Tensor.cuda = lambda tensor, *args, **kwargs: tensor
     torch.Tensor.type = _type
-    for name in _FACTORIES:
-        setattr(torch, name, _on_cpu(getattr(torch, name)))
     tensor_parallel.model_parallel_cuda_manual_seed = _nothing  # so dropout must be 0
     tensor_parallel.random.CudaRNGStatesTracker.fork = lambda *args, **kwargs: contextlib.nullcontext()
+    parallel_state.create_group = _reusing(parallel_state.create_group)
+    # Write checkpoints from threads. Megatron's helper processes would outlive a rank that is killed.
+    filesystem_async.mp = types.SimpleNamespace(get_context=lambda method: multiprocessing.dummy)
     torch_norm.WrappedTorchNorm.__new__ = _layer_norm  # Megatron's own refuses sequence parallelism
     vars(moe_utils).setdefault("te_general_gemm", None)
 

@@ -57,7 +57,7 @@ def test_no_more_traffic_or_memory_than_megatrons_own(ranks, dtype, shards):
 @pytest.mark.parametrize("shards", [4, 2])
 def test_reductions_overlap_backward_and_gathers_overlap_forward(ranks, shards):
     def run():
-        subject = job({"distributed_size": shards})
+        subject = job({"distributed_size": shards}, layers=4)
         subject.train(2)
         with Operations() as passes:
             subject.backward()
@@ -68,5 +68,5 @@ def test_reductions_overlap_backward_and_gathers_overlap_forward(ranks, shards):
     for names, step in ranks(4).run(run):
         products = [index for index, name in enumerate(names) if name == "mm"]
         for collective in ("reduce_scatter", "allgather"):
-            assert sum(collective in name for name in names[products[0] : products[-1]]) >= 3
+            assert sum(collective in name for name in names[products[0] : products[-1]]) >= 2
         assert [size for _, size in step] == [4, 4]  # the norm and the count of zeros

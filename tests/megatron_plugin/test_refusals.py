@@ -17,6 +17,11 @@ def prepare(**model):
     return training.optimizer_config(chunks), chunks
 
 
+def set_on_rank_1(config, chunk, owner, name, value):
+    if dist.get_rank() == 1:
+        setattr({"optimizer": config, "ddp": chunk.ddp_config, "model": chunk.config}[owner], name, value)
+
+
 def build(*args, **kwargs):
     from fused_dist_adam.integrations.megatron import get_megatron_optimizer
 
@@ -47,8 +52,7 @@ def build(*args, **kwargs):
 def test_a_setting_on_one_rank_is_refused_by_name_on_all(ranks, owner, name, value):
     def run():
         config, chunks = prepare(overlap=False)
-        if dist.get_rank() == 1:
-            setattr({"optimizer": config, "ddp": chunks[0].ddp_config, "model": chunks[0].config}[owner], name, value)
+        set_on_rank_1(config, chunks[0], owner, name, value)
         with pytest.raises(ValueError, match=name):
             build(config, chunks, distributed_size=1)
 
@@ -107,6 +111,7 @@ def test_a_second_optimizer_takes_the_model_over(ranks, distributed):
         first = subject.optimizer
         subject.optimizer = build(first.config, subject.chunks)
         subject.scheduler.optimizer = subject.optimizer
+        subject.scheduler.step(0)
         assert subject.train(2)[1][:3] == pytest.approx(expected.train(2)[1][:3], rel=1e-5)
         with pytest.raises(RuntimeError, match="newer optimizer"):
             first.step()

@@ -194,7 +194,7 @@ class Job:
 
     def sharded_state(self, loading, metadata=RESHARDABLE):
         metadata = {**metadata, "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
-        state = {f"model{i}": chunk.sharded_state_dict(metadata=metadata) for i, chunk in enumerate(self.chunks)}
+        state = {f"model{i}": chunk.module.sharded_state_dict(metadata=metadata) for i, chunk in enumerate(self.chunks)}
         state["optimizer"] = self.optimizer.sharded_state_dict(state, is_loading=loading, metadata=metadata)
         return state
 

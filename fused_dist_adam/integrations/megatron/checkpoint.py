@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -27,6 +28,7 @@ from .shards import Owned, Shards, is_expert
 _IDENTITY = ("wd_mult", "lr_mult", "is_expert_parallel", "is_decoupled_lr")
 _NOT_SETTINGS = ("params", "param_names", "step", "foreach", "fused", "capturable", "differentiable", "amsgrad")
 _SCHEDULED = ("lr", "weight_decay")
+_OURS = "fused_dist_adam_format"
 
 
 class Checkpoints:
@@ -73,6 +75,8 @@ class Checkpoints:
             fragments = links[0].get("param_state") or {}
             for part in self._shards.owned:
                 _check_fragment(part, fragments)
+            if _OURS not in links[0]:
+                _warn_of_shifted_state(self._shards.owned, fragments)
         for group, values in zip(self._adam.param_groups, settings, strict=True):
             group.update(values)
         if isinstance(scaler, DynamicGradScaler) and links[0].get("grad_scaler"):
@@ -101,6 +105,7 @@ class Checkpoints:
                 {
                     "optimizer": {"param_groups": [{**_settings(group), "step": self.steps} for group in groups]},
                     "param_state_sharding_type": "fully_reshardable",
+                    _OURS: 1,
                     **({} if scaler is None else {"grad_scaler": scaler.state_dict()}),
                 }
             )
@@ -185,3 +190,17 @@ def _check_fragment(part: Owned, fragments: Mapping[str, Any]) -> None:
             f"the state holds nothing for this rank's fragment {part.label}. A state_dict() fits only the rank and "
             "the layout that saved it; to change them, use sharded_state_dict with dist_checkpointing"
         )
+
+
+def _warn_of_shifted_state(owned: Sequence[Owned], fragments: Mapping[str, Any]) -> None:
+    """Only a warning, since the model may be yet to load."""
+    for part in owned:
+        master = fragments[part.label]["param"].to(part.weight.device, torch.float32)
+        if not torch.allclose(master, part.weight.float(), rtol=2**-7, atol=1e-6):
+            warnings.warn(
+                f"the checkpoint's master weights of {part.name!r} differ from the model's, and replace them. If the "
+                "model came from the same checkpoint, its optimizer state is damaged: megatron-core 0.16 shifts fully "
+                "reshardable state when DDP has several buckets. Save it again without overlap_grad_reduce",
+                stacklevel=2,
+            )
+            return
