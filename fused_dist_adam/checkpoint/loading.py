@@ -23,7 +23,7 @@ from ..state import MASTER_KEYS, MOMENTS, SCALES
 from . import schema, sharded, tensor_parallel
 from .boxed import BoxedTensor
 from .values import MASTER, REMAINDER, STORED_KEYS, TieTable, saved_keys, write
-from .whole import Entries
+from .whole import Blank, Entries
 
 
 @dataclass
@@ -60,9 +60,10 @@ def check(engine: Engine, saved: Mapping[str, Any]) -> Checked:
 def apply(engine: Engine, checked: Checked) -> TieTable:
     """It is collective if a frozen parameter gets state."""
     sharding = engine.sharding
+    filled: dict[int, float] = {}
     for group, settings in zip(sharding.groups, checked.settings, strict=True):
         for key, value in settings.items():
-            group[key] = _assigned(group.get(key), value)
+            group[key] = _assigned(filled, group.get(key), value)
     sharding.place([engine.slots[row] for row, entry in checked.entries.items() if entry["step"]])
     engine.follow_state(sharding.state.table)  # for `amsgrad`
     ties: TieTable = {}
@@ -110,6 +111,8 @@ def _check_entry(slot: Slot, entry: dict[str, Any], settings: Mapping[str, Any])
     for key in (*MOMENTS, MASTER):
         if key in entry:
             _check_tensor(slot, f"the checkpoint's {key!r} of {slot.label}", entry[key])
+    if not entry["step"] and type(entry.get(MASTER)) in (Tensor, Blank) and not entry[MASTER].count_nonzero():
+        del entry[MASTER]  # from a new optimizer, whose master is the model's weight
 
 
 def _step(slot: Slot, value: object) -> float:
@@ -146,13 +149,18 @@ def _check_tensor(slot: Slot, label: str, value: Any) -> None:
         )
 
 
-def _assigned(current: Any, value: Any) -> Any:
+def _assigned(filled: dict[int, float], current: Any, value: Any) -> Any:
     """A setting that is a tensor stays that tensor, which a CUDA graph or the script may hold."""
-    if isinstance(current, Tensor) and current.numel() == 1 and isinstance(value, Real | Tensor):
-        return current.fill_(float(value))
+    if isinstance(current, Tensor) and current.is_floating_point() and current.numel() == 1 and _is_number(value):
+        was_taken = filled.setdefault(id(current), float(value)) != float(value)  # groups can share one tensor
+        return (current.clone() if was_taken else current).fill_(float(value))
     if isinstance(current, tuple | list) and isinstance(value, tuple | list) and len(current) == len(value):
-        return (tuple if isinstance(value, tuple) else list)(map(_assigned, current, value))
+        return (tuple if isinstance(value, tuple) else list)(map(functools.partial(_assigned, filled), current, value))
     return value
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)
 
 
 def _copied(value: Any) -> Any:

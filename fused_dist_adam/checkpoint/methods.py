@@ -119,7 +119,7 @@ class CheckpointedAdam(ShardedAdam):
         recent, sharding = self._remember(), self._engine.sharding
         recent.consolidated = None  # frees its memory first
         with torch.no_grad(), torch.inference_mode(False):
-            entries = whole.gather(sharding, recent.ties, keep)
+            entries = whole.gather(sharding, recent.ties, tensor_parallel.on_any_rank(keep, sharding.slots))
             recent.consolidated = _Consolidated(where, entries if keep else None, sharding.state.steps.clone())
 
     def _whole_entries(self, consolidated: _Consolidated | None) -> Entries:
@@ -210,9 +210,12 @@ class CheckpointedAdam(ShardedAdam):
                 self._recent.consolidated = None
         return super()._follow_changes()
 
-    def _remember(self) -> _UntilNextStep:
-        if "_recent" not in vars(self):
+    def _install(self, engine: Engine) -> None:
+        if "_engine" not in vars(self):
             self.register_step_post_hook(_forget)
+        super()._install(engine)
+
+    def _remember(self) -> _UntilNextStep:
         if self._recent is None:
             self._recent = _UntilNextStep()
         return self._recent

@@ -18,7 +18,8 @@ VERSION = 1
 VERSION_KEY = "fused_dist_adam_format"
 STATELESS_KEY = "fused_dist_adam_stateless"
 
-_NOT_SETTINGS = ("params", "param_names", VERSION_KEY, STATELESS_KEY, "foreach", "fused", "capturable")
+_TORCH_KERNEL_CHOICES = ("foreach", "fused", "capturable", "differentiable")
+_NOT_SETTINGS = ("params", "param_names", VERSION_KEY, STATELESS_KEY, *_TORCH_KERNEL_CHOICES)
 _WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module")
 
 Groups = Sequence[Mapping[str, Any]]
@@ -121,10 +122,13 @@ def _match(state: Mapping[str, Any], saved_groups: Groups, groups: Groups, slots
                 )
         if len(group_of) != len(keys):
             raise ValueError("the checkpoint's groups list one parameter twice")
-        saved_names = keys if are_names else [name for group in saved_groups for name in group.get("param_names", ())]
-        matched = (
-            _by_name(slots, saved_names, keys) if names and len(saved_names) == len(keys) else list(map(str, keys))
-        )
+        matched = list(map(str, keys))
+        saved_names = [name for group in saved_groups for name in group.get("param_names", ())]
+        if names and are_names and sorted(map(_bare, keys)) == sorted(map(_bare, names)):
+            matched = _by_name(slots, keys, matched)
+        elif names and len(saved_names) == len(keys):
+            # Torch's helpers, whose keys are the model's own names, reorder "params" and leave "param_names".
+            matched = _by_name(slots, saved_names, matched, may_reorder=not are_names)
     for slot, key in zip(slots, matched, strict=True):
         if group_of.get(key, slot.group) != slot.group:
             raise ValueError(
@@ -134,16 +138,16 @@ def _match(state: Mapping[str, Any], saved_groups: Groups, groups: Groups, slots
     return matched
 
 
-def _by_name(slots: Sequence[Slot], saved_names: Sequence[str], keys: Sequence[Any]) -> list[str]:
+def _by_name(slots: Sequence[Slot], saved_names: Sequence[str], keys: list[str], may_reorder: bool = True) -> list[str]:
     ours, theirs = [_bare(slot.name) for slot in slots], [_bare(name) for name in saved_names]
-    key_of = dict(zip(theirs, map(str, keys), strict=True))
+    key_of = dict(zip(theirs, keys, strict=True))
     if ours == theirs:
-        return list(map(str, keys))
-    for slot, name in zip(slots, ours, strict=True):
-        if name not in key_of or len(set(ours)) != len(ours):
+        return keys
+    for slot, name, other in zip(slots, ours, theirs, strict=True):
+        if name not in key_of or (name != other and not (may_reorder and len(set(ours)) == len(ours))):
             raise ValueError(
-                f"the checkpoint has no {slot.label}; is this the state of another model? If the parameters were only "
-                "renamed, build the optimizer from model.parameters(), which matches them by position"
+                f"the checkpoint has no {slot.label} in its place, but {other!r}; is this the state of another model? "
+                "If the parameters were only renamed, build the optimizer without names, to match them by position"
             )
     return [key_of[name] for name in ours]
 

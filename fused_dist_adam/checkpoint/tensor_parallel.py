@@ -18,6 +18,12 @@ def split_groups(slots: Sequence[Slot]) -> list[ProcessGroup]:
     return list(dict.fromkeys(group for slot in slots if slot.is_dtensor for group in mesh.split_groups(slot.param)))
 
 
+def on_any_rank(flag: bool, slots: Sequence[Slot]) -> bool:
+    for group in split_groups(slots):
+        flag = any(Topology(group, None, group).gather_objects(flag))
+    return flag
+
+
 def origin(slot: Slot) -> tuple[int, ...]:
     if not slot.is_dtensor:
         return (0,) * len(slot.shape)

@@ -21,7 +21,7 @@ from .values import MASTER, TieTable, read, saved_dtype, saved_keys
 Entries = dict[int, dict[str, Any]]  # by row
 
 
-class _Blank(Tensor):
+class Blank(Tensor):
     """Zeros in pages that take no memory until they are written.
 
     Accelerate moves a new optimizer's state dict to the GPU and loads it again. The unsharded state might not fit
@@ -51,7 +51,7 @@ def blank(sharding: Sharding, slots: Sequence[Slot]) -> Entries:
             for key in _keys(sharding, slot):
                 flat = _zeros(slot.param.numel(), saved_dtype(slot, key))
                 shaped = flat.view(slot.param.shape) if slot.is_dtensor else slot.unflatten(flat)
-                entries[slot.row][key] = shaped.as_subclass(_Blank)
+                entries[slot.row][key] = shaped.as_subclass(Blank)
     return entries
 
 

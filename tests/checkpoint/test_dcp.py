@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,
     get_optimizer_state_dict,
@@ -129,6 +130,40 @@ def test_torchs_helpers_broadcast_a_whole_state_from_rank_0(ranks):
         assert_identical(snapshot(model, optimizer), expected)
 
     ranks(2).run(script)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_torchs_helpers_take_an_optimizer_that_knows_its_parameters_by_other_names(sharded):
+    inner, optimizer = trained(named=True, sharded_checkpoints=sharded)
+    model, expected = nn.Sequential(inner), optimizer.state_dict(sharded=False)
+    state = copy.deepcopy(get_optimizer_state_dict(model, optimizer))
+    assert "0.large" in state["state"]
+    train(inner, optimizer, [3])
+    set_optimizer_state_dict(model, optimizer, state)
+    assert_identical(optimizer.state_dict(sharded=False), expected)
+
+
+def test_pipeline_stages_with_named_parameters_save_into_one_dict_and_load_as_one_stage(ranks, tmp_path):
+    def stage(names, group=None):
+        model = Odd()
+        named = [(name, param) for name, param in model.named_parameters() if name in names]
+        return model, DistributedFusedAdam(named, process_group=group, **HYPER)
+
+    stages = [["prime", "cube"], ["large"]]
+
+    def script():
+        model, optimizer = stage(stages[dist.get_rank()], dist.new_subgroups(1)[0])
+        train(model, optimizer, [0])
+        dcp.save(optimizer.state_dict(sharded=True), checkpoint_id=tmp_path)
+
+    ranks(2).run(script)
+    _, optimizer = stage(stages[0] + stages[1])
+    state = optimizer.state_dict(sharded=True)
+    dcp.load(state, checkpoint_id=tmp_path)
+    optimizer.load_state_dict(state)
+    model, expected = stage(stages[0] + stages[1])
+    train(model, expected, [0])
+    assert_identical(optimizer.state_dict(), expected.state_dict())
 
 
 def test_the_flattening_helper_does_not_lose_remainders_silently():

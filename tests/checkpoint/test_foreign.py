@@ -132,6 +132,24 @@ def test_a_tensor_learning_rate_stays_the_scripts_tensor():
     assert optimizer.param_groups[0]["lr"] is rate and rate == 0.25 and saved["param_groups"][0]["lr"] == 0.5
 
 
+def test_groups_that_share_a_tensor_learning_rate_each_get_their_own():
+    def make(lr):
+        first, *rest = Odd().parameters()
+        return fused_dist_adam.AdamW([{"params": [first]}, {"params": rest}], lr=lr)
+
+    saved = make(0.25).state_dict()
+    saved["param_groups"][1]["lr"] = 0.125
+    optimizer = make(torch.tensor(0.5))
+    optimizer.load_state_dict(saved)
+    assert [float(group["lr"]) for group in optimizer.param_groups] == [0.25, 0.125]
+
+
+def test_a_new_optimizers_round_trip_keeps_its_master_weights():
+    model, optimizer = build("fp16")
+    optimizer.load_state_dict(from_bytes(to_bytes(optimizer.state_dict())))
+    assert torch.equal(optimizer.state_dict()["state"][0]["master_param"], model.prime.float())
+
+
 def test_numpy_hyperparameters_load_with_weights_only():
     _, optimizer = trained(lr=numpy.float64(0.25), betas=numpy.array([0.5, 0.75]))
     group = from_bytes(to_bytes(optimizer.state_dict()))["param_groups"][0]

@@ -37,7 +37,7 @@ def test_saving_and_loading_take_about_a_bucket(ranks, options, tmp_path):
 
     for blank, saving, loading in ranks(2).run(script):
         assert blank < 1000
-        assert BUCKET <= saving <= 3 * BUCKET
+        assert BUCKET <= saving <= 4 * BUCKET  # gloo gathers through buffers of its own, which it frees late
         assert 0 < loading <= 3 * BUCKET
 
 
