@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 
+import torch
 from torch.distributed import ProcessGroup, Store
 
 from .. import _compat
@@ -51,10 +52,10 @@ def meet(groups: Sequence[ProcessGroup], method: str, timeout: timedelta) -> Non
 
 
 @contextmanager
-def raising_together(groups: Sequence[ProcessGroup]) -> Iterator[None]:
+def raising_together(groups: Sequence[ProcessGroup], device: torch.device) -> Iterator[None]:
     with ExitStack() as stack:
         for group in groups:
-            stack.enter_context(Topology(group, None, group).raising_together())
+            stack.enter_context(Topology(group, None, group, device).raising_together())
         yield
 
 

@@ -81,7 +81,7 @@ class CheckpointedAdam(ShardedAdam):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Load a state dict of this optimizer, of torch's Adam or AdamW, or of Apex. All ranks call it."""
         engine = self._together("load_state_dict")
-        with raising_together(self._holders()):
+        with raising_together(self._holders(), engine.sharding.device):
             if not isinstance(state_dict, Mapping):
                 raise TypeError(
                     f"state_dict is a {type(state_dict).__name__}, not a dict; every rank must read the checkpoint"

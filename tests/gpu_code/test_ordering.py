@@ -1,12 +1,14 @@
 """The path that NCCL takes waits wherever it must, and all ranks issue the same collectives."""
 
+import contextlib
+import contextvars
 import functools
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from fused_dist_adam import _compat
+from fused_dist_adam import _compat, assembly, topology
 from fused_dist_adam.gradients.shards import Shards
 from fused_dist_adam.transport.base import Pool
 
@@ -126,6 +128,54 @@ def test_a_mistake_on_one_rank_skips_the_step_on_all_and_then_raises(mistake):
         dist.all_reduce(torch.zeros(1))
         assert torch.equal(weights(model), before)
         assert {float(state["step"]) for state in optimizer.state.values()} == {1}
+
+    Job(4).run(train)
+
+
+def test_a_checkpoint_taken_while_gathers_are_in_flight_resumes_bitwise():
+    script = SCRIPTS["bf16"].with_options(distributed_size=2)
+
+    def train(rank):
+        model, optimizer = script.build()
+        script.backward(model, optimizer, script.batches(0, rank))
+        script.update(model, optimizer)
+        saved = optimizer.state_dict(), model.state_dict()
+        model, optimizer = script.build()
+        model.load_state_dict(saved[1])
+        optimizer.load_state_dict(saved[0])
+        script.backward(model, optimizer, script.batches(1, rank))
+        script.update(model, optimizer)
+        return weights(model)
+
+    assert torch.equal(Job(4).run(train)[0], blocking_run(script, 4))
+
+
+def test_objects_travel_through_the_parameters_gpu_without_set_device(monkeypatch):
+    """NCCL sends them through the current GPU, and refuses two ranks on one."""
+    current, gather = contextvars.ContextVar("current", default=None), dist.all_gather_object
+
+    @contextlib.contextmanager
+    def selected(device):
+        token = current.set(device or current.get())
+        yield
+        current.reset(token)
+
+    def checked_gather(*arguments):
+        assert current.get() is not None
+        gather(*arguments)
+
+    monkeypatch.setattr(topology, "selected", selected)
+    monkeypatch.setattr(assembly, "selected", selected)
+    monkeypatch.setattr(dist, "all_gather_object", checked_gather)
+
+    def train(rank):
+        script = Script({"distributed_size": 2})
+        model, optimizer = script.build()
+        optimizer.add_param_group({"params": [torch.ones(3, requires_grad=True)]})
+        script.backward(model, optimizer, script.batches(0, rank))
+        script.update(model, optimizer)
+        optimizer.load_state_dict(optimizer.state_dict())
+        optimizer.consolidate_state_dict()
 
     Job(4).run(train)
 

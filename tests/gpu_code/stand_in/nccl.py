@@ -9,6 +9,7 @@ import ctypes
 import gc
 import sys
 import threading
+import time
 from unittest import mock
 
 import torch
@@ -68,7 +69,8 @@ class Job:
             finally:
                 self._turn.release()
 
-        with _threads_as_ranks():
+        clock = mock.Mock(wraps=time, sleep=self._sleep)
+        with _threads_as_ranks(), mock.patch("fused_dist_adam.checkpoint.meeting.time", clock):
             threads = [threading.Thread(target=serve, args=(rank,), daemon=True) for rank in range(self.size)]
             for thread in threads:
                 thread.start()
@@ -91,13 +93,22 @@ class Job:
             meeting.ready.set()
         return meeting
 
-    def result_of(self, meeting):
-        if not meeting.ready.is_set():
-            self._turn.release()
-            arrived = meeting.ready.wait(_TIMEOUT)
+    def _between_turns(self, wait, seconds):
+        self._turn.release()
+        try:
+            return wait(seconds)
+        finally:
             self._turn.acquire()
-            if not arrived:
-                raise Misuse(f"rank {_thread.rank} waits for {meeting.call}, which another rank does not call")
+
+    def _sleep(self, seconds):
+        """A checkpoint polls the store for the other ranks."""
+        if self._errors:
+            raise _Abandoned
+        self._between_turns(time.sleep, seconds)
+
+    def result_of(self, meeting):
+        if not meeting.ready.is_set() and not self._between_turns(meeting.ready.wait, _TIMEOUT):
+            raise Misuse(f"rank {_thread.rank} waits for {meeting.call}, which another rank does not call")
         if meeting.result is None:
             raise _Abandoned
         return meeting.result
