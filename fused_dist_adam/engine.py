@@ -60,7 +60,7 @@ class Engine:
     def find_change(self) -> int:
         """Return the code of a change to the parameters that these parts cannot follow, if there is one.
 
-        A sharded parameter that merely has new storage is moved back into its bucket.
+        A parameter that merely has new storage is followed there, or if sharded, moved back into its bucket.
         """
         if [list(map(id, group["params"])) for group in self.sharding.groups] != self._members:
             return Problem.REGROUPED.code()
@@ -68,9 +68,12 @@ class Engine:
         if not self.topology.is_distributed and list(map(Tensor.data_ptr, self._params)) == self._addresses:
             return 0
         for slot in self.slots:
-            if slot.was_converted() or not self.topology.is_distributed:
+            if slot.was_converted():
                 return Problem.CONVERTED.code(slot.row)
-            if has_moved(slot):
+            if not self.topology.is_distributed:
+                if not self._follow_storage(slot):
+                    return Problem.CONVERTED.code(slot.row)
+            elif has_moved(slot):
                 self.gathers.wait_for([slot.row])
                 with torch.no_grad():
                     adopt(slot)
@@ -119,6 +122,18 @@ class Engine:
         if message not in self._warned:
             self._warned.add(message)
             warn_caller(message)
+
+    def _follow_storage(self, slot: Slot) -> bool:
+        data = slot.data
+        if data.data_ptr() == self._addresses[slot.row]:
+            return True
+        if not slot.is_dense or data.stride() != slot.strides:  # the state is in the old memory order
+            return False
+        self._addresses[slot.row] = data.data_ptr()
+        if slot.is_placed:
+            slot.weight = slot.flatten(data.detach())
+            self.sharding.version += 1
+        return True
 
     def _gather_unchanged(self) -> None:
         for block in reversed(self.sharding.blocks):

@@ -262,6 +262,8 @@ class ShardedAdam(Optimizer):
         previous: Engine | None = vars(self).get("_engine")
         if previous is not None and self._recipe.participants().is_distributed:
             self._check_late_start(previous)
+        if previous is not None:
+            previous.router.apply_clip()
         entries = {param: dict(entry) for param, entry in self.state.items() if float(entry.get("step", 0))}
         engine = assembly.build(self._recipe, self, lambda: self.param_groups)
         with torch.no_grad():

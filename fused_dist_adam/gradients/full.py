@@ -55,8 +55,8 @@ class FullGradients(PlainGradients):
                 self._retire()
             if slot.row in self._spare:
                 self._install(slot, self._spare.pop(slot.row))
-            if self._clip is not None and slot.row in self._clipped:
-                self._apply_clip()
+            if slot.row in self._clipped:
+                self.apply_clip()
             if self._is_surplus(slot) and slot.param.grad is not None:
                 slot.param.grad.zero_()
         self._reduced.pop(slot.row, None)
@@ -99,8 +99,7 @@ class FullGradients(PlainGradients):
         self._streams.follow()
         while may_wait and len(self._in_flight) >= sharding.options.pipeline_size:
             self._retire()
-        if self._clip is not None:
-            self._apply_clip()
+        self.apply_clip()
         flats = [None if round.failed else self._contribution(slot, round) for slot in block.slots]
         self._streams.protect(flats)
         buffer = sharding.transport.pool.take(block.layout.numel, block.wire_dtype)
@@ -174,10 +173,3 @@ class FullGradients(PlainGradients):
     def _accept_edits(self) -> None:
         grads = ((slot.row, slot.param.grad) for slot in self.sharding.slots)
         self._reduced = {row: weakref.ref(grad) for row, grad in grads if grad is not None}
-
-    def _apply_clip(self) -> None:
-        assert self._clip is not None
-        for row, (reference, _) in self._clipped.items():
-            if (grad := reference()) is not None:
-                grad.mul_(self._clip[row])
-        self.forget_clip()

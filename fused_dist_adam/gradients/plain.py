@@ -59,6 +59,14 @@ class PlainGradients(Gradients):
     def forget_clip(self) -> None:
         self._clip, self._clipped = None, {}
 
+    @torch.no_grad()
+    def apply_clip(self) -> None:
+        """Multiply the gradients by the recorded factor now, where a later step could not."""
+        for row, (reference, _) in self._clipped.items():
+            if (grad := reference()) is not None and self._clip is not None:
+                grad.mul_(self._clip[row].to(grad.device))
+        self.forget_clip()
+
     def whole(self, slot: Slot) -> Tensor | None:
         grad = slot.param.grad
         if grad is None:

@@ -65,6 +65,10 @@ class Router:
             self.chosen.syncing = self._syncing
         return self.chosen
 
+    def apply_clip(self) -> None:
+        """Put a local optimizer's recorded clip factor into the gradients, which outlive it."""
+        self._idle.apply_clip()
+
     def start_over(self) -> None:
         """The buckets have changed, while there were no gradients."""
         self.chosen = None

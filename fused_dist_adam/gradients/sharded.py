@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .. import heap
 from ..alarm import Problem, error_for
 from ..buckets import Block
 from ..device import StreamOrder, Uploads
@@ -248,7 +249,7 @@ class ShardedGradients(Gradients):
         if grad.layout != torch.strided or slot.was_converted():
             self.rounds.report(Problem.CONVERTED if slot.was_converted() else Problem.SPARSE, slot)
             return
-        self._add(slot, slot.flatten(slot.local_gradient(grad.detach())), borrowed)
+        self._add(slot, heap.settle(slot.flatten(slot.local_gradient(grad.detach()))), borrowed)
         if not self.syncing:
             self._own(slot)
 

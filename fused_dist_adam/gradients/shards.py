@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .. import heap
 from ..buckets import Block
 from ..sharding import Sharding
 from ..slots import Slot
@@ -39,7 +40,7 @@ class Shards:
         if block not in self._buffers:
             numel = block.layout.buckets * block.layout.shard_numel
             with torch.inference_mode(False):
-                buffer = torch.zeros(numel, dtype=block.precision.grad, device=self._sharding.device)
+                buffer = heap.lasting_zeros(numel, block.precision.grad, self._sharding.device)
             self._buffers[block] = buffer
             for slot in block.slots:
                 start = slot.fragments[0].offset if slot.fragments else 0

@@ -105,6 +105,21 @@ def test_a_conversion_is_adopted_in_one_process(check):
     check(script, world=1)
 
 
+@pytest.mark.parametrize("world", [1, 2])
+@pytest.mark.parametrize("move", [torch.clone, lambda weight: weight.t().contiguous().t()], ids=["clone", "transpose"])
+def test_weights_that_get_new_storage_between_clip_and_step(check, world, move):
+    def script(run):
+        for step in range(3):
+            run.backward(run.model(batch(step)))
+            run.clip(0.05)
+            for param in run.model.parameters():
+                param.data = move(param.data)
+            run.optimizer.step()
+            run.optimizer.zero_grad()
+
+    check(script, world=world)
+
+
 def test_a_conversion_of_sharded_weights_is_refused(ranks, mode):
     def script():
         model = new_model()
