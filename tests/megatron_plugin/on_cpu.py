@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import multiprocessing.dummy
+import os
 import sys
 import types
 import warnings
@@ -68,6 +69,8 @@ def _reusing(create_group):
 
 @functools.cache
 def install():
+    for thread in os.listdir("/proc/self/task"):
+        os.sched_setscheduler(int(thread), os.SCHED_BATCH, os.sched_param(0))
     for name in _FACTORIES:  # first, since Megatron has them as default arguments
         setattr(torch, name, _on_cpu(getattr(torch, name)))
     with warnings.catch_warnings():

@@ -1,0 +1,211 @@
+"""NeMo's `distributed_fused_adam`. Importing this module registers it. See docs/nemo.md."""
+
+from __future__ import annotations
+
+import importlib.util
+import inspect
+import itertools
+import math
+import os
+import socket
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import timedelta
+from numbers import Real
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.optim.optimizer import ParamsT
+
+from ..apex import DistributedFusedAdam
+from ..groups import GroupArguments, new_shard_groups
+from ..slots import Slot
+
+__all__ = ["MegatronDistributedFusedAdam"]
+
+_NAME = "distributed_fused_adam"
+_DTYPE_OPTIONS = ("dtype", "grad_sync_dtype", "param_sync_dtype")
+_DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64", "byte": "uint8"}
+
+
+class MegatronDistributedFusedAdam(DistributedFusedAdam):
+    """`DistributedFusedAdam` with NeMo's options, and with values as they come from YAML.
+
+    If Megatron's parallel state is initialized and no group is passed, every rank of the job must build it.
+    """
+
+    _model_parallel: ProcessGroup | None = None
+    _is_placeholder = False
+
+    def __init__(
+        self,
+        params: ParamsT,
+        disable_distributed_parameters: bool = False,
+        distribute_within_nodes: bool = False,
+        distributed_size: int | None = None,
+        lock_timeout: float | None = None,
+        **options: Any,
+    ) -> None:
+        given = GroupArguments(**{name: options.get(name) for name in GroupArguments.__dataclass_fields__})
+        megatron = None if given.given else _model_parallel_state()
+        if megatron is not None:
+            options["process_group"] = megatron.get_data_parallel_group(with_context_parallel=True)
+            self._model_parallel = megatron.get_model_parallel_group()
+            given = GroupArguments(options["process_group"])
+        ranks = given.participants()
+        everyone = ranks if megatron is None else GroupArguments().participants()
+        nodes = ranks.gather_objects(_node())
+        with everyone.raising_together():
+            _check_options(disable_distributed_parameters, distribute_within_nodes, lock_timeout)
+            options = _from_yaml(options)
+            if not dist.is_initialized() and _is_before_fit():
+                self._is_placeholder, distributed_size = True, None
+            else:
+                distributed_size = _size(
+                    distributed_size, disable_distributed_parameters, distribute_within_nodes, nodes
+                )
+        if megatron is not None:
+            new_shard_groups(options["process_group"], distributed_size)
+        super().__init__(params, distributed_size=distributed_size, **options)
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        if isinstance(param_group, dict):
+            param_group.update({key: _plain(value) for key, value in param_group.items() if key != "params"})
+        super().add_param_group(param_group)
+
+    def clip_grad_norm(
+        self,
+        max_norm: float,
+        parameters: Tensor | Iterable[Tensor] | None = None,
+        norm_type: float = 2.0,
+        *,
+        across: ProcessGroup | None = None,
+    ) -> Tensor:
+        if parameters is not None and across is None and self._model_parallel is not None:
+            raise ValueError(
+                "under model parallelism, clipping some parameters could leave the copies of one weight with different "
+                "gradients. Drop the argument: the norm already counts each weight once"
+            )
+        return super().clip_grad_norm(max_norm, parameters, norm_type, across=across)
+
+    def step(self, closure: Callable[[], Any] | None = None, **apex: Any) -> Any:
+        if self._is_placeholder:
+            raise RuntimeError(
+                "this optimizer was built by setup_optimization() before the ranks had started, so it is not sharded. "
+                "Use the one that trainer.fit() builds, or call setup_optimization() again in configure_optimizers()"
+            )
+        return super().step(closure, **apex)
+
+    def _check_arguments(self) -> None:
+        super()._check_arguments()
+        if _parallel_state() is not None:
+            for param in self.parameters():
+                if hasattr(param, "main_grad") or not getattr(param, "allreduce", True):
+                    raise ValueError(
+                        "the model has experts or is wrapped in Megatron's DDP, which reduces gradients in its own "
+                        "way; use fused_dist_adam.integrations.megatron.get_megatron_optimizer"
+                    )
+
+    def _norm(self, slots: list[Slot], norm_type: float, across: ProcessGroup | None) -> Tensor:
+        if across is None and self._model_parallel is not None:
+            from megatron.core.tensor_parallel import param_is_not_tensor_parallel_duplicate as is_original
+
+            slots = [slot for slot in slots if is_original(slot.param) and not getattr(slot.param, "shared", False)]
+            across = self._model_parallel
+        return super()._norm(slots, norm_type, across)
+
+
+def _parallel_state() -> Any:
+    module = sys.modules.get("megatron.core.parallel_state")  # slow to import, and loaded if it is in use
+    return module if module is not None and module.is_initialized() else None
+
+
+def _model_parallel_state() -> Any:
+    """Megatron's parallel state, if its data-parallel group is smaller than the job."""
+    state = _parallel_state()
+    return state if state is not None and state.get_model_parallel_group().size() > 1 else None
+
+
+def _node() -> tuple[object, ...]:
+    """This rank's host. Launchers that share one, as containers on its network do, count as a node each."""
+    per_launcher = os.environ.get("LOCAL_WORLD_SIZE", "")
+    launcher = None
+    if dist.is_initialized() and per_launcher.isdigit() and int(per_launcher):
+        launcher = dist.get_rank() // int(per_launcher)
+    return socket.gethostname(), os.environ.get("GROUP_RANK"), launcher
+
+
+def _size(size: int | None, undistributed: bool, within_nodes: bool, nodes: Sequence[object]) -> int | None:
+    """`nodes` has an entry for each data-parallel rank."""
+    implied, reason = size, ""
+    if undistributed:
+        implied, reason = 1, "disable_distributed_parameters=True, which means a size of 1"
+    if within_nodes:
+        counts = [len(list(run)) for _, run in itertools.groupby(nodes)]
+        if len(set(counts)) > 1 or len(counts) > len(set(nodes)):
+            raise ValueError(
+                "distribute_within_nodes=True needs equally many consecutive data-parallel ranks on each node, but "
+                f"they come in runs of {counts} on {len(set(nodes))} nodes; pass distributed_size instead"
+            )
+        implied, reason = counts[0], f"distribute_within_nodes=True: a node has {counts[0]} data-parallel ranks"
+    if size not in (None, implied):
+        raise ValueError(f"distributed_size={size!r} contradicts {reason}; drop one of the two")
+    return implied
+
+
+def _check_options(undistributed: object, within_nodes: object, lock_timeout: object) -> None:
+    for name, value in (("disable_distributed_parameters", undistributed), ("distribute_within_nodes", within_nodes)):
+        if not isinstance(value, bool):
+            raise ValueError(f"{name}={value!r} must be true or false; pass lr and the other options by keyword")
+    if undistributed and within_nodes:
+        raise ValueError("disable_distributed_parameters contradicts distribute_within_nodes; drop one of the two")
+    # NeMo's hooks wait this long for a lock. Ours take none, so any limit is kept.
+    if lock_timeout is not None and not (isinstance(lock_timeout, Real) and 0 <= float(lock_timeout) <= math.inf):
+        raise ValueError(f"lock_timeout={lock_timeout!r} must be a number of seconds")
+
+
+def _from_yaml(options: Mapping[str, Any]) -> dict[str, Any]:
+    parsed = {name: _plain(value) for name, value in options.items()}
+    for name in _DTYPE_OPTIONS:
+        if isinstance(text := parsed.get(name), str):
+            bare = text.strip().lower().removeprefix("torch.")
+            parsed[name] = getattr(torch, _DTYPE_ALIASES.get(bare, bare), None)
+            if not isinstance(parsed[name], torch.dtype):
+                raise ValueError(f"{name}={text!r} is not a dtype; use fp32, bf16 or fp16")
+    if type(seconds := parsed.get("checkpoint_timeout")) in (int, float):
+        parsed["checkpoint_timeout"] = timedelta(seconds=seconds)  # type: ignore[arg-type]
+    return parsed
+
+
+def _plain(value: Any) -> Any:
+    """OmegaConf's lists would end up in checkpoints, which then no longer load with `weights_only`."""
+    return tuple(value) if type(value).__name__ == "ListConfig" else value
+
+
+def _is_before_fit() -> bool:
+    """Whether a `ModelPT` is building this optimizer for a trainer whose ranks have yet to start.
+
+    NeMo's fine-tuning scripts do that to store the config. `trainer.fit()` then builds the optimizer that it uses.
+    """
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name != "setup_optimization":
+        frame = frame.f_back
+    trainer = None if frame is None else getattr(frame.f_locals.get("self"), "_trainer", None)
+    return trainer is not None and trainer.world_size > 1
+
+
+def _register() -> None:
+    from nemo.core.config import OptimizerParams
+    from nemo.core.optim import optimizers
+
+    if _NAME in optimizers.AVAILABLE_OPTIMIZERS:  # NeMo's own, when Apex is installed
+        optimizers.AVAILABLE_OPTIMIZERS[_NAME] = MegatronDistributedFusedAdam
+    else:
+        optimizers.register_optimizer(_NAME, MegatronDistributedFusedAdam, OptimizerParams)
+
+
+if importlib.util.find_spec("nemo") is not None:
+    _register()
