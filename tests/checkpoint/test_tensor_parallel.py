@@ -14,7 +14,7 @@ from tests.checkpoint.harness import assert_identical, from_bytes, load_sharded,
 from tests.core.harness import HYPER
 
 # The last ones lead in the buckets, so the uneven splits shift the cuts in the copied ones.
-PARAMS = [([301], None), ([259], Replicate()), ([1, 70], Shard(0)), ([33, 35], Shard(1)), ([7, 101], Shard(0))]
+PARAMS = [([3001], None), ([259], Replicate()), ([1, 70], Shard(0)), ([33, 35], Shard(1)), ([7, 101], Shard(0))]
 
 
 @functools.cache
