@@ -38,7 +38,7 @@ CASES = [
     (8, 1, "everything"),
     (64, 64, "overlapped gathers"),
     (64, 8, "everything"),
-    (64, 16, "full"),
+    (64, 2, "plain"),
 ]
 
 pytestmark = pytest.mark.usefixtures("branches")
