@@ -52,12 +52,13 @@ inline PyObject* layout(PyObject*, PyObject*) {
 }
 
 template <class Target>
-PyObject* create_module(const char* name) {
+PyObject* create_module(const char* name, PyMethodDef extra = {}) {
   static PyMethodDef methods[] = {
       {"update", update<Target>, METH_VARARGS, "update(*UpdateArgs, target)"},
       {"norm", norm<Target>, METH_VARARGS, "norm(*NormArgs, target)"},
       {"layout", layout, METH_NOARGS, "The table sizes that this build expects."},
       {"describe", Target::describe, METH_NOARGS, "What this build can do on this machine."},
+      extra,
       {},
   };
   static PyModuleDef module = {PyModuleDef_HEAD_INIT, name, nullptr, 0, methods};

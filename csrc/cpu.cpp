@@ -5,6 +5,7 @@
 #include <cfenv>
 
 #include "cpu_kernels.h"
+#include "heap.h"
 
 namespace fda::cpu {
 namespace {
@@ -104,7 +105,16 @@ struct Target {
   static PyObject* describe(PyObject*, PyObject*) { return Py_BuildValue("ii", int(best_isa()), int(kThreaded)); }
 };
 
+PyObject* serve_heap(PyObject*, PyObject* arguments) {
+  int request;
+  if (!PyArg_ParseTuple(arguments, "i", &request)) return nullptr;
+  heap::serve(request);
+  return Py_BuildValue("");
+}
+
 }  // namespace
 }  // namespace fda::cpu
 
-PyMODINIT_FUNC PyInit__cpu() { return fda::create_module<fda::cpu::Target>("_cpu"); }
+PyMODINIT_FUNC PyInit__cpu() {
+  return fda::create_module<fda::cpu::Target>("_cpu", {"heap", fda::cpu::serve_heap, METH_VARARGS, "heap(request)"});
+}

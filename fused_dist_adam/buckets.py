@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
+from . import heap
 from .layout import BlockLayout, Item, plan_blocks
 from .options import Options
 from .slots import Slot
@@ -58,7 +59,9 @@ def new_blocks(
         )
         for slot in placing
     ]
-    return [Block(layout, slots, topology.shard_rank, transport) for layout in plan_blocks(items, topology.shards)]
+    blocks = [Block(layout, slots, topology.shard_rank, transport) for layout in plan_blocks(items, topology.shards)]
+    heap.prepare(transport.device)
+    return blocks
 
 
 def adopt(slot: Slot) -> None:

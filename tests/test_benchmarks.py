@@ -8,9 +8,9 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from benchmarks import hosts, loss, scaling, step, update
-from benchmarks.common import Timing, interleave, parse_arguments, require_agreement
-from benchmarks.gpt2 import GPT2, TINY
+from benchmarks import hosts, loss, scaling, step, trainers, update
+from benchmarks.common import Job, Timing, interleave, parse_arguments, require_agreement
+from benchmarks.gpt2 import GPT2, TINY, Shape
 from benchmarks.publish import publish
 
 PAGE = Path(__file__).parents[1] / "docs/benchmarks.md"
@@ -61,3 +61,12 @@ def test_the_gpu_half_fails_without_a_gpu(monkeypatch):
 
 def test_captions_count_the_real_parameters():
     assert TINY.parameters == sum(param.numel() for param in GPT2(TINY).parameters())
+
+
+def test_training_holds_little_beyond_weights_and_shards():
+    """Those are 10 bytes a parameter. The whole gradient would add 2, as would the holes that glibc leaves unaided."""
+    shape = Shape(8, 704, 8192)
+    with Job(trainers.Trainer, trainers.ours, shape, "cpu") as job:
+        for _ in range(3):
+            job.call("step", 32)
+        assert 10 < max(job.call("growth")) / shape.parameters < 14.2
