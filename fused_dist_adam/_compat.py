@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -20,6 +21,7 @@ from torch.utils import _foreach_utils
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _T = TypeVar("_T")
+_FEW_KINDS = 8  # up to here, asking for the referrers of the classes is quicker than listing all objects
 
 
 def outside_dynamo(function: _F) -> _F:
@@ -87,6 +89,19 @@ def will_accumulate(param: Tensor) -> bool:
         return False
 
 
+def post_accumulate_hooks(param: Tensor) -> list[Callable[..., Any]]:
+    return list((param._post_accumulate_grad_hooks or {}).values())
+
+
+def in_compiled_autograd() -> bool:
+    return bool(getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "in_compiled_autograd_region", False))
+
+
+def storage_is_shared(tensor: Tensor) -> bool:
+    """Whether another tensor uses the storage. The count includes `tensor` and the storage's Python object."""
+    return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)
+
+
 def at_end_of_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
@@ -98,13 +113,11 @@ def reentrant_checkpoint_exists() -> bool:
 
 def ddp_wrappers() -> list[DistributedDataParallel]:
     """Nothing leads from a parameter to its wrapper, so ask the garbage collector."""
-    kinds: list[type[DistributedDataParallel]] = [DistributedDataParallel]
-    kinds += _subclasses(kinds[0])
-    return [wrapper for wrapper in _instances(kinds) if "reducer" in vars(wrapper)]
+    return [wrapper for wrapper in instances_of(DistributedDataParallel) if "reducer" in vars(wrapper)]
 
 
-def ddp_has_run(wrapper: DistributedDataParallel) -> bool:
-    return bool(wrapper._lazy_init_ran)
+def instances_of(kind: type[_T]) -> list[_T]:
+    return _instances([kind, *_subclasses(kind)])
 
 
 def ddp_is_joining(wrapper: DistributedDataParallel) -> bool:
@@ -209,4 +222,8 @@ def _subclasses(kind: type[_T]) -> Iterator[type[_T]]:
 
 
 def _instances(kinds: list[type[_T]]) -> list[_T]:
-    return [item for item in gc.get_referrers(*kinds) if type(item) in kinds] if kinds else []
+    """It runs as one call into C: another thread must not resume while its half-built tuples are referenced."""
+    if len(kinds) <= _FEW_KINDS:
+        return [item for item in gc.get_referrers(*kinds) if type(item) in kinds] if kinds else []
+    objects, again = itertools.tee(itertools.chain.from_iterable(map(gc.get_objects, [None])))
+    return list(itertools.compress(objects, map(set(kinds).__contains__, map(type, again))))

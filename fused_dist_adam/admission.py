@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import _compat, mesh
+from .notices import warn_caller
 from .options import Options, validate_hyperparameters
 from .slots import Slot, check_disjoint
 from .topology import Topology
@@ -76,9 +77,9 @@ def broadcast_weights(everyone: Topology, slots: Sequence[Slot]) -> None:
     """Give every rank the first rank's weights. Small ones travel together."""
     batches: list[list[Slot]] = []
     size = 0
-    for slot in sorted((slot for slot in slots if slot.numel), key=lambda slot: str(slot.precision.param)):
+    for slot in sorted((slot for slot in slots if slot.numel), key=lambda slot: str(slot.dtype)):
         size += slot.data.nbytes
-        if not batches or size > _BROADCAST_BYTES or batches[-1][0].precision.param != slot.precision.param:
+        if not batches or size > _BROADCAST_BYTES or batches[-1][0].dtype != slot.dtype:
             batches.append([])
             size = slot.data.nbytes
         batches[-1].append(slot)
@@ -88,6 +89,19 @@ def broadcast_weights(everyone: Topology, slots: Sequence[Slot]) -> None:
         everyone.broadcast(joined.view(torch.uint8))
         for slot, flat in zip(batch, joined.split([slot.numel for slot in batch]), strict=True):
             slot.data.data.copy_(slot.unflatten(flat))
+
+
+def warn_of_aliases(slots: Sequence[Slot]) -> None:
+    for slot in slots:
+        data = slot.data
+        is_alone = slot.numel and not slot.is_dtensor and data.untyped_storage().nbytes() == data.nbytes
+        if slot.param.requires_grad and is_alone and _compat.storage_is_shared(data):
+            warn_caller(
+                f"another tensor shares the memory of {slot.label}, such as one from an earlier model.state_dict(). "
+                "The parameter now moves into a bucket, so that tensor keeps the old values and their memory. Delete "
+                "it, or take it after building the optimizer"
+            )
+            return
 
 
 def can_carry(everyone: Topology, device: torch.device) -> bool:

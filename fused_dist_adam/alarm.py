@@ -14,6 +14,8 @@ from .device import download, is_asynchronous, is_capturing
 from .slots import Slot
 from .topology import Topology
 
+_ROUNDING = 1e-3
+
 
 class Problem(enum.Enum):
     BACKWARD_FAILED = (
@@ -57,8 +59,8 @@ class Problem(enum.Enum):
         "model after adding or unfreezing parameters, or drop the wrapper"
     )
     UNREDUCED = (
-        "the gradient of {} is not reduced over the ranks yet, so its norm is unknown. Run the last backward outside "
-        "no_sync(), or call optimizer.grad_sync() on all ranks first"
+        "the gradient of {} is not reduced over the ranks yet, so its norm is unknown. Take it after a backward outside "
+        "no_sync() has ended, or call optimizer.grad_sync() on all ranks first"
     )
     UNEVEN_ZEROING = (
         "the gradient of {} was reset on some ranks and kept on others, but each rank holds a part of it. Call "
@@ -67,6 +69,11 @@ class Problem(enum.Enum):
     DISAGREE = (
         "the ranks disagree on the hyperparameters of this step, or on which parameters have gradients, but each "
         "updates a part of every weight. Step the scheduler on all ranks with the same inputs, and reset .grad on all"
+    )
+    NOT_REDUCED = (
+        "the gradients differ between the ranks, but each rank updates a part of every weight from its own. Run the "
+        "last backward before a step through the DistributedDataParallel wrapper and outside its no_sync(), use no "
+        "local-SGD hook, and edit gradients alike on all ranks"
     )
     STALE_WEIGHTS = (
         "{} was used before its all-gather had finished, through a reference that attach(model) does not see. Read it "
@@ -104,19 +111,19 @@ class Alarm:
         self._slots = slots
         self._arriving: deque[tuple[Tensor, torch.cuda.Event]] = deque()
 
-    def share(self, code: int, digest: int = 0) -> Tensor | None:
+    def share(self, code: int, digest: int, sample: Tensor) -> Tensor | None:
         """Raise, or return a 0-dim tensor that is true if a rank has a problem, or `None` if none can have.
 
-        Ranks whose `digest` differs have one too.
+        Ranks whose `digest` differs have one too, as do those whose `sample` of the gradients differs beyond rounding.
         """
-        if not self._topology.is_distributed:
-            self.raise_own(code)
-            return None
-        values = torch.full((3,), code, dtype=torch.int64, device=self._device)
-        values[1].fill_(digest >> 1)
-        values[2].fill_(-(digest >> 1))
+        mine = torch.cat([sample.new_full((1,), digest % 2**53), sample])
+        values = torch.cat([sample.new_full((1,), code), mine, -mine])
         self._topology.all_reduce(values, dist.ReduceOp.MAX)
-        shared = torch.where((values[:1] == 0) & (values[1] != -values[2]), Problem.DISAGREE.code(), values[:1])
+        highest, negated_lowest = values[1:].view(2, -1)
+        spread = highest + negated_lowest
+        shared = (spread[1:] > _ROUNDING * highest[1:]).any(0, keepdim=True) * Problem.NOT_REDUCED.code()
+        shared = torch.where(spread[0] != 0, Problem.DISAGREE.code(), shared)
+        shared = torch.where(values[0] != 0, values[0].long(), shared)
         if not is_asynchronous(self._device):
             self.raise_own(int(shared))
             return None

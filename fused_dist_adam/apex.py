@@ -35,6 +35,7 @@ class DistributedFusedAdam(CheckpointedAdam):
 
     _grad_buffer: GradBuffer | None = None
     _offers_grad_buffer = False
+    _replaces_apex = True
 
     def __init__(
         self,
@@ -126,8 +127,26 @@ class DistributedFusedAdam(CheckpointedAdam):
         """Return the norm of the reduced gradients. It is never out of date, which is what `force` asks."""
         return super().grad_norm(parameters, norm_type, across=across)
 
+    def clip_grad_norm(
+        self,
+        max_norm: float,
+        parameters: Tensor | Iterable[Tensor] | None = None,
+        norm_type: float = 2.0,
+        *,
+        across: ProcessGroup | None = None,
+    ) -> Tensor:
+        """Make the next step scale the gradients down to `max_norm`, and return their norm before that."""
+        if parameters is not None and self._replaces_apex:
+            parameters = [slot.param for slot in self._slots_of(parameters)]
+            if len(parameters) < sum(param.grad is not None for param in self.parameters()):
+                self._engine.warn_once(
+                    "clip_grad_norm(parameters=...) scales only those gradients, as torch does, where Apex scales all. "
+                    "fused_dist_adam.AdamW does the same without this warning"
+                )
+        return super().clip_grad_norm(max_norm, parameters, norm_type, across=across)
+
     @_compat.outside_dynamo
-    def unscale_grads(self, *, inv_scale: Tensor | float | None = None, grad_scaler: Any = None) -> None:
+    def unscale_grads(self, inv_scale: Tensor | float | None = None, *, grad_scaler: Any = None) -> None:
         """Take a loss scale off the gradients: `inv_scale` multiplies them, and a `GradScaler` also notes overflow."""
         if (inv_scale is None) == (grad_scaler is None):
             raise ValueError("unscale_grads() takes either inv_scale or grad_scaler")

@@ -21,6 +21,7 @@ from .options import Options
 from .param_sync import ParamSync
 from .sharding import Sharding
 from .slots import Slot
+from .surroundings import Surroundings
 from .topology import Topology
 
 Groups = list[dict[str, Any]]
@@ -55,16 +56,17 @@ def build(recipe: Recipe, user: object, get_groups: Callable[[], Groups]) -> Eng
             mesh.check_axes(recipe.arguments.device_mesh, [slot.param for slot in slots])
     everyone = replace(everyone, device=device)
     reachable = all(everyone.gather_objects(admission.can_carry(everyone, device)))
+    surroundings = Surroundings()
     if everyone.is_distributed and reachable:
         ranks = everyone.gather_objects(dist.get_rank())
-        _check_across(everyone, options, groups, slots, device, ranks)
+        _check_across(everyone, options, groups, slots, device, ranks, surroundings)
         topology = recipe.arguments.resolve(everyone, options.distributed_size, user, previous_users(slots))
     else:
         size = options.distributed_size if reachable and not recipe.standalone else None
         ranks, topology = [], (recipe.arguments if reachable else GroupArguments()).resolve(Topology(), size, user, [])
     sharding = Sharding(groups, options, replace(topology, device=device), device)
     gathers = ParamSync(sharding)
-    engine = Engine(sharding, Router(sharding, gathers, ranks, user), gathers)
+    engine = Engine(sharding, Router(sharding, gathers, ranks, user), gathers, surroundings)
     # A model that is yet to move to its GPU, as before Accelerate's prepare(), must not get unsharded state on the CPU.
     _admit(engine, slots, place=reachable)
     return engine
@@ -80,7 +82,9 @@ def add_group(engine: Engine, append: Callable[[], None]) -> None:
             slots = admission.new_slots(sharding.groups, count, engine.slots, sharding.options)
         if topology.is_distributed:
             ranks = topology.gather_objects(dist.get_rank())
-            _check_across(topology, sharding.options, sharding.groups, slots, sharding.device, ranks)
+            _check_across(
+                topology, sharding.options, sharding.groups, slots, sharding.device, ranks, engine.surroundings
+            )
         sharding.backends.prepare([(slot.device, slot.precision) for slot in slots])
     except Exception:
         del sharding.groups[count:]
@@ -113,16 +117,29 @@ def retype(engine: Engine, slots: list[Slot], options: Options, is_in_use: bool)
 
 
 def _check_across(
-    everyone: Topology, options: Options, groups: Groups, slots: list[Slot], device: torch.device, ranks: list[int]
+    everyone: Topology,
+    options: Options,
+    groups: Groups,
+    slots: list[Slot],
+    device: torch.device,
+    ranks: list[int],
+    surroundings: Surroundings,
 ) -> None:
     with everyone.raising_together():
         admission.check_distributable(slots, device, everyone)
-        ddp.check_groups(ddp.find_wrappers(slots), ranks)  # before the broadcast can overwrite another rank's shard
+        wrappers = ddp.find_wrappers(slots)
+        ddp.check_groups(wrappers, ranks)  # before the broadcast can overwrite another rank's shard
     admission.check_ranks_agree(everyone, options, groups, slots)
+    for previous in previous_users(slots):
+        if previous is not None:
+            previous.param_sync()
+    surroundings.compare(everyone, slots, wrappers)
 
 
 def _admit(engine: Engine, slots: list[Slot], place: bool) -> None:
     engine.sharding.backends.prepare([(slot.device, slot.precision) for slot in slots])  # the last thing that can fail
     if engine.topology.is_distributed:
         admission.broadcast_weights(engine.topology, slots)
+        if not previous_users(slots):  # which hold aliases of their own
+            admission.warn_of_aliases(slots)
     engine.extend(slots, place)

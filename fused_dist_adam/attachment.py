@@ -31,7 +31,7 @@ class Attachment:
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._modules: list[tuple[weakref.ref[nn.Module], list[int]]] = []
         self._uncovered: list[int] = []
-        self._count = 0
+        self._indexed: object = None
         self._handles: list[RemovableHandle] = []
         self._compiled = False
         _attachments[self._key] = self
@@ -57,7 +57,7 @@ class Attachment:
         if self._compiled or not self._models:
             self._gathers.finish()
             return
-        if self._count != len(self._slots):
+        if self._indexed != self._tables():  # parameters were added, or have moved, as under a new parametrization
             self._index()
         self._gathers.wait_for(self._uncovered)
         for reference, rows in self._modules:
@@ -85,7 +85,7 @@ class Attachment:
         _detach(self._gathers, self._handles)
         row_of = {id(slot.param): slot.row for slot in self._slots}
         covered, scripted = set(), set()
-        self._modules, self._count = [], len(self._slots)
+        self._modules = []
         for module in dict.fromkeys(module for model in self._models for module in model.modules()):
             rows = [row_of[id(param)] for param in module.parameters(recurse=False) if id(param) in row_of]
             if isinstance(module, torch.jit.ScriptModule):
@@ -95,6 +95,13 @@ class Attachment:
                 self._modules.append((weakref.ref(module), rows))
                 self._handles.append(module.register_forward_pre_hook(_Hook(self._key), prepend=True))
         self._uncovered = sorted(set(row_of.values()) - (covered - scripted))
+        self._indexed = self._tables()
+
+    def _tables(self) -> object:
+        modules = (reference() for reference, _ in self._modules)
+        return len(self._slots), [
+            module is not None and list(map(id, module._parameters.values())) for module in modules
+        ]
 
 
 class _WaitingParameters(dict[str, Any]):

@@ -21,11 +21,13 @@ from .notices import warn_caller
 from .param_sync import ParamSync
 from .sharding import Sharding
 from .slots import Slot
+from .surroundings import Surroundings
 from .update import Plan
 
 
 class Engine:
-    def __init__(self, sharding: Sharding, router: Router, gathers: ParamSync) -> None:
+    def __init__(self, sharding: Sharding, router: Router, gathers: ParamSync, surroundings: Surroundings) -> None:
+        self.surroundings = surroundings
         self.sharding = sharding
         self.slots = sharding.slots
         self.topology = sharding.topology
@@ -99,7 +101,14 @@ class Engine:
         gradients.sync()
         ready = gradients.collect()
         problem = problem or self.router.take_problem() or ready.problem
-        skip = self.alarm.share(problem, digest(sharding.groups, ready.has_grad) if self.topology.is_distributed else 0)
+        skip = None
+        if self.topology.is_distributed:
+            sample = gradients.sample(ready, self.steps_taken)
+            skip = self.alarm.share(problem, digest(sharding.groups, ready.has_grad), sample)
+            if gradients.mode != "external":
+                self.surroundings.warn_without_ddp()
+        else:
+            self.alarm.raise_own(problem)
         self.steps_taken += 1
         if problem:  # on a GPU the other ranks go on to a skipped update, and its gathers
             self._gather_unchanged()
@@ -165,6 +174,7 @@ class Engine:
             self._params if everything else [p for p, has in zip(self._params, ready.has_grad, strict=True) if has]
         )
         torch.autograd.graph.increment_version(changed)
+        self.gathers.note_versions()
 
     def _update_buckets(self, plan: Plan, ready: Ready, coefficients: Tensor) -> None:
         for block in reversed(self.sharding.blocks):

@@ -92,6 +92,11 @@ class ShardedAdam(Optimizer):
         """The kernels in use: "triton", "cuda", "cpu" or "torch"."""
         return self._engine.sharding.backends.name
 
+    @property
+    def distributed_size(self) -> int:
+        """The number of ranks that share one copy of the state."""
+        return self._engine.topology.shards
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, as in torch. All ranks call it, and get the first rank's weights."""
 
@@ -115,6 +120,7 @@ class ShardedAdam(Optimizer):
 
     @_compat.outside_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
+        self._engine.router.reclaim()
         gradients = self._engine.router.decide()
         gradients.before_zeroing()
         super().zero_grad(set_to_none)
@@ -220,6 +226,8 @@ class ShardedAdam(Optimizer):
     def _update(self, grad_scale: Tensor | None, found_inf: Tensor | None) -> None:
         if is_capturing(self._engine.sharding.device) and not self._recipe.options.capturable:
             raise RuntimeError("step() is being captured in a CUDA graph; build the optimizer with capturable=True")
+        if self._engine.topology.is_distributed and _compat.backward_id() is not None:
+            raise RuntimeError("step() was called inside backward, where gradients are not reduced yet; call it after")
         with torch.no_grad():
             problem = self._follow_changes()
             self._engine.step(problem, grad_scale, found_inf)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from . import _compat
+from .alarm import Problem
 from .buckets import Block
 from .kernels import Column
 from .sharding import Sharding
@@ -18,6 +19,8 @@ class ParamSync:
     def __init__(self, sharding: Sharding) -> None:
         self._sharding = sharding
         self._pending: dict[Block, list[Wait]] = {}
+        self._versions: dict[Block, list[int]] = {}
+        self._problem = 0
 
     def is_stale(self, row: int) -> bool:
         return self._sharding.block_of.get(row) in self._pending
@@ -30,6 +33,14 @@ class ParamSync:
             wait = self._start_narrow(block, bucket, coefficients[:, Column.ACTIVE] != 0)
         self._pending.setdefault(block, []).append(wait)
 
+    def note_versions(self) -> None:
+        """A weight that is edited before its gather has ended would keep the edit only in this rank's part."""
+        self._versions = {block: [slot.param._version for slot in block.slots] for block in self._pending}
+
+    def take_problem(self) -> int:
+        problem, self._problem = self._problem, 0
+        return problem
+
     def wait_for(self, rows: Iterable[int]) -> None:
         for row in rows:
             if (block := self._sharding.block_of.get(row)) is not None:
@@ -41,6 +52,9 @@ class ParamSync:
 
     def _wait(self, block: Block) -> None:
         if block in self._pending:
+            for slot, version in zip(block.slots, self._versions.pop(block, ()), strict=False):
+                if slot.param._version != version:
+                    self._problem = Problem.STALE_WEIGHTS.code(slot.row)
             with _compat.profiled(f"gather {block.name}"), torch.no_grad():
                 for wait in self._pending.pop(block):
                     wait()

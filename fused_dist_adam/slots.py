@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import weakref
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -11,6 +13,8 @@ from torch import Tensor
 from . import _compat, mesh
 from .layout import Fragment
 from .options import FLOAT_DTYPES, Options
+
+_widened: Counter[int] = Counter()  # for each fp16 parameter's id, the live slots that need fp32 gradients
 
 
 class Slot:
@@ -24,7 +28,8 @@ class Slot:
         self.is_dtensor = _compat.is_dtensor(param)
         if torch.nn.parameter.is_lazy(param):
             raise ValueError(f"parameter {name or row} is lazy; run one forward to materialize it before the optimizer")
-        _check_kind(self.data, self.label)
+        _check_kind(self.data, self.label, param.requires_grad)
+        self.dtype = param.dtype
         self.shape = self.data.shape
         self.numel = self.data.numel()
         self.device = self.data.device
@@ -32,6 +37,7 @@ class Slot:
         self.is_dense = _is_dense(self.data)
         self.strides = self.data.stride() if self.is_dense else torch.empty(self.shape, device="meta").stride()
         self.order = sorted(range(len(self.shape)), key=lambda dim: -self.strides[dim])  # outermost dimension first
+        self._widens = False
         self.set_dtypes(options)
         # A frozen parameter has none of the following until it first gets a gradient.
         self.weight: Tensor | None = None  # all of it, flat, in memory order
@@ -52,14 +58,16 @@ class Slot:
 
     @property
     def has_fp16_gradient(self) -> bool:
-        return self.param.dtype == self.param.grad_dtype == torch.float16
+        """By the script's choice, and not counting another optimizer's widening."""
+        param = self.param
+        return param.dtype == torch.float16 and (param.grad_dtype == torch.float16 or id(param) in _widened)
 
     @property
     def owned(self) -> int:
         return sum(fragment.numel for fragment in self.fragments)
 
     def set_dtypes(self, options: Options) -> None:
-        self.precision, self.wire_dtype = options.dtypes(self.param.dtype)
+        self.precision, self.wire_dtype = options.dtypes(self.dtype if self.dtype in FLOAT_DTYPES else torch.float32)
 
     def flatten(self, tensor: Tensor) -> Tensor:
         """Return the elements of a tensor of this shape in the weight's memory order: a view, if its strides match."""
@@ -84,17 +92,21 @@ class Slot:
         """`GradScaler` refuses fp16 gradients, so fp16 weights get fp32 ones."""
         if self.has_fp16_gradient and self.param.grad is None:
             self.param.grad_dtype = torch.float32
+            if not self._widens:
+                self._widens = True
+                _widened[id(self.param)] += 1
+                weakref.finalize(self, _narrow_gradient, self.param).atexit = False
 
     def was_converted(self) -> bool:
         data = self.data
-        return (data.dtype, data.device, data.shape) != (self.precision.param, self.device, self.shape)
+        return (data.dtype, data.device, data.shape) != (self.dtype, self.device, self.shape)
 
     def describe(self) -> str:
         """Everything about the parameter on which the ranks must agree."""
         order = [dim for dim in self.order if self.shape[dim] > 1]
         frozen = "" if self.param.requires_grad else ", frozen"
         return (
-            f"{list(self.shape)} {self.precision.param} on {self.device.type}, in group {self.group}, "
+            f"{list(self.shape)} {self.dtype} on {self.device.type}, in group {self.group}, "
             f"memory order {order}, state {self.precision.state}, sent as {self.wire_dtype} and "
             f"{self.precision.rounding}{frozen}"
         )
@@ -117,14 +129,23 @@ def check_disjoint(slots: Sequence[Slot]) -> None:
             )
 
 
-def _check_kind(data: Tensor, label: str) -> None:
+def _narrow_gradient(param: Tensor) -> None:
+    _widened[id(param)] -= 1
+    if not _widened[id(param)]:
+        del _widened[id(param)]
+        grad, param.grad = param.grad, None
+        param.grad_dtype = param.dtype
+        param.grad = grad.to(param.dtype) if type(grad) is Tensor else None
+
+
+def _check_kind(data: Tensor, label: str, trainable: bool) -> None:
     if data.is_meta:
         raise ValueError(f"{label} is on the meta device; materialize the model before building the optimizer")
     if data.is_complex():
         raise ValueError(f"{label} is complex; store it as torch.view_as_real(...), or use torch.optim for it")
     if data.layout != torch.strided:
         raise ValueError(f"{label} is sparse, which Adam does not support; make it dense")
-    if data.dtype not in FLOAT_DTYPES:
+    if data.dtype not in FLOAT_DTYPES and (trainable or data.is_floating_point()):  # integers stay frozen
         raise ValueError(f"{label} has dtype {data.dtype}; leave it out, or use one of {list(FLOAT_DTYPES)}")
     if type(data).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         raise ValueError(f"{label} is a {type(data).__name__}, whose memory a kernel cannot update; use torch.optim")

@@ -37,6 +37,8 @@ class _Watched(dict[Any, Any]):
 
 class _Table(_Watched):
     def __missing__(self, param: Tensor) -> dict[str, Any]:
+        if not isinstance(param, Tensor):
+            raise KeyError(f"optimizer.state is keyed by parameter, not by {param!r}; try state[param][{param!r}]")
         entry = _Watched(self.edits, {})
         dict.__setitem__(self, param, entry)
         return entry

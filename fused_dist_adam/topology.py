@@ -82,6 +82,14 @@ class Topology:
             values = [item for part in parts for item in part]
         return values
 
+    def broadcast_object(self, value: _T) -> _T:
+        """Return the first rank's `value`. It blocks the host."""
+        box = [value]
+        with selected(self.device):
+            for group in self.groups:
+                dist.broadcast_object_list(box, dist.get_global_rank(group, 0), group)
+        return box[0]
+
     @contextmanager
     def raising_together(self) -> Iterator[None]:
         """If the body raises on any rank, raise on all. The body must not communicate."""

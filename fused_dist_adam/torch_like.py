@@ -13,6 +13,8 @@ from .apex import DistributedFusedAdam
 class Adam(DistributedFusedAdam):
     """`torch.optim.Adam`, sharded. `foreach` and `fused` choose among torch's kernels, and change no result here."""
 
+    _replaces_apex = False
+
     def __init__(
         self,
         params: ParamsT,

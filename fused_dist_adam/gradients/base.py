@@ -17,6 +17,8 @@ from ..layout import Fragment
 from ..sharding import Sharding
 from ..slots import Slot
 
+SAMPLES = 8
+
 
 class Ready(NamedTuple):
     """The input of one step, with an entry for each row."""
@@ -62,6 +64,10 @@ class Gradients(abc.ABC):
     @abc.abstractmethod
     def add_local(self, slot: Slot, grad: Tensor) -> None:
         """Add to this rank's gradient, outside autograd. `grad` must stay as it is until the next `sync`."""
+
+    def sample(self, ready: Ready, step: int) -> Tensor:
+        """`SAMPLES` fp64 magnitudes that are equal on all ranks if the gradients are."""
+        return torch.zeros(SAMPLES, dtype=torch.float64, device=self.sharding.device)
 
     def on_gradient(self, slot: Slot) -> None:
         """Autograd has just accumulated into the parameter's `.grad`."""

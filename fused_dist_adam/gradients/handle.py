@@ -69,7 +69,7 @@ class GradHandle(Tensor):
     def _needs_elements(self, *args: object, **kwargs: object) -> NoReturn:
         _refuse("reading or copying the elements")
 
-    data_ptr = untyped_storage = numpy = tolist = __dlpack__ = __reduce_ex__ = __deepcopy__ = _needs_elements
+    data_ptr = numpy = tolist = __dlpack__ = __reduce_ex__ = __deepcopy__ = _needs_elements
 
 
 _compat.allow_foreach(GradHandle)
@@ -80,7 +80,7 @@ def _refuse(what: str) -> NoReturn:
         f"{what} cannot work on a sharded gradient, since each rank holds only a part of it. Its 2-norm and inf-norm, "
         "scaling by a scalar and zeroing do work. Read the elements with optimizer.full_grad(param), or pass "
         'grad_mode="full" to get plain .grad tensors. (With DistributedDataParallel, wrap the model before the first '
-        "backward. To move or copy the model, call zero_grad() first.)"
+        'backward, or pass grad_mode="external". To move or copy the model, call zero_grad() first.)'
     )
 
 

@@ -13,9 +13,10 @@ from ..alarm import Problem, error_for
 from ..layout import Fragment
 from ..sharding import Sharding
 from ..slots import Slot
-from .base import Gradients, Ready, scaled
+from .base import SAMPLES, Gradients, Ready, scaled
 from .handle import GradHandle
 
+_STRETCH = 1024  # elements
 _grad, _dtype = attrgetter("grad"), attrgetter("dtype")
 
 
@@ -38,6 +39,15 @@ class PlainGradients(Gradients):
     def collect(self) -> Ready:
         ready = self._read()
         return ready._replace(scale=self._clip, problem=ready.problem or self._clip_problem())
+
+    def sample(self, ready: Ready, step: int) -> Tensor:
+        """A stretch of a few gradients, and other ones at the next step, so that the check costs next to nothing."""
+        grads = [grad for grad in ready.tensors if grad is not None and grad.numel()]
+        if not grads:
+            return super().sample(ready, step)
+        chosen = (grads[(step + at * len(grads) // SAMPLES) % len(grads)] for at in range(SAMPLES))
+        parts = [grad.view(-1)[max(0, grad.numel() - _STRETCH) // 2 :][:_STRETCH] for grad in chosen]
+        return torch.stack(torch._foreach_norm(parts, 1, dtype=torch.float64))
 
     def statistics(self, slots: Sequence[Slot]) -> Tensor:
         self._drop_replaced_clips()

@@ -5,9 +5,12 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 
+import torch
+
 from .. import _compat
 from ..alarm import Problem
 from ..hooks import Hooks
+from ..notices import warn_caller
 from ..param_sync import ParamSync
 from ..sharding import Sharding
 from ..slots import Slot
@@ -33,6 +36,7 @@ class Router:
         self._hooks = Hooks()
         self._hooks.user = weakref.ref(user)
         self._syncing = True
+        self._warned = False
         self.chosen: Gradients | None = None
 
     def watch(self, slots: Sequence[Slot]) -> None:
@@ -65,6 +69,10 @@ class Router:
             self.chosen.syncing = self._syncing
         return self.chosen
 
+    def reclaim(self) -> None:
+        if self.chosen is None or self.chosen.mode != "external":
+            self._hooks.check_successors()
+
     def apply_clip(self) -> None:
         """Put a local optimizer's recorded clip factor into the gradients, which outlive it."""
         self._idle.apply_clip()
@@ -81,7 +89,7 @@ class Router:
         return previous
 
     def take_problem(self) -> int:
-        problem, self._problem = self._problem, 0
+        problem, self._problem = self._problem or self._gathers.take_problem(), 0
         if self._hooks.superseded is not None and self.chosen is not None and self.chosen.mode != "external":
             return Problem.SUPERSEDED.code(self._hooks.superseded)
         return problem
@@ -92,7 +100,6 @@ class Router:
             return self._idle
         wrappers = [] if self._mode == "external" else ddp.find_wrappers(sharding.slots)
         ddp.check_groups(wrappers, self._ranks)
-        wrappers = [wrapper for wrapper in wrappers if _compat.ddp_has_run(wrapper)]
         if wrappers and self._mode != "auto":
             raise RuntimeError(
                 f'grad_mode="{self._mode}" reduces gradients that DistributedDataParallel reduces too; drop one of them'
@@ -113,4 +120,20 @@ class Router:
         if self._gathers.is_stale(slot.row):
             self._problem = Problem.STALE_WEIGHTS.code(slot.row)
         if self._hooks.superseded is None:
-            self.decide().on_gradient(slot)
+            gradients = self.decide()
+            if gradients.mode != "external":
+                self._check_backward(slot)
+            gradients.on_gradient(slot)
+
+    def _check_backward(self, slot: Slot) -> None:
+        if _compat.in_compiled_autograd():
+            raise RuntimeError(
+                "compiled autograd hides the end of backward, where gradients are reduced; turn it off, or wrap the "
+                "model in DistributedDataParallel"
+            )
+        if torch.is_grad_enabled() and not self._warned:
+            self._warned = True
+            warn_caller(
+                "backward(create_graph=True) leaves reduced gradients without a graph; to differentiate through "
+                "gradients, take them from torch.autograd.grad"
+            )

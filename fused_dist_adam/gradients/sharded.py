@@ -135,6 +135,8 @@ class ShardedGradients(Gradients):
 
     def rescale(self, rows: Sequence[int], factor: Tensor | float) -> None:
         factor = factor.to(self.sharding.device) if isinstance(factor, Tensor) else factor
+        for row in set(rows) - self._rescaled if self.rounds.is_open else ():
+            self._grown()[0, row].fill_(1)  # a hook is scaling; the round has yet to reset the previous factor
         if len(rows) == 1:
             self._grown()[0, rows[0]] *= factor
         else:
@@ -250,7 +252,7 @@ class ShardedGradients(Gradients):
             self.rounds.report(Problem.CONVERTED if slot.was_converted() else Problem.SPARSE, slot)
             return
         self._add(slot, heap.settle(slot.flatten(slot.local_gradient(grad.detach()))), borrowed)
-        if not self.syncing:
+        if borrowed or not self.syncing:  # a later node of the graph may overwrite a tensor that autograd has lent
             self._own(slot)
 
     def _add(self, slot: Slot, flat: Tensor, borrowed: bool) -> None:

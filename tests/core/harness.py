@@ -161,3 +161,12 @@ def train(run, steps=3, clip=0.05, loss=lambda run, step: run.model(batch(step))
         run.optimizer.step()
         run.optimizer.zero_grad()
     return norms
+
+
+def attached(script):
+    def run_attached(run):
+        if hasattr(run.optimizer, "attach"):
+            run.optimizer.attach(run.model)
+        return script(run)
+
+    return run_attached

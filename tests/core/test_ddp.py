@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import fused_dist_adam
-from tests.core.harness import HYPER, TINY_BUCKETS, assert_same_training, batch, new_model, rank
+from tests.core.harness import HYPER, TINY_BUCKETS, assert_replicas_equal, assert_same_training, batch, new_model, rank
 
 
 @pytest.mark.parametrize("wrapped_first", [True, False])
@@ -80,17 +80,43 @@ def test_parameters_that_the_wrapper_does_not_reduce_are_refused(ranks, kind):
     ranks(2).run(script)
 
 
-def test_calling_the_model_inside_the_wrapper_shards_gradients(ranks):
+@pytest.mark.parametrize("how", ["bare model", "no_sync", "external"])
+def test_gradients_that_nothing_has_reduced_are_refused(ranks, how):
     def script():
         model = new_model()
         wrapper = DDP(model)
-        optimizer = fused_dist_adam.AdamW(model.parameters())
-        wrapper.module(batch(0)).backward()
-        norms = [None, None]
-        dist.all_gather_object(norms, optimizer.grad_norm())
-        assert norms[0] == norms[1]
-        optimizer.step()
+        optimizer = fused_dist_adam.AdamW(model.parameters(), grad_mode="external" if how == "external" else "auto")
+        before = copy.deepcopy(model.state_dict())
+        with wrapper.no_sync():
+            (wrapper if how == "no_sync" else model)(batch(0)).backward()
+        with pytest.raises(RuntimeError, match="gradients differ between the ranks"):
+            optimizer.step()
+        torch.testing.assert_close(model.state_dict(), before)
+
+    ranks(2).run(script)
+
+
+def test_a_dry_run_on_one_rank_leaves_gradients_to_the_wrapper(ranks):
+    def script():
+        wrapper = DDP(new_model())
+        optimizer = fused_dist_adam.AdamW(wrapper.parameters())
+        if rank() == 0:
+            wrapper.module(batch(0)).backward()
         optimizer.zero_grad()
+        wrapper(batch(1)).backward()
+        optimizer.step()
+        assert_replicas_equal(wrapper)
+
+    ranks(2).run(script)
+
+
+def test_a_wrapper_that_comes_after_the_first_backward_is_refused(ranks):
+    def script():
+        model = new_model()
+        optimizer = fused_dist_adam.AdamW(model.parameters())
+        model(batch(0)).backward()
+        optimizer.zero_grad()
+        wrapper = DDP(model)
         with pytest.raises(RuntimeError, match="wrap the model before the first"):
             wrapper(batch(1)).backward()
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import fused_dist_adam
-from tests.core.harness import HYPER, TINY_BUCKETS, Net, batch, compare, new_model, rank, train
+from tests.core.harness import HYPER, TINY_BUCKETS, Net, attached, batch, compare, new_model, rank, train
 
 MASTER_MODES = [
     (torch.float32, {}),
@@ -171,15 +171,6 @@ class Unruly(nn.Module):
     def forward(self, x):
         x = nn.functional.linear(x, self.first.weight, self.first.bias) @ self.extra[0]
         return self.last(self.recurrent(self.attention(x, x, x)[0])[0]).square().mean()
-
-
-def attached(script):
-    def run_attached(run):
-        if hasattr(run.optimizer, "attach"):
-            run.optimizer.attach(run.model)
-        return script(run)
-
-    return run_attached
 
 
 @pytest.mark.parametrize("transport", ["shared", "gloo", "native"])
