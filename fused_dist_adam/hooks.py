@@ -28,7 +28,7 @@ class Hooks:
 
     @property
     def superseded(self) -> int | None:
-        """A row that a newer optimizer has claimed. It changes only where all ranks change it, not at their GC's whim."""
+        """A row that a newer optimizer has claimed. It is cached, since ranks collect garbage at different times."""
         if self._unchecked:
             self.check_successors()
         return self._successors[0][1] if self._successors else None

@@ -78,8 +78,8 @@ class Surroundings:
 
     def _warn_of_overwriting(self) -> None:
         warn_caller(
-            f"{self._overwritten} differed between the ranks. It now has the first rank's values, and its gradients are "
-            "averaged. To optimize it on each rank apart, use torch.optim, or pass a process_group of that rank alone"
+            f"{self._overwritten} differed between the ranks. It now has the first rank's values, and its gradients "
+            "are averaged. To optimize it on each rank apart, use torch.optim, or a process_group of that rank alone"
         )
         self._overwritten = None
 

@@ -128,8 +128,8 @@ class Router:
     def _check_backward(self, slot: Slot) -> None:
         if _compat.in_compiled_autograd():
             raise RuntimeError(
-                "compiled autograd hides the end of backward, where gradients are reduced; turn it off, or wrap the "
-                "model in DistributedDataParallel"
+                "compiled autograd hides the end of backward, where gradients are reduced; turn off "
+                "torch._dynamo.config.compiled_autograd"
             )
         if torch.is_grad_enabled() and not self._warned:
             self._warned = True
