@@ -8,12 +8,20 @@ import time
 import traceback
 from pathlib import Path
 
-from . import hosts, loss, scaling, step, update
+import torch
+
+from . import hosts, loss, megatron_step, scaling, step, update
 from .common import parse_arguments
 from .publish import publish
 
 ROOT = Path(__file__).parents[1]
-SCRIPTS = {"cpu": [update, step, hosts, scaling, loss], "cuda": [update, step]}
+GPU_SCRIPTS = {"update": update.run, "step": step.run}
+CPU_SCRIPTS = GPU_SCRIPTS | {
+    "hosts": hosts.run,
+    "scaling": scaling.run,
+    "loss": loss.run,
+    "megatron_step": lambda device, tiny: [megatron_step.compare(device, tiny, torch.float32)],  # bf16 takes minutes
+}
 
 
 def main() -> None:
@@ -21,16 +29,16 @@ def main() -> None:
     if options.device == "cuda":  # builds the CUDA extension in place, so that nothing need be installed
         subprocess.run([sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"], cwd=ROOT, check=True)
     failed = []
-    for script in SCRIPTS[options.device]:
+    for name, run in (CPU_SCRIPTS if options.device == "cpu" else GPU_SCRIPTS).items():
         start = time.monotonic()
         try:
-            reports = script.run(options.device, options.tiny)
+            reports = run(options.device, options.tiny)
             if options.device == "cpu" and not options.tiny:
                 publish(reports, ROOT / "docs")
         except Exception:
             traceback.print_exc()
-            failed.append(script.__name__)
-        print(f"{script.__name__} took {time.monotonic() - start:.0f} s", file=sys.stderr)
+            failed.append(name)
+        print(f"{name} took {time.monotonic() - start:.0f} s", file=sys.stderr)
     if failed:
         sys.exit(f"FAILED: {', '.join(failed)}")
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import ctypes
 import json
 import multiprocessing
 import os
@@ -134,6 +135,7 @@ def reset_peak(device: str = "cpu") -> None:
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
     else:
+        ctypes.CDLL(None).malloc_trim(0)  # or freed memory that is still resident would hide what comes next
         Path("/proc/self/clear_refs").write_text("5")
 
 

@@ -41,8 +41,8 @@ class Subject:
 
 
 def run(device: str, tiny: bool) -> list[Report]:
-    tokens, width, vocabulary = (64, 32, 64) if tiny else (1024, 32, 32768) if device == "cpu" else (8192, 512, 32768)
-    compiler, rounds = ("aot_eager", 2) if tiny else ("inductor", 5)
+    tokens, width, vocabulary = (64, 32, 64) if tiny else (256, 32, 32768) if device == "cpu" else (8192, 512, 32768)
+    compiler, rounds = ("aot_eager", 2) if tiny else ("inductor", 3 if device == "cpu" else 21)
     with ExitStack() as stack:
         jobs = {
             name: stack.enter_context(

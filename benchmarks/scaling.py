@@ -75,7 +75,7 @@ def _time(jobs: Mapping[str, Job], method: str, rounds: int) -> dict[str, Timing
 
 
 def run(device: str, tiny: bool) -> list[Report]:
-    tensors, numel, rounds = (2, 100, 1) if tiny else (400, 10_000, 5)
+    tensors, numel, rounds = (2, 100, 1) if tiny else (400, 10_000, 3)
     ranks = 2 if device == "cpu" else torch.cuda.device_count()
     cases = [(tensors, numel), (tensors, 10 * numel), (10 * tensors, numel)]
     with ExitStack() as stack:

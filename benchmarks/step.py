@@ -28,9 +28,9 @@ def time_steps(jobs: Mapping[str, Job], tokens: int, rounds: int, warmup: int) -
 
 def run(device: str, tiny: bool) -> list[Report]:
     on_cpu = device == "cpu"
-    shape = TINY if tiny else Shape(8, 704, 8192) if on_cpu else Shape(12, 1024, 32768)
+    shape = TINY if tiny else Shape(8, 704, 8192) if on_cpu else Shape(12, 768, 16384)
     ranks = 2 if on_cpu else torch.cuda.device_count()
-    light, heavy = (32, 512) if on_cpu else (512, 8192)
+    light, heavy = (32, 512) if on_cpu else (256, 2048)
     rounds = (2, 1) if tiny else (13, 3) if on_cpu else (21, 9)
     contestants = {
         OURS: trainers.ours,

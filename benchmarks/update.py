@@ -118,6 +118,7 @@ def run(device: str, tiny: bool) -> list[Report]:
         (f"{len(small):,} tensors of 1,000", {**plain, TORCH: torch_fused}, small, torch.float32),
     ]
     rows = [row for entry in races for row in race(*entry, device, rounds)]
+    torch.cuda.empty_cache()  # leaves the GPU to the next script's processes
     where = f"on {torch.get_num_threads()} threads" if device == "cpu" else "on one GPU"
     return [Report("update", f"One process {where}, {rounds} rounds.", rows).show()]
 
