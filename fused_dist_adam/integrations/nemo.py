@@ -144,6 +144,8 @@ def _size(size: int | None, undistributed: bool, within_nodes: bool, nodes: Sequ
     if undistributed:
         implied, reason = 1, "disable_distributed_parameters=True, which means a size of 1"
     if within_nodes:
+        if not dist.is_initialized() and os.environ.get("WORLD_SIZE", "1") != "1":
+            raise ValueError("distribute_within_nodes=True counts the ranks; call init_process_group() first")
         counts = [len(list(run)) for _, run in itertools.groupby(nodes)]
         if len(set(counts)) > 1 or len(counts) > len(set(nodes)):
             raise ValueError(

@@ -3,12 +3,13 @@
 import contextlib
 import functools
 import multiprocessing.dummy
-import os
 import sys
 import types
+import typing
 import warnings
 
 import torch
+import typing_extensions
 
 _FACTORIES = ("tensor", "zeros", "ones", "empty", "full", "arange", "randn", "rand", "zeros_like", "empty_like")
 
@@ -69,8 +70,7 @@ def _reusing(create_group):
 
 @functools.cache
 def install():
-    for thread in os.listdir("/proc/self/task"):
-        os.sched_setscheduler(int(thread), os.SCHED_BATCH, os.sched_param(0))
+    vars(typing).setdefault("override", typing_extensions.override)  # all that 0.19 needs of Python 3.12
     for name in _FACTORIES:  # first, since Megatron has them as default arguments
         setattr(torch, name, _on_cpu(getattr(torch, name)))
     with warnings.catch_warnings():
@@ -97,7 +97,7 @@ def install():
 
 def pretend_to_pretrain(patch):
     """What `megatron.training` asks of a GPU besides. `patch` is a pytest MonkeyPatch."""
-    from megatron.training import initialize, training
+    from megatron.training import arguments, initialize, training
 
     def start(**kwargs):
         with patch.context() as only_here:
@@ -107,4 +107,5 @@ def pretend_to_pretrain(patch):
     patch.setattr(training, "initialize_megatron", start)
     patch.setattr(training, "set_jit_fusion_options", _nothing)
     patch.setattr(initialize, "_compile_dependencies", _nothing)
+    patch.setattr(arguments, "get_device_arch_version", lambda: 9)
     patch.setattr(torch.cuda, "get_rng_state", torch.get_rng_state)

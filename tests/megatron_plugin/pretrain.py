@@ -1,16 +1,15 @@
-"""The real `pretrain()`, which megatron-core ships from 0.19. Pytest runs this file only when it is named."""
+"""What needs megatron-core 0.19: the real `pretrain()`, and newer settings. Pytest runs this file only when it is named."""
 
 import contextlib
 import runpy
 import sys
-import typing
 from pathlib import Path
 
 import pytest
 import torch
-import typing_extensions
 
 from tests.megatron_plugin import on_cpu
+from tests.megatron_plugin.compare import assert_same_records, assert_same_weights, job
 from tests.ranks import Ranks
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "megatron_pretrain.py"
@@ -28,7 +27,6 @@ FLAGS = """
 
 def run_example(flags, ours):
     """Returns the loss, or 0 before the last stage, and the gradient norm of each iteration."""
-    vars(typing).setdefault("override", typing_extensions.override)  # all that it needs of Python 3.12
     on_cpu.install()
     from megatron.core import num_microbatches_calculator, parallel_state, rerun_state_machine
     from megatron.training import global_vars, training
@@ -103,5 +101,31 @@ def test_the_legacy_checkpoint_format_is_refused_before_training(pretrain, tmp_p
     def run():
         with pytest.raises(ValueError, match="use --ckpt-format torch_dist"):
             run_example(f"--save {tmp_path} --save-interval 3 --ckpt-format torch", ours=True)
+
+    pretrain.pool.run(run)
+
+
+def test_separate_clipping_and_the_skip_threshold_are_megatrons(pretrain):
+    def train(ours):
+        from tests.megatron_plugin import training
+
+        def set_apart(name, param):
+            if "mlp" in name:
+                param.grad_norm_group = "mtp"
+
+        training.forget_arrangement()
+        subject = job(ours, {"clip_grad": 0.1}, pp=2, tag=set_apart)
+        records = subject.train(2)
+        apart = float(subject.optimizer.grad_norms_by_group["mtp"])
+        subject.optimizer.config.grad_norm_skip_threshold = 1e-3
+        records += subject.train(1)
+        assert [record[1] for record in records] == [True, True, False]
+        return [(loss, success, float(norm), zeros) for loss, success, norm, zeros in records], apart, subject.weights()
+
+    def run():
+        (records, apart, weights), (expected, expected_apart, expected_weights) = train({}), train(None)
+        assert_same_records(records, expected)
+        assert apart == pytest.approx(expected_apart, rel=1e-5)
+        assert_same_weights(weights, expected_weights)
 
     pretrain.pool.run(run)

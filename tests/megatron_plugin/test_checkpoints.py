@@ -145,6 +145,62 @@ def test_megatrons_own_optimizer_loads_ours(ranks, tmp_path):
     torch.testing.assert_close(read(tmp_path / "theirs"), read(tmp_path / "ours"), rtol=0, atol=0)
 
 
+def test_a_vocabulary_that_is_padded_further_resumes_with_zeros(ranks, tmp_path):
+    ranks(2).run(train_and_save, tmp_path / "narrow", {})
+    ranks(2).run(resume, tmp_path / "narrow", {}, again=tmp_path / "wide", tp=2, vocabulary=48, dtype=torch.bfloat16)
+    for key in ("param", "exp_avg"):
+        narrow, wide = (
+            read(tmp_path / name)[f"optimizer.state.{key}.embedding.word_embeddings.weight"]
+            for name in ("narrow", "wide")
+        )
+        torch.testing.assert_close(wide, torch.cat([narrow, torch.zeros(8, 16)]), rtol=2**-23, atol=0)
+
+
+@pytest.mark.parametrize("distributed", [True, False], ids=["distributed", "plain"])
+def test_a_tiny_model_of_mixed_dtypes_steps_and_saves_though_some_ranks_own_nothing(ranks, tmp_path, distributed):
+    ranks(4).run(train_and_reload_tiny_model, str(tmp_path), distributed)
+
+
+def train_and_reload_tiny_model(folder, distributed):
+    from tests.megatron_plugin import training
+
+    training.arrange()
+    from megatron.core.transformer.module import MegatronModule
+
+    from fused_dist_adam.integrations.megatron import get_megatron_optimizer
+
+    results = []
+    for build in (training.megatron_optimizers.get_megatron_optimizer, get_megatron_optimizer):
+        model = MegatronModule(
+            training.TransformerConfig(num_layers=1, hidden_size=4, num_attention_heads=1, bf16=True)
+        )
+        model.vector = torch.nn.Parameter(torch.tensor([1, 2, 3], dtype=torch.bfloat16))
+        model.scalar, model.unused = torch.nn.Parameter(torch.tensor(2.0)), torch.nn.Parameter(torch.ones(2, 2))
+        wrapping = training.DistributedDataParallelConfig(
+            use_distributed_optimizer=distributed, grad_reduce_in_fp32=True
+        )
+        chunk = training.DistributedDataParallel(model.config, wrapping, model)
+        optimizer = build(training.optimizer_config([chunk]), [chunk])
+        for _ in range(3):
+            chunk.zero_grad_buffer()
+            optimizer.zero_grad()
+            (model.vector.float() * model.scalar * dist.get_rank()).sum().backward()
+            chunk.finish_grad_sync()
+            norm = float(optimizer.step()[1])
+        results.append((norm, copy.deepcopy(model.state_dict())))
+    torch.testing.assert_close(*results, rtol=1e-5, atol=1e-6)
+
+    def state(loading):
+        weights = model.sharded_state_dict(metadata={"dp_cp_group": chunk.dp_cp_group})
+        return {"optimizer": optimizer.sharded_state_dict(weights, is_loading=loading)}
+
+    training.dist_checkpointing.save(state(False), folder)
+    optimizer.step()
+    optimizer.load_state_dict(training.dist_checkpointing.load(state(True), folder)["optimizer"])
+    torch.testing.assert_close(model.state_dict(), results[1][1], rtol=0, atol=0)
+    assert optimizer.state_dict()["optimizer"]["param_groups"][0]["step"] == 3
+
+
 def test_a_local_state_dict_fits_only_the_rank_that_saved_it(ranks):
     def run():
         subject = job({}, dtype=torch.bfloat16)

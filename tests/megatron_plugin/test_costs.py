@@ -69,4 +69,7 @@ def test_reductions_overlap_backward_and_gathers_overlap_forward(ranks, shards):
         products = [index for index, name in enumerate(names) if name == "mm"]
         for collective in ("reduce_scatter", "allgather"):
             assert sum(collective in name for name in names[products[0] : products[-1]]) >= 2
+        scatters = [index for index, name in enumerate(names) if "reduce_scatter" in name]
+        over_replicas = sum("allreduce" in name for name in names[scatters[0] : products[-1]])
+        assert (over_replicas >= 2) == (shards == 2)
         assert [size for _, size in step] == [4, 4]  # the norm and the count of zeros

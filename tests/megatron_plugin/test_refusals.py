@@ -42,7 +42,6 @@ def build(*args, **kwargs):
         ("optimizer", "overlap_param_gather_with_optimizer_step", True),
         ("ddp", "fp8_param_gather", True),
         ("ddp", "use_megatron_fsdp", True),
-        ("ddp", "reduce_scatter_with_fp32_accumulation", True),
         ("ddp", "num_distributed_optimizer_instances", 2),
         ("model", "fp8_param", True),
         ("model", "gtp_weight_remat_size", 2),
@@ -95,7 +94,11 @@ def test_what_cannot_work_later_is_refused_too(ranks):
             subject.optimizer.sharded_state_dict(subject.chunks[0].state_dict())
         with pytest.raises(ValueError, match="fsdp_dtensor"):
             subject.sharded_state(False, {"distrib_optim_sharding_type": "fsdp_dtensor"})
+        subject.chunks[0].config.finalize_model_grads_func = None
         subject.backward()
+        with pytest.raises(RuntimeError, match="still being reduced"):
+            subject.update()
+        subject.chunks[0].finish_grad_sync()
         for param in subject.parameters().values():
             param.data = param.data.clone()
         with pytest.raises(RuntimeError, match="has moved"):

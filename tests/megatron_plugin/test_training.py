@@ -82,15 +82,27 @@ def test_distributed_size_ranks_share_one_copy_of_the_state(ranks, layout, size,
     assert torch.equal(weights[0], weights[2])
 
 
+@pytest.mark.parametrize(
+    ("size", "settings"),
+    [
+        (2, {"overlap": False, "ddp": {"average_in_collective": True}}),
+        (1, SETTINGS["gather-overlaps-step"]),
+    ],
+    ids=["averaged-without-overlap", "interleaved"],
+)
+def test_replicas_follow_megatrons_ways_of_reducing(ranks, size, settings):
+    ranks(4).run(lambda: assert_trains_as_megatron({"distributed_size": size}, **settings) and None)
+
+
 def test_the_shard_group_is_cut_from_the_data_parallel_group_and_not_from_global_ranks(ranks):
     def run():
         subject = assert_trains_as_megatron({"distributed_size": 2}, steps=2, tp=2)
-        buckets = subject.chunks[0].bucket_groups[0]
-        groups = buckets.intra_distributed_optimizer_instance_group, buckets.inter_distributed_optimizer_instance_group
-        return [dist.get_process_group_ranks(group) for group in groups]
+        return dist.get_process_group_ranks(
+            subject.chunks[0].bucket_groups[0].intra_distributed_optimizer_instance_group
+        )
 
     pool = ranks(8)
-    assert pool.run(run)[5] == [[5, 7], [1, 5]]
+    assert pool.run(run) == [[0, 2], [1, 3]] * 2 + [[4, 6], [5, 7]] * 2
     pool.close()
 
 
@@ -205,3 +217,22 @@ def test_a_loop_may_run_the_phases_of_a_step_itself(ranks):
         assert_same_weights(subject.weights(), expected.weights())
 
     ranks(4).run(run)
+
+
+def test_timers_run_and_moments_may_be_bf16(ranks):
+    def run():
+        from megatron.core.timers import Timers
+
+        from fused_dist_adam.integrations.megatron import get_megatron_optimizer
+
+        expected, subject = job(dtype=torch.bfloat16), job({}, dtype=torch.bfloat16)
+        settings, timers = subject.optimizer.config, Timers(log_level=1, log_option="max")
+        settings.timers = timers
+        settings.exp_avg_dtype = settings.exp_avg_sq_dtype = torch.bfloat16  # its constructor wants Transformer Engine
+        subject.optimizer = subject.scheduler.optimizer = get_megatron_optimizer(settings, subject.chunks)
+        subject.scheduler.step(0)
+        assert_same_records(subject.train(3), expected.train(3), torch.bfloat16)
+        assert {state["exp_avg_sq"].dtype for state in subject.optimizer.optimizer.state.values()} == {torch.bfloat16}
+        assert timers("optimizer-inner-step").elapsed() > 0
+
+    ranks(2).run(run)

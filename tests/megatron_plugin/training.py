@@ -55,7 +55,7 @@ def arrange(tp=1, pp=1, chunks=1, ep=1, cp=1, instances=1):
 
 def build_model(
     *, tp=1, pp=1, chunks=1, ep=1, instances=1, dtype=torch.float32, distributed=True, overlap=True, seed=0,
-    hidden=16, vocabulary=40, layers=None, model=None, ddp=None, freeze=None,
+    hidden=16, vocabulary=40, layers=None, model=None, ddp=None, freeze=None, tag=None,
 ):  # fmt: skip
     """This rank's chunks, wrapped in Megatron's DDP. `model` and `ddp` hold further fields of the two configs."""
     arrange(tp, pp, chunks, ep, instances=instances)
@@ -106,6 +106,8 @@ def build_model(
         )
         for name, param in module.named_parameters():
             param.requires_grad_(not (freeze and freeze(name)))
+            if tag is not None:
+                tag(name, param)
         module = module if dtype == torch.float32 else Float16Module(config, module)
         wrapped.append(DistributedDataParallel(config, ddp_config, module, disable_bucketing=index > 0))
 

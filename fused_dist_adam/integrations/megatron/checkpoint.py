@@ -33,7 +33,7 @@ _OURS = "fused_dist_adam_format"
 
 class Checkpoints:
     def __init__(self, adam: LocalAdam, shards: Shards, first_chunk_apart: bool, with_experts: bool) -> None:
-        self.steps = 0  # Megatron gives every parameter a gradient in every step
+        self.steps = 0  # for a rank without fragments; Megatron gives every parameter a gradient in every step
         self._adam = adam
         self._shards = shards
         self._first_chunk_apart = first_chunk_apart
@@ -99,11 +99,13 @@ class Checkpoints:
 
     def _assemble(self, scaler: MegatronGradScaler | None, fragments: Mapping[str, Any]) -> dict[Any, Any]:
         links: list[dict[str, Any]] = []
+        owned = self._shards.owned
+        steps = self._adam.steps_of(owned[0]) if owned else self.steps
         for expert in self._links:
             groups = [group for group in self._adam.param_groups if group["is_expert_parallel"] == expert]
             links.append(
                 {
-                    "optimizer": {"param_groups": [{**_settings(group), "step": self.steps} for group in groups]},
+                    "optimizer": {"param_groups": [{**_settings(group), "step": steps} for group in groups]},
                     "param_state_sharding_type": "fully_reshardable",
                     _OURS: 1,
                     **({} if scaler is None else {"grad_scaler": scaler.state_dict()}),

@@ -27,7 +27,7 @@ class LocalAdam(DistributedFusedAdam):
         self._views = {part: part.weight.detach().requires_grad_() for part in owned}
         views_of: dict[Tensor, list[Tensor]] = {}
         for part, view in self._views.items():
-            view.grad_dtype = None  # type: ignore[attr-defined]  # Megatron may keep fp32 gradients of 16-bit weights
+            view.grad_dtype = None  # Megatron may keep fp32 gradients of 16-bit weights
             views_of.setdefault(part.param, []).append(view)
         local = [{**group, "params": [v for p in group["params"] for v in views_of.get(p, ())]} for group in groups]
         if not owned:  # an optimizer must have a parameter
@@ -68,6 +68,9 @@ class LocalAdam(DistributedFusedAdam):
         if precision.master != Master.NONE:
             master = read_master(part.weight, state[MASTER_KEYS[precision.master]], precision)
         return {"param": master, "exp_avg": state["exp_avg"], "exp_avg_sq": state["exp_avg_sq"]}
+
+    def steps_of(self, part: Owned) -> int:
+        return int(self._state_of(part)["step"])
 
     def write(self, part: Owned, saved: Mapping[str, Tensor], steps: int) -> None:
         state = self._state_of(part)

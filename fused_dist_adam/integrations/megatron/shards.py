@@ -22,6 +22,7 @@ from ...groups import new_shard_groups
 from ...layout import Item, plan_blocks
 from ...topology import Topology
 from ...transport import Transport, open_transport
+from .replicas import redirect
 
 _BUCKET_BYTES = 128 * 2**20
 
@@ -71,11 +72,6 @@ def shard_counts(chunk: Any, distributed_size: int | None) -> tuple[int, int]:
             f"distributed_size={distributed_size} does not divide the {dense} data-parallel ranks (with context "
             f"parallelism); use one of {[size for size in range(1, dense + 1) if dense % size == 0]}"
         )
-    if chunk.ddp_config.reduce_scatter_with_fp32_accumulation:
-        raise ValueError(
-            f"reduce_scatter_with_fp32_accumulation cannot reduce over replicas, which distributed_size="
-            f"{distributed_size} makes; drop one of the two, or use grad_reduce_in_fp32"
-        )
     return distributed_size, math.gcd(distributed_size, expert)
 
 
@@ -100,9 +96,14 @@ class Shards(abc.ABC):
         _latest.update(dict.fromkeys(chunks, id(self)))
 
     def check(self) -> None:
-        """Raise unless the fragments are still the model's."""
+        """Raise unless the fragments are still the model's, and their gradients complete."""
         if any(_latest[chunk] != id(self) for chunk in self.chunks):
             raise RuntimeError("a newer optimizer was built for these model chunks and has cut them anew; use that one")
+        if any(buckets.grad_reduce_handle is not None for buckets in self._bucket_groups()):
+            raise RuntimeError(
+                "gradients are still being reduced; set the model config's finalize_model_grads_func, or call "
+                "finish_grad_sync() on each chunk before the step"
+            )
         for part in self.owned:
             if part.has_moved:
                 raise RuntimeError(
@@ -120,10 +121,12 @@ class Shards(abc.ABC):
 
     def finish_gather(self) -> None:
         """Wait for gathers in flight, which read this rank's weights."""
-        for chunk in self.chunks:
-            for buckets in chunk.bucket_groups + chunk.expert_parallel_bucket_groups:
-                if buckets.param_gather_handle is not None:
-                    buckets.start_param_sync(force_sync=True)
+        for buckets in self._bucket_groups():
+            if buckets.param_gather_handle is not None:
+                buckets.start_param_sync(force_sync=True)
+
+    def _bucket_groups(self) -> list[Any]:
+        return [each for chunk in self.chunks for each in chunk.bucket_groups + chunk.expert_parallel_bucket_groups]
 
     def _own(self, chunk: int, param: Tensor, start: int, stop: int, replica: int) -> None:
         if start < stop and param in self.names:
@@ -137,12 +140,17 @@ class MegatronShards(Shards):
     def __init__(self, chunks: Sequence[Any], grids: Mapping[bool, Topology]) -> None:
         super().__init__(chunks)
         alone = _group_of_one(any(grid.shards == 1 < grid.replicas for grid in grids.values()))
-        for index, chunk in enumerate(chunks):
-            own_instances = chunk.ddp_config.num_distributed_optimizer_instances > 1
-            for expert, grid in grids.items():
-                if not own_instances:
-                    _redirect(chunk, expert, grid, alone)
-                replica = chunk.inter_dist_opt_group.rank() if own_instances else grid.replica_rank
+        first = chunks[0]
+        instances = first.ddp_config.num_distributed_optimizer_instances
+        for expert, grid in grids.items():
+            replica = first.inter_dist_opt_group.rank() if instances > 1 else grid.replica_rank
+            if instances == 1:
+                whole = first.intra_expt_dp_group if expert else first.intra_dp_cp_group
+                lists = (chunk.expert_parallel_bucket_groups if expert else chunk.bucket_groups for chunk in chunks)
+                shard_group = whole if grid.replicas == 1 else grid.shard_group or alone
+                assert shard_group is not None
+                redirect([buckets for each in lists for buckets in each], shard_group, grid.replica_group)
+            for index, chunk in enumerate(chunks):
                 for buffer in chunk.expert_parallel_buffers if expert else chunk.buffers:
                     for param, start, stop in _ranges(buffer, grid):
                         self._own(index, param, start, stop, replica)
@@ -192,33 +200,6 @@ class OwnShards(Shards):
                 param.data = place.view(param.shape).copy_(param.data)
                 for fragment in layout.fragments(member, grid.shard_rank):
                     self._own(chunk_of[param], param, fragment.start, fragment.stop, grid.replica_rank)
-
-
-class _WithReplicas:
-    """A live view of a DDP config, as one bucket sees it. Dense and expert buckets can differ in their replicas."""
-
-    def __init__(self, config: object, replicas: int) -> None:
-        self._config = config
-        self.num_distributed_optimizer_instances = replicas
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_config"), name)
-
-
-def _redirect(chunk: Any, expert: bool, grid: Topology, alone: ProcessGroup | None) -> None:
-    """Set up the buckets as `num_distributed_optimizer_instances` would have, with our groups."""
-    whole = chunk.intra_expt_dp_group if expert else chunk.intra_dp_cp_group
-    replicated = grid.replicas > 1
-    stream = torch.cuda.Stream(device=torch.cuda.current_device()) if replicated else None
-    for buckets in chunk.expert_parallel_bucket_groups if expert else chunk.bucket_groups:
-        buckets.ddp_config = _WithReplicas(chunk.ddp_config, grid.replicas) if replicated else chunk.ddp_config
-        buckets.intra_distributed_optimizer_instance_group = (grid.shard_group or alone) if replicated else whole
-        buckets.intra_distributed_optimizer_instance_size = grid.shards
-        buckets.intra_distributed_optimizer_instance_rank = grid.shard_rank
-        buckets.inter_distributed_optimizer_instance_group = grid.replica_group
-        buckets.communication_stream = stream
-        buckets.cached_param_buffer_shard_list = [None] * len(buckets.buckets)
-        buckets.cached_grad_buffer_shard_list = [None] * len(buckets.buckets)
 
 
 def _ranges(buffer: Any, grid: Topology) -> Iterator[tuple[Tensor, int, int]]:

@@ -36,9 +36,8 @@ class Statistics:
             and param_is_not_tensor_parallel_duplicate(part.param, **tensor_groups)
             for part in owned
         ]
-        names = [getattr(part.param, "grad_norm_group", None) if _SEPARATE else None for part in owned]
-        everywhere = self.ranks.gather_objects(set(names) - {None})
-        self.clip_names = [None, *sorted(set().union(*everywhere))]
+        names = [(_SEPARATE and getattr(part.param, "grad_norm_group", None)) or "" for part in owned]
+        self.clip_names: list[str] = sorted({""}.union(*self.ranks.gather_objects(set(names))))  # "" is all the rest
         self.clip_of = [self.clip_names.index(name) for name in names]
         mask = [
             [counted and clip == index for counted, clip in zip(self._counted, self.clip_of, strict=True)]
