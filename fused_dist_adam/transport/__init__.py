@@ -71,7 +71,8 @@ def _open(choice: str, group: ProcessGroup, members: Topology, device: torch.dev
         try:
             if device.type != "cpu":
                 raise Unshareable(f"its parameters are on {device.type}, not the CPU")
-            return SharedTransport(group, device, share(members, SEGMENT_BYTES))
+            with torch.inference_mode(False):  # the trays are written to long after this call
+                return SharedTransport(group, device, share(members, SEGMENT_BYTES))
         except Unshareable as reason:
             if choice == "shared":
                 return str(reason)
