@@ -59,8 +59,8 @@ class Problem(enum.Enum):
         "model after adding or unfreezing parameters, or drop the wrapper"
     )
     UNREDUCED = (
-        "the gradient of {} is not reduced over the ranks yet, so its norm is unknown. Take it after a backward outside "
-        "no_sync() has ended, or call optimizer.grad_sync() on all ranks first"
+        "the gradient of {} is not reduced over the ranks yet, so its norm is unknown. Take it after a backward "
+        "outside no_sync() has ended, or call optimizer.grad_sync() on all ranks first"
     )
     UNEVEN_ZEROING = (
         "the gradient of {} was reset on some ranks and kept on others, but each rank holds a part of it. Call "
@@ -134,6 +134,13 @@ class Alarm:
     def raise_own(self, code: int) -> None:
         if code:
             raise error_for(code, self._slots)
+
+    def wait(self) -> None:
+        """Raise what earlier steps have found, even if the host has to wait for them."""
+        while self._arriving:
+            code, arrived = self._arriving.popleft()
+            arrived.synchronize()
+            self.raise_own(int(code))
 
     def poll(self) -> None:
         while self._arriving and not is_capturing(self._device) and self._arriving[0][1].query():

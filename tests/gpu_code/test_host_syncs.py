@@ -140,3 +140,16 @@ def test_a_buffer_that_a_graph_writes_outlives_its_use_in_the_pool():
     pool.take(16, torch.float32)
     gc.collect()
     assert storage() is not None
+
+
+def test_a_problem_in_the_last_step_is_raised_by_the_checkpoint():
+    def train(rank):
+        script = Script({})
+        model, optimizer = script.build()
+        script.backward(model, optimizer, script.batches(0, rank))
+        optimizer.param_groups[0]["lr"] = 0.1 + rank
+        optimizer.step()
+        with pytest.raises(RuntimeError, match="ranks disagree"):
+            optimizer.consolidate_state_dict()
+
+    Job(2).run(train)

@@ -46,7 +46,8 @@ class Script:
         return dataclasses.replace(self, options=self.options | options)
 
     def batches(self, step, rank):
-        generator = torch.Generator().manual_seed(1000 * step + rank)
+        is_reduced = self.options.get("grad_mode") == "external"  # equal batches stand in for the other party
+        generator = torch.Generator().manual_seed(1000 * step + (0 if is_reduced else rank))
         return torch.randn(len(self.synced), 4, WIDTH, generator=generator).to(self.dtype)
 
     def skips(self, step, rank):

@@ -86,6 +86,10 @@ class Graph(Stream):
 
 
 class _Event:
+    def synchronize(self):
+        if _current():
+            _current().syncs.append("event")
+
     def query(self):
         return True
 
