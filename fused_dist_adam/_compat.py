@@ -227,3 +227,22 @@ def _instances(kinds: list[type[_T]]) -> list[_T]:
         return [item for item in gc.get_referrers(*kinds) if type(item) in kinds] if kinds else []
     objects, again = itertools.tee(itertools.chain.from_iterable(map(gc.get_objects, [None])))
     return list(itertools.compress(objects, map(set(kinds).__contains__, map(type, again))))
+
+
+def checkpoint_has_one_writer() -> bool:
+    """Whether this is inside a `dcp.save` that takes this rank for the only one, and then accepts half a tensor."""
+    found = _checkpoint_locals("state_dict_saver", "_save_state_dict")
+    return "distW" in found and found["distW"].get_world_size() == 1 and found.get("use_collectives", True)
+
+
+def checkpoint_chunks() -> list[Any] | None:
+    """The saved parts of the tensor that `dcp.load` is asking about. It skips whatever they do not cover."""
+    return getattr(_checkpoint_locals("planner_helpers", "_create_read_items").get("md"), "chunks", None)
+
+
+def _checkpoint_locals(module: str, function: str) -> dict[str, Any]:
+    wanted = f"torch.distributed.checkpoint.{module}", function
+    frame: Any = sys._getframe(1)
+    while frame is not None and (frame.f_globals.get("__name__"), frame.f_code.co_name) != wanted:
+        frame = frame.f_back
+    return {} if frame is None else frame.f_locals

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -23,6 +24,7 @@ class BoxedTensor(Tensor):
     boxes: dict[Offsets, Tensor]
     is_written: bool  # by this rank
     stamp: tuple[Tensor, Tensor] | None = None  # on a copy of the state: the live step count, and its value then
+    was_filled = False  # from a checkpoint
 
     __torch_function__ = _compat.PLAIN_TORCH_FUNCTION
 
@@ -45,6 +47,9 @@ class BoxedTensor(Tensor):
         from torch.distributed.checkpoint import metadata, planner
 
         self._check_current()
+        chunks = self._chunks() if self.is_written else []
+        if sum(chunk.sizes.numel() for chunk in chunks) < self.numel() and _compat.checkpoint_has_one_writer():
+            raise RuntimeError(f"this rank is saving alone, but holds only a part of {fqn!r}. {_USE}")
         properties = metadata.TensorProperties(self.dtype)
         return [
             planner.WriteItem(
@@ -52,13 +57,19 @@ class BoxedTensor(Tensor):
                 planner.WriteItemType.SHARD,
                 tensor_data=planner.TensorWriteData(chunk, properties, self.shape),
             )
-            for chunk in (self.__create_chunk_list__() if self.is_written else [])
+            for chunk in chunks
         ]
 
     def __create_chunk_list__(self) -> list[Any]:
-        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
-
-        return [ChunkStorageMetadata(torch.Size(offsets), box.shape) for offsets, box in self.boxes.items()]
+        chunks, saved = self._chunks(), _compat.checkpoint_chunks()
+        if saved is not None and any(sum(_overlap(c, part) for part in saved) < c.sizes.numel() for c in chunks):
+            raise RuntimeError(
+                f"the checkpoint holds only a part of an optimizer tensor of shape {list(self.shape)}. One that was "
+                "saved with use_collectives=False loads only on the same ranks, with the same distributed_size and "
+                "bucket size"
+            )
+        self.was_filled = True
+        return chunks
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
         return self.boxes[tuple(index.offset)]
@@ -89,6 +100,7 @@ class BoxedTensor(Tensor):
                 source._check_current()
                 for offsets, box in first.boxes.items():
                     box.copy_(source.boxes[offsets])
+                first.was_filled = True
                 return first
             if type(first) is Tensor and first.ndim == source.ndim == 0:
                 return source._stage_scalar(first)
@@ -97,8 +109,16 @@ class BoxedTensor(Tensor):
     def extents(self) -> list[tuple[Offsets, Offsets]]:
         return [(offsets, tuple(box.shape)) for offsets, box in self.boxes.items()]
 
+    def is_out_of_date(self) -> bool:
+        return self.stamp is not None and not torch.equal(*self.stamp)
+
+    def _chunks(self) -> list[Any]:
+        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+
+        return [ChunkStorageMetadata(torch.Size(offsets), box.shape) for offsets, box in self.boxes.items()]
+
     def _check_current(self) -> None:
-        if self.stamp is not None and not torch.equal(*self.stamp):
+        if self.is_out_of_date():
             raise RuntimeError("this sharded state dict is out of date; call optimizer.state_dict() anew for each save")
 
     def _map(
@@ -106,7 +126,9 @@ class BoxedTensor(Tensor):
     ) -> BoxedTensor:
         self._check_current()
         boxes = {offsets: function(box) for offsets, box in self.boxes.items()}
-        return BoxedTensor(self.shape, dtype or self.dtype, device or self.device, boxes, self.is_written)
+        mapped = BoxedTensor(self.shape, dtype or self.dtype, device or self.device, boxes, self.is_written)
+        mapped.was_filled = self.was_filled
+        return mapped
 
     def _stage_scalar(self, plain: Tensor) -> Tensor:
         """One of torch's stagers makes every 0-dim tensor a plain one, which only its owner may then write."""
@@ -114,6 +136,12 @@ class BoxedTensor(Tensor):
             return plain.copy_(self.boxes[()])
         vars(plain)["__create_write_items__"] = _no_items
         return plain.fill_(torch.nan)
+
+
+def _overlap(first: Any, second: Any) -> int:
+    """The number of elements that two chunks share."""
+    spans = zip(first.offsets, first.sizes, second.offsets, second.sizes, strict=True)
+    return math.prod(max(0, min(a + m, b + n) - max(a, b)) for a, m, b, n in spans)
 
 
 def _no_items(fqn: str, value: object) -> list[Any]:

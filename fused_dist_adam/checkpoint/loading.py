@@ -136,6 +136,11 @@ def _check_tensor(slot: Slot, label: str, value: Any) -> None:
     tensor_parallel.origin(slot)
     param: Any = slot.param
     if isinstance(value, BoxedTensor):
+        if value.is_out_of_date() and not value.was_filled:
+            raise ValueError(
+                f"{label} is out of date: a sharded dict is partly a view of the live state, which has changed since. "
+                "To return to a state, keep a copy.deepcopy() of the dict"
+            )
         fits = sharded.fits(slot, value)
     elif _compat.is_dtensor(value):
         spread: Any = value

@@ -156,6 +156,7 @@ class CheckpointedAdam(ShardedAdam):
         if method == "load_state_dict":
             return self._checked_engine()
         with self._engine.topology.raising_together():
+            self._engine.alarm.wait()
             self._follow_for_saving()
         return self._engine
 

@@ -9,30 +9,34 @@ from typing import Any
 import numpy
 from torch import Tensor
 
+from ..notices import warn_caller
 from ..slots import Slot
+from .boxed import BoxedTensor
 from .values import MASTER
 from .whole import Entries
 
 VERSION = 1
-# Both are kept in the groups, since torch's checkpoint helpers drop every other part of the dict.
+# These are kept in the groups, since torch's checkpoint helpers drop every other part of the dict.
 VERSION_KEY = "fused_dist_adam_format"
-STATELESS_KEY = "fused_dist_adam_stateless"
+GROUPS_KEY = "fused_dist_adam_groups"  # `dcp.load` reads only as many groups as it is given
+STATELESS_KEY = "fused_dist_adam_stateless"  # a string, since those helpers merge lists item by item
 
 _TORCH_KERNEL_CHOICES = ("foreach", "fused", "capturable", "differentiable")
-_NOT_SETTINGS = ("params", "param_names", VERSION_KEY, STATELESS_KEY, *_TORCH_KERNEL_CHOICES)
+_NOT_SETTINGS = ("params", "param_names", VERSION_KEY, GROUPS_KEY, STATELESS_KEY, *_TORCH_KERNEL_CHOICES)
 _WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module")
 
 Groups = Sequence[Mapping[str, Any]]
 
 
 def pack(groups: Groups, slots: Sequence[Slot], entries: Entries, by_name: bool) -> dict[str, Any]:
-    keys: Sequence[Any] = (by_name and _names(slots)) or range(len(slots))
+    keys: Sequence[Any] = (by_name and _bare_names(slots)) or range(len(slots))
     packed = []
     for index, group in enumerate(groups):
         rows = [slot.row for slot in slots if slot.group == index]
         packed.append({key: _plain(value) for key, value in group.items() if key != "params"})
         packed[-1][VERSION_KEY] = VERSION
-        packed[-1][STATELESS_KEY] = [place for place, row in enumerate(rows) if row not in entries]
+        packed[-1][GROUPS_KEY] = len(groups)
+        packed[-1][STATELESS_KEY] = " ".join(str(place) for place, row in enumerate(rows) if row not in entries)
         packed[-1]["params"] = [keys[row] for row in rows]
     return {"state": {keys[row]: dict(entry) for row, entry in entries.items()}, "param_groups": packed}
 
@@ -42,20 +46,17 @@ def unpack(
 ) -> tuple[list[dict[str, Any]], Entries, list[Slot]]:
     """Return each group's settings, the parameters' entries, and the parameters whose entry has gone missing."""
     state, saved_groups = _state_of(saved), saved["param_groups"]
-    if len(saved_groups) != len(groups):
-        raise ValueError(
-            f"the checkpoint has {len(saved_groups)} parameter groups and the optimizer {len(groups)}; build the same "
-            "groups, and add any with add_param_group(), before loading"
-        )
+    for count in (len(saved_groups), *(max(group.get(GROUPS_KEY, 0), len(groups)) for group in saved_groups)):
+        if count != len(groups):
+            raise ValueError(
+                f"the checkpoint has {count} parameter groups and the optimizer {len(groups)}; build the same groups, "
+                "and add any with add_param_group(), before loading"
+            )
     keys = _match(state, saved_groups, groups, slots)
     if strays := state.keys() - set(keys):
         raise ValueError(f"the checkpoint has state for {min(strays)!r}, which is none of the optimizer's parameters")
-    stateless = {
-        str(key)
-        for group in saved_groups
-        for place, key in enumerate(group["params"])
-        if place in group.get(STATELESS_KEY, ())
-    }
+    stateless = {str(key) for group in saved_groups for key in _at(group["params"], group.get(STATELESS_KEY, ""))}
+    listed = {str(key) for group in saved_groups for key in group["params"]}
     entries, lost = {}, []
     for slot, key in zip(slots, keys, strict=True):
         group = saved_groups[slot.group]
@@ -65,8 +66,21 @@ def unpack(
             entries[slot.row] = dict(state[key])
         elif (VERSION_KEY in group and key not in stateless) or "format" in saved:
             lost.append(slot)  # torch, in contrast, has no entry until a parameter gets a gradient
+    for slot, key in zip(slots, keys, strict=True):
+        moment = entries.get(slot.row, {}).get("exp_avg")
+        if key not in listed and isinstance(moment, BoxedTensor) and not moment.was_filled:
+            warn_caller(
+                f"the checkpoint has no {slot.label}, so allow_partial_load has left its state as it was. Were the "
+                "parameters renamed?"
+            )
+            break
     settings = [{key: copy.deepcopy(group[key]) for key in group if key not in _NOT_SETTINGS} for group in saved_groups]
     return settings, entries, lost
+
+
+def _at(keys: Sequence[Any], places: str) -> list[Any]:
+    wanted = set(places.split())
+    return [key for place, key in enumerate(keys) if str(place) in wanted]
 
 
 def _state_of(saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -87,6 +101,10 @@ def _state_of(saved: Mapping[str, Any]) -> dict[str, Any]:
     for index, group in enumerate(groups):
         if not isinstance(group, Mapping) or not isinstance(group.get("params"), Sequence):
             raise ValueError(f'group {index} of the checkpoint has no list of "params"')
+        if "foreach" in group and "amsgrad" not in group:  # of torch's optimizers, only Adam and AdamW have both
+            raise ValueError(
+                f"this is the state of another kind of optimizer than Adam or AdamW: group {index} has {list(group)}"
+            )
         if group.get(VERSION_KEY, VERSION) not in range(1, VERSION + 1):
             raise ValueError(
                 f"the checkpoint has format {group[VERSION_KEY]!r}, and this release reads up to {VERSION}; upgrade "
@@ -111,8 +129,8 @@ def _match(state: Mapping[str, Any], saved_groups: Groups, groups: Groups, slots
     keys = [key for group in saved_groups for key in group["params"]]
     group_of = {str(key): index for index, group in enumerate(saved_groups) for key in group["params"]}
     are_names = all(isinstance(key, str) for key in keys)
-    if names and are_names and state and state.keys() <= set(names):
-        matched = names
+    if are_names and state and (own := [form for form in (_bare_names(slots), names) if state.keys() <= set(form)]):
+        matched = own[0]
     else:
         for index, (saved, group) in enumerate(zip(saved_groups, groups, strict=True)):
             if len(saved["params"]) != len(group["params"]):
@@ -160,6 +178,13 @@ def _names(slots: Sequence[Slot]) -> list[str]:
     """The parameters' names, if they tell them apart."""
     names = [slot.name for slot in slots if slot.name]
     return names if len(set(names)) == len(slots) else []
+
+
+def _bare_names(slots: Sequence[Slot]) -> list[str]:
+    """Without what wrappers add, if they are still distinct then, since `dcp.load` matches keys literally."""
+    names = _names(slots)
+    bare = [_bare(name) for name in names]
+    return bare if len(set(bare) - {""}) == len(names) else names
 
 
 def _plain(value: Any) -> Any:

@@ -89,7 +89,6 @@ def _gather_block(
     if not slots:
         return
     layout, topology = block.layout, sharding.topology
-    assert topology.shard_group is not None
     dtype = functools.reduce(torch.promote_types, [saved_dtype(slot, key) for slot in slots])
     whole = torch.zeros(layout.bucket_numel, dtype=dtype, device=sharding.device)
     shard = whole.view(layout.shards, -1)[topology.shard_rank]
@@ -99,7 +98,7 @@ def _gather_block(
             if fragment.bucket == bucket:
                 start = fragment.offset - bucket * layout.shard_numel
                 read(slot, key, fragment, stored, shard[start : start + fragment.numel], ties)
-        _compat.all_gather(whole.view(torch.uint8), shard.view(torch.uint8), topology.shard_group).wait()
+        sharding.transport.gather(whole)()
         for offset, numel, flat in block.pieces(bucket, [flats.get((slot.row, key)) for slot in block.slots]):
             if flat is not None:
                 flat.copy_(whole[offset : offset + numel])

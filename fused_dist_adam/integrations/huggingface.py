@@ -33,8 +33,10 @@ class ShardedTrainer(Trainer):
                 "optimizer_options are for the optimizer that the trainer builds, but it was given another; pass the "
                 "options to that one"
             )
-        if "weight_decay" in self._optimizer_options:
-            raise ValueError("the trainer sets the weight decay of each group; pass it to TrainingArguments instead")
+        if taken := self._optimizer_options.keys() & {"lr", "betas", "eps", "weight_decay"}:
+            raise ValueError(
+                f"the trainer sets {min(taken)}; pass it to TrainingArguments instead of optimizer_options"
+            )
 
     def get_optimizer_cls_and_kwargs(self, args: Any, model: Any = None) -> tuple[Any, Any]:  # type: ignore[override]
         kind, keywords = super().get_optimizer_cls_and_kwargs(args, model)

@@ -9,8 +9,8 @@ from torch import nn
 
 from fused_dist_adam import DistributedFusedAdam
 
-BUCKET = 2**20
-NUMEL = 2**22  # 16 buckets of fp32
+BUCKET = 2**22
+NUMEL = 2**22  # 4 buckets of fp32
 
 
 def peak_bytes(function, trace):
@@ -37,8 +37,8 @@ def test_saving_and_loading_take_about_a_bucket(ranks, options, tmp_path):
 
     for blank, saving, loading in ranks(2).run(script):
         assert blank < 1000
-        assert BUCKET <= saving <= 4 * BUCKET  # gloo gathers through buffers of its own, which it frees late
-        assert 0 < loading <= 3 * BUCKET
+        assert BUCKET <= saving <= 1.3 * BUCKET  # decoding takes about 1 MiB, whatever the bucket
+        assert 0 < loading <= BUCKET
 
 
 def test_a_new_optimizers_state_stays_off_the_device_unless_torch_loads_it():

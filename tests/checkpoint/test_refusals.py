@@ -62,6 +62,8 @@ DAMAGES = [
     (replaced(lambda saved: {"optimizer": dict(saved)}), r"keys are \['optimizer'\]"),
     (replaced(lambda _: state_of(torch.optim.AdamW, nn.Linear(2, 2))), "another model"),
     (replaced(lambda _: state_of(torch.optim.SGD, Odd(), momentum=0.9)), "another kind of optimizer"),
+    (replaced(lambda _: state_of(torch.optim.SGD, Odd())), "another kind of optimizer"),
+    (replaced(lambda _: state_of(torch.optim.NAdam, Odd())), "another kind of optimizer"),
 ]
 
 

@@ -108,8 +108,9 @@ def test_settings_that_would_be_ignored_are_refused(pair, tmp_path):
         given = {"optimizer_cls_and_kwargs": (fused_dist_adam.AdamW, {})}
         with pytest.raises(ValueError, match="given another"):
             new_trainer(tmp_path, optimizer_options={"distributed_size": 1}, **given)
-        with pytest.raises(ValueError, match="TrainingArguments"):
-            new_trainer(tmp_path, optimizer_options={"weight_decay": 0.1})
+        for name in ("weight_decay", "lr"):
+            with pytest.raises(ValueError, match="TrainingArguments"):
+                new_trainer(tmp_path, optimizer_options={name: 0.1})
 
     pair.run(script)
 
