@@ -1,4 +1,4 @@
-"""What needs megatron-core 0.19: the real `pretrain()`, and newer settings. Pytest runs this file only when it is named."""
+"""What needs megatron-core 0.19: the real `pretrain()`, and newer settings. Pytest runs this only when named."""
 
 import contextlib
 import runpy
