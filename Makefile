@@ -1,12 +1,13 @@
 # Every target sets up what it needs in $(VENV), except the two that need a GPU: they use $(PYTHON) as it is.
 PYTHON ?= python3
+PYTHON_3_12 ?= python3.12
 VENV ?= .venv
 STACK ?= torch==2.13.0 "triton==3.7.1; sys_platform == 'linux'"
 NEMO_VENV := $(VENV)-nemo
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-main test-nemo check-gpu-code test-gpu test-versions lint bench bench-gpu
+.PHONY: demo test test-main test-nemo check-gpu-code test-gpu test-versions test-new-megatron lint bench bench-gpu
 
 demo: $(VENV)/.package
 	$(BIN)/torchrun --standalone --nproc-per-node 2 examples/train_gpt.py $(ARGS)
@@ -26,8 +27,14 @@ test-gpu:
 	$(PYTHON) -m tests.gpu
 
 test-versions:
-	$(MAKE) test-main VENV=.venv-oldest PYTHON=$(or $(PYTHON_3_12),python3.12) STACK="torch==2.11.0 triton==3.6.0"
-	$(MAKE) test-main VENV=.venv-newest STACK="torch==2.14.1 triton==3.8.0"
+	$(MAKE) test-main VENV=.venv-oldest PYTHON=$(PYTHON_3_12) STACK="torch==2.11.0 triton==3.6.0"
+	$(MAKE) test-main test-new-megatron VENV=.venv-newest STACK="torch==2.14.1 triton==3.8.0"
+
+# This release ships pretrain(). Its metadata asks for Python 3.12, but it runs on 3.11.
+test-new-megatron: $(VENV)/.dev
+	$(PIP) --no-deps --ignore-requires-python --upgrade --target $(VENV)/new-megatron megatron-core==0.19.2
+	PYTHONPATH=$(abspath $(VENV))/new-megatron $(BIN)/python -m pytest $(wildcard tests/megatron_plugin/test_*.py) \
+		tests/megatron_plugin/pretrain.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
