@@ -110,12 +110,19 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
                     )
 
     def _norm(self, slots: list[Slot], norm_type: float, across: ProcessGroup | None) -> Tensor:
-        if across is None and self._model_parallel is not None:
+        across = self._model_parallel if across is None else across
+        if across is not None and (megatron := _model_parallel_state()) is not None:
             from megatron.core.tensor_parallel import param_is_not_tensor_parallel_duplicate as is_original
 
-            slots = [slot for slot in slots if is_original(slot.param) and not getattr(slot.param, "shared", False)]
-            across = self._model_parallel
+            if _includes(across, megatron.get_tensor_model_parallel_group()):
+                slots = [slot for slot in slots if is_original(slot.param)]
+            if _includes(across, megatron.get_pipeline_model_parallel_group()):
+                slots = [slot for slot in slots if not getattr(slot.param, "shared", False)]
         return super()._norm(slots, norm_type, across)
+
+
+def _includes(group: ProcessGroup, other: ProcessGroup) -> bool:
+    return set(dist.get_process_group_ranks(other)) <= set(dist.get_process_group_ranks(group))
 
 
 def _parallel_state() -> Any:

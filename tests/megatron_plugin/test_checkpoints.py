@@ -229,6 +229,31 @@ def test_a_local_state_dict_fits_only_the_rank_that_saved_it(ranks):
     ranks(2).run(run)
 
 
+def test_a_group_never_gets_the_learning_rate_of_another(ranks):
+    def optimizer(key, **rates):
+        from megatron.core.optimizer import ParamKey
+
+        overrides = {ParamKey(name=f"*{name}*"): {key: rate} for name, rate in rates.items()}
+        built = job({}, arguments={"config_overrides": overrides}).optimizer
+        for group, rate in zip(built.param_groups[1:], rates.values(), strict=True):
+            group[key] = rate  # the scheduler has overwritten "lr"
+        return built
+
+    def run():
+        job()
+        for key in ("lr", "max_lr"):
+            saved = optimizer(key, mlp=0.02, embedding=0.05).state_dict()
+            same = optimizer(key, mlp=0.02, embedding=0.05)
+            same.load_state_dict(saved)
+            assert [group[key] for group in same.param_groups[1:]] == [0.02, 0.05]
+        with pytest.raises(ValueError, match="several parameter groups that are equally like"):
+            optimizer("max_lr", mlp=0.015, embedding=0.04).load_state_dict(saved)
+        with pytest.raises(ValueError, match="one parameter group for both"):
+            same.load_state_dict(optimizer("max_lr").state_dict())
+
+    ranks(2).run(run)
+
+
 @pytest.mark.parametrize("remainders", [True, False])
 def test_master_weights_reload_from_the_model_or_from_a_finer_state_dict(ranks, remainders):
     def masters(subject):

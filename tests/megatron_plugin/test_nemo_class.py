@@ -103,11 +103,14 @@ def test_under_tensor_parallelism_it_shards_over_data_parallel_ranks_and_clips_t
             reference.step()
 
         arrange(tp=2)
+        from megatron.core import parallel_state
+
         model = tensor_parallel_model()
         optimizer = build(model, lr=1e-2, eps=1e-2, distributed_size=2)
         for batch, norm in zip(inputs, norms, strict=True):
             optimizer.zero_grad()
             model(batch[dist.get_rank() // 2][None]).backward()
+            torch.testing.assert_close(optimizer.grad_norm(across=parallel_state.get_model_parallel_group()), norm)
             torch.testing.assert_close(optimizer.clip_grad_norm(0.5), norm)
             optimizer.step()
         torch.testing.assert_close(model.up.weight, whole.up.weight.chunk(2)[dist.get_rank() % 2])
@@ -120,5 +123,21 @@ def test_under_tensor_parallelism_it_shards_over_data_parallel_ranks_and_clips_t
         model.up.weight.allreduce = False
         with pytest.raises(ValueError, match="has experts"):
             build(model)
+
+    ranks(4).run(run)
+
+
+def test_full_gradients_can_be_summed_over_tensor_parallel_ranks(ranks):
+    def run():
+        arrange(tp=2)
+        from megatron.core import parallel_state
+
+        model = nn.Linear(8, 8)
+        nn.init.zeros_(model.bias)
+        optimizer = build(model, lr=1.0, eps=5.0, grad_mode="full")
+        (model(torch.ones(8)) * (dist.get_rank() + 1)).sum().backward()
+        dist.all_reduce(model.bias.grad, group=parallel_state.get_tensor_model_parallel_group())
+        optimizer.step()
+        torch.testing.assert_close(model.bias.data, torch.full((8,), -0.5))  # a gradient of 5, over 5 + eps
 
     ranks(4).run(run)

@@ -43,6 +43,8 @@ def build(*args, **kwargs):
         ("ddp", "fp8_param_gather", True),
         ("ddp", "use_megatron_fsdp", True),
         ("ddp", "num_distributed_optimizer_instances", 2),
+        ("ddp", "reduce_scatter_with_fp32_accumulation", True),
+        ("ddp", "nccl_ub", True),
         ("model", "fp8_param", True),
         ("model", "gtp_weight_remat_size", 2),
     ],
@@ -90,6 +92,9 @@ def test_what_cannot_work_later_is_refused_too(ranks):
             subject.optimizer.save_parameter_state("unused")
         with pytest.raises(NotImplementedError, match="offload_to_cpu"):
             subject.optimizer.offload_to_cpu()
+        for optimizer in (subject.optimizer, *subject.optimizer.chained_optimizers):
+            with pytest.raises(NotImplementedError, match=r"Call get_grad_norm\(\)"):
+                optimizer.get_main_grads_for_grad_norm()
         with pytest.raises(ValueError, match="not in model_sharded_state_dict"):
             subject.optimizer.sharded_state_dict(subject.chunks[0].state_dict())
         with pytest.raises(ValueError, match="fsdp_dtensor"):

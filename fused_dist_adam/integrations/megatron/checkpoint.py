@@ -7,7 +7,7 @@ and the experts'. Its checkpoints number them, so we file our groups and keys un
 from __future__ import annotations
 
 import copy
-import functools
+import itertools
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -70,7 +70,7 @@ class Checkpoints:
         with ranks.raising_together():
             links = _saved_links(saved)
             saved_groups = [group for link in links for group in link["optimizer"]["param_groups"]]
-            settings = [_matching(group, saved_groups) for group in self._adam.param_groups]
+            settings = _saved_settings(self._adam.param_groups, saved_groups)
             steps = _step_count(saved_groups)
             fragments = links[0].get("param_state") or {}
             for part in self._shards.owned:
@@ -158,24 +158,45 @@ def _saved_links(saved: object) -> list[Mapping[str, Any]]:
     return links
 
 
+def _saved_settings(groups: Sequence[Mapping[str, Any]], saved: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """The saved settings of each group. Groups that differ here must have differed in the checkpoint."""
+    found = [_matching(group, saved) for group in groups]
+    for (one, its), (other, others) in itertools.combinations(zip(groups, found, strict=True), 2):
+        if _fixed(its) == _fixed(others) and _fixed(one) != _fixed(other):
+            raise _unmatched(f"one parameter group for both {_fixed(one)} and {_fixed(other)}")
+    return found
+
+
 def _matching(group: Mapping[str, Any], saved_groups: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """The saved settings of a group. Groups with their own learning rates can share Megatron's identifying keys."""
+    """Groups with their own learning rates can share Megatron's identifying keys, so the other settings decide."""
 
     def identity(of: Mapping[str, Any]) -> dict[str, Any]:
         return {key: of.get(key, of.get(f"pre_{key}")) for key in _IDENTITY}
 
-    def likeness(ours: Mapping[str, Any], other: Mapping[str, Any]) -> int:
-        return sum(key in other and other[key] == value for key, value in ours.items() if key not in _SCHEDULED)
+    def likeness(other: Mapping[str, Any]) -> int:
+        return sum(key in other and other[key] == value for key, value in _fixed(group).items())
 
     candidates = [other for other in saved_groups if identity(other) == identity(group)]
     if not candidates:
-        raise ValueError(
-            f"the checkpoint has no parameter group with {identity(group)}; build the optimizer with the "
-            "config_overrides and expert parallelism that saved it, or load the model alone"
-        )
-    settings = _settings(max(candidates, key=functools.partial(likeness, _settings(group))))
+        raise _unmatched(f"no parameter group with {identity(group)}")
+    most = max(map(likeness, candidates))
+    best = [other for other in candidates if likeness(other) == most]
+    if any(_fixed(other) != _fixed(best[0]) for other in best):
+        raise _unmatched(f"several parameter groups that are equally like {_fixed(group)}")
+    settings = _settings(max(best, key=lambda other: sum(other.get(key) == group[key] for key in _SCHEDULED)))
     validate_hyperparameters({**group, **settings})
     return settings
+
+
+def _fixed(group: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in _settings(group).items() if key not in _SCHEDULED}
+
+
+def _unmatched(what: str) -> ValueError:
+    return ValueError(
+        f"the checkpoint has {what}; build the optimizer with the config_overrides, decoupled_lr and expert "
+        "parallelism that saved it, or load the model alone"
+    )
 
 
 def _step_count(saved_groups: Sequence[Mapping[str, Any]]) -> int:

@@ -18,6 +18,10 @@ from .shards import Shards
 from .statistics import Statistics
 
 LEGACY_CHECKPOINTS = "the sharded state needs dist_checkpointing; use --ckpt-format torch_dist"
+_RAW_GRADIENTS = (
+    "this optimizer's gradients keep their loss scale and include duplicates, so their norm would be wrong. Call "
+    "get_grad_norm(), and do not put the optimizer in a ChainedOptimizer with others"
+)
 
 _Outcome = tuple[bool, float | None, float | None]
 
@@ -81,6 +85,11 @@ class ShardedAdam(MegatronOptimizer):
         if clip_grad > 0:
             self._factors = [f * min(1.0, clip_grad / (n + 1e-6)) for f, n in zip(self._factors, norms, strict=True)]
         return norms[0]
+
+    def get_main_grads_for_grad_norm(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(_RAW_GRADIENTS)
+
+    get_grads_for_grad_norm = get_main_grads_for_grad_norm  # its name in later versions
 
     def count_zeros(self) -> float:
         with self._timed("optimizer-count-zeros"):
@@ -173,6 +182,11 @@ class Chain(ChainedOptimizer):
 
     def clip_grad_norm(self, clip_grad: float) -> float:
         return self._only.clip_grad_norm(clip_grad)
+
+    def get_main_grads_for_grad_norm(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(_RAW_GRADIENTS)
+
+    get_grads_for_grad_norm = get_main_grads_for_grad_norm
 
     def count_zeros(self) -> float:
         return self._only.count_zeros()

@@ -25,6 +25,10 @@ from ...transport import Transport, open_transport
 from .replicas import redirect
 
 _BUCKET_BYTES = 128 * 2**20
+_NEED_THE_WHOLE_GROUP = {
+    "reduce_scatter_with_fp32_accumulation": "the replicas are summed in the gradients' dtype. Use grad_reduce_in_fp32",
+    "nccl_ub": "Megatron has registered its buffers with the whole data-parallel group. Drop one of the two",
+}
 
 _latest: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # the id of each chunk's newest Shards
 _groups_of_one: weakref.WeakKeyDictionary[ProcessGroup, ProcessGroup] = weakref.WeakKeyDictionary()
@@ -72,6 +76,9 @@ def shard_counts(chunk: Any, distributed_size: int | None) -> tuple[int, int]:
             f"distributed_size={distributed_size} does not divide the {dense} data-parallel ranks (with context "
             f"parallelism); use one of {[size for size in range(1, dense + 1) if dense % size == 0]}"
         )
+    for name, reason in _NEED_THE_WHOLE_GROUP.items():
+        if chunk.ddp_config.use_distributed_optimizer and getattr(chunk.ddp_config, name):
+            raise ValueError(f"{name}=True is not supported with distributed_size={distributed_size}: {reason}")
     return distributed_size, math.gcd(distributed_size, expert)
 
 
