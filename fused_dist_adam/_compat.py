@@ -137,6 +137,12 @@ def ddp_reduced_parameters(wrapper: DistributedDataParallel) -> list[Tensor]:
     return [*reduced, *wrapper._delay_all_reduce_params]
 
 
+def layout_check(tensors: list[Tensor]) -> Callable[..., bool]:
+    """One C call that tells whether its arguments have the types, devices, shapes and strides of `tensors`."""
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
 def allow_foreach(kind: type[Tensor]) -> None:
     """Let `clip_grad_norm_` pass a whole list of `kind` in one call, as it does for DTensor."""
     _foreach_utils._foreach_supported_types.append(kind)

@@ -43,8 +43,8 @@ class Problem(enum.Enum):
         "last, or use torch.nn.utils.clip_grad_norm_"
     )
     CONVERTED = (
-        "{} changed its dtype, device or shape after its state was sharded. Convert the model before building the "
-        "optimizer, or build a new one and load this one's state_dict()"
+        "{} changed its dtype, device, shape or layout after its state was made. Convert the model before building "
+        "the optimizer, or build a new one and load this one's state_dict()"
     )
     REGROUPED = (
         "the parameters in optimizer.param_groups were edited after their state was sharded. Use add_param_group(), "

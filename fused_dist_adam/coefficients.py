@@ -41,8 +41,9 @@ class Coefficients:
         skip: Tensor | None,
     ) -> Tensor:
         """Count a step for each parameter that has a gradient, unless `skip` is true, and return the fp64 matrix."""
-        table = self._table(groups).index_select(0, self._groups.of(group_of))
-        lr, beta1, beta2, eps, decay, decoupled, corrected, maximize = table.unbind(1)
+        table = self._table(groups)  # a single row is broadcast, which spares most of the arithmetic
+        table = table.t() if len(groups) == 1 else table.t().index_select(1, self._groups.of(group_of))
+        lr, beta1, beta2, eps, decay, decoupled, corrected, maximize = table.unbind()
         active = self._active.of(has_grad)
         if skip is not None:
             active = active & ~skip
@@ -61,7 +62,7 @@ class Coefficients:
             Column.INV_SQRT_CORRECTION: (1 - corrected * beta2**count).rsqrt(),
             Column.EPS: eps,
         }
-        return torch.stack([columns[column] for column in Column], dim=1)
+        return torch.stack([columns[column].expand_as(steps) for column in Column]).t()
 
     def idle(self, rows: int) -> Tensor:
         """The matrix of a step that changes nothing."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -25,6 +27,10 @@ from .surroundings import Surroundings
 from .update import Plan
 
 
+def _same_objects(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
 class Engine:
     def __init__(self, sharding: Sharding, router: Router, gathers: ParamSync, surroundings: Surroundings) -> None:
         self.surroundings = surroundings
@@ -38,7 +44,7 @@ class Engine:
         self.steps_taken = 0  # calls, whether or not they changed anything
         self._coefficients = Coefficients(sharding.device)
         self._plan: tuple[object, Plan] | None = None
-        self._members: list[list[int]] = []
+        self._members: list[list[Tensor]] = []
         self._params: list[Tensor] = []
         self._addresses: list[int] = []
         self._group_of: tuple[int, ...] = ()
@@ -55,7 +61,7 @@ class Engine:
         sharding.extend(slots)
         if place:
             sharding.place([slot for slot in slots if slot.param.requires_grad])
-        self._members = [list(map(id, group["params"])) for group in sharding.groups]
+        self._members = [list(group["params"]) for group in sharding.groups]
         self._amsgrad += [bool(group["amsgrad"]) for group in sharding.groups[len(self._amsgrad) :]]
         self.router.watch(slots)
 
@@ -64,7 +70,8 @@ class Engine:
 
         A parameter that merely has new storage is followed there, or if sharded, moved back into its bucket.
         """
-        if [list(map(id, group["params"])) for group in self.sharding.groups] != self._members:
+        groups = [group["params"] for group in self.sharding.groups]
+        if len(groups) != len(self._members) or not all(map(_same_objects, groups, self._members)):
             return Problem.REGROUPED.code()
         self._refresh()
         if not self.topology.is_distributed and list(map(Tensor.data_ptr, self._params)) == self._addresses:
@@ -156,6 +163,8 @@ class Engine:
             sharding.place(waking)
         self._refresh()
         plan = self._plan_for(ready)
+        # The kernels write behind autograd's back.
+        torch.autograd.graph.increment_version(list(itertools.compress(self._params, ready.has_grad)))
         scale = ready.scale
         if grad_scale is not None:
             scale = (1 if scale is None else scale) / grad_scale.to(sharding.device).double().reshape(())
@@ -168,12 +177,6 @@ class Engine:
             self._update_buckets(plan, ready, coefficients)
         else:
             self._update_in_place(plan, ready, coefficients)
-        # The kernels write behind autograd's back.
-        everything = all(ready.has_grad)
-        changed = (
-            self._params if everything else [p for p, has in zip(self._params, ready.has_grad, strict=True) if has]
-        )
-        torch.autograd.graph.increment_version(changed)
         self.gathers.note_versions()
 
     def _update_buckets(self, plan: Plan, ready: Ready, coefficients: Tensor) -> None:

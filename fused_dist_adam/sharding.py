@@ -28,7 +28,7 @@ class Sharding:
         self.slots: list[Slot] = []
         self.blocks: list[Block] = []  # in the order of reduction; gathers go in its reverse
         self.block_of: dict[int, Block] = {}
-        self.transport = open_transport(topology.shard_group, device)
+        self.transport = open_transport(topology.shard_group, device, topology)
         self.backends = Backends(options.backend, topology)
         self.state = State(self.slots, device, shaped=topology.shards == 1)
         self.version = 0  # changes whenever a table of addresses has to be built again

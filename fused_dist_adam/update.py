@@ -87,7 +87,7 @@ class Plan:
             self._launches.setdefault(unit, []).append((chosen, device, backend.prepare_update(operands, device)))
 
     def narrow(self, coefficients: Tensor) -> Tensor:
-        return coefficients if self._is_wide else coefficients.float()
+        return (coefficients if self._is_wide else coefficients.float()).contiguous()
 
     def run(self, unit: Hashable, grads: Sequence[Tensor | None], coefficients: Tensor) -> None:
         for rows, device, update in self._launches.get(unit, ()):

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 
 import torch
 from torch import Tensor
 
+from .. import _compat
 from ..alarm import Problem, error_for
 from ..layout import Fragment
 from ..sharding import Sharding
@@ -17,7 +18,7 @@ from .base import SAMPLES, Gradients, Ready, scaled
 from .handle import GradHandle
 
 _STRETCH = 1024  # elements
-_grad, _dtype = attrgetter("grad"), attrgetter("dtype")
+_grad = attrgetter("grad")
 
 
 class PlainGradients(Gradients):
@@ -29,7 +30,7 @@ class PlainGradients(Gradients):
         self._clipped: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # each tensor and its version, when clipped
         self._version = -1
         self._params: list[Tensor] = []
-        self._numels: list[int] | None = None  # None rules out the quick path
+        self._is_as_before: Callable[..., bool] | None = None
         self._dtypes: list[torch.dtype] = []
         self._all: tuple[bool, ...] = ()
 
@@ -46,7 +47,9 @@ class PlainGradients(Gradients):
         if not grads:
             return super().sample(ready, step)
         chosen = (grads[(step + at * len(grads) // SAMPLES) % len(grads)] for at in range(SAMPLES))
-        parts = [grad.view(-1)[max(0, grad.numel() - _STRETCH) // 2 :][:_STRETCH] for grad in chosen]
+        parts = [
+            grad.as_strided((grad.numel(),), (1,))[max(0, grad.numel() - _STRETCH) // 2 :][:_STRETCH] for grad in chosen
+        ]
         return torch.stack(torch._foreach_norm(parts, 1, dtype=torch.float64))
 
     def statistics(self, slots: Sequence[Slot]) -> Tensor:
@@ -96,35 +99,28 @@ class PlainGradients(Gradients):
         if self._version != self.sharding.version:
             self._refresh()
         grads = list(map(_grad, self._params))
-        if self._is_as_before(grads):
+        if self._is_as_before is not None and self._is_as_before(*grads):  # a loop would take most of a step
             return Ready(grads, self._all, self._dtypes, None, 0)
+        given = list(grads)
         problem, dtypes = 0, list(self._dtypes)
         for slot, grad in zip(self.sharding.slots, grads, strict=True):
             if grad is not None:
-                found = _problem_of(slot, grad)
+                found = _problem_of(slot, grad, is_local=not self.sharding.topology.is_distributed)
                 problem = problem or (found.code(slot.row) if found else 0)
                 grads[slot.row] = flat = None if found else _readable(slot, grad)
                 dtypes[slot.row] = dtypes[slot.row] if flat is None else flat.dtype
         if dtypes != self._dtypes:
             self._dtypes = dtypes
+        in_place = not problem and all(map(_is_read_in_place, given, grads))
+        self._is_as_before = _compat.layout_check(given) if in_place else None
         return Ready(grads, tuple(grad is not None for grad in grads), self._dtypes, None, problem)
-
-    def _is_as_before(self, grads: list[Tensor]) -> bool:
-        """With thousands of tensors these checks take most of a step, so they avoid Python loops."""
-        return (
-            self._numels is not None
-            and set(map(type, grads)) == {Tensor}
-            and list(map(_dtype, grads)) == self._dtypes
-            and all(map(Tensor.is_contiguous, grads))
-            and list(map(Tensor.numel, grads)) == self._numels
-        )
 
     def _refresh(self) -> None:
         slots = self.sharding.slots
         self._version = self.sharding.version
         self._params = [slot.param for slot in slots]
         self._all = (True,) * len(slots)
-        self._numels = [slot.numel for slot in slots] if all(slot.data.is_contiguous() for slot in slots) else None
+        self._is_as_before = None
         self._dtypes = self._dtypes + [slot.precision.param for slot in slots[len(self._dtypes) :]]
         if self._clip is not None:
             self._clip = torch.cat([self._clip, self._clip.new_ones(len(slots) - len(self._clip))])
@@ -144,12 +140,19 @@ class PlainGradients(Gradients):
             self.forget_clip()
 
 
-def _problem_of(slot: Slot, grad: Tensor) -> Problem | None:
+def _is_read_in_place(grad: Tensor | None, flat: Tensor | None) -> bool:
+    return type(grad) is Tensor and flat is not None and flat.data_ptr() == grad.data_ptr()
+
+
+def _problem_of(slot: Slot, grad: Tensor, is_local: bool) -> Problem | None:
     if isinstance(grad, GradHandle):
         return Problem.STALE
     if grad.layout != torch.strided:
         return Problem.SPARSE
-    return Problem.CONVERTED if slot.was_converted() or grad.shape != slot.param.shape else None
+    if slot.was_converted() or grad.shape != slot.param.shape:
+        return Problem.CONVERTED
+    restrided = is_local and slot.is_dense and slot.data.stride() != slot.strides  # at its old address
+    return Problem.CONVERTED if restrided and not slot.data.permute(slot.order).is_contiguous() else None
 
 
 def _readable(slot: Slot, grad: Tensor) -> Tensor:
