@@ -112,6 +112,19 @@ def test_megatrons_own_checkpoint_loads_and_is_written_again_alike(ranks, tmp_pa
     torch.testing.assert_close(read(ours), read(theirs), rtol=2**-23, atol=0)
 
 
+def test_a_run_resumes_with_or_without_a_gather_that_overlaps_the_step(ranks, tmp_path):
+    overlapped = {
+        "pp": 2,
+        "chunks": 2,
+        "ddp": {"align_param_gather": True},
+        "optimizer": {"overlap_param_gather_with_optimizer_step": True},
+    }
+    first, second = tmp_path / "first", tmp_path / "second"
+    expected = mean_records(ranks(4).run(train_and_save, first, {}, **overlapped))
+    assert_same_records(mean_records(ranks(4).run(resume, first, {}, again=second, layers=4)), expected)
+    assert_same_records(mean_records(ranks(4).run(resume, second, {}, **overlapped)), expected)
+
+
 def test_state_that_megatron_shifted_while_saving_is_reported(ranks, tmp_path):
     def warnings_on_load(folder):
         with warnings.catch_warnings(record=True) as caught:

@@ -68,11 +68,10 @@ class Checkpoints:
 
     def load(self, scaler: MegatronGradScaler | None, saved: Mapping[Any, Any], ranks: Topology) -> None:
         with ranks.raising_together():
-            links = _saved_links(saved)
+            links, fragments = _saved_links(saved)
             saved_groups = [group for link in links for group in link["optimizer"]["param_groups"]]
             settings = _saved_settings(self._adam.param_groups, saved_groups)
             steps = _step_count(saved_groups)
-            fragments = links[0].get("param_state") or {}
             for part in self._shards.owned:
                 _check_fragment(part, fragments)
             if _OURS not in links[0]:
@@ -146,16 +145,19 @@ def _settings(group: Mapping[str, Any]) -> dict[str, Any]:
     return {key: copy.deepcopy(value) for key, value in group.items() if key not in _NOT_SETTINGS}
 
 
-def _saved_links(saved: object) -> list[Mapping[str, Any]]:
-    links: list[Any] = list(saved) if isinstance(saved, list) else [saved]
-    if isinstance(saved, Mapping) and 0 in saved:
-        links = [saved[index] for index in sorted(saved)]
-    if not links or not all(isinstance(link, Mapping) and "param_state_sharding_type" in link for link in links):
+def _saved_links(saved: object) -> tuple[list[Mapping[str, Any]], dict[str, Any]]:
+    """The links as the checkpoint numbers them, and the fragments, which lie where this run's first link would."""
+    places: list[Any] = list(saved) if isinstance(saved, list) else [saved]
+    if isinstance(saved, Mapping):
+        places += [saved[key] for key in sorted(key for key in saved if isinstance(key, int))]
+    places = [place for place in places if isinstance(place, Mapping)]
+    links = [place for place in places if "param_state_sharding_type" in place]
+    if not links:
         raise ValueError(
             "this is not the state of a sharded optimizer. Load what dist_checkpointing.load returned for "
             "sharded_state_dict(..., is_loading=True), from our checkpoint or a fully reshardable one of Megatron's"
         )
-    return links
+    return links, {label: state for place in places for label, state in (place.get("param_state") or {}).items()}
 
 
 def _saved_settings(groups: Sequence[Mapping[str, Any]], saved: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
