@@ -57,8 +57,9 @@ FDA_INLINE void prefetch_operands(Format format, const Fragment& fragment, const
   if (format.master() != kNoMaster) prefetch(fragment.master, format.master() == kCopy ? 4 : 2, start, kCount);
 }
 
-// With a known format, and no amsgrad, the whole update is one loop, in registers. Otherwise each stage is a loop of
-// its own over one scale block, with the branches between the loops.
+// With a known format, and no amsgrad, the whole update is one loop, in registers. Master weights make that loop so long
+// a chain that the processor cannot overlap its iterations, so there each stage is a short loop of its own. So it is for
+// any other format, over one scale block, with the branches between the loops.
 template <int kFormat>
 struct UpdateChunk {
   FDA_INLINE static void run(const UpdateArgs& args, int64_t index) {
@@ -78,6 +79,8 @@ struct UpdateChunk {
       prefetch_operands<kStride>(format, fragment, grad, start);
       if constexpr (kFormat == kAnyFormat) {
         update_tile(Tile<kStride>{start, count}, format, fragment, grad, c);
+      } else if (format.master() != kNoMaster && count == kStride) {
+        update_tile(Tile<kStride>{start, kStride}, format, fragment, grad, c);
       } else {
         FDA_INDEPENDENT_ITERATIONS
         for (int i = 0; i < count; ++i) update_tile(Tile<1>{start + i, 1}, format, fragment, grad, c);
@@ -102,7 +105,10 @@ FDA_INLINE Partial norm_of(const void* data, int64_t start, int64_t end) {
       largest[lane] = larger(largest[lane], magnitude_bits(value));
     }
   };
-  for (; end - start >= kNormLanes; start += kNormLanes) accumulate(kNormLanes);
+  for (; end - start >= kNormLanes; start += kNormLanes) {
+    prefetch(data, size_of(kDtype), start + 3 * kPrefetchDistance, kNormLanes);  // this loop runs faster than the update
+    accumulate(kNormLanes);
+  }
   accumulate(int(end - start));
   for (int half = kNormLanes / 2; half > 0; half /= 2) {
     for (int lane = 0; lane < half; ++lane) {

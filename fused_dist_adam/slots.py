@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections import Counter
@@ -48,7 +49,7 @@ class Slot:
     def data(self) -> Tensor:
         return _compat.local_tensor(self.param)
 
-    @property
+    @functools.cached_property
     def label(self) -> str:
         return f"parameter {self.name!r}" if self.name else f"parameter {self.row} (shape {list(self.param.shape)})"
 

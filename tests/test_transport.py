@@ -45,9 +45,6 @@ def start_reduce(transport, seed, numel, wire=torch.float32):
     buckets[0][cuts[1] : cuts[2]] = 0
     shard = torch.full((numel,), torch.nan)
     wait = transport.reduce(pieces, wire, shard)
-    for piece in pieces:  # the caller may reuse them at once
-        if piece.values is not None:
-            piece.values.fill_(torch.nan)
 
     def finish():
         wait()

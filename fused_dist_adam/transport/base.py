@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -40,7 +40,7 @@ class Transport(abc.ABC):
 
     @abc.abstractmethod
     def reduce(self, pieces: Sequence[Piece], wire: torch.dtype, shard: Tensor) -> Wait:
-        """Start summing a bucket over the group, into this rank's `shard`. The pieces are only read."""
+        """Start summing a bucket over the group, into this rank's `shard`. The pieces are read until the wait."""
 
     @abc.abstractmethod
     def gather(self, bucket: Tensor) -> Wait:
@@ -81,19 +81,24 @@ class Pool:
         self._free.append(self._lent.pop(tensor.data_ptr()))
 
 
+def within(pieces: Sequence[Piece], start: int, numel: int) -> Iterator[tuple[slice, Tensor | None]]:
+    """The parts of the pieces that lie in a range of the bucket, each with its place in that range."""
+    for offset, length, values in pieces:
+        first, last = max(offset, start), min(offset + length, start + numel)
+        if first < last:
+            part = values if values is None or last - first == length else values[first - offset : last - offset]
+            yield slice(first - start, last - start), part
+
+
 def pack(pieces: Sequence[Piece], start: int, target: Tensor) -> None:
     """Fill `target` with the elements of the bucket from `start` on."""
-    stop = start + target.numel()
     targets, sources, missing = [], [], []
-    for offset, numel, values in pieces:
-        first, last = max(offset, start), min(offset + numel, stop)
-        if first >= last:
-            continue
+    for where, values in within(pieces, start, target.numel()):
         if values is None:
-            missing.append(target[first - start : last - start])
+            missing.append(target[where])
         else:
-            targets.append(target[first - start : last - start])
-            sources.append(values if last - first == numel else values[first - offset : last - offset])
+            targets.append(target[where])
+            sources.append(values)
     if len({(source.dtype, source.device) for source in sources}) == 1:
         torch._foreach_copy_(targets, sources)
     else:

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from .base import Piece, Wait, done, pack
+from .base import Piece, Wait, done, pack, within
 from .direct import DirectTransport, new_tag
 
 TRAYS = 8  # a note tells of progress that is up to two pipelines old, so this serves a pipeline_size of 4
@@ -44,19 +44,30 @@ class SharedTransport(DirectTransport):
         self._far = [peer for peer in self._peers if peer not in segments]
         self._note_tag = new_tag(group)
         self._unfinished: deque[Wait] = deque()
+        self._blank_notes: list[Tensor] = []
         self._finished = 0
         self._finished_by_all = 0
         self._last_use = [-1] * TRAYS  # the number of the operation that each tray holds
         self._touched = [0] * TRAYS  # bytes
 
     def reduce(self, pieces: Sequence[Piece], wire: torch.dtype, shard: Tensor) -> Wait:
-        near = self._post(
-            shard.numel() * wire.itemsize,
-            write=lambda peer, part: pack(pieces, peer * shard.numel(), part.view(wire)),
-            read=lambda peer, part: shard.add_(part.view(wire)),
-            alike=False,
-        )
-        return self._queue(self._reduce_with(self._far, pieces, wire, shard), near)
+        # Adding this rank's own part to the first neighbour's, rather than copying it first, spares a pass.
+        fused = not self._far and wire == shard.dtype
+        own = list(within(pieces, self._rank * shard.numel(), shard.numel())) if fused else []
+
+        def read(peer: int, part: Tensor) -> None:
+            if not fused or peer != self._near[0]:
+                shard.add_(part.view(wire))
+                return
+            for where, values in own:
+                torch.add(part.view(wire)[where], 0 if values is None else values, out=shard[where])
+            own.clear()
+
+        def write(peer: int, part: Tensor) -> None:
+            pack(pieces, peer * shard.numel(), part.view(wire))
+
+        near = self._post(shard.numel() * wire.itemsize, write, read, alike=False)
+        return self._queue(done if fused else self._reduce_with(self._far, pieces, wire, shard), near)
 
     def gather(self, bucket: Tensor) -> Wait:
         self._finish(self._started + 1 - _GATHERS_IN_FLIGHT)
@@ -85,7 +96,7 @@ class SharedTransport(DirectTransport):
             start = 0 if alike else nbytes * sum(rank < reader and rank != writer for rank in self._trays)
             return self._trays[writer][tray][start : start + nbytes]
 
-        inbox = {peer: _untouched(_HEADER + nbytes) for peer in self._near}  # gloo accepts a shorter message
+        inbox = {peer: self._blank_note(_HEADER + nbytes) for peer in self._near}  # gloo accepts a shorter message
         works = [self._receive(note, peer, self._note_tag) for peer, note in inbox.items()]
         tray = self._take_tray(nbytes if alike else nbytes * len(self._near))
         header = torch.tensor([tray, self._finished], device="cpu").view(torch.uint8)
@@ -104,10 +115,19 @@ class SharedTransport(DirectTransport):
                 work.wait()
             headers = {peer: note[:_HEADER].view(torch.int64).tolist() for peer, note in inbox.items()}
             for peer, (theirs, _) in headers.items():
-                read(peer, inbox[peer][_HEADER:] if theirs == _NO_TRAY else part(theirs, peer, self._rank))
+                if theirs == _NO_TRAY:
+                    read(peer, inbox[peer][_HEADER : _HEADER + nbytes])
+                else:
+                    read(peer, part(theirs, peer, self._rank))
+                    self._blank_notes.append(inbox[peer])
             self._finished_by_all = min(finished for _, finished in headers.values())
 
         return receive
+
+    def _blank_note(self, nbytes: int) -> Tensor:
+        """Those that got only a header are used again, since mapping memory takes as long as copying a megabyte."""
+        note = self._blank_notes.pop() if self._blank_notes else None
+        return note if note is not None and len(note) >= nbytes else _untouched(nbytes)
 
     def _take_tray(self, nbytes: int) -> int:
         for tray, operation in enumerate(self._last_use):
