@@ -192,7 +192,7 @@ class OwnShards(Shards):
             wait()
 
     def _place(self, params: Sequence[Tensor], grid: Topology, chunk_of: Mapping[Tensor, int]) -> None:
-        transport = open_transport(grid.shard_group, params[0].device)
+        transport = open_transport(grid.shard_group, params[0].device, grid)
         items = [
             # On its own, a tied embedding is cut alike wherever it appears, which a checkpoint's replicas must be.
             Item(row, p.numel(), (p.dtype, hasattr(p, "shared_embedding") and row + 1), _BUCKET_BYTES // p.itemsize)
