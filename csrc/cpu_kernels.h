@@ -92,6 +92,19 @@ struct UpdateChunk {
 // The number of running sums is fixed, so that the order of the additions is the same at every vector width.
 constexpr int kNormLanes = 32;
 
+// Two bf16 values widen from one word with a shift and a mask, where singly they would need shuffles too.
+FDA_INLINE void accumulate_pairs(const uint16_t* stored, double* squares, int32_t* largest) {
+  constexpr int kPairs = kNormLanes / 2;
+  FDA_INDEPENDENT_ITERATIONS
+  for (int lane = 0; lane < kPairs; ++lane) {
+    uint32_t pair;
+    memcpy(&pair, stored + 2 * lane, sizeof pair);
+    const int32_t low = (pair << 16) & ~kSign, high = pair & kHighHalf & ~kSign;
+    squares[lane] += square(from_bits(low)) + square(from_bits(high));
+    largest[lane] = larger(largest[lane], larger(low, high));
+  }
+}
+
 template <Dtype kDtype>
 FDA_INLINE Partial norm_of(const void* data, int64_t start, int64_t end) {
   double squares[kNormLanes] = {};
@@ -107,7 +120,11 @@ FDA_INLINE Partial norm_of(const void* data, int64_t start, int64_t end) {
   };
   for (; end - start >= kNormLanes; start += kNormLanes) {
     prefetch(data, size_of(kDtype), start + 3 * kPrefetchDistance, kNormLanes);  // this loop runs faster than the update
-    accumulate(kNormLanes);
+    if constexpr (kDtype == kBfloat16) {
+      accumulate_pairs(static_cast<const uint16_t*>(data) + start, squares, largest);
+    } else {
+      accumulate(kNormLanes);
+    }
   }
   accumulate(int(end - start));
   for (int half = kNormLanes / 2; half > 0; half /= 2) {

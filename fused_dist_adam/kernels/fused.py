@@ -106,7 +106,10 @@ class _Addresses:
         self._captured: list[Tensor] = []  # a CUDA graph reads these at every replay
 
     def of(self, tensors: Sequence[Tensor | None]) -> Tensor:
-        addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+        try:  # the usual case, without a loop in Python
+            addresses = list(map(Tensor.data_ptr, tensors))  # type: ignore[arg-type]
+        except TypeError:
+            addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         if len(addresses) != self._count:
             raise ValueError(f"expected {self._count} tensors, got {len(addresses)}")
         capturing = gpu.is_capturing(self._device)

@@ -9,6 +9,7 @@ import typing
 import warnings
 
 import torch
+import torch.distributed.optim  # it compiles with TorchScript, which cannot read the patched factories
 import typing_extensions
 
 _FACTORIES = ("tensor", "zeros", "ones", "empty", "full", "arange", "randn", "rand", "zeros_like", "empty_like")
