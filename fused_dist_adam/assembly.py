@@ -139,7 +139,7 @@ def _check_across(
 def _admit(engine: Engine, slots: list[Slot], place: bool) -> None:
     engine.sharding.backends.prepare([(slot.device, slot.precision) for slot in slots])  # the last thing that can fail
     if engine.topology.is_distributed:
-        admission.broadcast_weights(engine.topology, slots)
         if not previous_users(slots):  # which hold aliases of their own
-            admission.warn_of_aliases(slots)
+            admission.warn_of_aliases(slots)  # first, since the backend may keep a broadcast's tensor for a moment
+        admission.broadcast_weights(engine.topology, slots)
     engine.extend(slots, place)
