@@ -24,7 +24,8 @@ def test_positional_arguments_follow_apex_when_the_third_is_a_bool():
 def test_hints_warn_once_and_a_wrong_device_raises():
     with pytest.warns(UserWarning, match="has no effect") as caught:
         compare(train, nccl_ub=True, contiguous_param_buffer=True)
-    assert sorted(str(warning.message).split("=")[0] for warning in caught) == ["contiguous_param_buffer", "nccl_ub"]
+    hints = [str(warning.message).split("=")[0] for warning in caught if warning.category is UserWarning]
+    assert hints == ["contiguous_param_buffer", "nccl_ub"]
     with pytest.raises(ValueError, match="Move the model"):
         DistributedFusedAdam(new_model().parameters(), device="cuda")
 

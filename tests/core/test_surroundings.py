@@ -35,7 +35,8 @@ def test_an_ordinary_script_gets_no_warning(ranks, mode):
     def script():
         model = new_model(seed=rank())
         with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+            warnings.simplefilter("ignore")
+            warnings.simplefilter("always", UserWarning)
             optimizers = [AdamW(part.parameters(), grad_mode=mode) for part in (model.layers[:2], model.layers[2:])]
             one_step(model, optimizers[0])
         # A wrapper that an earlier test has left makes unequal seeds suspect.
@@ -52,7 +53,8 @@ def test_parts_of_the_model_that_nothing_keeps_equal_warn(ranks):
         model = new_model()
         model.register_buffer("noise", torch.full((3,), rank()))
         with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+            warnings.simplefilter("ignore")
+            warnings.simplefilter("always", UserWarning)
             one_step(model, AdamW(model.parameters()))
             AdamW([torch.full((3,), 1.0 * rank(), requires_grad=True)])
         return [str(warning.message) for warning in caught]

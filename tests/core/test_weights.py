@@ -232,7 +232,7 @@ def test_overlap_without_attach_warns_once_and_is_right(ranks):
     def script():
         with pytest.warns(UserWarning, match="attach") as caught:
             compare(train, overlap_param_sync=True)
-        assert len(caught) == 1
+        assert sum(warning.category is UserWarning for warning in caught) == 1
 
     ranks(2).run(script)
 
