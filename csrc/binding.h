@@ -51,14 +51,14 @@ inline PyObject* layout(PyObject*, PyObject*) {
                        int(sizeof(Span) / sizeof(int64_t)), int(sizeof(Coefficients) / sizeof(float)));
 }
 
-template <class Target>
-PyObject* create_module(const char* name, PyMethodDef extra = {}) {
+template <class Target, class... Methods>
+PyObject* create_module(const char* name, Methods... extras) {
   static PyMethodDef methods[] = {
       {"update", update<Target>, METH_VARARGS, "update(*UpdateArgs, target)"},
       {"norm", norm<Target>, METH_VARARGS, "norm(*NormArgs, target)"},
       {"layout", layout, METH_NOARGS, "The table sizes that this build expects."},
       {"describe", Target::describe, METH_NOARGS, "What this build can do on this machine."},
-      extra,
+      extras...,
       {},
   };
   static PyModuleDef module = {PyModuleDef_HEAD_INIT, name, nullptr, 0, methods};

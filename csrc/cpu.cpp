@@ -112,9 +112,20 @@ PyObject* serve_heap(PyObject*, PyObject* arguments) {
   return Py_BuildValue("");
 }
 
+// For the counters of fused_dist_adam/transport/signals.py. Python has no atomic operation on shared memory.
+PyObject* fetch_add(PyObject*, PyObject* arguments) {
+  Word address;
+  long long amount;
+  if (!PyArg_ParseTuple(arguments, "KL", &address, &amount)) return nullptr;
+  long long* counter = address;
+  return PyLong_FromLongLong(__atomic_fetch_add(counter, amount, __ATOMIC_SEQ_CST));
+}
+
 }  // namespace
 }  // namespace fda::cpu
 
 PyMODINIT_FUNC PyInit__cpu() {
-  return fda::create_module<fda::cpu::Target>("_cpu", {"heap", fda::cpu::serve_heap, METH_VARARGS, "heap(request)"});
+  using namespace fda::cpu;
+  return fda::create_module<Target>("_cpu", PyMethodDef{"heap", serve_heap, METH_VARARGS, "heap(request)"},
+                                    PyMethodDef{"fetch_add", fetch_add, METH_VARARGS, "fetch_add(address, amount)"});
 }

@@ -63,7 +63,10 @@ def test_buffers_are_those_of_the_real_optimizer(ranks, transport, backend):
     results = ranks(2).run(count_one_step, 5, numel, "fp32", 2, env={"FUSED_DIST_ADAM_TRANSPORT": transport})
     cost = Cluster(2, 2, backend=backend).costs(10**9, "fp32")[-1]
     planned_bucket = default_bucket_bytes(torch.device("cuda" if backend == "nccl" else "cpu"), 2)
-    assert [report["buffers"] / (4 * numel) for report, _ in results] == [cost.buffers / planned_bucket] * 2
+    planned = cost.buffers / planned_bucket
+    fewest = planned / 2 if transport == "shared" else planned  # ranks that keep in step need fewer trays
+    for report, _ in results:
+        assert fewest <= report["buffers"] / (4 * numel) <= planned
 
 
 @pytest.mark.parametrize(("world", "node", "split"), [(12, 4, 1), (12, 4, 2), (24, 4, 8), (18, 5, 1)])

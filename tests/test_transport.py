@@ -5,9 +5,11 @@ import random
 import resource
 import signal
 import stat
+import sys
 import time
 from collections import deque
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from itertools import pairwise
 from pathlib import Path
 
@@ -16,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from fused_dist_adam.topology import Topology
-from fused_dist_adam.transport import Piece, open_transport, shared
+from fused_dist_adam.transport import Piece, open_transport, shared, signals
 from tests.ranks import Ranks
 
 VARIABLE = "FUSED_DIST_ADAM_TRANSPORT"
@@ -120,6 +122,14 @@ def little_shared_memory(on_rank):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
+@contextmanager
+def no_extension(on_rank):
+    with pytest.MonkeyPatch.context() as patch:
+        if dist.get_rank() == on_rank:
+            patch.setitem(sys.modules, "fused_dist_adam.kernels._cpu", None)
+        yield
+
+
 @pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("choice", ["shared", "gloo", "native"])
 def test_sums_and_gathers(ranks, size, choice):
@@ -155,8 +165,49 @@ def test_starting_a_reduction_does_not_wait_for_a_peer(ranks):
                 dist.barrier()
             for finish in started:
                 finish()
+        dist.barrier()
 
     ranks(2).run(run, timeout=60)
+
+
+def test_finishing_a_reduction_does_not_wait_for_a_peer_to_finish_it(ranks):
+    def run():
+        transport = opened("shared")
+        started = [start_reduce(transport, seed, 64) for seed in range(3 * shared.TRAYS)]
+        for turn in range(2):
+            for finish in started if turn == dist.get_rank() else ():
+                finish()
+            dist.barrier()
+
+    ranks(2).run(run, timeout=60)
+
+
+@pytest.mark.parametrize("patience", [0, 60])
+def test_only_a_rank_that_blocks_is_sent_a_message(ranks, patience):
+    def run():
+        transport, sent = opened("shared"), []
+        send = dist.ProcessGroup.send
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(signals, "_PATIENCE", patience)
+            patch.setattr(dist.ProcessGroup, "send", lambda *args: sent.append(args[2]) or send(*args))
+            exercise(transport, buckets=30)
+        return len(sent)
+
+    assert bool(sum(ranks(3).run(run))) == (patience == 0)
+
+
+def test_a_peer_that_never_comes_times_out(ranks):
+    def run():
+        transport = opened("shared", dist.new_group(timeout=timedelta(seconds=3)))
+        if dist.get_rank() == 0:
+            finish = start_reduce(transport, 0, 64)
+            with pytest.raises(RuntimeError, match="Timed out"):
+                finish()
+            with pytest.raises(RuntimeError, match="restart the job"):
+                finish()
+        dist.barrier()
+
+    ranks(2).run(run)
 
 
 def test_two_optimizers_on_one_group_do_not_mix(ranks):
@@ -173,10 +224,9 @@ def test_a_bucket_too_large_for_a_tray_still_arrives(ranks):
     def run():
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(shared, "TRAY_BYTES", 1024)
-            patch.setattr("fused_dist_adam.transport.SEGMENT_BYTES", shared.TRAYS * 1024)
             transport = opened("shared")
             exercise(transport)
-        assert 0 < transport.buffer_bytes() <= shared.TRAYS * 1024
+        assert 0 < transport.pool.nbytes < transport.buffer_bytes() <= transport.pool.nbytes + shared.TRAYS * 1024
 
     ranks(2).run(run)
 
@@ -191,7 +241,7 @@ def test_shared_memory_is_a_few_buckets_and_goes_with_the_optimizer(ranks):
         assert len(segments) == 2
         for status in segments:
             assert (stat.S_IMODE(status.st_mode), status.st_uid, status.st_nlink) == (0o600, os.getuid(), 0)
-            assert 0 < status.st_blocks * 512 <= 4 * 2**21  # whole huge pages, where the system hands them out
+            assert 0 < status.st_blocks * 512 <= 5 * 2**21  # whole huge pages, where the system hands them out
         assert transport.buffer_bytes() <= 4 * numel * 8
         del transport
         assert open_segments().keys() <= before.keys()
@@ -229,6 +279,7 @@ def test_a_group_over_two_hosts_uses_gloo_between_them(ranks, hosts):
     [
         (lambda: little_shared_memory(on_rank=1), "rank 1 could not create a segment"),
         (lambda: on_host(dist.get_rank()), "no two of its ranks are on one host"),
+        (lambda: no_extension(on_rank=1), "a rank lacks this version's CPU extension"),
     ],
 )
 def test_all_ranks_fall_back_to_gloo_unless_shared_memory_was_forced(ranks, obstacle, message):

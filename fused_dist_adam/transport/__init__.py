@@ -15,7 +15,8 @@ from .base import Piece, Transport, Wait, done, pack
 from .direct import DirectTransport
 from .native import NativeTransport
 from .segments import Unshareable, share
-from .shared import SEGMENT_BYTES, SharedTransport
+from .shared import SharedTransport, segment_bytes
+from .signals import missing_counters
 
 __all__ = ["Piece", "Transport", "Wait", "done", "open_transport", "pack"]
 
@@ -71,8 +72,10 @@ def _open(choice: str, group: ProcessGroup, members: Topology, device: torch.dev
         try:
             if device.type != "cpu":
                 raise Unshareable(f"its parameters are on {device.type}, not the CPU")
+            if obstacle := next(filter(None, members.gather_objects(missing_counters())), None):
+                raise Unshareable(obstacle)
             with torch.inference_mode(False):  # the trays are written to long after this call
-                return SharedTransport(group, device, share(members, SEGMENT_BYTES))
+                return SharedTransport(group, device, share(members, segment_bytes(group.size())))
         except Unshareable as reason:
             if choice == "shared":
                 return str(reason)

@@ -1,9 +1,9 @@
 """Shards exchanged through shared memory between the ranks on one host, and over gloo with the rest.
 
-A rank writes an operation's data into a free *tray* of its own segment, and sends each neighbour a note over gloo. To
-finish the operation it waits for their notes and reads their trays. Gloo thus orders the memory accesses, times out,
-and raises when a peer dies. Starting a reduction must never wait for a peer, so when no tray is free, or the data
-does not fit in one, it travels at the end of the note instead.
+A rank writes an operation's data into a free *tray* of its own segment, labels the tray with the operation's number,
+and signals its neighbours. To finish the operation it takes their signals and reads their trays. Starting a reduction
+must never wait for a peer, so when no tray is free the data is *spilled*: it is sent over gloo, and a neighbour that
+finds no label receives it. A spill may outlast the sender's wait, so a collective must follow the last reduction.
 
 The weights themselves stay in private memory. That costs one copy within the cache, but a forked child keeps its
 snapshot of them, and the shared memory is a few buckets whatever the size of the model.
@@ -17,20 +17,38 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup
+from torch.distributed import ProcessGroup, Work
 
 from .base import Piece, Wait, done, pack, within
 from .direct import DirectTransport, new_tag
+from .signals import Counter, Signals
 
-TRAYS = 8  # a note tells of progress that is up to two pipelines old, so this serves a pipeline_size of 4
+TRAYS = 8  # a neighbour may be two pipelines behind, so this serves a pipeline_size of 4
 TRAY_BYTES = 64 * 2**20
-SEGMENT_BYTES = TRAYS * TRAY_BYTES
 
 _GATHERS_IN_FLIGHT = 2  # the copying is this thread's work, so more would overlap nothing
-_HEADER = 16  # bytes of a note: the tray, and how many operations the sender has finished
-_NO_TRAY = -1
 
 _Access = Callable[[int, Tensor], object]  # takes a neighbour, and the bytes that go to it or come from it
+
+
+def segment_bytes(ranks: int) -> int:
+    return TRAYS * TRAY_BYTES + (1 + TRAYS + ranks) * torch.int64.itemsize
+
+
+class _Segment:
+    """Only its owner writes the trays, their labels and `finished`."""
+
+    def __init__(self, memory: Tensor) -> None:
+        self.trays = memory[: TRAYS * TRAY_BYTES].view(TRAYS, -1).unbind()
+        words = memory[TRAYS * TRAY_BYTES :].view(torch.int64)
+        self.finished = Counter(words[0])
+        self.labels = [Counter(word) for word in words[1 : 1 + TRAYS]]  # operations are numbered from 1
+        self.signals = words[1 + TRAYS :]
+
+    def tray_of(self, operation: int) -> Tensor | None:
+        return next(
+            (tray for tray, label in zip(self.trays, self.labels, strict=True) if label.value == operation), None
+        )
 
 
 class SharedTransport(DirectTransport):
@@ -39,18 +57,20 @@ class SharedTransport(DirectTransport):
     def __init__(self, group: ProcessGroup, device: torch.device, segments: Mapping[int, Tensor]) -> None:
         super().__init__(group, device)
         self._rank = group.rank()
-        self._trays = {rank: segment.view(TRAYS, TRAY_BYTES).unbind() for rank, segment in segments.items()}
+        self._segments = {rank: _Segment(memory) for rank, memory in segments.items()}
+        self._signals = Signals(group, {rank: segment.signals for rank, segment in self._segments.items()})
         self._near = [peer for peer in self._peers if peer in segments]
         self._far = [peer for peer in self._peers if peer not in segments]
-        self._note_tag = new_tag(group)
+        self._spill_tag = new_tag(group)
+        self._spills: deque[tuple[int, Work]] = deque()  # with their operations
         self._unfinished: deque[Wait] = deque()
-        self._blank_notes: list[Tensor] = []
         self._finished = 0
-        self._finished_by_all = 0
-        self._last_use = [-1] * TRAYS  # the number of the operation that each tray holds
         self._touched = [0] * TRAYS  # bytes
 
     def reduce(self, pieces: Sequence[Piece], wire: torch.dtype, shard: Tensor) -> Wait:
+        nbytes = shard.numel() * wire.itemsize
+        if not 0 < nbytes * len(self._near) <= TRAY_BYTES:
+            return self._queue(super().reduce(pieces, wire, shard))
         # Adding this rank's own part to the first neighbour's, rather than copying it first, spares a pass.
         fused = not self._far and wire == shard.dtype
         own = list(within(pieces, self._rank * shard.numel(), shard.numel())) if fused else []
@@ -66,12 +86,14 @@ class SharedTransport(DirectTransport):
         def write(peer: int, part: Tensor) -> None:
             pack(pieces, peer * shard.numel(), part.view(wire))
 
-        near = self._post(shard.numel() * wire.itemsize, write, read, alike=False)
+        near = self._post(nbytes, write, read, alike=False)
         return self._queue(done if fused else self._reduce_with(self._far, pieces, wire, shard), near)
 
     def gather(self, bucket: Tensor) -> Wait:
-        self._finish(self._started + 1 - _GATHERS_IN_FLIGHT)
         shards = bucket.view(torch.uint8).view(self._group.size(), -1)
+        if not self._near or shards.shape[1] > TRAY_BYTES:
+            return self._queue(super().gather(bucket))
+        self._finish(self._started + 1 - _GATHERS_IN_FLIGHT)
         near = self._post(
             shards.shape[1],
             write=lambda peer, part: part.copy_(shards[self._rank]),
@@ -89,60 +111,53 @@ class SharedTransport(DirectTransport):
 
     def _post(self, nbytes: int, write: _Access, read: _Access, alike: bool) -> Wait:
         """Hand `nbytes` to each neighbour, the same to all if `alike`. The result reads what they hand to us."""
-        if not self._near:
-            return done
 
-        def part(tray: int, writer: int, reader: int) -> Tensor:
-            start = 0 if alike else nbytes * sum(rank < reader and rank != writer for rank in self._trays)
-            return self._trays[writer][tray][start : start + nbytes]
+        def part(tray: Tensor, writer: int, reader: int) -> Tensor:
+            start = 0 if alike else nbytes * sum(rank < reader and rank != writer for rank in self._segments)
+            return tray[start : start + nbytes]
 
-        inbox = {peer: self._blank_note(_HEADER + nbytes) for peer in self._near}  # gloo accepts a shorter message
-        works = [self._receive(note, peer, self._note_tag) for peer, note in inbox.items()]
-        tray = self._take_tray(nbytes if alike else nbytes * len(self._near))
-        header = torch.tensor([tray, self._finished], device="cpu").view(torch.uint8)
+        operation, total = self._started + 1, nbytes if alike else nbytes * len(self._near)
+        tray = self._take_tray(operation, total)
+        outbox = _fresh(total) if tray is None else tray
+        wakings = []
         for peer in self._near:
-            note = header
-            if tray == _NO_TRAY:
-                note = _untouched(_HEADER + nbytes)
-                note[:_HEADER] = header
-                write(peer, note[_HEADER:])
-            elif not alike or peer == self._near[0]:
-                write(peer, part(tray, self._rank, peer))
-            works.append(self._send(note, peer, self._note_tag))
+            if not alike or peer == self._near[0]:
+                write(peer, part(outbox, self._rank, peer))
+            if tray is None:
+                self._spills.append((operation, self._send(part(outbox, self._rank, peer), peer, self._spill_tag)))
+            wakings.append(self._signals.give(peer))
 
         def receive() -> None:
-            for work in works:
-                work.wait()
-            headers = {peer: note[:_HEADER].view(torch.int64).tolist() for peer, note in inbox.items()}
-            for peer, (theirs, _) in headers.items():
-                if theirs == _NO_TRAY:
-                    read(peer, inbox[peer][_HEADER : _HEADER + nbytes])
-                else:
+            for peer in self._near:
+                self._signals.take(peer)
+                if (theirs := self._segments[peer].tray_of(operation)) is not None:
                     read(peer, part(theirs, peer, self._rank))
-                    self._blank_notes.append(inbox[peer])
-            self._finished_by_all = min(finished for _, finished in headers.values())
+                else:
+                    self._receive(spilled := _fresh(nbytes), peer, self._spill_tag).wait()
+                    read(peer, spilled)
+            for waking in filter(None, wakings):
+                waking.wait()
 
         return receive
 
-    def _blank_note(self, nbytes: int) -> Tensor:
-        """Those that got only a header are used again, since mapping memory takes as long as copying a megabyte."""
-        note = self._blank_notes.pop() if self._blank_notes else None
-        return note if note is not None and len(note) >= nbytes else _untouched(nbytes)
+    def _take_tray(self, operation: int, nbytes: int) -> Tensor | None:
+        read_by_all = min(self._segments[peer].finished.value for peer in self._near)
+        while self._spills and self._spills[0][0] <= read_by_all:
+            self._spills.popleft()[1].wait()
+        own = self._segments[self._rank]
+        for index, label in enumerate(own.labels):
+            if (held := label.value) <= read_by_all:
+                label.add(operation - held)
+                self._touched[index] = max(self._touched[index], nbytes)
+                return own.trays[index]
+        return None
 
-    def _take_tray(self, nbytes: int) -> int:
-        for tray, operation in enumerate(self._last_use):
-            if operation < self._finished_by_all and nbytes <= TRAY_BYTES:
-                self._last_use[tray] = self._started
-                self._touched[tray] = max(self._touched[tray], nbytes)
-                return tray
-        return _NO_TRAY
+    def _queue(self, *waits: Wait) -> Wait:
+        def finish() -> None:
+            for wait in waits:
+                wait()
 
-    def _queue(self, far: Wait, near: Wait) -> Wait:
-        def both() -> None:
-            far()
-            near()
-
-        self._unfinished.append(both)
+        self._unfinished.append(finish)
         count = self._started
         return lambda: self._finish(count)
 
@@ -153,10 +168,11 @@ class SharedTransport(DirectTransport):
             operation()
             self._unfinished.popleft()
             self._finished += 1
+            self._segments[self._rank].finished.add(1)
 
 
-def _untouched(nbytes: int) -> Tensor:
-    """Memory that costs nothing until it is written, unlike the allocator's, which may be resident already."""
+def _fresh(nbytes: int) -> Tensor:
+    """Memory that goes back to the system when it is dropped, unlike the allocator's."""
     return torch.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE), dtype=torch.uint8)
 
 
