@@ -57,6 +57,40 @@ FDA_INLINE void prefetch_operands(Format format, const Fragment& fragment, const
   if (format.master() != kNoMaster) prefetch(fragment.master, format.master() == kCopy ? 4 : 2, start, kCount);
 }
 
+// `update_tile` for a full stride of bf16 weights with remainders. It gives the bits of `join_master` and `split_weight`,
+// but works on the 16-bit halves, of which a vector holds twice as many.
+FDA_INLINE void update_halves(Dtype grad_dtype, const Fragment& fragment, const void* grad, const Coefficients& c,
+                              int64_t start) {
+  constexpr int kHigh = __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, kLow = 1 - kHigh;
+  uint16_t* weights = static_cast<uint16_t*>(fragment.param) + start;
+  int16_t* remainders = static_cast<int16_t*>(fragment.master) + start;
+  float* m = static_cast<float*>(fragment.exp_avg) + start;
+  float* v = static_cast<float*>(fragment.exp_avg_sq) + start;
+  uint16_t halves[2 * kShortStride];
+  float w[kShortStride];
+
+  for (int i = 0; i < kShortStride; ++i) {
+    const int16_t stored = remainders[i];
+    const int16_t remainder = uint16_t((weights[i] & 0x7FFF) + (stored >> 15)) < (kInfinity >> 16) ? stored : 0;
+    halves[2 * i + kLow] = remainder;
+    halves[2 * i + kHigh] = weights[i] + (remainder >> 15);
+  }
+  memcpy(w, halves, sizeof w);
+  FDA_INDEPENDENT_ITERATIONS
+  for (int i = 0; i < kShortStride; ++i) {
+    float g;
+    load(Tile<1>{start + i, 1}, grad, grad_dtype, &g);
+    advance_moments(c, g, w[i], m[i], v[i]);
+  }
+  for (int i = 0; i < kShortStride; ++i) w[i] = from_bits(roundable_bits(next_weight(c, w[i], m[i], v[i])));
+  memcpy(halves, w, sizeof w);
+  FDA_INDEPENDENT_ITERATIONS
+  for (int i = 0; i < kShortStride; ++i) {
+    remainders[i] = halves[2 * i + kLow];
+    weights[i] = halves[2 * i + kHigh] + (halves[2 * i + kLow] >> 15);
+  }
+}
+
 // With a known format, and no amsgrad, the whole update is one loop, in registers. Master weights make that loop so long
 // a chain that the processor cannot overlap its iterations, so there each stage is a short loop of its own. So it is for
 // any other format, over one scale block, with the branches between the loops.
@@ -79,7 +113,9 @@ struct UpdateChunk {
       prefetch_operands<kStride>(format, fragment, grad, start);
       if constexpr (kFormat == kAnyFormat) {
         update_tile(Tile<kStride>{start, count}, format, fragment, grad, c);
-      } else if (format.master() != kNoMaster && count == kStride) {
+      } else if (format.master() == kRemainder && count == kStride) {
+        update_halves(format.grad(), fragment, grad, c, start);
+      } else if (format.master() == kCopy && count == kStride) {
         update_tile(Tile<kStride>{start, kStride}, format, fragment, grad, c);
       } else {
         FDA_INDEPENDENT_ITERATIONS

@@ -63,6 +63,19 @@ def test_every_low_half_survives_a_step(backend):
     assert torch.equal(bits(parameter.weight()), bits(master))
 
 
+def test_any_weight_joins_any_remainder_as_in_the_reference(backend):
+    highs = torch.tensor([0, 1, 0x3F80, 0x7F7F, 0x7F80, 0x7F81, 0x7FC0, 0x7FFF])
+    pairs = torch.cartesian_prod(torch.cat([highs, highs + 0x8000]), torch.tensor([0, 1, 0x7FFF, 0x8000, 0xFFFF]))
+    weights, remainders = pairs.repeat(5, 1).to(torch.int16).unbind(1)  # each in a full stride, and some in the tail
+    parameter = Parameter(REMAINDERS, len(weights))
+    parameter.param.copy_(weights.view(BF16))
+    parameter.master.copy_(remainders)
+    expected = split_master(join_master(parameter.param, parameter.master))
+    step_at_zero_lr(backend, parameter)
+    assert torch.equal(bits(parameter.param), bits(expected[0]))
+    assert torch.equal(parameter.master, expected[1])
+
+
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 def test_weights_are_widened_and_rounded_as_torch_does(backend, dtype):
     every_value = torch.arange(2**16).to(torch.int16).view(dtype)[:: 61 if INTERPRETED else 1]
