@@ -6,6 +6,7 @@
 
 #include "cpu_kernels.h"
 #include "heap.h"
+#include "streaming.h"
 
 namespace fda::cpu {
 namespace {
@@ -121,11 +122,27 @@ PyObject* fetch_add(PyObject*, PyObject* arguments) {
   return PyLong_FromLongLong(__atomic_fetch_add(counter, amount, __ATOMIC_SEQ_CST));
 }
 
+struct Streamer {
+  int64_t threads;
+
+  const char* run(const streaming::Args& args) const {
+    streaming::run(args, threads);
+    return nullptr;
+  }
+};
+
+PyObject* stream(PyObject*, PyObject* arguments) {
+  Word w[5];
+  if (!PyArg_ParseTuple(arguments, "KKKKK", w, w + 1, w + 2, w + 3, w + 4)) return nullptr;
+  return run_without_gil(Streamer{w[4]}, streaming::Args{w[0], w[1], w[2], w[3]});
+}
+
 }  // namespace
 }  // namespace fda::cpu
 
 PyMODINIT_FUNC PyInit__cpu() {
   using namespace fda::cpu;
   return fda::create_module<Target>("_cpu", PyMethodDef{"heap", serve_heap, METH_VARARGS, "heap(request)"},
-                                    PyMethodDef{"fetch_add", fetch_add, METH_VARARGS, "fetch_add(address, amount)"});
+                                    PyMethodDef{"fetch_add", fetch_add, METH_VARARGS, "fetch_add(address, amount)"},
+                                    PyMethodDef{"stream", stream, METH_VARARGS, "stream(*Args, threads)"});
 }

@@ -15,7 +15,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .kernels.native import load_extension
+from .kernels.native import cpu_extension
 
 _JOIN_HOLES, _RELEASE_HOLES, _KEEP_TOP = range(3)  # `Request` in csrc/heap.h
 _SMALL = 2**16  # bytes
@@ -56,6 +56,6 @@ def prepare(device: torch.device) -> None:
 @functools.cache
 def _request() -> Callable[[int], None]:
     try:
-        return load_extension("_cpu", "a C++17 compiler").heap
+        return cpu_extension().heap
     except (RuntimeError, ImportError, AttributeError):  # the choice of backend reports a missing or stale extension
         return lambda request: None

@@ -69,7 +69,7 @@ def start_gather(transport, seed, numel, dtype=torch.float32):
     return finish
 
 
-def exercise(transport, depth=2, buckets=12, sizes=(64, 192, 4096)):
+def exercise(transport, depth=2, buckets=12, sizes=(64, 192, 4096, 40_000)):
     """Two steps of mixed buckets, on ranks that fall behind in turn and wait for gathers in their own order."""
     agreed, own = random.Random(0), random.Random(dist.get_rank())
     for _ in range(2):

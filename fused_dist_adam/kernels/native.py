@@ -38,6 +38,10 @@ def load_extension(name: str, tool: str) -> ModuleType:
     return module
 
 
+def cpu_extension() -> ModuleType:
+    return load_extension("_cpu", "a C++17 compiler")
+
+
 class _NativeBackend(FusedBackend):
     _module: ModuleType
 
@@ -77,7 +81,7 @@ class CpuBackend(_NativeBackend):
         """`isa` forces one of `self.isas`; the default is the widest."""
         if device.type != "cpu":
             raise RuntimeError(f"it needs tensors on the CPU, and these are on {device}")
-        self._module = load_extension("_cpu", "a C++17 compiler")
+        self._module = cpu_extension()
         widest, self._threaded = self._module.describe()
         self.isas = ISAS[: widest + 1]
         if isa is not None and isa not in self.isas:

@@ -15,8 +15,7 @@ from .base import Piece, Transport, Wait, done, pack
 from .direct import DirectTransport
 from .native import NativeTransport
 from .segments import Unshareable, share
-from .shared import SharedTransport, segment_bytes
-from .signals import missing_counters
+from .shared import SharedTransport, missing_extension, segment_bytes
 
 __all__ = ["Piece", "Transport", "Wait", "done", "open_transport", "pack"]
 
@@ -72,7 +71,7 @@ def _open(choice: str, group: ProcessGroup, members: Topology, device: torch.dev
         try:
             if device.type != "cpu":
                 raise Unshareable(f"its parameters are on {device.type}, not the CPU")
-            if obstacle := next(filter(None, members.gather_objects(missing_counters())), None):
+            if obstacle := next(filter(None, members.gather_objects(missing_extension())), None):
                 raise Unshareable(obstacle)
             with torch.inference_mode(False):  # the trays are written to long after this call
                 return SharedTransport(group, device, share(members, segment_bytes(group.size())))

@@ -5,7 +5,7 @@ and signals its neighbours. To finish the operation it takes their signals and r
 must never wait for a peer, so when no tray is free the data is *spilled*: it is sent over gloo, and a neighbour that
 finds no label receives it. A spill may outlast the sender's wait, so a collective must follow the last reduction.
 
-The weights themselves stay in private memory. That costs one copy within the cache, but a forked child keeps its
+The weights themselves stay in private memory. That costs one more copy, but a forked child keeps its
 snapshot of them, and the shared memory is a few buckets whatever the size of the model.
 """
 
@@ -14,12 +14,15 @@ from __future__ import annotations
 import mmap
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
-from .base import Piece, Wait, done, pack, within
+from ..kernels.native import cpu_extension
+from . import streaming
+from .base import Piece, Wait, done, within
 from .direct import DirectTransport, new_tag
 from .signals import Counter, Signals
 
@@ -29,6 +32,14 @@ TRAY_BYTES = 64 * 2**20
 _GATHERS_IN_FLIGHT = 2  # the copying is this thread's work, so more would overlap nothing
 
 _Access = Callable[[int, Tensor], object]  # takes a neighbour, and the bytes that go to it or come from it
+
+
+def missing_extension() -> str | None:
+    """Why this rank cannot use the transport's native parts, if it cannot."""
+    with suppress(RuntimeError, ImportError):
+        if {"fetch_add", "stream"} <= vars(cpu_extension()).keys():
+            return None
+    return "a rank lacks this version's CPU extension, which needs a C++17 compiler at install time"
 
 
 def segment_bytes(ranks: int) -> int:
@@ -80,11 +91,11 @@ class SharedTransport(DirectTransport):
                 shard.add_(part.view(wire))
                 return
             for where, values in own:
-                torch.add(part.view(wire)[where], 0 if values is None else values, out=shard[where])
+                streaming.add(shard[where], part.view(wire)[where], values)
             own.clear()
 
         def write(peer: int, part: Tensor) -> None:
-            pack(pieces, peer * shard.numel(), part.view(wire))
+            streaming.pack(pieces, peer * shard.numel(), part.view(wire))
 
         near = self._post(nbytes, write, read, alike=False)
         return self._queue(done if fused else self._reduce_with(self._far, pieces, wire, shard), near)
@@ -96,8 +107,8 @@ class SharedTransport(DirectTransport):
         self._finish(self._started + 1 - _GATHERS_IN_FLIGHT)
         near = self._post(
             shards.shape[1],
-            write=lambda peer, part: part.copy_(shards[self._rank]),
-            read=lambda peer, part: shards[peer].copy_(part),
+            write=lambda peer, part: streaming.copy(part, shards[self._rank]),
+            read=lambda peer, part: streaming.copy(shards[peer], part),
             alike=True,
         )
         return self._queue(self._gather_with(self._far, bucket), near)

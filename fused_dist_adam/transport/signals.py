@@ -14,19 +14,10 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
-from ..kernels.native import load_extension
+from ..kernels.native import cpu_extension
 from .direct import new_tag
 
 _PATIENCE = 0.002  # seconds of polling before a rank blocks
-
-
-def missing_counters() -> str | None:
-    """Why this rank cannot use counters, if it cannot."""
-    try:
-        _fetch_add()
-    except (RuntimeError, ImportError, AttributeError):
-        return "a rank lacks this version's CPU extension, which needs a C++17 compiler at install time"
-    return None
 
 
 class Counter:
@@ -35,7 +26,7 @@ class Counter:
     def __init__(self, word: Tensor) -> None:
         self._word = word  # keeps the mapping alive
         self._address = word.data_ptr()
-        self._add = _fetch_add()
+        self._add: Callable[[int, int], int] = cpu_extension().fetch_add
 
     def add(self, amount: int) -> int:
         """Returns the value before."""
@@ -67,10 +58,6 @@ class Signals:
         if not counter.add(-1):
             self._group.recv([_byte()], peer, self._tag).wait()
             counter.add(0)  # orders our reads after the peer's writes, whatever gloo does
-
-
-def _fetch_add() -> Callable[[int, int], int]:
-    return load_extension("_cpu", "a C++17 compiler").fetch_add
 
 
 def _byte() -> Tensor:
