@@ -143,6 +143,10 @@ def layout_check(tensors: list[Tensor]) -> Callable[..., bool]:
     return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
+def assert_on_device(condition: Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
+
+
 def allow_foreach(kind: type[Tensor]) -> None:
     """Let `clip_grad_norm_` pass a whole list of `kind` in one call, as it does for DTensor."""
     _foreach_utils._foreach_supported_types.append(kind)

@@ -10,11 +10,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from . import _compat
 from .device import download, is_asynchronous, is_capturing
 from .slots import Slot
 from .topology import Topology
 
 _ROUNDING = 1e-3
+_IN_A_REPLAY = (
+    "fused_dist_adam: the ranks disagree on hyperparameters or gradients in a replayed step. Run it without the CUDA "
+    "graph to see the cause"
+)
 
 
 class Problem(enum.Enum):
@@ -102,7 +107,8 @@ class Alarm:
     """Shares a problem's code without making the host wait for a GPU.
 
     On a CPU, all ranks raise at once. On a GPU, the step is skipped on the device of every rank; the rank that found
-    the problem raises at once, and the others when the code has reached their host.
+    the problem raises at once, and the others at the end of the first step after the code has reached their host. The
+    host takes no part in the replay of a CUDA graph, so there the device asserts.
     """
 
     def __init__(self, topology: Topology, device: torch.device, slots: Sequence[Slot]) -> None:
@@ -111,23 +117,25 @@ class Alarm:
         self._slots = slots
         self._arriving: deque[tuple[Tensor, torch.cuda.Event]] = deque()
 
-    def share(self, code: int, digest: int, sample: Tensor) -> Tensor | None:
+    def share(self, code: int, digest: int, device_digest: Tensor, sample: Tensor) -> Tensor | None:
         """Raise, or return a 0-dim tensor that is true if a rank has a problem, or `None` if none can have.
 
-        Ranks whose `digest` differs have one too, as do those whose `sample` of the gradients differs beyond rounding.
+        Ranks whose digests differ have one too, as do those whose `sample` of the gradients differs beyond rounding.
         """
-        mine = torch.cat([sample.new_full((1,), digest % 2**53), sample])
+        mine = torch.cat([sample.new_full((1,), digest % 2**53), device_digest, sample])
         values = torch.cat([sample.new_full((1,), code), mine, -mine])
         self._topology.all_reduce(values, dist.ReduceOp.MAX)
         highest, negated_lowest = values[1:].view(2, -1)
         spread = highest + negated_lowest
-        shared = (spread[1:] > _ROUNDING * highest[1:]).any(0, keepdim=True) * Problem.NOT_REDUCED.code()
-        shared = torch.where(spread[0] != 0, Problem.DISAGREE.code(), shared)
+        shared = (spread[2:] > _ROUNDING * highest[2:]).any(0, keepdim=True) * Problem.NOT_REDUCED.code()
+        shared = torch.where(spread[:2].any(), Problem.DISAGREE.code(), shared)
         shared = torch.where(values[0] != 0, values[0].long(), shared)
         if not is_asynchronous(self._device):
             self.raise_own(int(shared))
             return None
-        if not code and not is_capturing(self._device):
+        if not code and is_capturing(self._device):
+            _compat.assert_on_device(shared == 0, _IN_A_REPLAY)
+        elif not code:
             self._arriving.append(download(shared))
         return shared[0] != 0
 
@@ -135,13 +143,20 @@ class Alarm:
         if code:
             raise error_for(code, self._slots)
 
+    def raise_late(self, code: int) -> None:
+        if code:
+            raise RuntimeError(f"all ranks skipped an earlier step, because {error_for(code, self._slots)}")
+
     def wait(self) -> None:
         """Raise what earlier steps have found, even if the host has to wait for them."""
         while self._arriving:
             code, arrived = self._arriving.popleft()
             arrived.synchronize()
-            self.raise_own(int(code))
+            self.raise_late(int(code))
 
-    def poll(self) -> None:
+    def poll(self) -> int:
+        """Return the code of an earlier step's problem, if one has reached the host."""
         while self._arriving and not is_capturing(self._device) and self._arriving[0][1].query():
-            self.raise_own(int(self._arriving.popleft()[0]))
+            if code := int(self._arriving.popleft()[0]):
+                return code
+        return 0

@@ -70,6 +70,10 @@ class Attachment:
             if (module := reference()) is not None and isinstance(module._parameters, _WaitingParameters):
                 module._parameters.release()
 
+    def join_stream(self) -> None:
+        """A module whose weights were waited for may run again, on another CUDA stream."""
+        self._gathers.wait_for(())
+
     def stop_deferring(self) -> None:
         self.finish()
         if not self._compiled:
@@ -146,6 +150,8 @@ class _Hook:
             _meet_compiler(self.key)
         elif isinstance(module._parameters, _WaitingParameters):
             module._parameters.release()
+        elif (attachment := _attachments.get(self.key)) is not None:
+            attachment.join_stream()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Hook, ()

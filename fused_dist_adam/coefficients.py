@@ -24,6 +24,16 @@ def digest(groups: Sequence[Mapping[str, Any]], has_grad: tuple[bool, ...]) -> i
     return hash((has_grad, *(float(value) for value in values if not isinstance(value, Tensor) or value.is_cpu)))
 
 
+def device_digest(groups: Sequence[Mapping[str, Any]], device: torch.device) -> Tensor:
+    """One fp64 number on `device` that stands for the settings that `digest` cannot read."""
+    values = (value for group in groups for value in _settings(group))
+    total = torch.zeros(1, dtype=torch.float64, device=device)
+    for weight, value in enumerate(values, 1):
+        if isinstance(value, Tensor) and not value.is_cpu:
+            total.add_(value.to(device).reshape(1), alpha=weight**0.5)
+    return total
+
+
 class Coefficients:
     def __init__(self, device: torch.device) -> None:
         self._device = device

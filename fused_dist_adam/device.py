@@ -89,3 +89,28 @@ class StreamOrder:
 
     def reset(self) -> None:
         self._previous, self._mixed = None, False
+
+
+class SharedWaits:
+    """Waiting for a collective orders only the current stream, and a model may then read the result on another."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._latest: dict[torch.cuda.Stream, torch.cuda.Event] = {}
+
+    def record(self) -> None:
+        """The current stream has just waited."""
+        if self._device.type == "cuda":
+            stream = torch.cuda.current_stream(self._device)
+            self._latest[stream] = stream.record_event()
+
+    def follow(self) -> None:
+        """Order the current stream after the waits of the others."""
+        if self._latest and not is_capturing(self._device):  # a capture starts by synchronizing the device
+            current = torch.cuda.current_stream(self._device)
+            for stream, event in self._latest.items():
+                if stream != current:
+                    current.wait_event(event)
+
+    def reset(self) -> None:
+        self._latest.clear()

@@ -14,7 +14,7 @@ from . import _compat
 from .alarm import Alarm, Problem
 from .attachment import Attachment
 from .buckets import adopt, has_moved
-from .coefficients import Coefficients, digest
+from .coefficients import Coefficients, device_digest, digest
 from .device import is_asynchronous
 from .gradients.base import Ready
 from .gradients.router import Router
@@ -102,7 +102,7 @@ class Engine:
     def step(self, problem: int, grad_scale: Tensor | None, found_inf: Tensor | None) -> None:
         """`problem` is the code of one that this rank has already found."""
         sharding = self.sharding
-        self.alarm.poll()
+        earlier = self.alarm.poll()
         self.attachment.finish()
         gradients = self.router.decide()
         gradients.sync()
@@ -111,7 +111,8 @@ class Engine:
         skip = None
         if self.topology.is_distributed:
             sample = gradients.sample(ready, self.steps_taken)
-            skip = self.alarm.share(problem, digest(sharding.groups, ready.has_grad), sample)
+            digests = digest(sharding.groups, ready.has_grad), device_digest(sharding.groups, sharding.device)
+            skip = self.alarm.share(problem, *digests, sample)
             if gradients.mode != "external":
                 self.surroundings.warn_without_ddp()
         else:
@@ -133,6 +134,7 @@ class Engine:
         else:
             self._update(ready, grad_scale, skip)
         gradients.after_step()
+        self.alarm.raise_late(earlier)  # only now, since the other ranks may not raise in this step
 
     def warn_once(self, message: str) -> None:
         if message not in self._warned:
@@ -163,6 +165,7 @@ class Engine:
             sharding.place(waking)
         self._refresh()
         plan = self._plan_for(ready)
+        sharding.keep_for_graph(plan, sharding.state.steps)
         # The kernels write behind autograd's back.
         torch.autograd.graph.increment_version(list(itertools.compress(self._params, ready.has_grad)))
         scale = ready.scale

@@ -10,6 +10,7 @@ from torch import Tensor
 from . import _compat
 from .alarm import Problem
 from .buckets import Block
+from .device import SharedWaits
 from .kernels import Column
 from .sharding import Sharding
 from .transport import Wait
@@ -21,12 +22,14 @@ class ParamSync:
         self._pending: dict[Block, list[Wait]] = {}
         self._versions: dict[Block, list[int]] = {}
         self._problem = 0
+        self._waits = SharedWaits(sharding.device)
 
     def is_stale(self, row: int) -> bool:
         return self._sharding.block_of.get(row) in self._pending
 
     def start(self, block: Block, bucket: int, coefficients: Tensor) -> None:
         """`coefficients` are those of the update before it."""
+        self._waits.reset()
         if block.precision.rounding == block.precision.param:
             wait = self._sharding.transport.gather(block.bucket(bucket))
         else:
@@ -42,22 +45,24 @@ class ParamSync:
         return problem
 
     def wait_for(self, rows: Iterable[int]) -> None:
+        self._waits.follow()
         for row in rows:
-            if (block := self._sharding.block_of.get(row)) is not None:
+            if (block := self._sharding.block_of.get(row)) is not None and block in self._pending:
                 self._wait(block)
+                self._waits.record()
 
     def finish(self) -> None:
+        self._waits.follow()
         for block in list(self._pending):
             self._wait(block)
 
     def _wait(self, block: Block) -> None:
-        if block in self._pending:
-            for slot, version in zip(block.slots, self._versions.pop(block, ()), strict=False):
-                if slot.param._version != version:
-                    self._problem = Problem.STALE_WEIGHTS.code(slot.row)
-            with _compat.profiled(f"gather {block.name}"), torch.no_grad():
-                for wait in self._pending.pop(block):
-                    wait()
+        for slot, version in zip(block.slots, self._versions.pop(block, ()), strict=False):
+            if slot.param._version != version:
+                self._problem = Problem.STALE_WEIGHTS.code(slot.row)
+        with _compat.profiled(f"gather {block.name}"), torch.no_grad():
+            for wait in self._pending.pop(block, ()):
+                wait()
 
     def _start_narrow(self, block: Block, bucket: int, active: Tensor) -> Wait:
         """Updated weights are already rounded to the wire's type. The others must keep their bits."""

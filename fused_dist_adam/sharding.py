@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from .buckets import Block, new_blocks
+from .device import is_capturing
 from .layout import Fragment
+from .notices import warn_caller
 from .options import Options
 from .slots import Slot
 from .state import State
@@ -32,8 +34,18 @@ class Sharding:
         self.backends = Backends(options.backend, topology)
         self.state = State(self.slots, device, shaped=topology.shards == 1)
         self.version = 0  # changes whenever a table of addresses has to be built again
+        self._in_graphs: list[object] = []
+
+    def keep_for_graph(self, *parts: object) -> None:
+        """A CUDA graph that is being captured uses these at every replay, even once they have been replaced."""
+        if is_capturing(self.device):
+            self._in_graphs += parts
 
     def extend(self, slots: Sequence[Slot]) -> None:
+        if self._in_graphs:
+            warn_caller(
+                "a CUDA graph was captured before these parameters were added; capture it again"
+            )
         self.slots += slots
         self.state.grow()
         self.version += 1

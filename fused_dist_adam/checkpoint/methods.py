@@ -147,6 +147,7 @@ class CheckpointedAdam(ShardedAdam):
 
     def _alone(self) -> Engine:
         self.param_sync()
+        self._engine.alarm.wait()
         self._follow_for_saving()
         return self._engine
 

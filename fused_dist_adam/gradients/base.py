@@ -102,6 +102,7 @@ class Gradients(abc.ABC):
         sharding = self.sharding
         if self._norms[0] != (sharding.version, dtypes):
             self._norms = (sharding.version, dtypes), self._prepare_norms(dtypes)
+        sharding.keep_for_graph(self._norms)
         results = [norm([tensors[row] for row in rows]).to(sharding.device) for rows, norm in self._norms[1]]
         return sum(results[1:], results[0])
 

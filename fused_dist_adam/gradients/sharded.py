@@ -15,7 +15,7 @@ from torch import Tensor
 from .. import heap
 from ..alarm import Problem, error_for
 from ..buckets import Block
-from ..device import StreamOrder, Uploads
+from ..device import StreamOrder, Uploads, is_capturing
 from ..layout import Fragment
 from ..sharding import Sharding
 from ..slots import Slot
@@ -51,8 +51,7 @@ class ShardedGradients(Gradients):
         return fragment.offset
 
     def on_gradient(self, slot: Slot) -> None:
-        self.rounds.enter(self.syncing)
-        self._streams.follow()
+        self._enter()
         self._take_over(slot)
         self.rounds.arrived(slot)
 
@@ -129,8 +128,7 @@ class ShardedGradients(Gradients):
         return self._claims.get(handle.claim.row) is handle.claim
 
     def accumulate(self, row: int, grad: Tensor) -> None:
-        self.rounds.enter(self.syncing)
-        self._streams.follow()
+        self._enter()
         self._hold(self.sharding.slots[row], grad, borrowed=True)
 
     def rescale(self, rows: Sequence[int], factor: Tensor | float) -> None:
@@ -147,9 +145,14 @@ class ShardedGradients(Gradients):
 
     def zero(self, row: int) -> None:
         self.rounds.notice_failure()
-        self._local.pop(row, None)
-        for members in (self._summed, self._spoiled, self._borrowed, self._rescaled):
-            members.discard(row)
+        is_summed = row in self._summed
+        self._drop(row)
+        if is_summed and self.sharding.options.is_static and not self.rounds.is_open:
+            # A CUDA graph may add to the shard next, without the host hearing of it.
+            self._shards.part(self.sharding.slots[row]).zero_()
+            self._grown()[:, row].fill_(1)
+            self._statistics[:, row].zero_()
+            self._summed.add(row)
 
     def row_statistics(self, rows: Sequence[int]) -> Tensor:
         self.rounds.notice_failure()
@@ -204,6 +207,7 @@ class ShardedGradients(Gradients):
 
     def conclude(self, used: Collection[int], maxima: Tensor) -> None:
         factors = self._grown()
+        self.sharding.keep_for_graph(factors, self._statistics)
         if self._rescaled:  # these were left out of the round, so their factors still apply
             rows = range(len(self.sharding.slots))
             factors.masked_fill_(self._masks.of(tuple(row not in self._rescaled for row in rows)), 1)
@@ -222,6 +226,20 @@ class ShardedGradients(Gradients):
         self._summed.clear()
         self._local.clear()
 
+    def _enter(self) -> None:
+        if not self.syncing and is_capturing(self.sharding.device):
+            raise RuntimeError(
+                "a backward under no_sync() is being captured in a CUDA graph, but the host keeps track of what it "
+                'holds back, and does not hear of a replay. Accumulate without no_sync(), or pass grad_mode="full"'
+            )
+        self.rounds.enter(self.syncing)
+        self._streams.follow()
+
+    def _drop(self, row: int) -> None:
+        self._local.pop(row, None)
+        for members in (self._summed, self._spoiled, self._borrowed, self._rescaled):
+            members.discard(row)
+
     def _take_over(self, slot: Slot) -> None:
         """Take a real tensor out of `.grad` as a local gradient, and leave a handle."""
         self._forget_if_replaced(slot)
@@ -237,7 +255,8 @@ class ShardedGradients(Gradients):
     def _forget_if_replaced(self, slot: Slot) -> None:
         grad = slot.param.grad
         if not (isinstance(grad, GradHandle) and grad.claim is self._claims.get(slot.row)):
-            self.zero(slot.row)
+            self.rounds.notice_failure()
+            self._drop(slot.row)
             self._claims.pop(slot.row, None)
 
     def _give_handle(self, slot: Slot) -> None:
@@ -275,7 +294,7 @@ class ShardedGradients(Gradients):
         for slot in block.slots:
             if slot.row not in self._summed:
                 self._shards.part(slot).zero_()
-            elif slot.row in self._rescaled:
+            elif slot.row in self._rescaled or is_capturing(self.sharding.device):
                 self._shards.part(slot).mul_(self._factors[:, slot.row].prod())
 
     def _problem_of(self, slot: Slot) -> int:

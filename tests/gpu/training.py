@@ -77,6 +77,12 @@ class Run:
         self.compare()
 
 
+def _delay(device):
+    """Hold up the current stream for about 10 ms, so that whatever fails to wait for it runs too early."""
+    if device.type == "cuda":
+        torch.cuda._sleep(20_000_000)
+
+
 def fp32(device, backend):
     run = Run(device, backend)
     run.train(range(4))
@@ -108,9 +114,12 @@ def under_ddp(device, backend):
 def gathers_overlap_forward(device, backend):
     run = Run(device, backend, overlap_param_sync=True)
     run.optimizer.attach(run.model)
-    plain = Run(device, backend)
-    for index in range(4):
-        run.step(run.batch(index))  # following it would wait for the gathers
+    plain, gathers = Run(device, backend), run.optimizer._engine.gathers
+    if _rank_and_size()[0] == 0:
+        start = gathers.start
+        gathers.start = lambda *arguments: (_delay(device), start(*arguments))
+    for batch in list(map(run.batch, range(4))):
+        run.step(batch)  # following it would wait for the gathers
     plain.train(range(4))
     torch.testing.assert_close(run.model.state_dict(), plain.model.state_dict(), rtol=0, atol=0)
 
@@ -134,6 +143,7 @@ def forward_on_two_streams(device, backend):
         side.wait_stream(main)
         with module.stream(side):
             output = run.model[2:](hidden)
+        output.register_hook(lambda grad: _delay(device))  # it runs on the side stream
         main.wait_stream(side)
         if device.type == "cuda":
             hidden.record_stream(side)
@@ -252,7 +262,31 @@ def graph_capture(device, backend):
     gc.collect()  # NCCL cannot shut down while a graph holds its collectives
 
 
+def captured_backward(device, backend):
+    """Two replays accumulate for each eager step."""
+    with torch.cuda.stream(torch.cuda.Stream()) if device.type == "cuda" else contextlib.nullcontext():
+        run = Run(device, backend, static_graph=True)
+        batch = run.batch(0)
+
+        def replay():
+            run.loss(run.model, batch).backward()
+
+        for step in range(5):
+            if step == 2:
+                replay = _captured(device, replay)
+            run.follow(2 * step, 2 * step + 1)
+            for index in (2 * step, 2 * step + 1):
+                batch.copy_(run.batch(index))
+                replay()
+            torch.nn.utils.clip_grad_norm_(run.model.parameters(), MAX_NORM)
+            run.optimizer.step()
+            run.optimizer.zero_grad(set_to_none=False)
+        run.compare()
+    del replay
+    gc.collect()
+
+
 ANYWHERE = [fp32, bf16, fp16, accumulation, overflow_skips_a_step, resuming]
 IN_A_GROUP = [replicated_state, full_gradients, under_ddp, gathers_overlap_forward, forward_on_two_streams]
 WITH_PEERS = [ranks_that_disagree]
-WITHOUT_GLOO = [no_host_sync, graph_capture]  # gloo copies through the host
+WITHOUT_GLOO = [no_host_sync, graph_capture, captured_backward]  # gloo copies through the host

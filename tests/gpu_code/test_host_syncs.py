@@ -1,16 +1,16 @@
-"""The host never waits for the device in a steady step, and `capturable=True` leaves the host nothing to do."""
+"""The host never waits for the device in a steady step, and still hears of its problems."""
 
-import gc
-import weakref
+from unittest import mock
 
 import pytest
 import torch
 
-from fused_dist_adam.transport.base import Pool
+from fused_dist_adam.device import upload
+from fused_dist_adam.kernels import gpu
 
 from .stand_in.nccl import Job
-from .stand_in.stream import Graph, Stream, gpu_branches
-from .training import MAX_NORM, SETTINGS, Script, weights
+from .stand_in.stream import Stream, gpu_branches
+from .training import Script, weights
 
 BF16, FP16 = torch.bfloat16, torch.float16
 SCRIPTS = {
@@ -76,80 +76,39 @@ def test_a_planted_sync_is_seen(operation):
     assert stream.syncs
 
 
-@pytest.mark.filterwarnings("ignore:overlap_param_sync")
-@pytest.mark.parametrize(("ranks", "name"), CASES)
-def test_replays_of_a_captured_step_follow_the_lr_the_step_count_and_an_overflow(ranks, name):
-    def train(rank, replays):
-        lr = torch.tensor(SETTINGS["lr"])
-        script = SCRIPTS[name].with_options(lr=lr, capturable=replays)
-        model, optimizer = script.build()
-        scaler = torch.amp.GradScaler("cpu", init_scale=64.0, growth_interval=2)
-        batches, factor = script.batches(0, rank), torch.ones(())
-
-        def step():
-            script.backward(lambda *inputs: scaler.scale(model(*inputs) * factor), optimizer, batches)
-            if script.clip:
-                scaler.unscale_(optimizer)
-                optimizer.clip_grad_norm(MAX_NORM)
-            scaler.step(optimizer)
-            scaler.update()
-            optimizer.zero_grad()
-
-        step()
-        with (Graph if replays else Stream)() as graph:
-            step()
-        assert not replays or graph.syncs == graph.uploads == []
-        for index in range(3):
-            lr.mul_(0.5)
-            batches.copy_(script.batches(index + 1, rank))
-            factor.fill_(torch.inf if index == 1 and (rank == 0 or name == "external") else 1)
-            graph.replay() if replays else step()
-        assert {float(state["step"]) for state in optimizer.state.values()} == {4}
-        return weights(model), scaler.get_scale()
-
-    replayed, eager = (Job(ranks).run(lambda rank, replays=replays: train(rank, replays)) for replays in (True, False))
-    torch.testing.assert_close(replayed, eager, rtol=0, atol=0)
-
-
 @pytest.mark.parametrize(
-    ("options", "warm", "message"),
+    "start",
+    [lambda device: upload((1, 2), torch.int64, device), lambda device: gpu.upload(torch.tensor([1, 2]), device)[0]],
+    ids=["settings", "addresses"],
+)
+def test_each_upload_starts_from_a_new_pinned_buffer_and_does_not_block(start, monkeypatch):
+    device, buffers = torch.device("cuda", 1), [mock.Mock(), mock.Mock()]
+    monkeypatch.setattr(torch.Tensor, "pin_memory", mock.Mock(side_effect=buffers))
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    for pinned in buffers:
+        assert start(device) is pinned.to.return_value
+        pinned.to.assert_called_once_with(device, non_blocking=True)
+
+
+@pytest.mark.parametrize("lr", [float, torch.tensor])
+@pytest.mark.parametrize(
+    ("size", "save"),
     [
-        ({}, True, "capturable=True"),
-        ({"capturable": True}, False, "run one step before"),
-        ({"capturable": True, "lr": torch.tensor(0.1)}, True, "tensor on the CPU"),
+        (2, lambda optimizer: optimizer.consolidate_state_dict()),
+        (2, lambda optimizer: optimizer.state_dict(sharded=True)),
+        (1, lambda optimizer: optimizer.state_dict()),
     ],
 )
-def test_a_capture_that_would_replay_wrongly_is_refused(options, warm, message):
-    script = Script(options)
-    model, optimizer = script.build()
-    script.backward(model, optimizer, script.batches(0, 0))
-    if warm:
-        optimizer.step()
-    with pytest.MonkeyPatch.context() as patch, Graph(), pytest.raises(RuntimeError, match=message):
-        patch.setattr(torch.Tensor, "is_cpu", True)
-        optimizer.step()
-
-
-def test_a_buffer_that_a_graph_writes_outlives_its_use_in_the_pool():
-    pool = Pool(torch.device("cpu"))
-    with Graph():
-        buffer = pool.take(8, torch.float32)
-    storage = weakref.ref(buffer.untyped_storage())
-    pool.give_back(buffer)
-    del buffer
-    pool.take(16, torch.float32)
-    gc.collect()
-    assert storage() is not None
-
-
-def test_a_problem_in_the_last_step_is_raised_by_the_checkpoint():
+def test_a_problem_in_the_last_step_is_raised_by_the_checkpoint(size, save, lr):
     def train(rank):
-        script = Script({})
+        script = Script({"distributed_size": size})
         model, optimizer = script.build()
         script.backward(model, optimizer, script.batches(0, rank))
-        optimizer.param_groups[0]["lr"] = 0.1 + rank
+        before = weights(model)
+        optimizer.param_groups[0]["lr"] = lr(0.1 + rank * 1e-6)
         optimizer.step()
-        with pytest.raises(RuntimeError, match="ranks disagree"):
-            optimizer.consolidate_state_dict()
+        assert torch.equal(weights(model), before)
+        with pytest.raises(RuntimeError, match="skipped an earlier step, because the ranks disagree"):
+            save(optimizer)
 
     Job(2).run(train)

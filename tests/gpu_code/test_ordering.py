@@ -122,14 +122,21 @@ def test_a_mistake_on_one_rank_skips_the_step_on_all_and_then_raises(mistake):
                     model.layers[0].bias.grad = torch.ones_like(model.layers[0].bias)
             if step == 0:
                 script.update(model, optimizer)
-        with pytest.raises(RuntimeError, match="never reduced" if mistake == "assigned" else "ranks disagree"):
-            for _ in range(2):
-                optimizer.step()
-        dist.all_reduce(torch.zeros(1))
+        raising = pytest.raises(RuntimeError, match="never reduced" if mistake == "assigned" else "ranks disagree")
+        knows = (mistake, rank) == ("assigned", 3)
+        with raising if knows else contextlib.nullcontext():
+            optimizer.step()
         assert torch.equal(weights(model), before)
         assert {float(state["step"]) for state in optimizer.state.values()} == {1}
+        optimizer.param_groups[0]["lr"] = SETTINGS["lr"]
+        optimizer.zero_grad()
+        script.backward(model, optimizer, script.batches(1, rank))
+        with contextlib.nullcontext() if knows else raising:
+            optimizer.step()
+        return weights(model)
 
-    Job(4).run(train)
+    for result in Job(4).run(train):
+        assert torch.equal(result, blocking_run(script, 4))
 
 
 def test_a_checkpoint_taken_while_gathers_are_in_flight_resumes_bitwise():

@@ -1,0 +1,56 @@
+"""A model that runs on several CUDA streams: each must come after the waits and the hooks of the others."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from fused_dist_adam import device, param_sync
+
+from .stand_in.nccl import Job
+from .training import Script
+
+GPU = torch.device("cuda", 0)
+
+
+@pytest.fixture
+def streams(monkeypatch):
+    """Two streams, of which the one in `streams.current` is selected."""
+    streams = mock.Mock()
+    streams.current = streams.main
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: streams.current)
+    monkeypatch.setattr(device, "is_capturing", lambda device: False)
+    return streams
+
+
+@pytest.mark.parametrize("layer", [0, 1], ids=["the same module", "another module of the bucket"])
+def test_a_stream_that_did_not_wait_for_a_gather_follows_the_one_that_did(streams, layer, monkeypatch):
+    waits = iter([device.SharedWaits(GPU), device.SharedWaits(torch.device("cpu"))])
+    monkeypatch.setattr(param_sync, "SharedWaits", lambda device: next(waits))
+    script = Script({"overlap_param_sync": True, "bucket_cap_mb": 1})
+
+    def train(rank):
+        model, optimizer = script.build()
+        batches = script.batches(0, rank)
+        script.backward(model, optimizer, batches)
+        script.update(model, optimizer)
+        model.layers[0](batches[0])
+        if optimizer._engine.gathers._waits._device == GPU:
+            streams.current = streams.side
+            model.layers[layer](batches[0])
+
+    Job(2).run(train)
+    streams.side.wait_event.assert_called_with(streams.main.record_event.return_value)
+    streams.main.wait_event.assert_not_called()
+
+
+def test_a_hook_on_another_stream_follows_the_one_before_it(streams):
+    order, gradient = device.StreamOrder(GPU), mock.Mock()
+    order.follow()
+    order.protect([gradient])
+    gradient.record_stream.assert_not_called()
+    streams.current = streams.side
+    order.follow()
+    order.protect([gradient, None])
+    streams.side.wait_stream.assert_called_once_with(streams.main)
+    gradient.record_stream.assert_called_once_with(streams.side)
