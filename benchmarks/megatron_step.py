@@ -63,6 +63,9 @@ class Trainer:
         self._optimizer = (plugin if contestant == OURS else optimizer).get_megatron_optimizer(
             optimizer.OptimizerConfig(lr=1e-4, use_distributed_optimizer=True, **precision), [self._model]
         )
+        if contestant != OURS and isinstance(self._optimizer.optimizer, torch.optim.AdamW):
+            for group in self._optimizer.optimizer.param_groups:  # without Apex or Transformer Engine it is unfused
+                group["fused"] = True
         generator = torch.Generator().manual_seed(dist.get_rank())
         self._tokens = torch.randint(VOCABULARY, (1, tokens + 1), generator=generator).to(device)
         self._schedule = get_forward_backward_func()
@@ -86,7 +89,8 @@ class Trainer:
 
     def inner_optimizer(self) -> str:
         kind = type(self._optimizer.optimizer)
-        return f"{kind.__module__.split('.')[0]}'s {kind.__name__}"
+        fused = "fused " if self._optimizer.optimizer.param_groups[0].get("fused") else ""
+        return f"{kind.__module__.split('.')[0]}'s {fused}{kind.__name__}"
 
     def peak_bytes(self) -> int:
         return peak_bytes(self._device)

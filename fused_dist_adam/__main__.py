@@ -54,7 +54,10 @@ def _add_plan(parser: argparse.ArgumentParser) -> None:
 
 def _parameters(text: str) -> float:
     unit = {"K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}.get(text[-1:].upper())
-    return _positive(text) if unit is None else _positive(text[:-1]) * unit
+    count = _positive(text) if unit is None else _positive(text[:-1]) * unit
+    if count > 1e18:
+        raise argparse.ArgumentTypeError(f"{text!r} is too many parameters")
+    return count
 
 
 def _positive(text: str) -> float:

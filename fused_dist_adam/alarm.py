@@ -88,6 +88,10 @@ class Problem(enum.Enum):
         "a newer optimizer reduces the gradient of {}, and keeps it to itself. To step one parameter with two "
         'optimizers, pass grad_mode="full" to one and grad_mode="external" to the other'
     )
+    OVERWRITTEN = (
+        "the gradient of {} was edited in place before it was reduced, by a later hook or autograd.Function whose own "
+        "gradient shares its memory. Make that return a new tensor"
+    )
     JOINING = (
         "DistributedDataParallel's join() lets ranks stop early, but every rank must take part in a sharded step. "
         "Give all ranks the same number of batches"

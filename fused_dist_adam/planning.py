@@ -125,6 +125,8 @@ def _advice(costs: list[Cost], budget: float) -> str:
         )
     if best.weights_between_nodes:
         reason = "no size that keeps a shard group within a node fits, and this one sends least between nodes"
+    elif best.between_nodes and best.size == 1:
+        reason = "it fits unsharded, so only gradients cross between nodes, and they overlap backward"
     elif best.between_nodes:
         reason = "weights stay within nodes, and the gradients that cross them overlap backward"
     else:

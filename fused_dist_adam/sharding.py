@@ -43,9 +43,7 @@ class Sharding:
 
     def extend(self, slots: Sequence[Slot]) -> None:
         if self._in_graphs:
-            warn_caller(
-                "a CUDA graph was captured before these parameters were added; capture it again"
-            )
+            warn_caller("a CUDA graph was captured before these parameters were added; capture it again")
         self.slots += slots
         self.state.grow()
         self.version += 1

@@ -103,6 +103,7 @@ def test_the_tables_in_the_docs_are_what_the_commands_print(request, capsys):
     [
         ("--parameters 70B --world-size 512 --memory-gb 40", 1, "only --model-parallel splits"),
         ("--parameters many --world-size 8 --memory-gb 40", 2, "'many' is not a positive number"),
+        ("--parameters 1e308T --world-size 8 --memory-gb 40", 2, "too many parameters"),
         ("--parameters 8B --world-size 0 --memory-gb 40", 2, "'0' is not a positive integer"),
         ("--parameters 8B --world-size 8 --memory-gb nan", 2, "'nan' is not a positive number"),
         ("--parameters 8B --world-size 8 --memory-gb 40 --model-parallel 3", 2, "does not divide"),

@@ -274,6 +274,20 @@ def test_a_group_over_two_hosts_uses_gloo_between_them(ranks, hosts):
     assert ranks(4).run(run) == ["shared"] * 4
 
 
+def test_starting_gathers_does_not_wait_for_another_host(ranks):
+    def run():
+        with on_host(dist.get_rank() // 2):
+            transport = opened("shared")
+        for host in range(2):
+            if dist.get_rank() // 2 == host:
+                started = [start_gather(transport, seed, 64) for seed in range(20)]
+            dist.barrier()
+        for finish in started:
+            finish()
+
+    ranks(4).run(run, timeout=60)
+
+
 @pytest.mark.parametrize(
     ("obstacle", "message"),
     [

@@ -18,6 +18,7 @@ from ..device import StreamOrder
 from ..sharding import Sharding
 from ..slots import Slot
 from ..transport import pack
+from .aliases import Watch, is_slice
 from .base import Ready
 from .handle import GradHandle
 from .plain import PlainGradients
@@ -42,6 +43,8 @@ class FullGradients(PlainGradients):
         self._in_flight: deque[_InFlight] = deque()
         self._reduced: dict[int, weakref.ref[Tensor]] = {}
         self._spare: dict[int, Tensor] = {}  # results for parameters that this rank did not use
+        self._new: set[int] = set()  # rows whose `.grad` autograd has made in this round
+        self._watch = Watch(self.rounds)
         self._fresh = False  # a round has ended since the last step, so a new tensor in `.grad` is an edit of it
 
     def before_gradient(self, slot: Slot) -> None:
@@ -60,11 +63,18 @@ class FullGradients(PlainGradients):
             if self._is_surplus(slot) and slot.param.grad is not None:
                 slot.param.grad.zero_()
         self._reduced.pop(slot.row, None)
+        self._watch.end(slot)
+        self._new.discard(slot.row)
+        if slot.param.grad is None and self.syncing:
+            self._new.add(slot.row)
 
     def on_gradient(self, slot: Slot) -> None:
         self._fresh = False
         self.rounds.enter(self.syncing)
         self._streams.follow()
+        if slot.row in self._new and (grad := slot.param.grad) is not None:
+            slot.param.grad = grad = grad.clone() if is_slice(grad) else grad
+            self._watch.begin(slot, grad)
         self.rounds.arrived(slot)
 
     def sync(self, assigned: bool = False) -> None:
@@ -115,6 +125,7 @@ class FullGradients(PlainGradients):
         while self._in_flight:
             self._retire()
         self._streams.reset()
+        self._new.clear()
 
     def conclude(self, used: Collection[int], maxima: Tensor) -> None:
         for row in self._spare.keys() & used:
@@ -125,9 +136,11 @@ class FullGradients(PlainGradients):
     def spoil(self) -> None:
         """Some gradients are local and some reduced, which a further mean or sum puts right."""
         self._spare.clear()
+        self._watch.clear()
         self._fresh = False
 
     def _contribution(self, slot: Slot, round: Round) -> Tensor | None:
+        self._watch.end(slot)
         grad = slot.param.grad
         if grad is None:
             spare = self._spare.get(slot.row)
@@ -156,6 +169,8 @@ class FullGradients(PlainGradients):
         elif slot.is_dtensor or grad.requires_grad:
             self._install(slot, flat.clone())
         elif type(grad) is Tensor and grad.layout == torch.strided and not slot.was_converted():
+            if slot.row in self._new and _compat.storage_is_shared(grad):  # backward may have yet to read that memory
+                grad.data = torch.empty_like(grad)
             grad.copy_(slot.unflatten(flat))
             self._reduced[slot.row] = weakref.ref(grad)
 

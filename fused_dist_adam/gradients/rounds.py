@@ -20,7 +20,7 @@ from typing import Protocol
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import _compat
 from ..alarm import Problem, error_for
@@ -74,6 +74,7 @@ class Rounds:
         self._ordered = 0  # the number of blocks when their order was last agreed
         self._idle: Counter[Block] = Counter()  # rounds since any rank used the block
         self._reentrant: bool | None = None
+        self._batch_norm_syncs = not sharding.options.is_static and bool(_compat.instances_of(nn.SyncBatchNorm))
         self._expected: Counter[int] | None = None  # the previous round's arrivals
         self._static: tuple[set[int], set[int]] | None = None  # the rows used here, and anywhere
         self._flags = Uploads(torch.float64, sharding.device)
@@ -146,10 +147,11 @@ class Rounds:
 
     def _advance(self, round: Round) -> None:
         # A rank that skips a branch runs ahead of its peers. If it waited for them now, it might never reach a
-        # collective that they need first, such as SyncBatchNorm's.
-        may_wait = True
+        # collective that they need first, such as SyncBatchNorm's. Or it may sit in that collective before its first
+        # gradient, where the peers must not wait for it; only never waiting covers that, at the cost of memory.
+        may_wait = not self._batch_norm_syncs
         while round.waiting and self._is_full(block := next(iter(round.waiting)), round):
-            self._launch(block, round, may_wait)
+            self._launch(block, round, may_wait and not (round.guessed and block.layout.buckets > 1))
             may_wait = may_wait and not round.guessed
             round.checked, round.guessed = 0, False
 

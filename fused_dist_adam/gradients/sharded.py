@@ -19,6 +19,7 @@ from ..device import StreamOrder, Uploads, is_capturing
 from ..layout import Fragment
 from ..sharding import Sharding
 from ..slots import Slot
+from .aliases import Watch, is_slice
 from .base import Gradients, Ready, scaled, with_nan, without_nan
 from .handle import Claim, GradHandle
 from .rounds import Round, Rounds
@@ -31,7 +32,8 @@ class ShardedGradients(Gradients):
     def __init__(self, sharding: Sharding, position: int) -> None:
         super().__init__(sharding)
         self.rounds = Rounds(sharding, self, position)
-        self._shards = Shards(sharding)
+        self._watch = Watch(self.rounds)
+        self._shards = Shards(sharding, self._watch)
         self._streams = StreamOrder(sharding.device)
         self._claims: dict[int, Claim] = {}
         self._local: dict[int, Tensor] = {}  # flat, not yet reduced
@@ -216,12 +218,14 @@ class ShardedGradients(Gradients):
         self._statistics.copy_(with_nan(self._squares, maxima))
         self.join_tensor_parallel(self._statistics)
         self._local.clear()
+        self._watch.clear()
         for slot in self.sharding.slots:
             if slot.row in used and slot.row not in self._claims:
                 self._give_handle(slot)
         self._summed.intersection_update(self._claims)
 
     def spoil(self) -> None:
+        self._watch.clear()
         self._spoiled = set(self._claims)
         self._summed.clear()
         self._local.clear()
@@ -249,7 +253,7 @@ class ShardedGradients(Gradients):
         if isinstance(grad, GradHandle):
             self.rounds.report(Problem.STALE, slot)
         else:
-            self._hold(slot, grad, borrowed=grad.requires_grad)
+            self._hold(slot, grad, borrowed=grad.requires_grad or is_slice(grad))
         self._give_handle(slot)
 
     def _forget_if_replaced(self, slot: Slot) -> None:
@@ -270,9 +274,12 @@ class ShardedGradients(Gradients):
         if grad.layout != torch.strided or slot.was_converted():
             self.rounds.report(Problem.CONVERTED if slot.was_converted() else Problem.SPARSE, slot)
             return
-        self._add(slot, heap.settle(slot.flatten(slot.local_gradient(grad.detach()))), borrowed)
+        flat = heap.settle(slot.flatten(slot.local_gradient(grad.detach())))
+        self._add(slot, flat, borrowed)
         if borrowed or not self.syncing:  # a later node of the graph may overwrite a tensor that autograd has lent
             self._own(slot)
+        elif self.rounds.is_open and self._local[slot.row] is flat:
+            self._watch.begin(slot, flat)
 
     def _add(self, slot: Slot, flat: Tensor, borrowed: bool) -> None:
         if slot.row in self._local:
@@ -285,6 +292,7 @@ class ShardedGradients(Gradients):
             self._borrowed.discard(slot.row)
 
     def _own(self, slot: Slot) -> Tensor:
+        self._watch.end(slot)
         if slot.row in self._borrowed:
             self._borrowed.remove(slot.row)
             self._local[slot.row] = self._local[slot.row].to(slot.precision.grad, copy=True)

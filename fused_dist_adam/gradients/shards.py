@@ -15,17 +15,20 @@ from ..buckets import Block
 from ..sharding import Sharding
 from ..slots import Slot
 from ..transport import Wait
+from .aliases import Watch
 
 
 class _InFlight(NamedTuple):
     wait: Wait
     shard: Tensor
     addend: Tensor | None  # where the reduction lands, when the shard already holds a sum
+    reading: Sequence[Slot]  # those whose local gradients are read for the last time by the wait
 
 
 class Shards:
-    def __init__(self, sharding: Sharding) -> None:
+    def __init__(self, sharding: Sharding, watch: Watch) -> None:
         self._sharding = sharding
+        self._watch = watch
         self._buffers: dict[Block, Tensor] = {}
         self._parts: dict[int, Tensor] = {}
         self._in_flight: deque[_InFlight] = deque()
@@ -61,7 +64,10 @@ class Shards:
                 self._retire()
             addend = transport.pool.take(shard.numel(), shard.dtype) if add else None
             wait = transport.reduce(block.pieces(bucket, flats), block.wire_dtype, shard if addend is None else addend)
-            self._in_flight.append(_InFlight(wait, shard, addend))
+            is_last_read = transport.reads_late and bucket == block.layout.buckets - 1
+            self._in_flight.append(_InFlight(wait, shard, addend, block.slots if is_last_read else ()))
+        if not transport.reads_late:
+            self._watch.end(*block.slots)
 
     def drain(self) -> None:
         while self._in_flight:
@@ -72,8 +78,9 @@ class Shards:
 
     def _retire(self) -> None:
         topology = self._sharding.topology
-        wait, shard, addend = self._in_flight.popleft()
+        wait, shard, addend, reading = self._in_flight.popleft()
         wait()
+        self._watch.end(*reading)
         if addend is not None:
             if topology.replica_rank == 0:  # all replicas hold the earlier sum, and it must count once
                 shard.add_(addend)

@@ -29,6 +29,7 @@ class Transport(abc.ABC):
     """
 
     name: str
+    reads_late = False  # whether a reduction reads its pieces in its wait too
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -40,7 +41,7 @@ class Transport(abc.ABC):
 
     @abc.abstractmethod
     def reduce(self, pieces: Sequence[Piece], wire: torch.dtype, shard: Tensor) -> Wait:
-        """Start summing a bucket over the group, into this rank's `shard`. The pieces are read until the wait."""
+        """Start summing a bucket over the group, into this rank's `shard`."""
 
     @abc.abstractmethod
     def gather(self, bucket: Tensor) -> Wait:

@@ -64,6 +64,7 @@ class _Segment:
 
 class SharedTransport(DirectTransport):
     name = "shared"
+    reads_late = True
 
     def __init__(self, group: ProcessGroup, device: torch.device, segments: Mapping[int, Tensor]) -> None:
         super().__init__(group, device)
@@ -103,7 +104,7 @@ class SharedTransport(DirectTransport):
     def gather(self, bucket: Tensor) -> Wait:
         shards = bucket.view(torch.uint8).view(self._group.size(), -1)
         if not self._near or shards.shape[1] > TRAY_BYTES:
-            return self._queue(super().gather(bucket))
+            return super().gather(bucket)
         self._finish(self._started + 1 - _GATHERS_IN_FLIGHT)
         near = self._post(
             shards.shape[1],
@@ -111,7 +112,7 @@ class SharedTransport(DirectTransport):
             read=lambda peer, part: streaming.copy(shards[peer], part),
             alike=True,
         )
-        return self._queue(self._gather_with(self._far, bucket), near)
+        return _in_turn(self._gather_with(self._far, bucket), self._queue(near))  # the network can overlap more
 
     def buffer_bytes(self) -> int:
         return super().buffer_bytes() + sum(self._touched)
@@ -164,11 +165,7 @@ class SharedTransport(DirectTransport):
         return None
 
     def _queue(self, *waits: Wait) -> Wait:
-        def finish() -> None:
-            for wait in waits:
-                wait()
-
-        self._unfinished.append(finish)
+        self._unfinished.append(_in_turn(*waits))
         count = self._started
         return lambda: self._finish(count)
 
@@ -180,6 +177,14 @@ class SharedTransport(DirectTransport):
             self._unfinished.popleft()
             self._finished += 1
             self._segments[self._rank].finished.add(1)
+
+
+def _in_turn(*waits: Wait) -> Wait:
+    def finish() -> None:
+        for wait in waits:
+            wait()
+
+    return finish
 
 
 def _fresh(nbytes: int) -> Tensor:

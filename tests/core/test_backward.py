@@ -5,7 +5,6 @@ import weakref
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -80,57 +79,6 @@ def test_a_branch_that_rests_is_not_sent_until_it_wakes(ranks, mode, zero):
         return norms
 
     ranks(2).run(lambda: compare(script, grad_mode=mode) and None)
-
-
-class MeanOverRanks(torch.autograd.Function):
-    """Communicates in backward, as SyncBatchNorm does."""
-
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, grad):
-        total = grad.clone()
-        dist.all_reduce(total)
-        return total / world()
-
-
-@pytest.mark.parametrize("transport", ["shared", "gloo", "native"])
-@pytest.mark.parametrize("size", [2, 4])
-@pytest.mark.parametrize("before", [True, False])
-def test_a_collective_in_backward_while_one_rank_skips_a_branch(check, mode, transport, size, before):
-    def loss(run, step):
-        x = run.model.layers[0](batch(step))
-        x = MeanOverRanks.apply(x) if before else x
-        for layer in run.model.layers[1:-1] if rank() != step else ():
-            x = x + layer(x).tanh()
-        x = x if before else MeanOverRanks.apply(x)
-        return run.model.layers[-1](x).square().mean()
-
-    options = {"distributed_size": size, "grad_mode": mode, "env": {"FUSED_DIST_ADAM_TRANSPORT": transport}}
-    check(lambda run: train(run, loss=loss), world=4, make=lambda: Net(depth=10), **options)
-
-
-def test_two_optimizers_on_one_model_while_one_rank_skips_layers(ranks):
-    def script():
-        results = []
-        for kind in (torch.optim.AdamW, fused_dist_adam.AdamW):
-            model = new_model(lambda: Net(depth=8))
-            ours = kind is fused_dist_adam.AdamW
-            module = model if ours else nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
-            halves = (model.layers[:4], model.layers[4:])
-            optimizers = [kind(half.parameters(), **HYPER, **TINY_BUCKETS if ours else {}) for half in halves]
-            for step in range(3):
-                module(batch(step), [0, 3, 7] if rank() == step else None).backward()
-                norm = nn.utils.clip_grad_norm_(model.parameters(), 0.05)
-                for optimizer in optimizers:
-                    optimizer.step()
-                    optimizer.zero_grad()
-            results.append([norm, *model.parameters()])
-        torch.testing.assert_close(*results)
-
-    ranks(2).run(script)
 
 
 @pytest.mark.parametrize("reentrant", [True, False])

@@ -1,0 +1,39 @@
+"""Autograd may leave in `.grad` the very memory of another gradient, as it does for `x + bias[None]` with one sample.
+
+DistributedDataParallel copies a gradient at once. We read it later, and so have to notice an edit in between.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..alarm import Problem
+from ..slots import Slot
+from .rounds import Rounds
+
+
+def is_slice(grad: Tensor) -> bool:
+    """A part of a larger tensor cannot be watched, since all parts share one version counter."""
+    return type(grad) is Tensor and grad.layout == torch.strided and grad.nbytes < grad.untyped_storage().nbytes()
+
+
+class Watch:
+    """Reports a gradient that is edited in place between `begin` and `end`. It holds the gradient that long."""
+
+    def __init__(self, rounds: Rounds) -> None:
+        self._rounds = rounds
+        self._held: dict[Slot, tuple[Tensor, int]] = {}
+
+    def begin(self, slot: Slot, grad: Tensor) -> None:
+        if not grad.is_inference():
+            self._held[slot] = grad, grad._version
+
+    def end(self, *slots: Slot) -> None:
+        for slot in slots:
+            grad, version = self._held.pop(slot, (None, 0))
+            if grad is not None and grad._version != version:
+                self._rounds.report(Problem.OVERWRITTEN, slot)
+
+    def clear(self) -> None:
+        self._held.clear()
