@@ -31,7 +31,7 @@ def run(device: str, tiny: bool) -> list[Report]:
     shape = TINY if tiny else Shape(8, 704, 8192) if on_cpu else Shape(12, 768, 16384)
     ranks = 2 if on_cpu else torch.cuda.device_count()
     light, heavy = (32, 512) if on_cpu else (256, 2048)
-    rounds = (2, 1) if tiny else (13, 3) if on_cpu else (21, 9)
+    rounds = (2, 1) if tiny else (41, 3) if on_cpu else (21, 9)
     contestants = {
         OURS: trainers.ours,
         OURS_GLOO: trainers.ours,
