@@ -155,6 +155,13 @@ def compare(t, relation, unordered, kind, d, a, b):
     t.set(d, np.where(np.isnan(a) | np.isnan(b), bool(unordered), getattr(operator, relation)(a, b)))
 
 
+@instruction(r"setp\.eq\.f16x2")
+def compare_pairs(t, d, a, b):
+    a, b = (t.get(operand, "b32").view(np.float16).reshape(-1, 2) for operand in (a, b))
+    for predicate, equal in zip(d.split("|"), (a == b).T, strict=True):  # the low halves first
+        t.set(predicate, equal)
+
+
 @instruction(r"setp\.(nan|num)\.(f16|f32|f64)")
 def compare_nan(t, wanted, kind, d, a, b):
     t.set(d, (np.isnan(t.get(a, kind)) | np.isnan(t.get(b, kind))) == (wanted == "nan"))
