@@ -21,7 +21,7 @@ def is_asynchronous(device: torch.device) -> bool:
 
 
 def selected(device: torch.device | None) -> AbstractContextManager[object]:
-    """Make a GPU the current one. A script need not have called `torch.cuda.set_device`."""
+    """Make a GPU the current one, which is where launches go. A script need not have called `set_device`."""
     return torch.cuda.device(device) if device is not None and device.type == "cuda" else nullcontext()
 
 

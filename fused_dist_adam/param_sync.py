@@ -47,7 +47,7 @@ class ParamSync:
     def wait_for(self, rows: Iterable[int]) -> None:
         self._waits.follow()
         for row in rows:
-            if (block := self._sharding.block_of.get(row)) is not None and block in self._pending:
+            if (block := self._sharding.block_of.get(row)) in self._pending:
                 self._wait(block)
                 self._waits.record()
 

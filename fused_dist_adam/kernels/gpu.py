@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
-
 import torch
 from torch import Tensor
+
+from ..device import is_capturing as is_capturing
+from ..device import selected as selected
 
 
 def require(device: torch.device) -> None:
@@ -18,18 +19,8 @@ def resolve(device: torch.device) -> torch.device:
     return torch.empty(0, device=device).device
 
 
-def selected(device: torch.device) -> AbstractContextManager[object]:
-    """Make `device` current: launches go to the current device, wherever their tensors are."""
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
-
-
 def device_and_stream(device: torch.device) -> tuple[int, int]:
     return (device.index, torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else (0, 0)
-
-
-def is_capturing(device: torch.device) -> bool:
-    """Whether a CUDA graph is recording. `device` must be selected."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def upload(table: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,6 @@ snapshot of them, and the shared memory is a few buckets whatever the size of th
 
 from __future__ import annotations
 
-import mmap
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -20,6 +19,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
+from .. import heap
 from ..kernels.native import cpu_extension
 from . import streaming
 from .base import Piece, Wait, done, within
@@ -130,7 +130,7 @@ class SharedTransport(DirectTransport):
 
         operation, total = self._started + 1, nbytes if alike else nbytes * len(self._near)
         tray = self._take_tray(operation, total)
-        outbox = _fresh(total) if tray is None else tray
+        outbox = heap.lasting_zeros(total, torch.uint8, self.device) if tray is None else tray
         wakings = []
         for peer in self._near:
             if not alike or peer == self._near[0]:
@@ -145,7 +145,8 @@ class SharedTransport(DirectTransport):
                 if (theirs := self._segments[peer].tray_of(operation)) is not None:
                     read(peer, part(theirs, peer, self._rank))
                 else:
-                    self._receive(spilled := _fresh(nbytes), peer, self._spill_tag).wait()
+                    spilled = heap.lasting_zeros(nbytes, torch.uint8, self.device)
+                    self._receive(spilled, peer, self._spill_tag).wait()
                     read(peer, spilled)
             for waking in filter(None, wakings):
                 waking.wait()
@@ -185,11 +186,6 @@ def _in_turn(*waits: Wait) -> Wait:
             wait()
 
     return finish
-
-
-def _fresh(nbytes: int) -> Tensor:
-    """Memory that goes back to the system when it is dropped, unlike the allocator's."""
-    return torch.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE), dtype=torch.uint8)
 
 
 def _failed() -> None:

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from fused_dist_adam import device
-from fused_dist_adam.kernels import gpu, native
+from fused_dist_adam.kernels import native
 
 _aten = torch.ops.aten
 _thread = threading.local()
@@ -129,7 +129,6 @@ def gpu_branches():
         (device.download, download),
         (device.is_asynchronous, lambda device: True),
         (device.is_capturing, is_capturing),
-        (gpu.is_capturing, is_capturing),
     ]
     modules = [module for name, module in sys.modules.items() if name.startswith("fused_dist_adam.")]
     with contextlib.ExitStack() as patches:
