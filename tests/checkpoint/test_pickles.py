@@ -1,0 +1,54 @@
+"""Pickles that an earlier release wrote. Never write one again: add a folder for each release that changes them.
+
+Each optimizer was pickled together with its model, after two steps of `train`. The expected values come from torch.
+"""
+
+import pytest
+import torch
+from torch import nn
+
+import fused_dist_adam
+from fused_dist_adam.integrations.nemo import MegatronDistributedFusedAdam
+
+from .test_fixtures import FIXTURES, SETTINGS, new_model, train
+
+PICKLES = FIXTURES / "format-1" / "pickles"
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "reference_kind", "tolerance"),
+    [
+        ("adam", fused_dist_adam.Adam, torch.optim.Adam, 1e-5),
+        ("adamw", fused_dist_adam.AdamW, torch.optim.AdamW, 1e-5),
+        ("nemo", MegatronDistributedFusedAdam, torch.optim.AdamW, 1e-5),
+        # Scaled fp16 moments for the weight, and through init_params() fp32 ones for the bias.
+        ("apex", fused_dist_adam.DistributedFusedAdam, torch.optim.AdamW, 1e-3),
+    ],
+)
+def test_a_pickled_optimizer_of_an_earlier_release_trains_on(name, kind, reference_kind, tolerance):
+    model, optimizer = torch.load(PICKLES / f"{name}.pt", weights_only=False)
+    assert type(optimizer) is kind
+    train(model, optimizer, [2])
+
+    reference = new_model(torch.float32)
+    theirs = reference_kind(reference.parameters(), **SETTINGS)
+    train(reference, theirs, range(3))
+    for index, entry in optimizer.state_dict()["state"].items():
+        weight = entry.pop("master_param", list(model.values())[index])
+        torch.testing.assert_close(weight, list(reference.values())[index], rtol=tolerance, atol=tolerance / 10)
+        torch.testing.assert_close(entry, theirs.state_dict()["state"][index], rtol=tolerance, atol=tolerance / 10)
+    moments = [optimizer.state[model[key]]["exp_avg"].dtype for key in ("weight", "bias")]
+    assert moments == [torch.float16 if name == "apex" else torch.float32, torch.float32]
+
+
+def test_a_pickled_model_of_an_earlier_release_runs_and_trains():
+    """It was saved on one of two ranks, while attached to an optimizer whose gathers were in flight."""
+    saved = torch.load(PICKLES / "attached-model.pt", weights_only=False)
+    model, plain = saved["model"], nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
+    assert model[0]._forward_pre_hooks
+    plain.load_state_dict(saved["weights"])
+    for each, kind in ((model, fused_dist_adam.AdamW), (plain, torch.optim.AdamW)):
+        optimizer = kind(each.parameters())
+        each(torch.ones(3)).sum().backward()
+        optimizer.step()
+    torch.testing.assert_close(model.state_dict(), plain.state_dict())
