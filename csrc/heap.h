@@ -1,4 +1,4 @@
-// Help for glibc's allocator. fused_dist_adam/heap.py is the caller, and says why. Elsewhere this does nothing.
+// Help for glibc's allocator. fused_dist_adam/_platform/glibc.py is the caller, and says why. Elsewhere this does nothing.
 #pragma once
 
 #include <cstdlib>

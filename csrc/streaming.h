@@ -1,4 +1,4 @@
-// A copy and a sum whose results bypass the cache. fused_dist_adam/transport/streaming.py is the caller, and says why.
+// A copy and a sum whose results bypass the cache. fused_dist_adam/comm/transport/streaming.py is the caller, and says why.
 #pragma once
 
 #include <algorithm>

@@ -1,7 +1,10 @@
 """ZeRO-style sharded Adam for PyTorch."""
 
-from .apex import DistributedFusedAdam
-from .groups import new_shard_groups
+from . import _legacy
+from .apex.optimizer import DistributedFusedAdam
+from .comm.groups import new_shard_groups
 from .torch_like import Adam, AdamW
 
 __all__ = ["Adam", "AdamW", "DistributedFusedAdam", "new_shard_groups"]
+
+_legacy.register()

@@ -15,16 +15,17 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from . import _compat, admission, assembly
-from .alarm import error_for
-from .device import is_capturing
-from .engine import Engine
+from ._platform import torch_private
+from ._platform.cuda import is_capturing
+from .comm.agreement import error_for
+from .comm.groups import GroupArguments
+from .engine import build, validate
+from .engine.memory import memory_report
+from .engine.step import Engine
 from .gradients.base import Gradients, without_nan
 from .gradients.ddp import find_wrappers
-from .groups import GroupArguments
-from .memory import memory_report
 from .options import Options
-from .slots import Slot
+from .storage.param_info import Slot
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -82,8 +83,8 @@ class ShardedAdam(Optimizer):
             self._check_arguments()
             return self.param_groups
 
-        self._recipe = assembly.Recipe(options, arguments, self._standalone, self._always_shard)
-        self._install(assembly.build(self._recipe, self, make_groups))
+        self._recipe = build.Recipe(options, arguments, self._standalone, self._always_shard)
+        self._install(build.build(self._recipe, self, make_groups))
         if capturable:  # GradScaler then leaves the skip to the device. Lightning refuses to clip when this is set.
             self._step_supports_amp_scaling = True
 
@@ -106,19 +107,19 @@ class ShardedAdam(Optimizer):
             Optimizer.add_param_group(self, param_group)
 
         if "_engine" in vars(self):
-            assembly.add_group(self._checked_engine(), append)
+            build.add_group(self._checked_engine(), append)
             self.state = self._engine.sharding.state.table  # type: ignore[assignment]
         else:
             append()
 
-    @_compat.outside_dynamo
+    @torch_private.outside_dynamo
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update the weights. All ranks call it. Gradients stay as they are."""
         loss = self._evaluate(closure)
         self._update(vars(self).get("grad_scale"), vars(self).get("found_inf"))  # GradScaler sets these
         return loss
 
-    @_compat.outside_dynamo
+    @torch_private.outside_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._engine.router.reclaim()
         gradients = self._engine.router.decide()
@@ -141,7 +142,7 @@ class ShardedAdam(Optimizer):
                 "no_sync() of the wrapper that does"
             )
 
-    @_compat.outside_dynamo
+    @torch_private.outside_dynamo
     def grad_sync(self) -> None:
         """Reduce the gradients that `no_sync` held back or that were assigned to `.grad`. All ranks call it."""
         self._flush()
@@ -155,7 +156,7 @@ class ShardedAdam(Optimizer):
         """Make `model` wait for each weight when it needs it, so that `overlap_param_sync` can take effect."""
         self._current_engine().attachment.add(model)
 
-    @_compat.outside_dynamo
+    @torch_private.outside_dynamo
     def grad_norm(
         self,
         parameters: Tensor | Iterable[Tensor] | None = None,
@@ -169,7 +170,7 @@ class ShardedAdam(Optimizer):
         """
         return self._norm(self._slots_of(parameters), norm_type, across).float()
 
-    @_compat.outside_dynamo
+    @torch_private.outside_dynamo
     def clip_grad_norm(
         self,
         max_norm: float,
@@ -186,7 +187,7 @@ class ShardedAdam(Optimizer):
         self._engine.router.decide().clip(slots, (max_norm / (norm + 1e-6)).clamp(max=1))
         return norm.float()
 
-    @_compat.outside_dynamo
+    @torch_private.outside_dynamo
     def full_grad(self, param: Tensor) -> Tensor | None:
         """Return a copy of the whole reduced gradient of `param`, or None if it has none. All ranks call it."""
         (slot,) = self._slots_of([param])
@@ -226,7 +227,7 @@ class ShardedAdam(Optimizer):
     def _update(self, grad_scale: Tensor | None, found_inf: Tensor | None) -> None:
         if is_capturing(self._engine.sharding.device) and not self._recipe.options.capturable:
             raise RuntimeError("step() is being captured in a CUDA graph; build the optimizer with capturable=True")
-        if self._engine.topology.is_distributed and _compat.backward_id() is not None:
+        if self._engine.topology.is_distributed and torch_private.backward_id() is not None:
             raise RuntimeError("step() was called inside backward, where gradients are not reduced yet; call it after")
         with torch.no_grad():
             problem = self._follow_changes()
@@ -273,7 +274,7 @@ class ShardedAdam(Optimizer):
         if previous is not None:
             previous.router.apply_clip()
         entries = {param: dict(entry) for param, entry in self.state.items() if float(entry.get("step", 0))}
-        engine = assembly.build(self._recipe, self, lambda: self.param_groups)
+        engine = build.build(self._recipe, self, lambda: self.param_groups)
         with torch.no_grad():
             engine.sharding.place([slot for slot in engine.slots if slot.param in entries])
             if problem := engine.sharding.state.adopt(entries):
@@ -287,7 +288,7 @@ class ShardedAdam(Optimizer):
     def _check_late_start(self, previous: Engine) -> None:
         """This optimizer has had no hooks, so gradients that exist are right only if another party reduced them."""
         device = self.param_groups[0]["params"][0].device
-        if not admission.can_carry(self._recipe.participants(), device):
+        if not validate.can_carry(self._recipe.participants(), device):
             raise RuntimeError(
                 f"the parameters are on {device}, which the process group's backend cannot send; move the model to its "
                 "GPU before building the optimizer"
@@ -317,7 +318,7 @@ class ShardedAdam(Optimizer):
                 "torch.nn.utils.clip_grad_norm_"
             )
         gradients = self._synced_gradients()
-        with torch.no_grad(), _compat.profiled("norm"):
+        with torch.no_grad(), torch_private.profiled("norm"):
             squares, largest = torch.nn.functional.pad(gradients.statistics(slots), (0, 1))
             total, peak = squares.sum(), without_nan(largest).amax()
             if across is not None:

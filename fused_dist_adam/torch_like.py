@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .apex import DistributedFusedAdam
+from .apex.optimizer import DistributedFusedAdam
 
 
 class Adam(DistributedFusedAdam):

@@ -9,9 +9,9 @@ import torch.distributed as dist
 
 from fused_dist_adam import DistributedFusedAdam
 from fused_dist_adam.__main__ import main
+from fused_dist_adam.comm.transport.direct import DirectTransport
 from fused_dist_adam.options import default_bucket_bytes
 from fused_dist_adam.planning import Cluster, recommend
-from fused_dist_adam.transport.direct import DirectTransport
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

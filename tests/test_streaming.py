@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fused_dist_adam.transport import streaming
+from fused_dist_adam.comm.transport import streaming
 
 OFFSETS = st.integers(0, 70)
 SIZES = st.builds(int.__add__, st.sampled_from([0, 2**13, 2**15, 2**17, 3 * 2**18]), st.integers(0, 200))

@@ -17,8 +17,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fused_dist_adam.topology import Topology
-from fused_dist_adam.transport import Piece, open_transport, shared, signals
+from fused_dist_adam.comm.topology import Topology
+from fused_dist_adam.comm.transport import Piece, open_transport, shared, signals
 from tests.ranks import Ranks
 
 VARIABLE = "FUSED_DIST_ADAM_TRANSPORT"

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _compat
+from .._platform import torch_private
 
 Offsets = tuple[int, ...]
 
@@ -26,7 +26,7 @@ class BoxedTensor(Tensor):
     stamp: tuple[Tensor, Tensor] | None = None  # on a copy of the state: the live step count, and its value then
     was_filled = False  # from a checkpoint
 
-    __torch_function__ = _compat.PLAIN_TORCH_FUNCTION
+    __torch_function__ = torch_private.PLAIN_TORCH_FUNCTION
 
     def __new__(
         cls,
@@ -36,7 +36,7 @@ class BoxedTensor(Tensor):
         boxes: dict[Offsets, Tensor],
         is_written: bool,
     ) -> BoxedTensor:
-        self = _compat.without_storage(cls, shape, dtype, device)
+        self = torch_private.without_storage(cls, shape, dtype, device)
         self.boxes, self.is_written = boxes, is_written
         return self
 
@@ -48,7 +48,7 @@ class BoxedTensor(Tensor):
 
         self._check_current()
         chunks = self._chunks() if self.is_written else []
-        if sum(chunk.sizes.numel() for chunk in chunks) < self.numel() and _compat.checkpoint_has_one_writer():
+        if sum(chunk.sizes.numel() for chunk in chunks) < self.numel() and torch_private.checkpoint_has_one_writer():
             raise RuntimeError(f"this rank is saving alone, but holds only a part of {fqn!r}. {_USE}")
         properties = metadata.TensorProperties(self.dtype)
         return [
@@ -61,7 +61,7 @@ class BoxedTensor(Tensor):
         ]
 
     def __create_chunk_list__(self) -> list[Any]:
-        chunks, saved = self._chunks(), _compat.checkpoint_chunks()
+        chunks, saved = self._chunks(), torch_private.checkpoint_chunks()
         if saved is not None and any(sum(_overlap(c, part) for part in saved) < c.sizes.numel() for c in chunks):
             raise RuntimeError(
                 f"the checkpoint holds only a part of an optimizer tensor of shape {list(self.shape)}. One that was "

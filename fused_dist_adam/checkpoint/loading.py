@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _compat
-from ..coefficients import digest
-from ..engine import Engine
-from ..layout import Fragment
+from .._platform import torch_private
+from ..engine.step import Engine
 from ..options import validate_hyperparameters
-from ..slots import Slot
-from ..state import MASTER_KEYS, MOMENTS, SCALES
+from ..storage.layout import Fragment
+from ..storage.param_info import Slot
+from ..storage.state import MASTER_KEYS, MOMENTS, SCALES
+from ..update.coefficients import digest
 from . import schema, sharded, tensor_parallel
 from .boxed import BoxedTensor
 from .values import MASTER, REMAINDER, STORED_KEYS, TieTable, saved_keys, write
@@ -117,7 +117,7 @@ def _check_entry(slot: Slot, entry: dict[str, Any], settings: Mapping[str, Any])
 
 def _step(slot: Slot, value: object) -> float:
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_meta:
-        value = _compat.local_tensor(value).item()
+        value = torch_private.local_tensor(value).item()
     if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
         raise ValueError(f"the checkpoint's 'step' of {slot.label} is {value!r}, which is not a count")
     return float(value)
@@ -142,7 +142,7 @@ def _check_tensor(slot: Slot, label: str, value: Any) -> None:
                 "To return to a state, keep a copy.deepcopy() of the dict"
             )
         fits = sharded.fits(slot, value)
-    elif _compat.is_dtensor(value):
+    elif torch_private.is_dtensor(value):
         spread: Any = value
         fits = slot.is_dtensor and (spread.device_mesh, spread.placements) == (param.device_mesh, param.placements)
     else:

@@ -12,8 +12,8 @@ from datetime import timedelta
 import torch
 from torch.distributed import ProcessGroup, Store
 
-from .. import _compat
-from ..topology import Topology
+from .._platform import torch_private
+from ..comm.topology import Topology
 
 WARN_AFTER = timedelta(seconds=30)
 _LONGEST_PAUSE = 0.2  # seconds
@@ -31,7 +31,7 @@ def meet(groups: Sequence[ProcessGroup], method: str, timeout: timedelta) -> Non
     key = f"fused_dist_adam/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{method}"
     warned = False
     for group in groups:
-        store, size = _compat.store_of(group), group.size()
+        store, size = torch_private.store_of(group), group.size()
         count = store.add(key, 1)
         complete = -(-count // size) * size  # the count runs on from one meeting to the next
         try:

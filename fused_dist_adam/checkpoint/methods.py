@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.optim import Optimizer
 
-from .. import _compat
-from ..alarm import Problem
-from ..device import is_capturing
-from ..engine import Engine
+from .._platform import torch_private
+from .._platform.cuda import is_capturing
+from ..comm.agreement import Problem
+from ..engine.step import Engine
 from ..optimizer import ShardedAdam
-from ..state import MOMENTS
+from ..storage.state import MOMENTS
 from . import loading, schema, tensor_parallel, whole
 from .meeting import meet, raising_together
 from .sharded import expose
@@ -44,7 +44,7 @@ class CheckpointedAdam(ShardedAdam):
     _always_decoupled = False  # as torch's AdamW, whatever the checkpoint says
     _recent: _UntilNextStep | None = None
 
-    @_compat.outside_dynamo
+    @torch_private.outside_dynamo
     def state_dict(self, sharded: bool | None = None) -> dict[str, Any]:
         """Return the state in torch's layout, as whole tensors on the CPU. All ranks call it.
 
@@ -52,7 +52,7 @@ class CheckpointedAdam(ShardedAdam):
         """
         if sharded not in (None, True, False):
             raise TypeError(f"sharded={sharded!r} must be True, False or None")
-        _compat.before_state_dict(self)
+        torch_private.before_state_dict(self)
         with torch.no_grad(), torch.inference_mode(False):
             consolidated = self._consolidated()
             if sharded is None:
@@ -63,10 +63,10 @@ class CheckpointedAdam(ShardedAdam):
             entry |= {
                 key: value for key, value in self.state.get(slots[row].param, {}).items() if key not in STORED_KEYS
             }
-        by_name = sharded and not _compat.called_by_checkpoint_helper()
-        return _compat.after_state_dict(self, schema.pack(self.param_groups, slots, entries, by_name))
+        by_name = sharded and not torch_private.called_by_checkpoint_helper()
+        return torch_private.after_state_dict(self, schema.pack(self.param_groups, slots, entries, by_name))
 
-    @_compat.outside_dynamo
+    @torch_private.outside_dynamo
     def consolidate_state_dict(self, to: int = 0) -> None:
         """Gather the state on data-parallel rank `to`, where `state_dict()` is then local. All ranks call it."""
         topology = self._together("consolidate_state_dict").topology
@@ -77,7 +77,7 @@ class CheckpointedAdam(ShardedAdam):
             )
         self._consolidate(f"rank {to}", keep=topology.rank == to)
 
-    @_compat.outside_dynamo
+    @torch_private.outside_dynamo
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Load a state dict of this optimizer, of torch's Adam or AdamW, or of Apex. All ranks call it."""
         engine = self._together("load_state_dict")
@@ -86,7 +86,7 @@ class CheckpointedAdam(ShardedAdam):
                 raise TypeError(
                     f"state_dict is a {type(state_dict).__name__}, not a dict; every rank must read the checkpoint"
                 )
-            checked = loading.check(engine, _compat.before_load_state_dict(self, dict(state_dict)))
+            checked = loading.check(engine, torch_private.before_load_state_dict(self, dict(state_dict)))
         if len(set(engine.topology.gather_objects(checked.fingerprint()))) > 1:
             raise ValueError(
                 "the ranks were given checkpoints with different step counts or hyperparameters; load the same on all"
@@ -103,7 +103,7 @@ class CheckpointedAdam(ShardedAdam):
         with torch.no_grad(), torch.inference_mode(False):
             recent.was_loaded, recent.consolidated, recent.ties = True, None, loading.apply(engine, checked)
             self._settle_ties()
-        _compat.after_load_state_dict(self)
+        torch_private.after_load_state_dict(self)
 
     @contextmanager
     def _consolidated_on(self, keep: bool) -> Iterator[None]:

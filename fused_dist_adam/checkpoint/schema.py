@@ -9,8 +9,8 @@ from typing import Any
 import numpy
 from torch import Tensor
 
-from ..notices import warn_caller
-from ..slots import Slot
+from ..errors import warn_caller
+from ..storage.param_info import Slot
 from .boxed import BoxedTensor
 from .values import MASTER
 from .whole import Entries

@@ -7,11 +7,11 @@ import math
 import torch
 from torch import Tensor
 
-from .. import layout
-from ..layout import Box, Fragment
-from ..sharding import Sharding
-from ..slots import Slot
-from ..state import fragment_states
+from ..storage import layout
+from ..storage.layout import Box, Fragment
+from ..storage.param_info import Slot
+from ..storage.sharding import Sharding
+from ..storage.state import fragment_states
 from . import tensor_parallel
 from .boxed import BoxedTensor
 from .values import MASTER, TieTable, is_stored_as_saved, read, saved_dtype, saved_keys

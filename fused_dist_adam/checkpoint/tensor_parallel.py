@@ -9,9 +9,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from .. import _compat, mesh
-from ..slots import Slot
-from ..topology import Topology
+from .._platform import torch_private
+from ..comm import mesh
+from ..comm.topology import Topology
+from ..storage.param_info import Slot
 
 
 def split_groups(slots: Sequence[Slot]) -> list[ProcessGroup]:
@@ -27,7 +28,7 @@ def on_any_rank(flag: bool, slots: Sequence[Slot]) -> bool:
 def origin(slot: Slot) -> tuple[int, ...]:
     if not slot.is_dtensor:
         return (0,) * len(slot.shape)
-    found = _compat.local_origin(slot.param)
+    found = torch_private.local_origin(slot.param)
     if found is None:
         raise ValueError(
             f"{slot.label} is a DTensor whose local part is not one box of the whole, so a checkpoint cannot place it; "
@@ -37,8 +38,8 @@ def origin(slot: Slot) -> tuple[int, ...]:
 
 
 def local_part(slot: Slot, whole: Tensor) -> Tensor:
-    if _compat.is_dtensor(whole):
-        return _compat.local_tensor(whole)
+    if torch_private.is_dtensor(whole):
+        return torch_private.local_tensor(whole)
     return whole[tuple(slice(start, start + size) for start, size in zip(origin(slot), slot.shape, strict=True))]
 
 

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ..kernels import Master
 from ..kernels.precision import SCALE_BLOCK, decode_moment, encode_moment, join_master, split_master
-from ..layout import Fragment
-from ..slots import Slot
-from ..state import MASTER_KEYS, MOMENTS, SCALES, fragment_states
+from ..storage.layout import Fragment
+from ..storage.param_info import Slot
+from ..storage.state import MASTER_KEYS, MOMENTS, SCALES, fragment_states
 
 MASTER = MASTER_KEYS[Master.COPY]
 REMAINDER = MASTER_KEYS[Master.REMAINDER]

@@ -10,11 +10,11 @@ import numpy
 import torch
 from torch import Tensor
 
-from .. import _compat
-from ..buckets import Block
-from ..sharding import Sharding
-from ..slots import Slot
-from ..state import MOMENTS, fragment_states
+from .._platform import torch_private
+from ..storage.buckets import Block
+from ..storage.param_info import Slot
+from ..storage.sharding import Sharding
+from ..storage.state import MOMENTS, fragment_states
 from . import tensor_parallel
 from .values import MASTER, TieTable, read, saved_dtype, saved_keys
 
@@ -28,7 +28,7 @@ class Blank(Tensor):
     there, so a blank stays where it is unless it is given a dtype too, as torch's own optimizers do.
     """
 
-    __torch_function__ = _compat.PLAIN_TORCH_FUNCTION
+    __torch_function__ = torch_private.PLAIN_TORCH_FUNCTION
 
     def to(self, *args: Any, **kwargs: Any) -> Tensor:
         if len(args) == 1 and not kwargs and isinstance(args[0], torch.device):

@@ -8,8 +8,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..alarm import Problem
-from ..slots import Slot
+from ..comm.agreement import Problem
+from ..storage.param_info import Slot
 from .rounds import Rounds
 
 

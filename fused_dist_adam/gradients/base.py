@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import mesh
-from ..device import Uploads
+from .._platform.cuda import Uploads
+from ..comm import mesh
 from ..kernels import Norm, Span
-from ..layout import Fragment
-from ..sharding import Sharding
-from ..slots import Slot
+from ..storage.layout import Fragment
+from ..storage.param_info import Slot
+from ..storage.sharding import Sharding
 
 SAMPLES = 8
 

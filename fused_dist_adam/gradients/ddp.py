@@ -9,10 +9,10 @@ from collections.abc import Sequence
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from .. import _compat
-from ..alarm import Problem
-from ..sharding import Sharding
-from ..slots import Slot
+from .._platform import torch_private
+from ..comm.agreement import Problem
+from ..storage.param_info import Slot
+from ..storage.sharding import Sharding
 from .base import Ready
 from .plain import PlainGradients
 
@@ -22,7 +22,11 @@ def find_wrappers(slots: Sequence[Slot]) -> list[DistributedDataParallel]:
     ours = {id(slot.param) for slot in slots}
 
     def scan() -> list[DistributedDataParallel]:
-        return [ddp for ddp in _compat.ddp_wrappers() if not ours.isdisjoint(map(id, _compat.ddp_parameters(ddp)))]
+        return [
+            ddp
+            for ddp in torch_private.ddp_wrappers()
+            if not ours.isdisjoint(map(id, torch_private.ddp_parameters(ddp)))
+        ]
 
     if not scan():
         return []
@@ -52,7 +56,7 @@ class DdpGradients(PlainGradients):
         row = self._uncovered(ready)
         if row is not None:
             return ready._replace(problem=Problem.UNREDUCED_BY_DDP.code(row))
-        if any(map(_compat.ddp_is_joining, self._wrappers)):
+        if any(map(torch_private.ddp_is_joining, self._wrappers)):
             # A rank that has already stopped would never join the exchange of problems.
             raise RuntimeError(Problem.JOINING.value)
         return ready
@@ -60,7 +64,7 @@ class DdpGradients(PlainGradients):
     def _watch(self, wrappers: Sequence[DistributedDataParallel]) -> None:
         self._wrappers = weakref.WeakSet(wrappers)
         self._count = len(wrappers)
-        self._covered = {id(param) for ddp in wrappers for param in _compat.ddp_reduced_parameters(ddp)}
+        self._covered = {id(param) for ddp in wrappers for param in torch_private.ddp_reduced_parameters(ddp)}
 
     def _uncovered(self, ready: Ready) -> int | None:
         covered = self._covered if len(self._wrappers) == self._count else set()

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .. import _compat
+from .._platform import torch_private
 
 
 @dataclass(eq=False)
@@ -23,7 +23,7 @@ class _Ending:
         self.waiters: list[Waiter] = []
 
     def __call__(self) -> None:
-        node = _compat.current_node()
+        node = torch_private.current_node()
         if node is not None:  # only an inner backward has ended, which this node of the outer one started
             node.register_hook(self._move_outward)
             return
@@ -50,9 +50,9 @@ _endings: weakref.WeakValueDictionary[int | None, _Ending] = weakref.WeakValueDi
 
 
 def at_end_of_backward(waiter: Waiter) -> None:
-    backward = _compat.backward_id()
+    backward = torch_private.backward_id()
     ending = _endings.get(backward)
     if ending is None:
         ending = _endings[backward] = _Ending()
-        _compat.at_end_of_backward(ending)
+        torch_private.at_end_of_backward(ending)
     ending.waiters.append(waiter)

@@ -11,13 +11,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import _compat
-from ..alarm import Problem
-from ..buckets import Block
-from ..device import StreamOrder
-from ..sharding import Sharding
-from ..slots import Slot
-from ..transport import pack
+from .._platform import torch_private
+from .._platform.cuda import StreamOrder
+from ..comm.agreement import Problem
+from ..comm.transport import pack
+from ..storage.buckets import Block
+from ..storage.param_info import Slot
+from ..storage.sharding import Sharding
 from .aliases import Watch, is_slice
 from .base import Ready
 from .handle import GradHandle
@@ -49,7 +49,7 @@ class FullGradients(PlainGradients):
 
     def before_gradient(self, slot: Slot) -> None:
         """Autograd is about to add to `.grad`, which a reduction in flight would later overwrite."""
-        if not _compat.will_accumulate(slot.param):
+        if not torch_private.will_accumulate(slot.param):
             return
         self.rounds.recover()
         with torch.no_grad():
@@ -169,7 +169,9 @@ class FullGradients(PlainGradients):
         elif slot.is_dtensor or grad.requires_grad:
             self._install(slot, flat.clone())
         elif type(grad) is Tensor and grad.layout == torch.strided and not slot.was_converted():
-            if slot.row in self._new and _compat.storage_is_shared(grad):  # backward may have yet to read that memory
+            if slot.row in self._new and torch_private.storage_is_shared(
+                grad
+            ):  # backward may have yet to read that memory
                 grad.data = torch.empty_like(grad)
             grad.copy_(slot.unflatten(flat))
             self._reduced[slot.row] = weakref.ref(grad)

@@ -13,9 +13,9 @@ from typing import Any, NoReturn, Protocol
 import torch
 from torch import Tensor
 
-from .. import _compat
-from ..alarm import Problem
-from ..slots import Slot
+from .._platform import torch_private
+from ..comm.agreement import Problem
+from ..storage.param_info import Slot
 
 _aten = torch.ops.aten
 
@@ -45,7 +45,7 @@ class GradHandle(Tensor):
     def __new__(cls, claim: Claim, like: Tensor, dtype: torch.dtype) -> GradHandle:
         handle = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=dtype, device=like.device)
         handle.claim = claim
-        _compat.forbid_data_pointer(handle)
+        torch_private.forbid_data_pointer(handle)
         return handle
 
     @classmethod
@@ -72,7 +72,7 @@ class GradHandle(Tensor):
     data_ptr = numpy = tolist = __dlpack__ = __reduce_ex__ = __deepcopy__ = _needs_elements
 
 
-_compat.allow_foreach(GradHandle)
+torch_private.allow_foreach(GradHandle)
 
 
 def _refuse(what: str) -> NoReturn:
@@ -113,7 +113,7 @@ def _alias(handle: GradHandle) -> GradHandle:
 def _add(handle: Tensor, grad: Any, alpha: float = 1) -> Any:
     """Only autograd may add. A user's term could be local or already reduced, and the two need different sums."""
     param = handle.claim.param() if isinstance(handle, GradHandle) else None
-    if param is None or not _compat.is_accumulating(param) or isinstance(grad, GradHandle) or alpha != 1:
+    if param is None or not torch_private.is_accumulating(param) or isinstance(grad, GradHandle) or alpha != 1:
         return NotImplemented
     assert isinstance(handle, GradHandle)
     _owner_of(handle).accumulate(handle.claim.row, grad)

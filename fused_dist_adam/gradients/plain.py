@@ -9,11 +9,11 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from .. import _compat
-from ..alarm import Problem, error_for
-from ..layout import Fragment
-from ..sharding import Sharding
-from ..slots import Slot
+from .._platform import torch_private
+from ..comm.agreement import Problem, error_for
+from ..storage.layout import Fragment
+from ..storage.param_info import Slot
+from ..storage.sharding import Sharding
 from .base import SAMPLES, Gradients, Ready, scaled
 from .handle import GradHandle
 
@@ -112,7 +112,7 @@ class PlainGradients(Gradients):
         if dtypes != self._dtypes:
             self._dtypes = dtypes
         in_place = not problem and all(map(_is_read_in_place, given, grads))
-        self._is_as_before = _compat.layout_check(given) if in_place else None
+        self._is_as_before = torch_private.layout_check(given) if in_place else None
         return Ready(grads, tuple(grad is not None for grad in grads), self._dtypes, None, problem)
 
     def _refresh(self) -> None:

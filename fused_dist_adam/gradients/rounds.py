@@ -22,12 +22,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .. import _compat
-from ..alarm import Problem, error_for
-from ..buckets import Block
-from ..device import Uploads
-from ..sharding import Sharding
-from ..slots import Slot
+from .._platform import torch_private
+from .._platform.cuda import Uploads
+from ..comm.agreement import Problem, error_for
+from ..storage.buckets import Block
+from ..storage.param_info import Slot
+from ..storage.sharding import Sharding
 from .ending import Waiter, at_end_of_backward
 
 _IDLE_ROUNDS = 2  # a branch that runs on alternate steps keeps its overlap
@@ -74,7 +74,7 @@ class Rounds:
         self._ordered = 0  # the number of blocks when their order was last agreed
         self._idle: Counter[Block] = Counter()  # rounds since any rank used the block
         self._reentrant: bool | None = None
-        self._batch_norm_syncs = not sharding.options.is_static and bool(_compat.instances_of(nn.SyncBatchNorm))
+        self._batch_norm_syncs = not sharding.options.is_static and bool(torch_private.instances_of(nn.SyncBatchNorm))
         self._expected: Counter[int] | None = None  # the previous round's arrivals
         self._static: tuple[set[int], set[int]] | None = None  # the rows used here, and anywhere
         self._flags = Uploads(torch.float64, sharding.device)
@@ -94,7 +94,7 @@ class Rounds:
         round = self._round
         if round is None or round.failed or round.waiter is None:
             return
-        if round.waiter() is None or _compat.backward_id() is None:
+        if round.waiter() is None or torch_private.backward_id() is None:
             round.failed = self.is_failing = True
             self._reducer.spoil()
 
@@ -109,19 +109,19 @@ class Rounds:
         if not syncing:
             self.pending = True
         elif self._round is None:
-            round = self._round = Round(self._scheduled(), _compat.backward_id())
+            round = self._round = Round(self._scheduled(), torch_private.backward_id())
             waiter = Waiter(lambda: self._end(round), self._position)
             round.waiter = weakref.ref(waiter)
             at_end_of_backward(waiter)
             if self._reentrant is None:
-                self._reentrant = _compat.reentrant_checkpoint_exists()
+                self._reentrant = torch_private.reentrant_checkpoint_exists()
 
     def arrived(self, slot: Slot) -> None:
         round = self._round
         if round is None:
             return
         round.arrivals[slot.row] += 1
-        self._reentrant = self._reentrant or _compat.backward_id() != round.backward
+        self._reentrant = self._reentrant or torch_private.backward_id() != round.backward
         block = self._sharding.block_of.get(slot.row)
         if block not in round.waiting:
             round.late.add(slot.row)
@@ -163,7 +163,7 @@ class Rounds:
                 expected = slot.param.requires_grad if self._expected is None else self._expected[slot.row]
                 if arrivals < expected:
                     return False
-            elif not arrivals and _compat.will_get_gradient(slot.param):
+            elif not arrivals and torch_private.will_get_gradient(slot.param):
                 return False
             round.guessed = round.guessed or not arrivals
             round.checked += 1
@@ -171,7 +171,7 @@ class Rounds:
 
     def _launch(self, block: Block, round: Round, may_wait: bool = True) -> None:
         round.waiting.pop(block, None)
-        with _compat.profiled(f"reduce {block.name}"), torch.no_grad():
+        with torch_private.profiled(f"reduce {block.name}"), torch.no_grad():
             self._reducer.launch(block, round, may_wait)
 
     def _end(self, round: Round) -> None:
@@ -183,7 +183,7 @@ class Rounds:
     def _finish(self, round: Round) -> None:
         sharding = self._sharding
         self._round, self.pending = None, self.pending and round.failed
-        with _compat.profiled("finish round"), torch.no_grad():
+        with torch_private.profiled("finish round"), torch.no_grad():
             for block in list(round.waiting):
                 self._launch(block, round)
             if not round.failed:

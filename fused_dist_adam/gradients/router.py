@@ -7,16 +7,16 @@ from collections.abc import Sequence
 
 import torch
 
-from .. import _compat
-from ..alarm import Problem
-from ..hooks import Hooks
-from ..notices import warn_caller
-from ..param_sync import ParamSync
-from ..sharding import Sharding
-from ..slots import Slot
+from .._platform import torch_private
+from ..comm.agreement import Problem
+from ..errors import warn_caller
+from ..storage.param_info import Slot
+from ..storage.sharding import Sharding
+from ..weights.gather import ParamSync
 from . import ddp
 from .base import Gradients
 from .full import FullGradients
+from .hooks import Hooks
 from .plain import PlainGradients
 from .rounds import next_position
 from .sharded import ShardedGradients
@@ -126,7 +126,7 @@ class Router:
             gradients.on_gradient(slot)
 
     def _check_backward(self, slot: Slot) -> None:
-        if _compat.in_compiled_autograd():
+        if torch_private.in_compiled_autograd():
             raise RuntimeError(
                 "compiled autograd hides the end of backward, where gradients are reduced; turn off "
                 "torch._dynamo.config.compiled_autograd"

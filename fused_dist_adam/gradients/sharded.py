@@ -12,13 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import heap
-from ..alarm import Problem, error_for
-from ..buckets import Block
-from ..device import StreamOrder, Uploads, is_capturing
-from ..layout import Fragment
-from ..sharding import Sharding
-from ..slots import Slot
+from .._platform import glibc
+from .._platform.cuda import StreamOrder, Uploads, is_capturing
+from ..comm.agreement import Problem, error_for
+from ..storage.buckets import Block
+from ..storage.layout import Fragment
+from ..storage.param_info import Slot
+from ..storage.sharding import Sharding
 from .aliases import Watch, is_slice
 from .base import Gradients, Ready, scaled, with_nan, without_nan
 from .handle import Claim, GradHandle
@@ -274,7 +274,7 @@ class ShardedGradients(Gradients):
         if grad.layout != torch.strided or slot.was_converted():
             self.rounds.report(Problem.CONVERTED if slot.was_converted() else Problem.SPARSE, slot)
             return
-        flat = heap.settle(slot.flatten(slot.local_gradient(grad.detach())))
+        flat = glibc.settle(slot.flatten(slot.local_gradient(grad.detach())))
         self._add(slot, flat, borrowed)
         if borrowed or not self.syncing:  # a later node of the graph may overwrite a tensor that autograd has lent
             self._own(slot)

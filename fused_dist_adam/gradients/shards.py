@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .. import heap
-from ..buckets import Block
-from ..sharding import Sharding
-from ..slots import Slot
-from ..transport import Wait
+from .._platform import glibc
+from ..comm.transport import Wait
+from ..storage.buckets import Block
+from ..storage.param_info import Slot
+from ..storage.sharding import Sharding
 from .aliases import Watch
 
 
@@ -43,7 +43,7 @@ class Shards:
         if block not in self._buffers:
             numel = block.layout.buckets * block.layout.shard_numel
             with torch.inference_mode(False):
-                buffer = heap.lasting_zeros(numel, block.precision.grad, self._sharding.device)
+                buffer = glibc.lasting_zeros(numel, block.precision.grad, self._sharding.device)
             self._buffers[block] = buffer
             for slot in block.slots:
                 start = slot.fragments[0].offset if slot.fragments else 0

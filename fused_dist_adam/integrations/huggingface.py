@@ -11,7 +11,7 @@ import torch
 from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-from ..apex import DistributedFusedAdam
+from ..apex.optimizer import DistributedFusedAdam
 from ..torch_like import AdamW
 
 __all__ = ["ShardedTrainer"]

@@ -20,9 +20,9 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.optim.optimizer import ParamsT
 
-from ..apex import DistributedFusedAdam
-from ..groups import GroupArguments, new_shard_groups
-from ..slots import Slot
+from ..apex.optimizer import DistributedFusedAdam
+from ..comm.groups import GroupArguments, new_shard_groups
+from ..storage.param_info import Slot
 
 __all__ = ["MegatronDistributedFusedAdam"]
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..device import is_capturing as is_capturing
-from ..device import selected as selected
+from .._platform.cuda import is_capturing as is_capturing
+from .._platform.cuda import selected as selected
 
 
 def require(device: torch.device) -> None:

@@ -9,7 +9,7 @@ from torch import nn
 
 import fused_dist_adam
 from fused_dist_adam.kernels.precision import decode_moment
-from fused_dist_adam.state import MOMENTS, SCALES, fragment_states
+from fused_dist_adam.storage.state import MOMENTS, SCALES, fragment_states
 
 # Adam hides a constant factor in the gradient unless eps is large.
 HYPER = {"lr": 0.01, "eps": 0.01, "weight_decay": 0.1}

@@ -8,9 +8,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fused_dist_adam import _compat, assembly, topology
+from fused_dist_adam._platform import torch_private
+from fused_dist_adam.comm import topology
+from fused_dist_adam.comm.transport.base import Pool
+from fused_dist_adam.engine import build
 from fused_dist_adam.gradients.shards import Shards
-from fused_dist_adam.transport.base import Pool
 
 from .stand_in.nccl import Job, Misuse
 from .stand_in.stream import gpu_branches
@@ -172,7 +174,7 @@ def test_objects_travel_through_the_parameters_gpu_without_set_device(monkeypatc
         gather(*arguments)
 
     monkeypatch.setattr(topology, "selected", selected)
-    monkeypatch.setattr(assembly, "selected", selected)
+    monkeypatch.setattr(build, "selected", selected)
     monkeypatch.setattr(dist, "all_gather_object", checked_gather)
 
     def train(rank):
@@ -210,10 +212,13 @@ def _take_without_lending(pool, numel, dtype, take=Pool.take):
 # What to replace, and how it is noticed.
 FAULTS = {
     "no wait for a reduce-scatter": (
-        [(_compat, "reduce_scatter", _without_wait(_compat.reduce_scatter))],
+        [(torch_private, "reduce_scatter", _without_wait(torch_private.reduce_scatter))],
         "never waited",
     ),
-    "no wait for an all-gather": ([(_compat, "all_gather", _without_wait(_compat.all_gather))], "never waited"),
+    "no wait for an all-gather": (
+        [(torch_private, "all_gather", _without_wait(torch_private.all_gather))],
+        "never waited",
+    ),
     "no wait for the replicas": ([(Shards, "drain", _drain_without_replicas)], "never waited"),
     "a buffer reused in flight": (
         [(Pool, "take", _take_without_lending), (Pool, "give_back", lambda pool, tensor: None)],

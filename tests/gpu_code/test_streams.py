@@ -5,7 +5,8 @@ from unittest import mock
 import pytest
 import torch
 
-from fused_dist_adam import device, param_sync
+from fused_dist_adam._platform import cuda
+from fused_dist_adam.weights import gather
 
 from .stand_in.nccl import Job
 from .training import Script
@@ -19,14 +20,14 @@ def streams(monkeypatch):
     streams = mock.Mock()
     streams.current = streams.main
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: streams.current)
-    monkeypatch.setattr(device, "is_capturing", lambda device: False)
+    monkeypatch.setattr(cuda, "is_capturing", lambda device: False)
     return streams
 
 
 @pytest.mark.parametrize("layer", [0, 1], ids=["the same module", "another module of the bucket"])
 def test_a_stream_that_did_not_wait_for_a_gather_follows_the_one_that_did(streams, layer, monkeypatch):
-    waits = iter([device.SharedWaits(GPU), device.SharedWaits(torch.device("cpu"))])
-    monkeypatch.setattr(param_sync, "SharedWaits", lambda device: next(waits))
+    waits = iter([cuda.SharedWaits(GPU), cuda.SharedWaits(torch.device("cpu"))])
+    monkeypatch.setattr(gather, "SharedWaits", lambda device: next(waits))
     script = Script({"overlap_param_sync": True, "bucket_cap_mb": 1})
 
     def train(rank):
@@ -45,7 +46,7 @@ def test_a_stream_that_did_not_wait_for_a_gather_follows_the_one_that_did(stream
 
 
 def test_a_hook_on_another_stream_follows_the_one_before_it(streams):
-    order, gradient = device.StreamOrder(GPU), mock.Mock()
+    order, gradient = cuda.StreamOrder(GPU), mock.Mock()
     order.follow()
     order.protect([gradient])
     gradient.record_stream.assert_not_called()

@@ -12,7 +12,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.fsdp_dtensor_checkpoint import get_global_unique_param_name
 from torch.distributed import checkpoint
 
-from ...topology import Topology
+from ...comm.topology import Topology
 from .checkpoint import Checkpoints
 from .local import LocalAdam
 from .optimizer import Chain, ShardedAdam

@@ -19,8 +19,8 @@ from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.optimizer.grad_scaler import DynamicGradScaler, MegatronGradScaler
 from torch import Tensor
 
+from ...comm.topology import Topology
 from ...options import validate_hyperparameters
-from ...topology import Topology
 from .boxes import Boxes
 from .local import STATE_KEYS, LocalAdam
 from .shards import Owned, Shards, is_expert

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...apex import DistributedFusedAdam
+from ...apex.optimizer import DistributedFusedAdam
 from ...kernels import Master
 from ...kernels.precision import read_master, split_master
-from ...state import MASTER_KEYS
+from ...storage.state import MASTER_KEYS
 from .shards import Owned
 
 STATE_KEYS = ("param", "exp_avg", "exp_avg_sq")  # Megatron's names

@@ -18,10 +18,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ...groups import new_shard_groups
-from ...layout import Item, plan_blocks
-from ...topology import Topology
-from ...transport import Transport, open_transport
+from ...comm.groups import new_shard_groups
+from ...comm.topology import Topology
+from ...comm.transport import Transport, open_transport
+from ...storage.layout import Item, plan_blocks
 from .replicas import redirect
 
 _BUCKET_BYTES = 128 * 2**20

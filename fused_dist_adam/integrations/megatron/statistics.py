@@ -13,7 +13,7 @@ from megatron.core.tensor_parallel import param_is_not_tensor_parallel_duplicate
 from megatron.core.transformer.module import param_is_not_shared
 from torch import Tensor
 
-from ...topology import Topology
+from ...comm.topology import Topology
 from .shards import Owned
 
 _SEPARATE = getattr(megatron, "SEPARATE_GRAD_NORM_GROUPS", ())  # names of parameters that are clipped on their own

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from fused_dist_adam import device
+from fused_dist_adam._platform import cuda
 from fused_dist_adam.kernels import native
 
 _aten = torch.ops.aten
@@ -97,7 +97,7 @@ class _Event:
 @contextlib.contextmanager
 def gpu_branches():
     """Make the package take its branches for a GPU, on CPU tensors."""
-    upload = device.upload
+    upload = cuda.upload
 
     def record_upload(values, *arguments):
         with _disable_current_modes():
@@ -125,10 +125,10 @@ def gpu_branches():
         return mock.patch.object(native.CpuBackend, name, lambda *arguments: enqueue(lambda: launch(*arguments)))
 
     replacements = [
-        (device.upload, record_upload),
-        (device.download, download),
-        (device.is_asynchronous, lambda device: True),
-        (device.is_capturing, is_capturing),
+        (cuda.upload, record_upload),
+        (cuda.download, download),
+        (cuda.is_asynchronous, lambda device: True),
+        (cuda.is_capturing, is_capturing),
     ]
     modules = [module for name, module in sys.modules.items() if name.startswith("fused_dist_adam.")]
     with contextlib.ExitStack() as patches:

@@ -1,0 +1,61 @@
+"""Makes glibc's allocator reuse the memory of gradients that have been reduced. It changes no result.
+
+An aligned allocation needs a hole slightly larger than itself, and leaves the rest as a sliver, which goes into a
+per-thread cache and so still counts as used. A freed gradient thus lies between two slivers, in a hole too small for
+the next gradient of its shape, and backward would keep most of the memory that sharding saves.
+"""
+
+from __future__ import annotations
+
+import functools
+import mmap
+import os
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from ..kernels.native import cpu_extension
+
+_JOIN_HOLES, _RELEASE_HOLES, _KEEP_TOP = range(3)  # `Request` in csrc/heap.h
+_SMALL = 2**16  # bytes
+_LARGE = 2**20
+
+
+def settle(gradient: Tensor) -> Tensor:
+    """Return the tensor to hold until the gradient's bucket is full.
+
+    A small gradient's bookkeeping may sit in a large one's sliver, and be held until backward ends, so it is copied.
+    """
+    if not gradient.is_cpu:
+        return gradient
+    _request()(_JOIN_HOLES)
+    return gradient.clone() if gradient.nbytes < _SMALL else gradient
+
+
+def lasting_zeros(numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Allocate during backward something that outlives it. In the heap it would split the gradients' holes for good."""
+    if device.type != "cpu" or numel * dtype.itemsize < _LARGE:
+        return torch.zeros(numel, dtype=dtype, device=device)
+    return torch.frombuffer(mmap.mmap(-1, numel * dtype.itemsize, access=mmap.ACCESS_COPY), dtype=dtype)
+
+
+def prepare(device: torch.device) -> None:
+    """Call this after the weights have moved into blocks. It returns their old storage to the system.
+
+    It also stops glibc from returning the end of the heap after each backward, only to fault it in again in the next,
+    unless the user has configured glibc's allocator.
+    """
+    if device.type == "cpu":
+        _request()(_RELEASE_HOLES)
+        settings = os.environ.get("GLIBC_TUNABLES", "")
+        if "glibc.malloc." not in settings and not any(name.startswith("MALLOC_") for name in os.environ):
+            _request()(_KEEP_TOP)
+
+
+@functools.cache
+def _request() -> Callable[[int], None]:
+    try:
+        return cpu_extension().heap
+    except (RuntimeError, ImportError, AttributeError):  # the choice of backend reports a missing or stale extension
+        return lambda request: None

@@ -1,0 +1,1 @@
+"""What only scripts written for Apex's `DistributedFusedAdam` use."""

@@ -1,0 +1,201 @@
+"""From the constructor's group arguments to a `Topology`."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from .._platform import torch_private
+from .mesh import data_parallel_groups
+from .topology import Topology
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+_Pair = tuple[ProcessGroup | None, ProcessGroup | None]
+
+
+@dataclass
+class _Lane:
+    """Groups made for one optimizer at a time.
+
+    When a rank skips a branch, it launches a bucket at another point of backward than its peers. On a group shared with
+    SyncBatchNorm or a second optimizer, the ranks' collectives would then pair up wrongly.
+    """
+
+    group: ProcessGroup
+    user: Callable[[], object | None]
+
+
+_lanes: weakref.WeakKeyDictionary[ProcessGroup, list[_Lane]] = weakref.WeakKeyDictionary()
+_cuts: weakref.WeakKeyDictionary[ProcessGroup, dict[int, _Pair]] = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class GroupArguments:
+    process_group: ProcessGroup | None = None
+    distributed_process_group: ProcessGroup | None = None
+    redundant_process_group: ProcessGroup | None = None
+    device_mesh: DeviceMesh | None = None
+
+    @property
+    def given(self) -> list[str]:
+        return [name for name, value in vars(self).items() if value is not None]
+
+    def participants(self, even_alone: bool = False) -> Topology:
+        """The ranks that build this optimizer together. It creates no group and does not communicate."""
+        if self.device_mesh is not None:
+            if len(self.given) > 1:
+                raise ValueError(f"device_mesh already names the groups; drop {self.given[0]}")
+            return Topology(*data_parallel_groups(self.device_mesh))
+        for name in self.given:
+            if not isinstance(getattr(self, name), ProcessGroup):
+                raise ValueError(
+                    f"{name}={getattr(self, name)!r} is not a process group that this rank belongs to; "
+                    "build the optimizer only on the members of its groups"
+                )
+        shard, replica = self.distributed_process_group, self.redundant_process_group
+        if self.process_group is None and shard is not None and replica is not None:
+            return Topology(_unless_alone(shard), _unless_alone(replica))
+        whole = self.process_group or (dist.group.WORLD if dist.is_available() else None)
+        whole = whole if even_alone else _unless_alone(whole)
+        return Topology(whole, None, whole)
+
+    def resolve(self, everyone: Topology, size: int | None, user: object, replaced: Sequence[object]) -> Topology:
+        """Cut `everyone` into shards and replicas, for `user`, who takes over from `replaced`. It is collective."""
+        if set(self.given) - {"process_group"}:
+            return self._ready_made(everyone, size)
+        whole = everyone.whole_group
+        size = _checked_size(size, everyone.size)
+        if whole is None:
+            return everyone
+        if self.process_group is None:
+            whole = _lease(everyone, whole, user, replaced)
+        if size in (1, whole.size()):
+            return Topology(whole, None, whole) if size == whole.size() else Topology(None, whole, whole)
+        if size not in _cuts.get(whole, {}):
+            if whole.size() != dist.get_world_size():
+                raise ValueError(
+                    f"distributed_size={size} needs new groups inside process_group, and torch creates groups only "
+                    "when all ranks of the job ask. Call fused_dist_adam.new_shard_groups(process_group, "
+                    f"{size}) on every rank first"
+                )
+            _cut(whole, size, [(tuple(dist.get_process_group_ranks(whole)), size)])
+        return Topology(*_cuts[whole][size], whole)
+
+    def _ready_made(self, everyone: Topology, size: int | None) -> Topology:
+        topology = everyone
+        if everyone.whole_group is not None:
+            shard, replica = self.distributed_process_group, self.redundant_process_group
+            topology = Topology(_unless_alone(shard), _unless_alone(replica), everyone.whole_group)
+        elif not everyone.is_distributed and any(map(_unless_alone, self._halves)):
+            raise ValueError("process_group has one rank, so it cannot hold the shard and replica groups; drop it")
+        _check_grid(everyone, topology)
+        if size not in (None, topology.shards):
+            raise ValueError(
+                f"distributed_size={size} contradicts the shard group of {topology.shards} ranks that was passed; "
+                "drop distributed_size"
+            )
+        return topology
+
+    @property
+    def _halves(self) -> _Pair:
+        return self.distributed_process_group, self.redundant_process_group
+
+
+def new_shard_groups(process_group: ProcessGroup | None, distributed_size: int | None) -> _Pair:
+    """Create the shard and replica groups inside data-parallel groups that do not span the job.
+
+    Every rank of the job calls this, each with its own data-parallel group, or with `None` if it has none. An optimizer
+    that gets the same two arguments then finds the groups. Returns this rank's shard group and replica group, with
+    `None` for a group of one rank.
+    """
+    world = Topology(dist.group.WORLD, None, dist.group.WORLD)
+    member = isinstance(process_group, ProcessGroup)
+    request = None
+    with world.raising_together():
+        if member:
+            ranks = tuple(dist.get_process_group_ranks(process_group))
+            request = ranks, _checked_size(distributed_size, len(ranks))
+    known = request is None or (process_group is not None and request[1] in _cuts.get(process_group, {}))
+    answers = world.gather_objects((request, known))
+    sizes: dict[tuple[int, ...], int] = {}
+    for other, _ in answers:
+        if other is not None and sizes.setdefault(*other) != other[1]:
+            raise ValueError(f"ranks {list(other[0])} passed different values of distributed_size; pass the same")
+    missing = {other for other, found in answers if other is not None and not found and 1 < other[1] < len(other[0])}
+    _cut(process_group if member else None, request[1] if request else 0, sorted(missing))
+    if request is None or process_group is None:
+        return None, None
+    if request[1] == len(request[0]):
+        return _unless_alone(process_group), None
+    return (None, process_group) if request[1] == 1 else _cuts[process_group][request[1]]
+
+
+def _checked_size(size: int | None, ranks: int) -> int:
+    if size is not None and (not isinstance(size, int) or size < 1 or ranks % size):
+        divisors = [divisor for divisor in range(1, ranks + 1) if ranks % divisor == 0]
+        hint = "" if ranks > 1 else ", or call torch.distributed.init_process_group before building the optimizer"
+        raise ValueError(
+            f"distributed_size={size} does not divide the {ranks} data-parallel ranks; use one of {divisors}{hint}"
+        )
+    return size or ranks
+
+
+def _cut(mine: ProcessGroup | None, my_size: int, requests: Sequence[tuple[tuple[int, ...], int]]) -> None:
+    """Create the groups of all `requests`, which every rank of the job passes alike, and keep this rank's."""
+    for ranks, size in requests:
+        rows = [ranks[start : start + size] for start in range(0, len(ranks), size)]
+        columns = [ranks[start::size] for start in range(size)]
+        made = [(members, _new_group(members, mine)) for members in rows + columns]
+        if mine is not None and (ranks, size) == (tuple(dist.get_process_group_ranks(mine)), my_size):
+            shard, replica = (group for members, group in made if dist.get_rank() in members)
+            _cuts.setdefault(mine, {})[size] = shard, replica
+
+
+def _new_group(ranks: Sequence[int], like: ProcessGroup | None) -> Any:
+    if like is None:
+        return dist.new_group(list(ranks))
+    backend = dist.get_backend(like)
+    inherits = backend == dist.get_backend()
+    return dist.new_group(list(ranks), torch_private.group_timeout(like), None if inherits else backend)
+
+
+def _lease(everyone: Topology, world: ProcessGroup, user: object, replaced: Sequence[object]) -> ProcessGroup:
+    lanes = _lanes.setdefault(world, [])
+    leaving = {id(other) for other in (None, user, *replaced)}
+    free = {index for index, lane in enumerate(lanes) if id(lane.user()) in leaving}
+    index = min(set.intersection(*everyone.gather_objects(free)), default=len(lanes))  # ranks collect garbage apart
+    if index == len(lanes):
+        lanes.append(_Lane(_new_group(range(world.size()), world), weakref.ref(user)))
+    lanes[index].user = weakref.ref(user)
+    return lanes[index].group
+
+
+def _check_grid(everyone: Topology, topology: Topology) -> None:
+    """Each rank must meet every other through its replica group and then their shard groups, exactly once."""
+    me = dist.get_rank() if everyone.is_distributed else 0
+    row, column = (
+        [me] if group is None else dist.get_process_group_ranks(group)
+        for group in (topology.shard_group, topology.replica_group)
+    )
+    grid = {rank: lines for rank, *lines in everyone.gather_objects((me, row, column))}
+    for rank, (row, column) in grid.items():
+        rows = [grid[peer][0] if peer in grid else [] for peer in column]
+        covers = sorted(other for line in rows for other in line) == sorted(grid)
+        if not covers or any(line.index(peer) != row.index(rank) for line, peer in zip(rows, column, strict=True)):
+            raise ValueError(
+                f"rank {rank}'s distributed_process_group {row} and redundant_process_group {column} do not form a "
+                f"grid over the data-parallel ranks {sorted(grid)}. The redundant group must join the ranks at the "
+                "same position of every distributed group. Pass both, or just distributed_size; if the data-parallel "
+                "group is smaller than the job, pass it as process_group"
+            )
+
+
+def _unless_alone(group: ProcessGroup | None) -> ProcessGroup | None:
+    return group if group is not None and group.size() > 1 else None

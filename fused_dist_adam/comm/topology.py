@@ -1,0 +1,112 @@
+"""The data-parallel ranks as a grid of shards and replicas, and the small collectives over all of it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from .._platform.cuda import selected
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Topology:
+    """`None` stands for a group of one. The default is a process on its own."""
+
+    shard_group: ProcessGroup | None = None
+    replica_group: ProcessGroup | None = None
+    whole_group: ProcessGroup | None = None  # without it, a collective over all ranks takes two steps
+    device: torch.device | None = None  # NCCL sends objects through the current GPU, which must be this rank's own
+
+    @property
+    def groups(self) -> list[ProcessGroup]:
+        """A collective that runs over each of these in turn reaches all ranks."""
+        if self.whole_group is not None:
+            return [self.whole_group]
+        return [group for group in (self.shard_group, self.replica_group) if group is not None]
+
+    @property
+    def is_distributed(self) -> bool:
+        return bool(self.groups)
+
+    @property
+    def shards(self) -> int:
+        return 1 if self.shard_group is None else self.shard_group.size()
+
+    @property
+    def shard_rank(self) -> int:
+        return 0 if self.shard_group is None else self.shard_group.rank()
+
+    @property
+    def replicas(self) -> int:
+        return 1 if self.replica_group is None else self.replica_group.size()
+
+    @property
+    def replica_rank(self) -> int:
+        return 0 if self.replica_group is None else self.replica_group.rank()
+
+    @property
+    def size(self) -> int:
+        return self.shards * self.replicas
+
+    @property
+    def rank(self) -> int:
+        if self.whole_group is not None:
+            return self.whole_group.rank()
+        return self.replica_rank * self.shards + self.shard_rank
+
+    def all_reduce(self, tensor: Tensor, op: Any) -> None:
+        for group in self.groups:
+            dist.all_reduce(tensor, op, group, async_op=True).wait()
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """Give every rank the first rank's `tensor`."""
+        for group in self.groups:
+            dist.broadcast(tensor, dist.get_global_rank(group, 0), group, async_op=True).wait()
+
+    def gather_objects(self, value: _T) -> list[_T]:
+        """Return every rank's `value`, in the order of `rank`. It blocks the host."""
+        values = [value]
+        for group in self.groups:
+            parts: list[Any] = [None] * group.size()
+            with selected(self.device):
+                dist.all_gather_object(parts, values, group)
+            values = [item for part in parts for item in part]
+        return values
+
+    def broadcast_object(self, value: _T) -> _T:
+        """Return the first rank's `value`. It blocks the host."""
+        box = [value]
+        with selected(self.device):
+            for group in self.groups:
+                dist.broadcast_object_list(box, dist.get_global_rank(group, 0), group)
+        return box[0]
+
+    @contextmanager
+    def raising_together(self) -> Iterator[None]:
+        """If the body raises on any rank, raise on all. The body must not communicate."""
+        try:
+            yield
+        except Exception as error:
+            self.gather_objects((_builtin_kind(error), str(error), self._global_rank()))
+            raise
+        failures: Sequence[tuple[type[Exception], str, int] | None] = self.gather_objects(None)
+        for failure in failures:
+            if failure is not None:
+                kind, message, rank = failure
+                raise kind(f"on rank {rank}: {message}")
+
+    def _global_rank(self) -> int:
+        return dist.get_rank() if self.is_distributed else 0
+
+
+def _builtin_kind(error: Exception) -> type[Exception]:
+    return next((kind for kind in (ValueError, TypeError) if isinstance(error, kind)), RuntimeError)

@@ -1,0 +1,192 @@
+"""Shards exchanged through shared memory between the ranks on one host, and over gloo with the rest.
+
+A rank writes an operation's data into a free *tray* of its own segment, labels the tray with the operation's number,
+and signals its neighbours. To finish the operation it takes their signals and reads their trays. Starting a reduction
+must never wait for a peer, so when no tray is free the data is *spilled*: it is sent over gloo, and a neighbour that
+finds no label receives it. A spill may outlast the sender's wait, so a collective must follow the last reduction.
+
+The weights themselves stay in private memory. That costs one more copy, but a forked child keeps its
+snapshot of them, and the shared memory is a few buckets whatever the size of the model.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup, Work
+
+from ..._platform import glibc
+from ...kernels.native import cpu_extension
+from . import streaming
+from .base import Piece, Wait, done, within
+from .direct import DirectTransport, new_tag
+from .signals import Counter, Signals
+
+TRAYS = 8  # a neighbour may be two pipelines behind, so this serves a pipeline_size of 4
+TRAY_BYTES = 64 * 2**20
+
+_GATHERS_IN_FLIGHT = 2  # the copying is this thread's work, so more would overlap nothing
+
+_Access = Callable[[int, Tensor], object]  # takes a neighbour, and the bytes that go to it or come from it
+
+
+def missing_extension() -> str | None:
+    """Why this rank cannot use the transport's native parts, if it cannot."""
+    with suppress(RuntimeError, ImportError):
+        if {"fetch_add", "stream"} <= vars(cpu_extension()).keys():
+            return None
+    return "a rank lacks this version's CPU extension, which needs a C++17 compiler at install time"
+
+
+def segment_bytes(ranks: int) -> int:
+    return TRAYS * TRAY_BYTES + (1 + TRAYS + ranks) * torch.int64.itemsize
+
+
+class _Segment:
+    """Only its owner writes the trays, their labels and `finished`."""
+
+    def __init__(self, memory: Tensor) -> None:
+        self.trays = memory[: TRAYS * TRAY_BYTES].view(TRAYS, -1).unbind()
+        words = memory[TRAYS * TRAY_BYTES :].view(torch.int64)
+        self.finished = Counter(words[0])
+        self.labels = [Counter(word) for word in words[1 : 1 + TRAYS]]  # operations are numbered from 1
+        self.signals = words[1 + TRAYS :]
+
+    def tray_of(self, operation: int) -> Tensor | None:
+        return next(
+            (tray for tray, label in zip(self.trays, self.labels, strict=True) if label.value == operation), None
+        )
+
+
+class SharedTransport(DirectTransport):
+    name = "shared"
+    reads_late = True
+
+    def __init__(self, group: ProcessGroup, device: torch.device, segments: Mapping[int, Tensor]) -> None:
+        super().__init__(group, device)
+        self._rank = group.rank()
+        self._segments = {rank: _Segment(memory) for rank, memory in segments.items()}
+        self._signals = Signals(group, {rank: segment.signals for rank, segment in self._segments.items()})
+        self._near = [peer for peer in self._peers if peer in segments]
+        self._far = [peer for peer in self._peers if peer not in segments]
+        self._spill_tag = new_tag(group)
+        self._spills: deque[tuple[int, Work]] = deque()  # with their operations
+        self._unfinished: deque[Wait] = deque()
+        self._finished = 0
+        self._touched = [0] * TRAYS  # bytes
+
+    def reduce(self, pieces: Sequence[Piece], wire: torch.dtype, shard: Tensor) -> Wait:
+        nbytes = shard.numel() * wire.itemsize
+        if not 0 < nbytes * len(self._near) <= TRAY_BYTES:
+            return self._queue(super().reduce(pieces, wire, shard))
+        # Adding this rank's own part to the first neighbour's, rather than copying it first, spares a pass.
+        fused = not self._far and wire == shard.dtype
+        own = list(within(pieces, self._rank * shard.numel(), shard.numel())) if fused else []
+
+        def read(peer: int, part: Tensor) -> None:
+            if not fused or peer != self._near[0]:
+                shard.add_(part.view(wire))
+                return
+            for where, values in own:
+                streaming.add(shard[where], part.view(wire)[where], values)
+            own.clear()
+
+        def write(peer: int, part: Tensor) -> None:
+            streaming.pack(pieces, peer * shard.numel(), part.view(wire))
+
+        near = self._post(nbytes, write, read, alike=False)
+        return self._queue(done if fused else self._reduce_with(self._far, pieces, wire, shard), near)
+
+    def gather(self, bucket: Tensor) -> Wait:
+        shards = bucket.view(torch.uint8).view(self._group.size(), -1)
+        if not self._near or shards.shape[1] > TRAY_BYTES:
+            return super().gather(bucket)
+        self._finish(self._started + 1 - _GATHERS_IN_FLIGHT)
+        near = self._post(
+            shards.shape[1],
+            write=lambda peer, part: streaming.copy(part, shards[self._rank]),
+            read=lambda peer, part: streaming.copy(shards[peer], part),
+            alike=True,
+        )
+        return _in_turn(self._gather_with(self._far, bucket), self._queue(near))  # the network can overlap more
+
+    def buffer_bytes(self) -> int:
+        return super().buffer_bytes() + sum(self._touched)
+
+    @property
+    def _started(self) -> int:
+        return self._finished + len(self._unfinished)
+
+    def _post(self, nbytes: int, write: _Access, read: _Access, alike: bool) -> Wait:
+        """Hand `nbytes` to each neighbour, the same to all if `alike`. The result reads what they hand to us."""
+
+        def part(tray: Tensor, writer: int, reader: int) -> Tensor:
+            start = 0 if alike else nbytes * sum(rank < reader and rank != writer for rank in self._segments)
+            return tray[start : start + nbytes]
+
+        operation, total = self._started + 1, nbytes if alike else nbytes * len(self._near)
+        tray = self._take_tray(operation, total)
+        outbox = glibc.lasting_zeros(total, torch.uint8, self.device) if tray is None else tray
+        wakings = []
+        for peer in self._near:
+            if not alike or peer == self._near[0]:
+                write(peer, part(outbox, self._rank, peer))
+            if tray is None:
+                self._spills.append((operation, self._send(part(outbox, self._rank, peer), peer, self._spill_tag)))
+            wakings.append(self._signals.give(peer))
+
+        def receive() -> None:
+            for peer in self._near:
+                self._signals.take(peer)
+                if (theirs := self._segments[peer].tray_of(operation)) is not None:
+                    read(peer, part(theirs, peer, self._rank))
+                else:
+                    spilled = glibc.lasting_zeros(nbytes, torch.uint8, self.device)
+                    self._receive(spilled, peer, self._spill_tag).wait()
+                    read(peer, spilled)
+            for waking in filter(None, wakings):
+                waking.wait()
+
+        return receive
+
+    def _take_tray(self, operation: int, nbytes: int) -> Tensor | None:
+        read_by_all = min(self._segments[peer].finished.value for peer in self._near)
+        while self._spills and self._spills[0][0] <= read_by_all:
+            self._spills.popleft()[1].wait()
+        own = self._segments[self._rank]
+        for index, label in enumerate(own.labels):
+            if (held := label.value) <= read_by_all:
+                label.add(operation - held)
+                self._touched[index] = max(self._touched[index], nbytes)
+                return own.trays[index]
+        return None
+
+    def _queue(self, *waits: Wait) -> Wait:
+        self._unfinished.append(_in_turn(*waits))
+        count = self._started
+        return lambda: self._finish(count)
+
+    def _finish(self, count: int) -> None:
+        """Finish the first `count` operations. They finish in order, so that one number tells which trays are free."""
+        while self._finished < count:
+            operation, self._unfinished[0] = self._unfinished[0], _failed  # gloo may hang on a second wait
+            operation()
+            self._unfinished.popleft()
+            self._finished += 1
+            self._segments[self._rank].finished.add(1)
+
+
+def _in_turn(*waits: Wait) -> Wait:
+    def finish() -> None:
+        for wait in waits:
+            wait()
+
+    return finish
+
+
+def _failed() -> None:
+    raise RuntimeError("an earlier exchange with the other ranks failed or was interrupted; restart the job")

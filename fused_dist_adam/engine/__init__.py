@@ -1,0 +1,1 @@
+"""Building an optimizer's working parts, checking them, and stepping them."""

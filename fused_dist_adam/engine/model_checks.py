@@ -1,0 +1,136 @@
+"""The models around an optimizer's parameters, and the mistakes that only they reveal.
+
+An optimizer is given bare tensors, but DDP's guarantees cover a whole model. So the models are looked up through the
+garbage collector. One that is not found only loses these checks.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from .._platform import torch_private
+from ..comm.topology import Topology
+from ..errors import warn_caller
+from ..gradients.hooks import is_claimed
+from ..storage.param_info import Slot
+
+_SAMPLE = 8  # elements of a tensor that are compared
+
+
+class Surroundings:
+    def __init__(self) -> None:
+        self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._unequal: dict[str, weakref.ref[Tensor]] = {}  # tensors of the models that we do not broadcast
+        self._overwritten: str | None = None  # a parameter of ours that differed between the ranks
+
+    def compare(self, everyone: Topology, slots: Sequence[Slot], wrappers: Sequence[DistributedDataParallel]) -> None:
+        """Call this on all ranks before the first rank's weights are broadcast."""
+        ours = {id(slot.param) for slot in slots}
+        models: Sequence[nn.Module] = wrappers or _models_of(ours)
+        tensors = dict(sorted(_named_tensors(models), key=lambda item: item[0]))
+        name_of = {id(tensor): name for name, tensor in tensors.items()}
+        names = [slot.name or name_of.get(id(slot.param), "") for slot in slots]
+        others = {name: tensor for name, tensor in tensors.items() if id(tensor) not in ours}
+        mine = (
+            names,
+            _samples([slot.param for slot in slots]),
+            dict(zip(others, _samples([*others.values()]), strict=True)),
+        )
+        first = everyone.broadcast_object(mine)
+        with everyone.raising_together():
+            _check_order(names, first[0], must_match=bool(wrappers))
+        unequal = {name for name, sample in mine[2].items() if first[2].get(name, sample) != sample}
+        self._unequal |= {name: weakref.ref(others[name]) for name in unequal}
+        self._models.update(models)
+        for slot, sample, theirs in zip(slots, mine[1], first[1], strict=True):
+            if sample != theirs:
+                self._overwritten = slot.label
+                if id(slot.param) not in name_of:
+                    self._warn_of_overwriting()
+                    break
+
+    def warn_without_ddp(self) -> None:
+        """Call this at a step whose gradients we have reduced ourselves, and so no wrapper has."""
+        for name, tensor in _named_tensors(self._models):
+            if tensor.is_leaf and tensor.grad is not None and not is_claimed(tensor):
+                warn_caller(
+                    f"{name} has a gradient, but is not a parameter of this optimizer, which reduces only its own. If "
+                    "another optimizer updates it, the ranks drift apart: wrap the model in DistributedDataParallel. "
+                    "If none does, freeze it"
+                )
+                break
+        for name, reference in self._unequal.items():
+            if (unequal := reference()) is not None and not is_claimed(unequal):
+                warn_caller(
+                    f"{name} differed between the ranks when the optimizer was built, and only the optimizer's own "
+                    "parameters are broadcast. Build the model from the same seed or file on all ranks"
+                )
+                break
+        if self._overwritten is not None and torch_private.ddp_wrappers():
+            self._warn_of_overwriting()
+        self._models, self._unequal, self._overwritten = weakref.WeakSet(), {}, None
+
+    def _warn_of_overwriting(self) -> None:
+        warn_caller(
+            f"{self._overwritten} differed between the ranks. It now has the first rank's values, and its gradients "
+            "are averaged. To optimize it on each rank apart, use torch.optim, or a process_group of that rank alone"
+        )
+        self._overwritten = None
+
+
+def _check_order(names: list[str], first: list[str], must_match: bool) -> None:
+    """Parameters pair up by position, and shapes alone do not tell two layers apart."""
+    if names != first and (must_match or sorted(names) == sorted(first)):
+        ours, theirs = next(pair for pair in zip(names, first, strict=True) if pair[0] != pair[1])
+        raise ValueError(
+            f"the optimizer got {ours!r} where the first rank's got {theirs!r}. Pass the same parameters in the same "
+            "order on all ranks; a set has a different order in each process"
+        )
+
+
+def _models_of(params: set[int]) -> list[nn.Module]:
+    """The outermost modules that hold any of these parameters."""
+    modules = [module for module in torch_private.instances_of(nn.Module) if type(vars(module).get("_modules")) is dict]
+    parents: dict[int, list[nn.Module]] = {}
+    for module in modules:
+        for child in module._modules.values():
+            parents.setdefault(id(child), []).append(module)
+    tables = ((module, vars(module).get("_parameters")) for module in modules)
+    rising = [
+        module
+        for module, table in tables
+        if isinstance(table, dict) and not params.isdisjoint(map(id, dict.values(table)))
+    ]
+    seen, roots = set(), []
+    while rising:
+        module = rising.pop()
+        if id(module) not in seen:
+            seen.add(id(module))
+            rising += parents.get(id(module), [])
+            roots += [] if id(module) in parents else [module]
+    return roots
+
+
+def _named_tensors(models: Sequence[nn.Module] | weakref.WeakSet[nn.Module]) -> Iterator[tuple[str, Tensor]]:
+    for model in models:
+        for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
+            yield f"{type(model).__name__}.{name}", tensor
+
+
+def _samples(tensors: Sequence[Tensor]) -> list[bytes]:
+    """A few elements from the middle of each tensor, where that is cheap."""
+    samples = []
+    for tensor in map(torch_private.local_tensor, tensors):
+        readable = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+        if readable and not tensor.is_meta and not tensor.is_quantized and tensor.is_contiguous():
+            part = tensor.detach().view(-1)[tensor.numel() // 2 :][:_SAMPLE]
+            samples.append(repr(part.tolist()).encode())
+        else:
+            samples.append(b"")
+    return samples

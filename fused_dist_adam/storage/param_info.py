@@ -1,0 +1,160 @@
+"""What the optimizer knows about one parameter."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._platform import torch_private
+from ..comm import mesh
+from ..options import FLOAT_DTYPES, Options
+from .layout import Fragment
+
+_widened: Counter[int] = Counter()  # for each fp16 parameter's id, the live slots that need fp32 gradients
+
+
+class Slot:
+    """A parameter, and its row in every per-parameter table. For a DTensor, the shape is this rank's local one."""
+
+    def __init__(self, row: int, group: int, name: str | None, param: Tensor, options: Options) -> None:
+        self.row = row
+        self.group = group
+        self.name = name
+        self.param = param
+        self.is_dtensor = torch_private.is_dtensor(param)
+        if torch.nn.parameter.is_lazy(param):
+            raise ValueError(f"parameter {name or row} is lazy; run one forward to materialize it before the optimizer")
+        _check_kind(self.data, self.label, param.requires_grad)
+        self.dtype = param.dtype
+        self.shape = self.data.shape
+        self.numel = self.data.numel()
+        self.device = self.data.device
+        self.address = self.data.data_ptr()  # when it was admitted
+        self.is_dense = _is_dense(self.data)
+        self.strides = self.data.stride() if self.is_dense else torch.empty(self.shape, device="meta").stride()
+        self.order = sorted(range(len(self.shape)), key=lambda dim: -self.strides[dim])  # outermost dimension first
+        self._widens = False
+        self.set_dtypes(options)
+        # A frozen parameter has none of the following until it first gets a gradient.
+        self.weight: Tensor | None = None  # all of it, flat, in memory order
+        self.fragments: list[Fragment] = []  # the parts that this rank updates
+        self.state: dict[str, Tensor] = {}  # flat, with the fragments end to end
+
+    @property
+    def data(self) -> Tensor:
+        return torch_private.local_tensor(self.param)
+
+    @functools.cached_property
+    def label(self) -> str:
+        return f"parameter {self.name!r}" if self.name else f"parameter {self.row} (shape {list(self.param.shape)})"
+
+    @property
+    def is_placed(self) -> bool:
+        return self.weight is not None
+
+    @property
+    def has_fp16_gradient(self) -> bool:
+        """By the script's choice, and not counting another optimizer's widening."""
+        param = self.param
+        return param.dtype == torch.float16 and (param.grad_dtype == torch.float16 or id(param) in _widened)
+
+    @property
+    def owned(self) -> int:
+        return sum(fragment.numel for fragment in self.fragments)
+
+    def set_dtypes(self, options: Options) -> None:
+        self.precision, self.wire_dtype = options.dtypes(self.dtype if self.dtype in FLOAT_DTYPES else torch.float32)
+
+    def flatten(self, tensor: Tensor) -> Tensor:
+        """Return the elements of a tensor of this shape in the weight's memory order: a view, if its strides match."""
+        if tensor.stride() == self.strides:
+            return tensor.as_strided((self.numel,), (1,))
+        return tensor.permute(self.order).contiguous().view(-1)
+
+    def unflatten(self, flat: Tensor) -> Tensor:
+        return flat.as_strided(self.shape, self.strides)
+
+    def owned_part(self, flat: Tensor) -> Tensor:
+        """Return a copy of this rank's elements of a flattened tensor."""
+        return torch.cat([flat[:0], *(flat[fragment.start : fragment.stop] for fragment in self.fragments)])
+
+    def local_gradient(self, grad: Tensor) -> Tensor:
+        return mesh.local_gradient(self.param, grad) if self.is_dtensor else grad
+
+    def as_gradient(self, flat: Tensor) -> Tensor:
+        return mesh.like_parameter(self.param, self.unflatten(flat)) if self.is_dtensor else self.unflatten(flat)
+
+    def widen_gradient(self) -> None:
+        """`GradScaler` refuses fp16 gradients, so fp16 weights get fp32 ones."""
+        if self.has_fp16_gradient and self.param.grad is None:
+            self.param.grad_dtype = torch.float32
+            if not self._widens:
+                self._widens = True
+                _widened[id(self.param)] += 1
+                weakref.finalize(self, _narrow_gradient, self.param).atexit = False
+
+    def was_converted(self) -> bool:
+        data = self.data
+        return (data.dtype, data.device, data.shape) != (self.dtype, self.device, self.shape)
+
+    def describe(self) -> str:
+        """Everything about the parameter on which the ranks must agree."""
+        order = [dim for dim in self.order if self.shape[dim] > 1]
+        frozen = "" if self.param.requires_grad else ", frozen"
+        return (
+            f"{list(self.shape)} {self.dtype} on {self.device.type}, in group {self.group}, "
+            f"memory order {order}, state {self.precision.state}, sent as {self.wire_dtype} and "
+            f"{self.precision.rounding}{frozen}"
+        )
+
+
+def check_disjoint(slots: Sequence[Slot]) -> None:
+    """Two updates of one element would race, and moving both parameters into buckets would untie them."""
+
+    def extent(slot: Slot) -> tuple[str, int, int, int]:
+        start = slot.data.data_ptr()
+        # Strided views may interleave without sharing an element, so only their first counts.
+        return str(slot.device), start, start + (slot.numel if slot.is_dense else 1) * slot.data.itemsize, slot.row
+
+    by_row = {slot.row: slot for slot in slots}
+    for first, second in itertools.pairwise(sorted(extent(slot) for slot in slots if slot.numel)):
+        if first[0] == second[0] and second[1] < first[2]:
+            raise ValueError(
+                f"{by_row[first[3]].label} and {by_row[second[3]].label} overlap in memory. To tie weights, give both "
+                "modules the same Parameter object, and pass it to the optimizer once"
+            )
+
+
+def _narrow_gradient(param: Tensor) -> None:
+    _widened[id(param)] -= 1
+    if not _widened[id(param)]:
+        del _widened[id(param)]
+        grad, param.grad = param.grad, None
+        param.grad_dtype = param.dtype
+        param.grad = grad.to(param.dtype) if type(grad) is Tensor else None
+
+
+def _check_kind(data: Tensor, label: str, trainable: bool) -> None:
+    if data.is_meta:
+        raise ValueError(f"{label} is on the meta device; materialize the model before building the optimizer")
+    if data.is_complex():
+        raise ValueError(f"{label} is complex; store it as torch.view_as_real(...), or use torch.optim for it")
+    if data.layout != torch.strided:
+        raise ValueError(f"{label} is sparse, which Adam does not support; make it dense")
+    if data.dtype not in FLOAT_DTYPES and (trainable or data.is_floating_point()):  # integers stay frozen
+        raise ValueError(f"{label} has dtype {data.dtype}; leave it out, or use one of {list(FLOAT_DTYPES)}")
+    if type(data).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise ValueError(f"{label} is a {type(data).__name__}, whose memory a kernel cannot update; use torch.optim")
+    if data.numel() and any(size > 1 and stride == 0 for size, stride in zip(data.shape, data.stride(), strict=True)):
+        raise ValueError(f"{label} is an expanded view whose elements overlap in memory; clone() it")
+
+
+def _is_dense(data: Tensor) -> bool:
+    strides = data.stride()
+    return data.is_contiguous() or data.permute(sorted(range(data.ndim), key=lambda d: -strides[d])).is_contiguous()

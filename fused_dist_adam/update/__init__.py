@@ -1,0 +1,1 @@
+"""The Adam update: its coefficients, and the kernel launches that apply them."""

@@ -1,0 +1,1 @@
+"""How updated weights reach the other ranks, and how a model waits for them."""
