@@ -18,7 +18,7 @@ test-main: $(VENV)/.dev
 	$(BIN)/python -m pytest $(ARGS)
 
 test-nemo: $(NEMO_VENV)/.nemo
-	$(NEMO_VENV)/bin/python -m pytest tests/nemo_plugin
+	$(NEMO_VENV)/bin/python -m pytest tests/integrations/nemo
 
 check-gpu-code: $(VENV)/.dev
 	$(BIN)/python -m pytest tests/gpu_code
@@ -33,8 +33,8 @@ test-versions:
 # This release ships pretrain(). Its metadata asks for Python 3.12, but it runs on 3.11.
 test-new-megatron: $(VENV)/.dev
 	$(PIP) --no-deps --ignore-requires-python --upgrade --target $(VENV)/new-megatron megatron-core==0.19.2
-	PYTHONPATH=$(abspath $(VENV))/new-megatron $(BIN)/python -m pytest $(wildcard tests/megatron_plugin/test_*.py) \
-		tests/megatron_plugin/pretrain.py
+	PYTHONPATH=$(abspath $(VENV))/new-megatron $(BIN)/python -m pytest $(wildcard tests/integrations/megatron/test_*.py) \
+		tests/integrations/megatron/pretrain.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,6 +1,6 @@
 """A training step of Megatron's GPTModel, with Megatron's DistributedOptimizer and with our plugin.
 
-On the CPU, Megatron runs under the patches in tests/megatron_plugin/on_cpu.py, so start it from the repository.
+On the CPU, Megatron runs under the patches in tests/integrations/megatron/on_cpu.py, so start it from the repository.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ class Trainer:
 
     def __init__(self, contestant: str, layers: int, width: int, tokens: int, dtype: torch.dtype, device: str) -> None:
         if device == "cpu":
-            from tests.megatron_plugin import on_cpu
+            from tests.integrations.megatron import on_cpu
 
             on_cpu.install()
         from megatron.core import distributed, optimizer, parallel_state, tensor_parallel

@@ -8,7 +8,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import fused_dist_adam
-from tests.core.harness import HYPER, TINY_BUCKETS
+from tests.harness import HYPER, TINY_BUCKETS
 
 PRECISIONS = {
     "fp32": (torch.float32, {}),

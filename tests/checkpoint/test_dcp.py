@@ -26,7 +26,7 @@ from tests.checkpoint.harness import (
     train,
     trained,
 )
-from tests.core.harness import HYPER, TINY_BUCKETS
+from tests.harness import HYPER, TINY_BUCKETS
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import fused_dist_adam
 from tests.checkpoint.harness import Odd, assert_identical, build, from_bytes, snapshot, to_bytes, train, trained
-from tests.core.harness import HYPER
+from tests.harness import HYPER
 
 
 def torch_run(kind=torch.optim.AdamW, steps=3, **options):

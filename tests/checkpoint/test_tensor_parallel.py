@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 
 from fused_dist_adam import DistributedFusedAdam
 from tests.checkpoint.harness import assert_identical, from_bytes, load_sharded, save_sharded, to_bytes
-from tests.core.harness import HYPER
+from tests.harness import HYPER
 
 # The last ones lead in the buckets, so the uneven splits shift the cuts in the copied ones.
 PARAMS = [([3001], None), ([259], Replicate()), ([1, 70], Shard(0)), ([33, 35], Shard(1)), ([7, 101], Shard(0))]

@@ -1,0 +1,98 @@
+"""Other collectives in backward, while the ranks take different paths through the model."""
+
+import gc
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import fused_dist_adam
+from tests.harness import HYPER, TINY_BUCKETS, Net, batch, compare, new_model, rank, train, world
+
+
+class MeanOverRanks(torch.autograd.Function):
+    """Communicates in backward, as SyncBatchNorm does."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        total = grad.clone()
+        dist.all_reduce(total)
+        return total / world()
+
+
+@pytest.mark.parametrize("transport", ["shared", "gloo", "native"])
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("before", [True, False])
+def test_a_collective_in_backward_while_one_rank_skips_a_branch(check, mode, transport, size, before):
+    def loss(run, step):
+        x = run.model.layers[0](batch(step))
+        x = MeanOverRanks.apply(x) if before else x
+        for layer in run.model.layers[1:-1] if rank() != step else ():
+            x = x + layer(x).tanh()
+        x = x if before else MeanOverRanks.apply(x)
+        return run.model.layers[-1](x).square().mean()
+
+    options = {"distributed_size": size, "grad_mode": mode, "env": {"FUSED_DIST_ADAM_TRANSPORT": transport}}
+    check(lambda run: train(run, loss=loss), world=4, make=lambda: Net(depth=10), **options)
+
+
+def test_two_optimizers_on_one_model_while_one_rank_skips_layers(ranks):
+    def script():
+        results = []
+        for kind in (torch.optim.AdamW, fused_dist_adam.AdamW):
+            model = new_model(lambda: Net(depth=8))
+            ours = kind is fused_dist_adam.AdamW
+            module = model if ours else nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+            halves = (model.layers[:4], model.layers[4:])
+            optimizers = [kind(half.parameters(), **HYPER, **TINY_BUCKETS if ours else {}) for half in halves]
+            for step in range(3):
+                module(batch(step), [0, 3, 7] if rank() == step else None).backward()
+                norm = nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+                for optimizer in optimizers:
+                    optimizer.step()
+                    optimizer.zero_grad()
+            results.append([norm, *model.parameters()])
+        torch.testing.assert_close(*results)
+
+    ranks(2).run(script)
+
+
+def test_one_rank_skips_a_weight_that_fills_many_buckets(check, mode):
+    def make():
+        return nn.ModuleList([nn.Linear(13, 64), nn.Linear(64, 64, bias=False), nn.Linear(64, 64, bias=False)])
+
+    def loss(run, step):
+        first, branch, head = run.model
+        x = first(batch(step))
+        return head(MeanOverRanks.apply(x if rank() == step else branch(x))).square().mean()
+
+    check(lambda run: train(run, loss=loss), make=make, grad_mode=mode)
+
+
+class CpuSyncBatchNorm(nn.SyncBatchNorm):
+    """Torch's own runs only on a GPU."""
+
+    def forward(self, x):
+        return MeanOverRanks.apply(x)
+
+
+@pytest.mark.parametrize("transport", ["shared", "gloo", "native"])
+@pytest.mark.parametrize("head", [False, True], ids=["the branch ends the model", "the head is registered before it"])
+def test_sync_batch_norm_beside_a_long_branch_that_one_rank_skips(ranks, mode, transport, head):
+    def loss(run, step, norm):
+        x = run.model.layers[0](batch(step))
+        x = x if head else norm(x)
+        for layer in run.model.layers[5:] if rank() != step else ():
+            x = x + layer(x).tanh()
+        return run.model(norm(x) if head else x, range(1, 5) if head else ())
+
+    def script():
+        norm = CpuSyncBatchNorm(13)
+        compare(lambda run: train(run, loss=lambda *at: loss(*at, norm)), lambda: Net(depth=20), grad_mode=mode)
+
+    ranks(2).run(lambda: (script(), gc.collect()), env={"FUSED_DIST_ADAM_TRANSPORT": transport}, timeout=60)

@@ -1,0 +1,143 @@
+"""NeMo's options, which need no NeMo, and its class under Megatron's parallel state."""
+
+import os
+import socket
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+
+def build(model=None, **options):
+    from fused_dist_adam.integrations.nemo import MegatronDistributedFusedAdam
+
+    return MegatronDistributedFusedAdam((model or nn.Linear(32, 32, bias=False)).parameters(), **options)
+
+
+def shards(**options):
+    (state,) = build(**options).state.values()
+    return 1024 // state["exp_avg"].numel()
+
+
+def arrange(**sizes):
+    from tests.integrations.megatron import training
+
+    training.arrange(**sizes) if sizes else training.forget_arrangement()
+
+
+def test_distribute_within_nodes_counts_the_ranks_on_the_node(ranks):
+    def on_hosts(hosts, **options):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(socket, "gethostname", lambda: hosts[dist.get_rank()])
+            patch.setattr(torch.cuda, "device_count", lambda: 8)
+            return shards(distribute_within_nodes=True, **options)
+
+    def run():
+        arrange()
+        assert [on_hosts(hosts) for hosts in ("aaaa", "aabb", "abcd")] == [4, 2, 1]
+        for hosts in ("aaab", "abab"):
+            with pytest.raises(ValueError, match="equally many consecutive"):
+                on_hosts(hosts)
+        with pytest.raises(ValueError, match=r"distributed_size=4 contradicts .* a node has 2"):
+            on_hosts("aabb", distributed_size=4)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(os.environ, "LOCAL_WORLD_SIZE", "2")
+            assert on_hosts("aaaa") == 2
+        arrange(tp=2)
+        assert [on_hosts(hosts) for hosts in ("aaaa", "aabb")] == [2, 1]
+
+    ranks(4).run(run)
+
+
+def test_values_from_yaml_are_parsed_or_refused_on_every_rank(ranks):
+    def run():
+        arrange()
+        for text, dtype in [("bf16", torch.bfloat16), ("torch.float16", torch.float16), ("FP32", torch.float32)]:
+            (state,) = build(dtype=text, grad_sync_dtype=text, param_sync_dtype=text).state.values()
+            assert state["exp_avg"].dtype == dtype
+        assert shards(disable_distributed_parameters=True, distributed_size=1, lock_timeout=1.5) == 1
+        for options, message in [
+            ({"grad_sync_dtype": "nn"}, "grad_sync_dtype='nn' is not a dtype"),
+            ({"lock_timeout": "soon"}, "lock_timeout"),
+            ({"distribute_within_nodes": "false"}, "must be true or false"),
+            ({"distributed_size": 3}, "distributed_size"),
+            ({"disable_distributed_parameters": True, "distributed_size": 2}, "means a size of 1"),
+            ({"disable_distributed_parameters": True, "distribute_within_nodes": True}, "contradicts"),
+        ]:
+            with pytest.raises(ValueError, match=message):
+                build(**(options if dist.get_rank() == 1 else {}))
+
+    ranks(2).run(run)
+
+
+def tensor_parallel_model():
+    from megatron.core import ModelParallelConfig
+    from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            common = {"config": ModelParallelConfig(use_cpu_initialization=True), "init_method": nn.init.normal_}
+            self.up = ColumnParallelLinear(16, 32, **common)
+            self.down = RowParallelLinear(32, 16, bias=True, input_is_parallel=True, skip_bias_add=False, **common)
+
+        def forward(self, x):
+            return self.down(self.up(x)[0].tanh())[0].square().mean()
+
+    return Model()
+
+
+def test_under_tensor_parallelism_it_shards_over_data_parallel_ranks_and_clips_the_whole_model(ranks):
+    def run():
+        inputs = torch.randn(3, 2, 5, 16, generator=torch.Generator().manual_seed(0))
+        arrange(tp=1)
+        whole = tensor_parallel_model()
+        reference = torch.optim.AdamW(whole.parameters(), lr=1e-2, eps=1e-2, weight_decay=0)
+        norms = []
+        for batch in inputs:
+            reference.zero_grad()
+            whole(batch).backward()
+            norms.append(nn.utils.clip_grad_norm_(whole.parameters(), 0.5))
+            reference.step()
+
+        arrange(tp=2)
+        from megatron.core import parallel_state
+
+        model = tensor_parallel_model()
+        optimizer = build(model, lr=1e-2, eps=1e-2, distributed_size=2)
+        for batch, norm in zip(inputs, norms, strict=True):
+            optimizer.zero_grad()
+            model(batch[dist.get_rank() // 2][None]).backward()
+            torch.testing.assert_close(optimizer.grad_norm(across=parallel_state.get_model_parallel_group()), norm)
+            torch.testing.assert_close(optimizer.clip_grad_norm(0.5), norm)
+            optimizer.step()
+        torch.testing.assert_close(model.up.weight, whole.up.weight.chunk(2)[dist.get_rank() % 2])
+        torch.testing.assert_close(model.down.bias, whole.down.bias)
+
+        with pytest.raises(ValueError, match="Drop the argument"):
+            optimizer.clip_grad_norm(0.5, model.up.parameters())
+        with pytest.raises(ValueError, match="does not divide the 2 data-parallel ranks"):
+            build(model, distributed_size=4)
+        model.up.weight.allreduce = False
+        with pytest.raises(ValueError, match="has experts"):
+            build(model)
+
+    ranks(4).run(run)
+
+
+def test_full_gradients_can_be_summed_over_tensor_parallel_ranks(ranks):
+    def run():
+        arrange(tp=2)
+        from megatron.core import parallel_state
+
+        model = nn.Linear(8, 8)
+        nn.init.zeros_(model.bias)
+        optimizer = build(model, lr=1.0, eps=5.0, grad_mode="full")
+        (model(torch.ones(8)) * (dist.get_rank() + 1)).sum().backward()
+        dist.all_reduce(model.bias.grad, group=parallel_state.get_tensor_model_parallel_group())
+        optimizer.step()
+        torch.testing.assert_close(model.bias.data, torch.full((8,), -0.5))  # a gradient of 5, over 5 + eps
+
+    ranks(4).run(run)

@@ -1,0 +1,40 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+SMALL = ["--steps", "25", "--layers", "1", "--width", "32", "--context", "16", "--global-batch", "7", "--lr", "0.02"]
+
+
+def run(ranks, script, *args):
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks > 1 else []
+    return subprocess.run(
+        [sys.executable, *launcher, EXAMPLES / script, *args], capture_output=True, text=True, timeout=240
+    )
+
+
+def losses(result):
+    assert result.returncode == 0, result.stderr
+    return [(float(first), float(last)) for first, last in re.findall(r"loss (\S+) -> (\S+)", result.stdout)]
+
+
+def test_the_demo_learns_the_same_on_any_number_of_ranks():
+    [alone] = losses(run(1, "train_gpt.py", *SMALL))
+    result = run(4, "train_gpt.py", *SMALL, "--distributed-size", "2", "--micro-batch", "1")
+    assert losses(result) == [pytest.approx(alone, abs=2e-3)]
+    assert alone[1] < 0.7 * alone[0]
+    assert "backend: cpu" in result.stdout and "with unsharded Adam" in result.stdout
+
+
+def test_the_demo_explains_a_text_that_is_too_short(tmp_path):
+    (tmp_path / "short.txt").write_text("too short")
+    result = run(1, "train_gpt.py", "--text", tmp_path / "short.txt")
+    assert result.returncode == 2 and "--text has 9 bytes" in result.stderr
+
+
+def test_the_parallel_examples_learn():
+    found = losses(run(4, "mesh_parallel.py", "mesh", "tensor", "pipeline"))
+    assert len(found) == 3 and all(last < first / 3 for first, last in found)
