@@ -25,7 +25,7 @@ from .engine.step import Engine
 from .gradients.base import Gradients, without_nan
 from .gradients.ddp import find_wrappers
 from .options import Options
-from .storage.param_info import Slot
+from .storage.param_info import ParamInfo
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -168,7 +168,7 @@ class ShardedAdam(Optimizer):
 
         `across` joins ranks that hold other parameters of the model, such as pipeline stages.
         """
-        return self._norm(self._slots_of(parameters), norm_type, across).float()
+        return self._norm(self._infos_of(parameters), norm_type, across).float()
 
     @torch_private.outside_dynamo
     def clip_grad_norm(
@@ -182,19 +182,19 @@ class ShardedAdam(Optimizer):
         """Make the next step scale the gradients down to `max_norm`, and return their norm before that."""
         if not isinstance(max_norm, Tensor) and not float(max_norm) >= 0:
             raise ValueError(f"max_norm={max_norm} must not be negative")
-        slots = self._slots_of(parameters)
-        norm = self._norm(slots, norm_type, across)
-        self._engine.router.decide().clip(slots, (max_norm / (norm + 1e-6)).clamp(max=1))
+        infos = self._infos_of(parameters)
+        norm = self._norm(infos, norm_type, across)
+        self._engine.router.decide().clip(infos, (max_norm / (norm + 1e-6)).clamp(max=1))
         return norm.float()
 
     @torch_private.outside_dynamo
     def full_grad(self, param: Tensor) -> Tensor | None:
         """Return a copy of the whole reduced gradient of `param`, or None if it has none. All ranks call it."""
-        (slot,) = self._slots_of([param])
+        (info,) = self._infos_of([param])
         gradients = self._synced_gradients()
         with torch.no_grad():
-            whole = gradients.whole(slot)
-        return None if whole is None else slot.as_gradient(slot.flatten(whole))
+            whole = gradients.whole(info)
+        return None if whole is None else info.as_gradient(info.flatten(whole))
 
     def memory_report(self) -> dict[str, int]:
         """Return the bytes that this rank holds, by use."""
@@ -276,9 +276,9 @@ class ShardedAdam(Optimizer):
         entries = {param: dict(entry) for param, entry in self.state.items() if float(entry.get("step", 0))}
         engine = build.build(self._recipe, self, lambda: self.param_groups)
         with torch.no_grad():
-            engine.sharding.place([slot for slot in engine.slots if slot.param in entries])
+            engine.sharding.place([info for info in engine.infos if info.param in entries])
             if problem := engine.sharding.state.adopt(entries):
-                raise error_for(problem, engine.slots)
+                raise error_for(problem, engine.infos)
         if previous is not None:
             engine.steps_taken = previous.steps_taken
             for model in previous.attachment.models:
@@ -293,25 +293,25 @@ class ShardedAdam(Optimizer):
                 f"the parameters are on {device}, which the process group's backend cannot send; move the model to its "
                 "GPU before building the optimizer"
             )
-        has_gradients = any(slot.param.grad is not None for slot in previous.slots)
-        if has_gradients and self._recipe.options.grad_mode != "external" and not find_wrappers(previous.slots):
+        has_gradients = any(info.param.grad is not None for info in previous.infos)
+        if has_gradients and self._recipe.options.grad_mode != "external" and not find_wrappers(previous.infos):
             raise RuntimeError(
                 "these gradients were not reduced over the ranks, because the optimizer was built before "
                 "init_process_group() or before the model was on its device. Build it afterwards. To train on one rank "
                 "alone, pass a process_group of that rank"
             )
 
-    def _slots_of(self, parameters: Tensor | Iterable[Tensor] | None) -> list[Slot]:
-        slots = self._current_engine().slots
+    def _infos_of(self, parameters: Tensor | Iterable[Tensor] | None) -> list[ParamInfo]:
+        infos = self._current_engine().infos
         if parameters is None:
-            return slots
-        slot_of = {id(slot.param): slot for slot in slots}
+            return infos
+        info_of = {id(info.param): info for info in infos}
         wanted = dict.fromkeys(map(id, [parameters] if isinstance(parameters, Tensor) else parameters))
-        if not wanted.keys() <= slot_of.keys():
+        if not wanted.keys() <= info_of.keys():
             raise ValueError("a tensor was passed that is not among this optimizer's parameters; leave it out")
-        return [slot_of[key] for key in wanted]
+        return [info_of[key] for key in wanted]
 
-    def _norm(self, slots: list[Slot], norm_type: float, across: ProcessGroup | None) -> Tensor:
+    def _norm(self, infos: list[ParamInfo], norm_type: float, across: ProcessGroup | None) -> Tensor:
         if float(norm_type) not in (2, math.inf):
             raise ValueError(
                 f'norm_type={norm_type} is not supported; use 2 or inf, or grad_mode="full" with '
@@ -319,7 +319,7 @@ class ShardedAdam(Optimizer):
             )
         gradients = self._synced_gradients()
         with torch.no_grad(), torch_private.profiled("norm"):
-            squares, largest = torch.nn.functional.pad(gradients.statistics(slots), (0, 1))
+            squares, largest = torch.nn.functional.pad(gradients.statistics(infos), (0, 1))
             total, peak = squares.sum(), without_nan(largest).amax()
             if across is not None:
                 dist.all_reduce(total, dist.ReduceOp.SUM, across)

@@ -125,24 +125,24 @@ def compare(script, make=Net, params=lambda model: model.parameters(), tolerance
 
 
 def assert_same_training(model, optimizer, reference_model, reference_optimizer, tolerance=2e-5):
-    slots = {id(slot.param): slot for slot in optimizer._engine.slots}
+    infos = {id(info.param): info for info in optimizer._engine.infos}
     for ours, theirs in zip(model.parameters(), reference_model.parameters(), strict=True):
         torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance, check_dtype=False)
         expected, actual = reference_optimizer.state.get(theirs, {}), optimizer.state.get(ours, {})
         assert float(actual.get("step", 0)) == float(expected.get("step", 0))
         for key in expected.keys() - {"step"}:
-            slot = slots[id(ours)]
-            mine = slot.owned_part(slot.flatten(expected[key]))
+            info = infos[id(ours)]
+            mine = info.owned_part(info.flatten(expected[key]))
             torch.testing.assert_close(
-                moment(slot, key), mine, rtol=10 * tolerance, atol=tolerance / 10, check_dtype=False
+                moment(info, key), mine, rtol=10 * tolerance, atol=tolerance / 10, check_dtype=False
             )
     assert_replicas_equal(model)
 
 
-def moment(slot, key):
-    if not slot.precision.scaled or not slot.fragments:
-        return slot.state[key]
-    return torch.cat([decode_moment(part[key], part[SCALES][MOMENTS.index(key)]) for _, part in fragment_states(slot)])
+def moment(info, key):
+    if not info.precision.scaled or not info.fragments:
+        return info.state[key]
+    return torch.cat([decode_moment(part[key], part[SCALES][MOMENTS.index(key)]) for _, part in fragment_states(info)])
 
 
 def assert_replicas_equal(model, group=None):

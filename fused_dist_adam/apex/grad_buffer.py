@@ -16,7 +16,7 @@ from ..gradients.ending import Waiter, at_end_of_backward
 from ..gradients.hooks import Hooks
 from ..gradients.rounds import next_position
 from ..storage.layout import ALIGNMENT
-from ..storage.param_info import Slot
+from ..storage.param_info import ParamInfo
 
 
 class GradBuffer:
@@ -30,7 +30,7 @@ class GradBuffer:
         self.syncing = engine.router.set_syncing(False)  # what the script wants
         self._buffers: list[Tensor] = []
         self._views: dict[int, Tensor] = {}
-        self._lent: dict[int, Slot] = {}
+        self._lent: dict[int, ParamInfo] = {}
         self._versions: list[int] | None = None  # of the buffers, when last emptied in this step
         self._waiter: weakref.ref[Waiter] | None = None
         self._position = next_position()
@@ -40,21 +40,21 @@ class GradBuffer:
     def nbytes(self) -> int:
         return sum(buffer.nbytes for buffer in self._buffers)
 
-    def view(self, slot: Slot) -> Tensor:
-        if slot.row not in self._views:
-            self._allocate([other for other in self.engine.slots if other.row not in self._views])
-        self._lent[slot.row] = slot
-        return self._views[slot.row]
+    def view(self, info: ParamInfo) -> Tensor:
+        if info.row not in self._views:
+            self._allocate([other for other in self.engine.infos if other.row not in self._views])
+        self._lent[info.row] = info
+        return self._views[info.row]
 
     def flush(self) -> None:
         """Move the views' contents into the gradients, and reduce those. It is collective."""
         gradients = self.engine.router.settle()
         written = self._versions != [buffer._version for buffer in self._buffers]
         with torch.no_grad():
-            for slot in self._lent.values():
-                self._unbind(slot)
-                if written and slot.param.requires_grad:
-                    gradients.add_local(slot, self._views[slot.row])
+            for info in self._lent.values():
+                self._unbind(info)
+                if written and info.param.requires_grad:
+                    gradients.add_local(info, self._views[info.row])
             gradients.sync(assigned=True)
         if written:
             self.zero()
@@ -68,26 +68,26 @@ class GradBuffer:
     def expect_writes(self) -> None:
         self._versions = None
 
-    def _allocate(self, slots: list[Slot]) -> None:
-        families: dict[tuple[torch.dtype, torch.device], list[Slot]] = {}
-        for slot in slots:
-            families.setdefault((slot.wire_dtype, slot.device), []).append(slot)
+    def _allocate(self, infos: list[ParamInfo]) -> None:
+        families: dict[tuple[torch.dtype, torch.device], list[ParamInfo]] = {}
+        for info in infos:
+            families.setdefault((info.wire_dtype, info.device), []).append(info)
         for (dtype, device), members in families.items():
-            sizes = [-(-slot.numel // ALIGNMENT) * ALIGNMENT for slot in members]
+            sizes = [-(-info.numel // ALIGNMENT) * ALIGNMENT for info in members]
             self._buffers.append(torch.zeros(sum(sizes), dtype=dtype, device=device))
             start = 0
-            for slot, size in zip(members, sizes, strict=True):
-                self._views[slot.row] = slot.unflatten(self._buffers[-1][start : start + size])
+            for info, size in zip(members, sizes, strict=True):
+                self._views[info.row] = info.unflatten(self._buffers[-1][start : start + size])
                 start += size
-        self._hooks.before_accumulating(slots, self._unbind)
-        self._hooks.after_accumulating(slots, self._on_gradient)
+        self._hooks.before_accumulating(infos, self._unbind)
+        self._hooks.after_accumulating(infos, self._on_gradient)
 
-    def _unbind(self, slot: Slot) -> None:
+    def _unbind(self, info: ParamInfo) -> None:
         """A view that was also assigned to `.grad` must not count twice."""
-        if slot.param.grad is self._views[slot.row]:
-            slot.param.grad = None
+        if info.param.grad is self._views[info.row]:
+            info.param.grad = None
 
-    def _on_gradient(self, slot: Slot) -> None:
+    def _on_gradient(self, info: ParamInfo) -> None:
         self.expect_writes()
         if self.syncing and (self._waiter is None or self._waiter() is None):
             waiter = Waiter(self.flush, self._position)

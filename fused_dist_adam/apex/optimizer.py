@@ -79,9 +79,9 @@ class DistributedFusedAdam(CheckpointedAdam):
             options.validate()
             if options.dtype.itemsize == 2:
                 options = dataclasses.replace(options, with_scaled_states=recipe.options.with_scaled_states)
-            slots = [slot for slot in self._slots_of(params) if slot.row not in recipe.overrides]
-        build.retype(engine, slots, options, is_in_use=self._grad_buffer is not None)
-        recipe.overrides.update((slot.row, options) for slot in slots)
+            infos = [info for info in self._infos_of(params) if info.row not in recipe.overrides]
+        build.retype(engine, infos, options, is_in_use=self._grad_buffer is not None)
+        recipe.overrides.update((info.row, options) for info in infos)
 
     def init_params_bucket(self, params: Tensor | Iterable[Tensor], **dtypes: torch.dtype | None) -> None:
         self.init_params(params, **dtypes)
@@ -97,9 +97,9 @@ class DistributedFusedAdam(CheckpointedAdam):
         """Return memory in the shape of `param` whose contents count towards this rank's gradient."""
         if not self._offers_grad_buffer:
             raise RuntimeError("grad_buffer_view() needs contiguous_grad_buffer=True in the constructor")
-        (slot,) = self._slots_of([param])
+        (info,) = self._infos_of([param])
         self._grad_buffer = self._grad_buffer or GradBuffer(self._engine)
-        return self._grad_buffer.view(slot)
+        return self._grad_buffer.view(info)
 
     @contextmanager
     def no_sync(self, greedy_grad_copy: bool = False) -> Iterator[None]:
@@ -138,7 +138,7 @@ class DistributedFusedAdam(CheckpointedAdam):
     ) -> Tensor:
         """Make the next step scale the gradients down to `max_norm`, and return their norm before that."""
         if parameters is not None and self._replaces_apex:
-            parameters = [slot.param for slot in self._slots_of(parameters)]
+            parameters = [info.param for info in self._infos_of(parameters)]
             if len(parameters) < sum(param.grad is not None for param in self.parameters()):
                 self._engine.warn_once(
                     "clip_grad_norm(parameters=...) scales only those gradients, as torch does, where Apex scales all. "

@@ -17,7 +17,7 @@ from .._platform import torch_private
 from ..engine.step import Engine
 from ..options import validate_hyperparameters
 from ..storage.layout import Fragment
-from ..storage.param_info import Slot
+from ..storage.param_info import ParamInfo
 from ..storage.state import MASTER_KEYS, MOMENTS, SCALES
 from ..update.coefficients import digest
 from . import schema, sharded, tensor_parallel
@@ -30,7 +30,7 @@ from .whole import Blank, Entries
 class Checked:
     settings: list[dict[str, Any]]  # of each group
     entries: Entries
-    dropped: list[Slot]  # frozen parameters whose state was lost on the way here
+    dropped: list[ParamInfo]  # frozen parameters whose state was lost on the way here
 
     def fingerprint(self) -> tuple[int, bytes]:
         steps = [(row, entry["step"]) for row, entry in self.entries.items()]
@@ -40,11 +40,11 @@ class Checked:
 
 def check(engine: Engine, saved: Mapping[str, Any]) -> Checked:
     groups = engine.sharding.groups
-    settings, entries, lost = schema.unpack(saved, groups, engine.slots)
-    for slot in lost:
-        if slot.param.requires_grad:
+    settings, entries, lost = schema.unpack(saved, groups, engine.infos)
+    for info in lost:
+        if info.param.requires_grad:
             raise ValueError(
-                f"the checkpoint's state of {slot.label} is missing. To start its moments afresh, give it an empty "
+                f"the checkpoint's state of {info.label} is missing. To start its moments afresh, give it an empty "
                 "dict as its entry"
             )
     entries = {row: entry for row, entry in entries.items() if entry}
@@ -52,8 +52,8 @@ def check(engine: Engine, saved: Mapping[str, Any]) -> Checked:
         settings[index] = {key: value for key, value in group.items() if key != "params"} | settings[index]
         validate_hyperparameters(settings[index])
     for row, entry in entries.items():
-        slot = engine.slots[row]
-        _check_entry(slot, entry, settings[slot.group])
+        info = engine.infos[row]
+        _check_entry(info, entry, settings[info.group])
     return Checked(settings, entries, lost)
 
 
@@ -64,87 +64,87 @@ def apply(engine: Engine, checked: Checked) -> TieTable:
     for group, settings in zip(sharding.groups, checked.settings, strict=True):
         for key, value in settings.items():
             group[key] = _assigned(filled, group.get(key), value)
-    sharding.place([engine.slots[row] for row, entry in checked.entries.items() if entry["step"]])
+    sharding.place([engine.infos[row] for row, entry in checked.entries.items() if entry["step"]])
     engine.follow_state(sharding.state.table)  # for `amsgrad`
     ties: TieTable = {}
     table = {}
     for row, entry in checked.entries.items():
-        slot = engine.slots[row]
-        if not slot.is_placed:
+        info = engine.infos[row]
+        if not info.is_placed:
             continue
-        keys = [key for key in saved_keys(slot, MOMENTS[2] in slot.state) if key in entry]
+        keys = [key for key in saved_keys(info, MOMENTS[2] in info.state) if key in entry]
         for key in keys:
-            ties |= _write(slot, key, entry[key])
-        kept = {key: value for key, value in slot.state.items() if MASTER in keys or key not in MASTER_KEYS.values()}
+            ties |= _write(info, key, entry[key])
+        kept = {key: value for key, value in info.state.items() if MASTER in keys or key not in MASTER_KEYS.values()}
         extras = {key: _copied(value) for key, value in entry.items() if key not in STORED_KEYS}
-        table[slot.param] = {"step": entry["step"]} | kept | extras
+        table[info.param] = {"step": entry["step"]} | kept | extras
     sharding.state.adopt(table)  # resets whatever the checkpoint lacks
     return ties
 
 
-def _write(slot: Slot, key: str, value: Tensor) -> TieTable:
+def _write(info: ParamInfo, key: str, value: Tensor) -> TieTable:
     if isinstance(value, BoxedTensor):
-        return write(slot, key, functools.partial(sharded.flat_values, slot, value))
-    flat = slot.flatten(tensor_parallel.local_part(slot, value.detach()))
+        return write(info, key, functools.partial(sharded.flat_values, info, value))
+    flat = info.flatten(tensor_parallel.local_part(info, value.detach()))
 
     def values_of(fragment: Fragment) -> Tensor:
         return flat[fragment.start : fragment.stop]
 
-    return write(slot, key, values_of)
+    return write(info, key, values_of)
 
 
-def _check_entry(slot: Slot, entry: dict[str, Any], settings: Mapping[str, Any]) -> None:
+def _check_entry(info: ParamInfo, entry: dict[str, Any], settings: Mapping[str, Any]) -> None:
     for key in ("step", *MOMENTS[: 2 + bool(settings["amsgrad"])]):
         if key not in entry:
             raise ValueError(
-                f"the checkpoint's state of {slot.label} has no {key!r}, only {list(entry)}; is this the state of "
+                f"the checkpoint's state of {info.label} has no {key!r}, only {list(entry)}; is this the state of "
                 "another kind of optimizer, or saved with another value of amsgrad?"
             )
     if MASTER not in entry and isinstance(entry.get(REMAINDER), Mapping):
         raise ValueError(
-            f"flatten_optimizer_state_dict=True has dropped the master weight of {slot.label}; turn it off, or build "
+            f"flatten_optimizer_state_dict=True has dropped the master weight of {info.label}; turn it off, or build "
             "the optimizer with store_params=True"
         )
     if isinstance(entry.get(REMAINDER), Tensor) or isinstance(entry.get(SCALES), Tensor):
-        raise ValueError(f"the state of {slot.label} was taken from optimizer.state; pass optimizer.state_dict()")
-    entry["step"] = _step(slot, entry["step"])
+        raise ValueError(f"the state of {info.label} was taken from optimizer.state; pass optimizer.state_dict()")
+    entry["step"] = _step(info, entry["step"])
     for key in (*MOMENTS, MASTER):
         if key in entry:
-            _check_tensor(slot, f"the checkpoint's {key!r} of {slot.label}", entry[key])
+            _check_tensor(info, f"the checkpoint's {key!r} of {info.label}", entry[key])
     if not entry["step"] and type(entry.get(MASTER)) in (Tensor, Blank) and not entry[MASTER].count_nonzero():
         del entry[MASTER]  # from a new optimizer, whose master is the model's weight
 
 
-def _step(slot: Slot, value: object) -> float:
+def _step(info: ParamInfo, value: object) -> float:
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_meta:
         value = torch_private.local_tensor(value).item()
     if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
-        raise ValueError(f"the checkpoint's 'step' of {slot.label} is {value!r}, which is not a count")
+        raise ValueError(f"the checkpoint's 'step' of {info.label} is {value!r}, which is not a count")
     return float(value)
 
 
-def _check_tensor(slot: Slot, label: str, value: Any) -> None:
+def _check_tensor(info: ParamInfo, label: str, value: Any) -> None:
     if not isinstance(value, Tensor):
         raise ValueError(f"{label} is a {type(value).__name__}, not a tensor")
-    if value.shape != slot.param.shape:
+    if value.shape != info.param.shape:
         raise ValueError(
-            f"{label} has shape {list(value.shape)}, and the parameter {list(slot.param.shape)}; is this the state of "
+            f"{label} has shape {list(value.shape)}, and the parameter {list(info.param.shape)}; is this the state of "
             "another model, or of another order of parameters?"
         )
     if not value.is_floating_point() or value.is_meta or value.layout != torch.strided:
         raise ValueError(f"{label} must hold dense floats, but is {value.dtype}, {value.layout}, on {value.device}")
-    tensor_parallel.origin(slot)
-    param: Any = slot.param
+    tensor_parallel.origin(info)
+    param: Any = info.param
     if isinstance(value, BoxedTensor):
         if value.is_out_of_date() and not value.was_filled:
             raise ValueError(
                 f"{label} is out of date: a sharded dict is partly a view of the live state, which has changed since. "
                 "To return to a state, keep a copy.deepcopy() of the dict"
             )
-        fits = sharded.fits(slot, value)
+        fits = sharded.fits(info, value)
     elif torch_private.is_dtensor(value):
         spread: Any = value
-        fits = slot.is_dtensor and (spread.device_mesh, spread.placements) == (param.device_mesh, param.placements)
+        fits = info.is_dtensor and (spread.device_mesh, spread.placements) == (param.device_mesh, param.placements)
     else:
         fits = True
     if not fits:

@@ -58,13 +58,13 @@ class CheckpointedAdam(ShardedAdam):
             if sharded is None:
                 sharded = self._recipe.options.sharded_checkpoints and consolidated is None
             entries = self._sharded_entries() if sharded else self._whole_entries(consolidated)
-        slots = self._engine.slots
+        infos = self._engine.infos
         for row, entry in entries.items():
             entry |= {
-                key: value for key, value in self.state.get(slots[row].param, {}).items() if key not in STORED_KEYS
+                key: value for key, value in self.state.get(infos[row].param, {}).items() if key not in STORED_KEYS
             }
         by_name = sharded and not torch_private.called_by_checkpoint_helper()
-        return torch_private.after_state_dict(self, schema.pack(self.param_groups, slots, entries, by_name))
+        return torch_private.after_state_dict(self, schema.pack(self.param_groups, infos, entries, by_name))
 
     @torch_private.outside_dynamo
     def consolidate_state_dict(self, to: int = 0) -> None:
@@ -119,7 +119,7 @@ class CheckpointedAdam(ShardedAdam):
         recent, sharding = self._remember(), self._engine.sharding
         recent.consolidated = None  # frees its memory first
         with torch.no_grad(), torch.inference_mode(False):
-            entries = whole.gather(sharding, recent.ties, tensor_parallel.on_any_rank(keep, sharding.slots))
+            entries = whole.gather(sharding, recent.ties, tensor_parallel.on_any_rank(keep, sharding.infos))
             recent.consolidated = _Consolidated(where, entries if keep else None, sharding.state.steps.clone())
 
     def _whole_entries(self, consolidated: _Consolidated | None) -> Entries:
@@ -127,8 +127,8 @@ class CheckpointedAdam(ShardedAdam):
         if consolidated is not None and consolidated.entries is not None:
             return {row: dict(entry) for row, entry in consolidated.entries.items()}
         if self._is_blank():
-            return whole.blank(engine.sharding, engine.slots)
-        if engine.topology.shards == 1 and not tensor_parallel.split_groups(engine.slots) and not self._starts_late():
+            return whole.blank(engine.sharding, engine.infos)
+        if engine.topology.shards == 1 and not tensor_parallel.split_groups(engine.infos) and not self._starts_late():
             engine = self._alone()
         elif consolidated is None:
             engine = self._together("state_dict")
@@ -140,9 +140,9 @@ class CheckpointedAdam(ShardedAdam):
         return whole.gather(engine.sharding, self._ties(), keep=True)
 
     def _sharded_entries(self) -> Entries:
-        thawed = any(slot.param.requires_grad and not slot.is_placed for slot in self._engine.slots)
+        thawed = any(info.param.requires_grad and not info.is_placed for info in self._engine.infos)
         engine = self._together("state_dict") if thawed or self._starts_late() else self._alone()
-        engine.sharding.place([slot for slot in engine.slots if slot.param.requires_grad])
+        engine.sharding.place([info for info in engine.infos if info.param.requires_grad])
         return expose(engine.sharding, self._ties())
 
     def _alone(self) -> Engine:
@@ -165,7 +165,7 @@ class CheckpointedAdam(ShardedAdam):
         """A converted model, such as one that Lightning has moved back to the CPU, leaves the state whole."""
         problem = self._follow_changes()
         engine = self._engine
-        if problem and any(problem == Problem.CONVERTED.code(slot.row) for slot in engine.slots):
+        if problem and any(problem == Problem.CONVERTED.code(info.row) for info in engine.infos):
             engine.alarm.raise_own(engine.follow_state(self.state))
             self._install(engine)
         else:
@@ -174,23 +174,23 @@ class CheckpointedAdam(ShardedAdam):
     def _holders(self) -> list[ProcessGroup]:
         """Groups that together reach every rank with a part or a copy of this state."""
         topology = self._recipe.participants() if self._starts_late() else self._engine.topology
-        return topology.groups + tensor_parallel.split_groups(self._engine.slots)
+        return topology.groups + tensor_parallel.split_groups(self._engine.infos)
 
     def _starts_late(self) -> bool:
         """Whether the engine is a local one that all ranks have yet to replace."""
         return not self._engine.topology.is_distributed and self._recipe.participants().is_distributed
 
     def _is_blank(self) -> bool:
-        state, slots = self._engine.sharding.state, self._engine.slots
+        state, infos = self._engine.sharding.state, self._engine.infos
         if (self._recent is not None and self._recent.was_loaded) or self._engine.steps_taken or self._was_edited():
             return False
-        moments = (slot.state[key] for slot in slots for key in MOMENTS if key in slot.state)
+        moments = (info.state[key] for info in infos for key in MOMENTS if key in info.state)
         return not state.steps.any() and not any(map(torch.count_nonzero, moments))
 
     def _was_edited(self) -> bool:
         params = [id(param) for group in self.param_groups for param in group["params"]]
         engine = self._engine
-        return engine.sharding.state.was_edited(self.state) or params != [id(slot.param) for slot in engine.slots]
+        return engine.sharding.state.was_edited(self.state) or params != [id(info.param) for info in engine.infos]
 
     def _consolidated(self) -> _Consolidated | None:
         found = None if self._recent is None else self._recent.consolidated

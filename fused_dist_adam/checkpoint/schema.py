@@ -10,7 +10,7 @@ import numpy
 from torch import Tensor
 
 from ..errors import warn_caller
-from ..storage.param_info import Slot
+from ..storage.param_info import ParamInfo
 from .boxed import BoxedTensor
 from .values import MASTER
 from .whole import Entries
@@ -28,11 +28,11 @@ _WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module")
 Groups = Sequence[Mapping[str, Any]]
 
 
-def pack(groups: Groups, slots: Sequence[Slot], entries: Entries, by_name: bool) -> dict[str, Any]:
-    keys: Sequence[Any] = (by_name and _bare_names(slots)) or range(len(slots))
+def pack(groups: Groups, infos: Sequence[ParamInfo], entries: Entries, by_name: bool) -> dict[str, Any]:
+    keys: Sequence[Any] = (by_name and _bare_names(infos)) or range(len(infos))
     packed = []
     for index, group in enumerate(groups):
-        rows = [slot.row for slot in slots if slot.group == index]
+        rows = [info.row for info in infos if info.group == index]
         packed.append({key: _plain(value) for key, value in group.items() if key != "params"})
         packed[-1][VERSION_KEY] = VERSION
         packed[-1][GROUPS_KEY] = len(groups)
@@ -42,8 +42,8 @@ def pack(groups: Groups, slots: Sequence[Slot], entries: Entries, by_name: bool)
 
 
 def unpack(
-    saved: Mapping[str, Any], groups: Groups, slots: Sequence[Slot]
-) -> tuple[list[dict[str, Any]], Entries, list[Slot]]:
+    saved: Mapping[str, Any], groups: Groups, infos: Sequence[ParamInfo]
+) -> tuple[list[dict[str, Any]], Entries, list[ParamInfo]]:
     """Return each group's settings, the parameters' entries, and the parameters whose entry has gone missing."""
     state, saved_groups = _state_of(saved), saved["param_groups"]
     for count in (len(saved_groups), *(max(group.get(GROUPS_KEY, 0), len(groups)) for group in saved_groups)):
@@ -52,25 +52,25 @@ def unpack(
                 f"the checkpoint has {count} parameter groups and the optimizer {len(groups)}; build the same groups, "
                 "and add any with add_param_group(), before loading"
             )
-    keys = _match(state, saved_groups, groups, slots)
+    keys = _match(state, saved_groups, groups, infos)
     if strays := state.keys() - set(keys):
         raise ValueError(f"the checkpoint has state for {min(strays)!r}, which is none of the optimizer's parameters")
     stateless = {str(key) for group in saved_groups for key in _at(group["params"], group.get(STATELESS_KEY, ""))}
     listed = {str(key) for group in saved_groups for key in group["params"]}
     entries, lost = {}, []
-    for slot, key in zip(slots, keys, strict=True):
-        group = saved_groups[slot.group]
+    for info, key in zip(infos, keys, strict=True):
+        group = saved_groups[info.group]
         if key in state:
             if not isinstance(state[key], Mapping):
-                raise ValueError(f"the checkpoint's state of {slot.label} is a {type(state[key]).__name__}, not a dict")
-            entries[slot.row] = dict(state[key])
+                raise ValueError(f"the checkpoint's state of {info.label} is a {type(state[key]).__name__}, not a dict")
+            entries[info.row] = dict(state[key])
         elif (VERSION_KEY in group and key not in stateless) or "format" in saved:
-            lost.append(slot)  # torch, in contrast, has no entry until a parameter gets a gradient
-    for slot, key in zip(slots, keys, strict=True):
-        moment = entries.get(slot.row, {}).get("exp_avg")
+            lost.append(info)  # torch, in contrast, has no entry until a parameter gets a gradient
+    for info, key in zip(infos, keys, strict=True):
+        moment = entries.get(info.row, {}).get("exp_avg")
         if key not in listed and isinstance(moment, BoxedTensor) and not moment.was_filled:
             warn_caller(
-                f"the checkpoint has no {slot.label}, so allow_partial_load has left its state as it was. Were the "
+                f"the checkpoint has no {info.label}, so allow_partial_load has left its state as it was. Were the "
                 "parameters renamed?"
             )
             break
@@ -123,13 +123,13 @@ def _from_apex(entry: Any, step: Any) -> Any:
     return {"step": step} | {MASTER if key == "param" else key: value for key, value in entry.items()}
 
 
-def _match(state: Mapping[str, Any], saved_groups: Groups, groups: Groups, slots: Sequence[Slot]) -> list[str]:
-    """Return the key of each slot: by name if both sides have names, and otherwise by position."""
-    names = _names(slots)
+def _match(state: Mapping[str, Any], saved_groups: Groups, groups: Groups, infos: Sequence[ParamInfo]) -> list[str]:
+    """Return the key of each info: by name if both sides have names, and otherwise by position."""
+    names = _names(infos)
     keys = [key for group in saved_groups for key in group["params"]]
     group_of = {str(key): index for index, group in enumerate(saved_groups) for key in group["params"]}
     are_names = all(isinstance(key, str) for key in keys)
-    if are_names and state and (own := [form for form in (_bare_names(slots), names) if state.keys() <= set(form)]):
+    if are_names and state and (own := [form for form in (_bare_names(infos), names) if state.keys() <= set(form)]):
         matched = own[0]
     else:
         for index, (saved, group) in enumerate(zip(saved_groups, groups, strict=True)):
@@ -143,28 +143,30 @@ def _match(state: Mapping[str, Any], saved_groups: Groups, groups: Groups, slots
         matched = list(map(str, keys))
         saved_names = [name for group in saved_groups for name in group.get("param_names", ())]
         if names and are_names and sorted(map(_bare, keys)) == sorted(map(_bare, names)):
-            matched = _by_name(slots, keys, matched)
+            matched = _by_name(infos, keys, matched)
         elif names and len(saved_names) == len(keys):
             # Torch's helpers, whose keys are the model's own names, reorder "params" and leave "param_names".
-            matched = _by_name(slots, saved_names, matched, may_reorder=not are_names)
-    for slot, key in zip(slots, matched, strict=True):
-        if group_of.get(key, slot.group) != slot.group:
+            matched = _by_name(infos, saved_names, matched, may_reorder=not are_names)
+    for info, key in zip(infos, matched, strict=True):
+        if group_of.get(key, info.group) != info.group:
             raise ValueError(
-                f"{slot.label} is in group {group_of[key]} of the checkpoint and in group {slot.group} of the "
+                f"{info.label} is in group {group_of[key]} of the checkpoint and in group {info.group} of the "
                 "optimizer; build the same groups"
             )
     return matched
 
 
-def _by_name(slots: Sequence[Slot], saved_names: Sequence[str], keys: list[str], may_reorder: bool = True) -> list[str]:
-    ours, theirs = [_bare(slot.name) for slot in slots], [_bare(name) for name in saved_names]
+def _by_name(
+    infos: Sequence[ParamInfo], saved_names: Sequence[str], keys: list[str], may_reorder: bool = True
+) -> list[str]:
+    ours, theirs = [_bare(info.name) for info in infos], [_bare(name) for name in saved_names]
     key_of = dict(zip(theirs, keys, strict=True))
     if ours == theirs:
         return keys
-    for slot, name, other in zip(slots, ours, theirs, strict=True):
+    for info, name, other in zip(infos, ours, theirs, strict=True):
         if name not in key_of or (name != other and not (may_reorder and len(set(ours)) == len(ours))):
             raise ValueError(
-                f"the checkpoint has no {slot.label} in its place, but {other!r}; is this the state of another model? "
+                f"the checkpoint has no {info.label} in its place, but {other!r}; is this the state of another model? "
                 "If the parameters were only renamed, build the optimizer without names, to match them by position"
             )
     return [key_of[name] for name in ours]
@@ -174,15 +176,15 @@ def _bare(name: str | None) -> str:
     return ".".join(part for part in str(name).split(".") if part not in _WRAPPERS)
 
 
-def _names(slots: Sequence[Slot]) -> list[str]:
+def _names(infos: Sequence[ParamInfo]) -> list[str]:
     """The parameters' names, if they tell them apart."""
-    names = [slot.name for slot in slots if slot.name]
-    return names if len(set(names)) == len(slots) else []
+    names = [info.name for info in infos if info.name]
+    return names if len(set(names)) == len(infos) else []
 
 
-def _bare_names(slots: Sequence[Slot]) -> list[str]:
+def _bare_names(infos: Sequence[ParamInfo]) -> list[str]:
     """Without what wrappers add, if they are still distinct then, since `dcp.load` matches keys literally."""
-    names = _names(slots)
+    names = _names(infos)
     bare = [_bare(name) for name in names]
     return bare if len(set(bare) - {""}) == len(names) else names
 

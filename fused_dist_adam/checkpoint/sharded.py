@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..storage import layout
 from ..storage.layout import Box, Fragment
-from ..storage.param_info import Slot
+from ..storage.param_info import ParamInfo
 from ..storage.sharding import Sharding
 from ..storage.state import fragment_states
 from . import tensor_parallel
@@ -20,57 +20,57 @@ from .whole import Entries
 
 def expose(sharding: Sharding, ties: TieTable) -> Entries:
     """Views of the live state, or copies on the CPU of what has to be decoded."""
-    silent = tensor_parallel.silent_rows(sharding.slots, sharding.topology)
+    silent = tensor_parallel.silent_rows(sharding.infos, sharding.topology)
     entries: Entries = {}
-    for slot in sharding.slots:
-        if slot.is_placed:
-            keys = saved_keys(slot, bool(sharding.groups[slot.group]["amsgrad"]))
-            if slot.precision.param.itemsize == 2 and MASTER not in keys:
+    for info in sharding.infos:
+        if info.is_placed:
+            keys = saved_keys(info, bool(sharding.groups[info.group]["amsgrad"]))
+            if info.precision.param.itemsize == 2 and MASTER not in keys:
                 keys.append(MASTER)  # dcp.load fails on a missing key, and the next run may keep masters
-            step = sharding.state.steps[slot.row]
-            entries[slot.row] = {"step": step}
-            entries[slot.row] |= {key: _expose(slot, key, step, ties, slot.row not in silent) for key in keys}
+            step = sharding.state.steps[info.row]
+            entries[info.row] = {"step": step}
+            entries[info.row] |= {key: _expose(info, key, step, ties, info.row not in silent) for key in keys}
     return entries
 
 
-def fits(slot: Slot, value: BoxedTensor) -> bool:
-    return slot.is_placed and value.extents() == [box for part in slot.fragments for box in _boxes(slot, part)]
+def fits(info: ParamInfo, value: BoxedTensor) -> bool:
+    return info.is_placed and value.extents() == [box for part in info.fragments for box in _boxes(info, part)]
 
 
-def flat_values(slot: Slot, value: BoxedTensor, fragment: Fragment) -> Tensor:
-    flats = [value.boxes[box.offsets].permute(slot.order).reshape(-1) for box in _boxes(slot, fragment)]
+def flat_values(info: ParamInfo, value: BoxedTensor, fragment: Fragment) -> Tensor:
+    flats = [value.boxes[box.offsets].permute(info.order).reshape(-1) for box in _boxes(info, fragment)]
     return flats[0] if len(flats) == 1 else torch.cat(flats)
 
 
-def _expose(slot: Slot, key: str, step: Tensor, ties: TieTable, is_written: bool) -> Tensor:
-    dtype, is_live = saved_dtype(slot, key), is_stored_as_saved(slot, key)
-    device = slot.device if is_live else torch.device("cpu")
-    if not slot.param.numel():  # without a box, it would be missing from the checkpoint
-        return torch.zeros(slot.param.shape, dtype=dtype, device=device)
+def _expose(info: ParamInfo, key: str, step: Tensor, ties: TieTable, is_written: bool) -> Tensor:
+    dtype, is_live = saved_dtype(info, key), is_stored_as_saved(info, key)
+    device = info.device if is_live else torch.device("cpu")
+    if not info.param.numel():  # without a box, it would be missing from the checkpoint
+        return torch.zeros(info.param.shape, dtype=dtype, device=device)
     views = {}
-    for fragment, stored in fragment_states(slot):
+    for fragment, stored in fragment_states(info):
         flat = stored[key] if is_live else torch.empty(fragment.numel, dtype=dtype, device=device)
         if not is_live:
-            read(slot, key, fragment, stored, flat, ties)
-        boxes = _boxes(slot, fragment)
+            read(info, key, fragment, stored, flat, ties)
+        boxes = _boxes(info, fragment)
         for box, run in zip(boxes, flat.split([math.prod(box.sizes) for box in boxes]), strict=True):
-            views[box.offsets] = run.view([box.sizes[dim] for dim in slot.order]).permute(_places(slot))
-    boxed = BoxedTensor(slot.param.shape, dtype, device, views, is_written)
+            views[box.offsets] = run.view([box.sizes[dim] for dim in info.order]).permute(_places(info))
+    boxed = BoxedTensor(info.param.shape, dtype, device, views, is_written)
     boxed.stamp = None if is_live else (step, step.clone())
     return boxed
 
 
-def _boxes(slot: Slot, fragment: Fragment) -> list[Box]:
+def _boxes(info: ParamInfo, fragment: Fragment) -> list[Box]:
     """A fragment is a run in the weight's memory order. Its boxes are in the coordinates of the whole parameter."""
-    places, origin = _places(slot), tensor_parallel.origin(slot)
+    places, origin = _places(info), tensor_parallel.origin(info)
     return [
         Box(
             tuple(start + box.offsets[place] for start, place in zip(origin, places, strict=True)),
             tuple(box.sizes[place] for place in places),
         )
-        for box in layout.boxes([slot.shape[dim] for dim in slot.order], fragment.start, fragment.stop)
+        for box in layout.boxes([info.shape[dim] for dim in info.order], fragment.start, fragment.stop)
     ]
 
 
-def _places(slot: Slot) -> list[int]:
-    return [slot.order.index(dim) for dim in range(len(slot.order))]
+def _places(info: ParamInfo) -> list[int]:
+    return [info.order.index(dim) for dim in range(len(info.order))]

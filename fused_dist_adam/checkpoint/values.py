@@ -11,7 +11,7 @@ from torch import Tensor
 from ..kernels import Master
 from ..kernels.precision import SCALE_BLOCK, decode_moment, encode_moment, join_master, split_master
 from ..storage.layout import Fragment
-from ..storage.param_info import Slot
+from ..storage.param_info import ParamInfo
 from ..storage.state import MASTER_KEYS, MOMENTS, SCALES, fragment_states
 
 MASTER = MASTER_KEYS[Master.COPY]
@@ -30,14 +30,14 @@ class Ties:
     Half a step up does not fit into 16 bits, so a weight that was rounded to even loses the master's last bit.
     """
 
-    slot: Slot
+    info: ParamInfo
     fragment: Fragment
     remainders: Tensor
     places: Tensor  # in the fragment
     masters: Tensor
 
     def settle(self) -> None:
-        weights = _weights(self.slot, self.fragment)[self.places]
+        weights = _weights(self.info, self.fragment)[self.places]
         current = self.remainders[self.places]
         wanted = torch.where(weights == self.masters.bfloat16(), _ALMOST_HALF_STEP_UP, _HALF_STEP_DOWN).to(current)
         untouched = (current == _ALMOST_HALF_STEP_UP) | (current == _HALF_STEP_DOWN)
@@ -52,51 +52,51 @@ class Ties:
 TieTable = dict[tuple[int, Fragment], Ties]  # by row and fragment
 
 
-def saved_keys(slot: Slot, amsgrad: bool) -> list[str]:
-    return [*MOMENTS[: 2 + amsgrad], *([MASTER] if slot.precision.master != Master.NONE else [])]
+def saved_keys(info: ParamInfo, amsgrad: bool) -> list[str]:
+    return [*MOMENTS[: 2 + amsgrad], *([MASTER] if info.precision.master != Master.NONE else [])]
 
 
-def saved_dtype(slot: Slot, key: str) -> torch.dtype:
+def saved_dtype(info: ParamInfo, key: str) -> torch.dtype:
     if key == MASTER:
-        return slot.precision.param if slot.precision.master == Master.NONE else torch.float32
-    return torch.float32 if slot.precision.scaled else slot.precision.state
+        return info.precision.param if info.precision.master == Master.NONE else torch.float32
+    return torch.float32 if info.precision.scaled else info.precision.state
 
 
-def is_stored_as_saved(slot: Slot, key: str) -> bool:
-    return slot.precision.master == Master.COPY if key == MASTER else not slot.precision.scaled
+def is_stored_as_saved(info: ParamInfo, key: str) -> bool:
+    return info.precision.master == Master.COPY if key == MASTER else not info.precision.scaled
 
 
-def read(slot: Slot, key: str, fragment: Fragment, stored: dict[str, Tensor], out: Tensor, ties: TieTable) -> None:
+def read(info: ParamInfo, key: str, fragment: Fragment, stored: dict[str, Tensor], out: Tensor, ties: TieTable) -> None:
     """Write the values of one fragment, whose state is `stored`, to the flat tensor `out`."""
-    if is_stored_as_saved(slot, key):
+    if is_stored_as_saved(info, key):
         out.copy_(stored[key])
     elif key != MASTER:
         for part, blocks in _pieces(fragment):
             out[part].copy_(decode_moment(stored[key][part], stored[SCALES][MOMENTS.index(key), blocks]))
-    elif slot.precision.master == Master.NONE:
-        out.copy_(_weights(slot, fragment))
+    elif info.precision.master == Master.NONE:
+        out.copy_(_weights(info, fragment))
     else:
-        weights = _weights(slot, fragment)
+        weights = _weights(info, fragment)
         for part, _ in _pieces(fragment):
             out[part].copy_(join_master(weights[part], stored[REMAINDER][part]))
-        if found := ties.get((slot.row, fragment)):
+        if found := ties.get((info.row, fragment)):
             found.restore(out)
 
 
-def write(slot: Slot, key: str, values_of: Callable[[Fragment], Tensor]) -> TieTable:
+def write(info: ParamInfo, key: str, values_of: Callable[[Fragment], Tensor]) -> TieTable:
     """Store the flat values of each fragment. They may be the stored tensors themselves."""
     ties: TieTable = {}
-    for fragment, stored in fragment_states(slot):
+    for fragment, stored in fragment_states(info):
         values = values_of(fragment)
-        if is_stored_as_saved(slot, key):
+        if is_stored_as_saved(info, key):
             stored[key].copy_(values)
         elif key != MASTER:
             for part, blocks in _pieces(fragment):
                 scales = stored[SCALES][MOMENTS.index(key), blocks]
-                encode_moment(values[part].to(slot.device, torch.float32), stored[key][part], scales)
+                encode_moment(values[part].to(info.device, torch.float32), stored[key][part], scales)
         elif len(places := _write_remainders(values, fragment, stored[REMAINDER])):
-            masters = values[places.to(values.device)].to(slot.device, torch.float32)
-            ties[slot.row, fragment] = Ties(slot, fragment, stored[REMAINDER], places, masters)
+            masters = values[places.to(values.device)].to(info.device, torch.float32)
+            ties[info.row, fragment] = Ties(info, fragment, stored[REMAINDER], places, masters)
     return ties
 
 
@@ -110,8 +110,8 @@ def _write_remainders(masters: Tensor, fragment: Fragment, remainders: Tensor) -
     return torch.cat(places)
 
 
-def _weights(slot: Slot, fragment: Fragment) -> Tensor:
-    flat = slot.weight if slot.weight is not None and slot.was_converted() else slot.flatten(slot.data.detach())
+def _weights(info: ParamInfo, fragment: Fragment) -> Tensor:
+    flat = info.weight if info.weight is not None and info.was_converted() else info.flatten(info.data.detach())
     return flat[fragment.start : fragment.stop]
 
 

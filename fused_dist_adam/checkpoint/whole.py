@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._platform import torch_private
 from ..storage.buckets import Block
-from ..storage.param_info import Slot
+from ..storage.param_info import ParamInfo
 from ..storage.sharding import Sharding
 from ..storage.state import MOMENTS, fragment_states
 from . import tensor_parallel
@@ -42,26 +42,26 @@ class Blank(Tensor):
         return self.clone()
 
 
-def blank(sharding: Sharding, slots: Sequence[Slot]) -> Entries:
+def blank(sharding: Sharding, infos: Sequence[ParamInfo]) -> Entries:
     """The state before the first step. It has every entry, since `dcp.load` fills only those that it is given."""
     entries: Entries = {}
-    for slot in slots:
-        if slot.is_placed or slot.param.requires_grad:
-            entries[slot.row] = {"step": torch.zeros((), dtype=torch.float32, device="cpu")}
-            for key in _keys(sharding, slot):
-                flat = _zeros(slot.param.numel(), saved_dtype(slot, key))
-                shaped = flat.view(slot.param.shape) if slot.is_dtensor else slot.unflatten(flat)
-                entries[slot.row][key] = shaped.as_subclass(Blank)
+    for info in infos:
+        if info.is_placed or info.param.requires_grad:
+            entries[info.row] = {"step": torch.zeros((), dtype=torch.float32, device="cpu")}
+            for key in _keys(sharding, info):
+                flat = _zeros(info.param.numel(), saved_dtype(info, key))
+                shaped = flat.view(info.param.shape) if info.is_dtensor else info.unflatten(flat)
+                entries[info.row][key] = shaped.as_subclass(Blank)
     return entries
 
 
 def gather(sharding: Sharding, ties: TieTable, keep: bool) -> Entries:
     """It is collective over the shard group. A rank that does not `keep` the state only sends its part."""
-    placed = [slot for slot in sharding.slots if slot.is_placed]
+    placed = [info for info in sharding.infos if info.is_placed]
     flats = {
-        (slot.row, key): torch.empty(slot.numel, dtype=saved_dtype(slot, key), device="cpu")
-        for slot in (placed if keep else [])
-        for key in _keys(sharding, slot)
+        (info.row, key): torch.empty(info.numel, dtype=saved_dtype(info, key), device="cpu")
+        for info in (placed if keep else [])
+        for key in _keys(sharding, info)
     }
     if sharding.topology.shards > 1:
         for block in sharding.blocks:
@@ -69,43 +69,43 @@ def gather(sharding: Sharding, ties: TieTable, keep: bool) -> Entries:
                 _gather_block(sharding, block, key, ties, flats)
     else:
         for (row, key), flat in flats.items():
-            for fragment, stored in fragment_states(sharding.slots[row]):
-                read(sharding.slots[row], key, fragment, stored, flat[fragment.start : fragment.stop], ties)
+            for fragment, stored in fragment_states(sharding.infos[row]):
+                read(sharding.infos[row], key, fragment, stored, flat[fragment.start : fragment.stop], ties)
     if not keep:
         return {}
-    entries = blank(sharding, [slot for slot in sharding.slots if not slot.is_placed])
+    entries = blank(sharding, [info for info in sharding.infos if not info.is_placed])
     steps = sharding.state.steps.cpu()
-    for slot in placed:
-        entries[slot.row] = {"step": steps[slot.row].clone()}
-        for key in _keys(sharding, slot):
-            entries[slot.row][key] = tensor_parallel.joined(slot, slot.unflatten(flats.pop((slot.row, key))))
+    for info in placed:
+        entries[info.row] = {"step": steps[info.row].clone()}
+        for key in _keys(sharding, info):
+            entries[info.row][key] = tensor_parallel.joined(info, info.unflatten(flats.pop((info.row, key))))
     return dict(sorted(entries.items()))
 
 
 def _gather_block(
     sharding: Sharding, block: Block, key: str, ties: TieTable, flats: dict[tuple[int, str], Tensor]
 ) -> None:
-    slots = [slot for slot in block.slots if key in _keys(sharding, slot)]
-    if not slots:
+    infos = [info for info in block.infos if key in _keys(sharding, info)]
+    if not infos:
         return
     layout, topology = block.layout, sharding.topology
-    dtype = functools.reduce(torch.promote_types, [saved_dtype(slot, key) for slot in slots])
+    dtype = functools.reduce(torch.promote_types, [saved_dtype(info, key) for info in infos])
     whole = torch.zeros(layout.bucket_numel, dtype=dtype, device=sharding.device)
     shard = whole.view(layout.shards, -1)[topology.shard_rank]
-    owned = [(slot, fragment, stored) for slot in slots for fragment, stored in fragment_states(slot)]
+    owned = [(info, fragment, stored) for info in infos for fragment, stored in fragment_states(info)]
     for bucket in range(layout.buckets):
-        for slot, fragment, stored in owned:
+        for info, fragment, stored in owned:
             if fragment.bucket == bucket:
                 start = fragment.offset - bucket * layout.shard_numel
-                read(slot, key, fragment, stored, shard[start : start + fragment.numel], ties)
+                read(info, key, fragment, stored, shard[start : start + fragment.numel], ties)
         sharding.transport.gather(whole)()
-        for offset, numel, flat in block.pieces(bucket, [flats.get((slot.row, key)) for slot in block.slots]):
+        for offset, numel, flat in block.pieces(bucket, [flats.get((info.row, key)) for info in block.infos]):
             if flat is not None:
                 flat.copy_(whole[offset : offset + numel])
 
 
-def _keys(sharding: Sharding, slot: Slot) -> list[str]:
-    return saved_keys(slot, bool(sharding.groups[slot.group]["amsgrad"]))
+def _keys(sharding: Sharding, info: ParamInfo) -> list[str]:
+    return saved_keys(info, bool(sharding.groups[info.group]["amsgrad"]))
 
 
 def _zeros(numel: int, dtype: torch.dtype) -> Tensor:

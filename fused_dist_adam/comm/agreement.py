@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._platform import torch_private
 from .._platform.cuda import download, is_asynchronous, is_capturing
-from ..storage.param_info import Slot
+from ..storage.param_info import ParamInfo
 from .topology import Topology
 
 _ROUNDING = 1e-3
@@ -102,9 +102,9 @@ class Problem(enum.Enum):
         return row * len(Problem) + list(Problem).index(self) + 1
 
 
-def error_for(code: int, slots: Sequence[Slot]) -> RuntimeError:
+def error_for(code: int, infos: Sequence[ParamInfo]) -> RuntimeError:
     row, kind = divmod(code - 1, len(Problem))
-    return RuntimeError(list(Problem)[kind].value.format(slots[row].label))
+    return RuntimeError(list(Problem)[kind].value.format(infos[row].label))
 
 
 class Alarm:
@@ -115,10 +115,10 @@ class Alarm:
     host takes no part in the replay of a CUDA graph, so there the device asserts.
     """
 
-    def __init__(self, topology: Topology, device: torch.device, slots: Sequence[Slot]) -> None:
+    def __init__(self, topology: Topology, device: torch.device, infos: Sequence[ParamInfo]) -> None:
         self._topology = topology
         self._device = device
-        self._slots = slots
+        self._infos = infos
         self._arriving: deque[tuple[Tensor, torch.cuda.Event]] = deque()
 
     def share(self, code: int, digest: int, device_digest: Tensor, sample: Tensor) -> Tensor | None:
@@ -145,11 +145,11 @@ class Alarm:
 
     def raise_own(self, code: int) -> None:
         if code:
-            raise error_for(code, self._slots)
+            raise error_for(code, self._infos)
 
     def raise_late(self, code: int) -> None:
         if code:
-            raise RuntimeError(f"all ranks skipped an earlier step, because {error_for(code, self._slots)}")
+            raise RuntimeError(f"all ranks skipped an earlier step, because {error_for(code, self._infos)}")
 
     def wait(self) -> None:
         """Raise what earlier steps have found, even if the host has to wait for them."""

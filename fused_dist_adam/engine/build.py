@@ -18,7 +18,7 @@ from ..gradients import ddp
 from ..gradients.hooks import previous_users
 from ..gradients.router import Router
 from ..options import Options
-from ..storage.param_info import Slot
+from ..storage.param_info import ParamInfo
 from ..storage.sharding import Sharding
 from ..weights.gather import ParamSync
 from . import validate
@@ -46,22 +46,22 @@ def build(recipe: Recipe, user: object, get_groups: Callable[[], Groups]) -> Eng
     with ExitStack() as selection, everyone.raising_together():
         options.validate()
         groups = get_groups()
-        slots = validate.new_slots(groups, 0, [], options)
-        if not slots:
+        infos = validate.new_infos(groups, 0, [], options)
+        if not infos:
             raise ValueError("the optimizer got no parameters; pass model.parameters()")
-        for slot in slots:
-            slot.set_dtypes(recipe.overrides.get(slot.row, options))
-        device = slots[0].device
+        for info in infos:
+            info.set_dtypes(recipe.overrides.get(info.row, options))
+        device = infos[0].device
         selection.enter_context(selected(device))  # for the exchange at the end of this block
         if recipe.arguments.device_mesh is not None:
-            mesh.check_axes(recipe.arguments.device_mesh, [slot.param for slot in slots])
+            mesh.check_axes(recipe.arguments.device_mesh, [info.param for info in infos])
     everyone = replace(everyone, device=device)
     reachable = all(everyone.gather_objects(validate.can_carry(everyone, device)))
     surroundings = Surroundings()
     if everyone.is_distributed and reachable:
         ranks = everyone.gather_objects(dist.get_rank())
-        _check_across(everyone, options, groups, slots, device, ranks, surroundings)
-        topology = recipe.arguments.resolve(everyone, options.distributed_size, user, previous_users(slots))
+        _check_across(everyone, options, groups, infos, device, ranks, surroundings)
+        topology = recipe.arguments.resolve(everyone, options.distributed_size, user, previous_users(infos))
     else:
         size = options.distributed_size if reachable and not recipe.standalone else None
         ranks, topology = [], (recipe.arguments if reachable else GroupArguments()).resolve(Topology(), size, user, [])
@@ -69,7 +69,7 @@ def build(recipe: Recipe, user: object, get_groups: Callable[[], Groups]) -> Eng
     gathers = ParamSync(sharding)
     engine = Engine(sharding, Router(sharding, gathers, ranks, user), gathers, surroundings)
     # A model that is yet to move to its GPU, as before Accelerate's prepare(), must not get unsharded state on the CPU.
-    _admit(engine, slots, place=reachable)
+    _admit(engine, infos, place=reachable)
     return engine
 
 
@@ -80,39 +80,39 @@ def add_group(engine: Engine, append: Callable[[], None]) -> None:
     try:
         with topology.raising_together():
             append()
-            slots = validate.new_slots(sharding.groups, count, engine.slots, sharding.options)
+            infos = validate.new_infos(sharding.groups, count, engine.infos, sharding.options)
         if topology.is_distributed:
             ranks = topology.gather_objects(dist.get_rank())
             _check_across(
-                topology, sharding.options, sharding.groups, slots, sharding.device, ranks, engine.surroundings
+                topology, sharding.options, sharding.groups, infos, sharding.device, ranks, engine.surroundings
             )
-        sharding.backends.prepare([(slot.device, slot.precision) for slot in slots])
+        sharding.backends.prepare([(info.device, info.precision) for info in infos])
     except Exception:
         del sharding.groups[count:]
         raise
-    _admit(engine, slots, place=True)
+    _admit(engine, infos, place=True)
 
 
-def retype(engine: Engine, slots: list[Slot], options: Options, is_in_use: bool) -> None:
-    """Give slots the dtypes of `options`, before training has begun."""
+def retype(engine: Engine, infos: list[ParamInfo], options: Options, is_in_use: bool) -> None:
+    """Give infos the dtypes of `options`, before training has begun."""
     sharding, topology = engine.sharding, engine.topology
     with topology.raising_together():
-        wanted = {slot: options.dtypes(slot.precision.param) for slot in slots}
-        changing = [slot for slot, dtypes in wanted.items() if dtypes != (slot.precision, slot.wire_dtype)]
-        has_gradients = any(slot.param.grad is not None for slot in engine.slots)
+        wanted = {info: options.dtypes(info.precision.param) for info in infos}
+        changing = [info for info, dtypes in wanted.items() if dtypes != (info.precision, info.wire_dtype)]
+        has_gradients = any(info.param.grad is not None for info in engine.infos)
         if changing and (is_in_use or has_gradients or engine.steps_taken or sharding.state.steps.any()):
             raise RuntimeError(
                 f"the dtypes of {changing[0].label} cannot change once it is in use; call init_params() before the "
                 "first backward, grad_buffer_view() and load_state_dict()"
             )
-    changing.sort(key=lambda slot: slot.row)
-    if len(set(topology.gather_objects(repr([(slot.row, wanted[slot]) for slot in changing])))) > 1:
+    changing.sort(key=lambda info: info.row)
+    if len(set(topology.gather_objects(repr([(info.row, wanted[info]) for info in changing])))) > 1:
         raise ValueError("the ranks passed different parameters or dtypes to init_params(); pass the same on all")
     if changing:
-        sharding.backends.prepare([(slot.device, wanted[slot][0]) for slot in changing])
+        sharding.backends.prepare([(info.device, wanted[info][0]) for info in changing])
         placed = sharding.unplace(changing)
-        for slot in changing:
-            slot.set_dtypes(options)
+        for info in changing:
+            info.set_dtypes(options)
         sharding.place(placed)
         engine.router.start_over()
 
@@ -121,26 +121,26 @@ def _check_across(
     everyone: Topology,
     options: Options,
     groups: Groups,
-    slots: list[Slot],
+    infos: list[ParamInfo],
     device: torch.device,
     ranks: list[int],
     surroundings: Surroundings,
 ) -> None:
     with everyone.raising_together():
-        validate.check_distributable(slots, device, everyone)
-        wrappers = ddp.find_wrappers(slots)
+        validate.check_distributable(infos, device, everyone)
+        wrappers = ddp.find_wrappers(infos)
         ddp.check_groups(wrappers, ranks)  # before the broadcast can overwrite another rank's shard
-    validate.check_ranks_agree(everyone, options, groups, slots)
-    for previous in previous_users(slots):
+    validate.check_ranks_agree(everyone, options, groups, infos)
+    for previous in previous_users(infos):
         if previous is not None:
             previous.param_sync()
-    surroundings.compare(everyone, slots, wrappers)
+    surroundings.compare(everyone, infos, wrappers)
 
 
-def _admit(engine: Engine, slots: list[Slot], place: bool) -> None:
-    engine.sharding.backends.prepare([(slot.device, slot.precision) for slot in slots])  # the last thing that can fail
+def _admit(engine: Engine, infos: list[ParamInfo], place: bool) -> None:
+    engine.sharding.backends.prepare([(info.device, info.precision) for info in infos])  # the last thing that can fail
     if engine.topology.is_distributed:
-        if not previous_users(slots):  # which hold aliases of their own
-            validate.warn_of_aliases(slots)  # first, since the backend may keep a broadcast's tensor for a moment
-        validate.broadcast_weights(engine.topology, slots)
-    engine.extend(slots, place)
+        if not previous_users(infos):  # which hold aliases of their own
+            validate.warn_of_aliases(infos)  # first, since the backend may keep a broadcast's tensor for a moment
+        validate.broadcast_weights(engine.topology, infos)
+    engine.extend(infos, place)

@@ -8,12 +8,12 @@ from .step import Engine
 
 def memory_report(engine: Engine) -> dict[str, int]:
     sharding = engine.sharding
-    loose = [slot for slot in engine.slots if slot.row not in sharding.block_of]
+    loose = [info for info in engine.infos if info.row not in sharding.block_of]
     state = [
-        (key in MASTER_KEYS.values(), tensor.nbytes) for slot in engine.slots for key, tensor in slot.state.items()
+        (key in MASTER_KEYS.values(), tensor.nbytes) for info in engine.infos for key, tensor in info.state.items()
     ]
     report = {
-        "weights": sum(block.weights.nbytes for block in sharding.blocks) + sum(slot.data.nbytes for slot in loose),
+        "weights": sum(block.weights.nbytes for block in sharding.blocks) + sum(info.data.nbytes for info in loose),
         "gradients": engine.router.decide().nbytes(),
         "moments": sum(nbytes for is_master, nbytes in state if not is_master),
         "master_weights": sum(nbytes for is_master, nbytes in state if is_master),

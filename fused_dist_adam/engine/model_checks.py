@@ -18,7 +18,7 @@ from .._platform import torch_private
 from ..comm.topology import Topology
 from ..errors import warn_caller
 from ..gradients.hooks import is_claimed
-from ..storage.param_info import Slot
+from ..storage.param_info import ParamInfo
 
 _SAMPLE = 8  # elements of a tensor that are compared
 
@@ -29,17 +29,19 @@ class Surroundings:
         self._unequal: dict[str, weakref.ref[Tensor]] = {}  # tensors of the models that we do not broadcast
         self._overwritten: str | None = None  # a parameter of ours that differed between the ranks
 
-    def compare(self, everyone: Topology, slots: Sequence[Slot], wrappers: Sequence[DistributedDataParallel]) -> None:
+    def compare(
+        self, everyone: Topology, infos: Sequence[ParamInfo], wrappers: Sequence[DistributedDataParallel]
+    ) -> None:
         """Call this on all ranks before the first rank's weights are broadcast."""
-        ours = {id(slot.param) for slot in slots}
+        ours = {id(info.param) for info in infos}
         models: Sequence[nn.Module] = wrappers or _models_of(ours)
         tensors = dict(sorted(_named_tensors(models), key=lambda item: item[0]))
         name_of = {id(tensor): name for name, tensor in tensors.items()}
-        names = [slot.name or name_of.get(id(slot.param), "") for slot in slots]
+        names = [info.name or name_of.get(id(info.param), "") for info in infos]
         others = {name: tensor for name, tensor in tensors.items() if id(tensor) not in ours}
         mine = (
             names,
-            _samples([slot.param for slot in slots]),
+            _samples([info.param for info in infos]),
             dict(zip(others, _samples([*others.values()]), strict=True)),
         )
         first = everyone.broadcast_object(mine)
@@ -48,10 +50,10 @@ class Surroundings:
         unequal = {name for name, sample in mine[2].items() if first[2].get(name, sample) != sample}
         self._unequal |= {name: weakref.ref(others[name]) for name in unequal}
         self._models.update(models)
-        for slot, sample, theirs in zip(slots, mine[1], first[1], strict=True):
+        for info, sample, theirs in zip(infos, mine[1], first[1], strict=True):
             if sample != theirs:
-                self._overwritten = slot.label
-                if id(slot.param) not in name_of:
+                self._overwritten = info.label
+                if id(info.param) not in name_of:
                     self._warn_of_overwriting()
                     break
 

@@ -18,7 +18,7 @@ from ..gradients.base import Ready
 from ..gradients.router import Router
 from ..storage.buckets import adopt, has_moved
 from ..storage.layout import Fragment
-from ..storage.param_info import Slot
+from ..storage.param_info import ParamInfo
 from ..storage.sharding import Sharding
 from ..update.coefficients import Coefficients, device_digest, digest
 from ..update.launches import Plan
@@ -35,12 +35,12 @@ class Engine:
     def __init__(self, sharding: Sharding, router: Router, gathers: ParamSync, surroundings: Surroundings) -> None:
         self.surroundings = surroundings
         self.sharding = sharding
-        self.slots = sharding.slots
+        self.infos = sharding.infos
         self.topology = sharding.topology
         self.router = router
         self.gathers = gathers
-        self.attachment = Attachment(gathers, self.slots)
-        self.alarm = Alarm(self.topology, sharding.device, self.slots)
+        self.attachment = Attachment(gathers, self.infos)
+        self.alarm = Alarm(self.topology, sharding.device, self.infos)
         self.steps_taken = 0  # calls, whether or not they changed anything
         self._coefficients = Coefficients(sharding.device)
         self._plan: tuple[object, Plan] | None = None
@@ -48,22 +48,22 @@ class Engine:
         self._params: list[Tensor] = []
         self._addresses: list[int] = []
         self._group_of: tuple[int, ...] = ()
-        self._staged: list[Slot] = []
-        self._unplaced: list[Slot] = []
+        self._staged: list[ParamInfo] = []
+        self._unplaced: list[ParamInfo] = []
         self._amsgrad: list[bool] = []
         self._version = -1
         self._warned: set[str] = set()
 
-    def extend(self, slots: Sequence[Slot], place: bool = True) -> None:
-        """Take on validated slots, for the groups that have been added since the last call. It is collective."""
+    def extend(self, infos: Sequence[ParamInfo], place: bool = True) -> None:
+        """Take on validated infos, for the groups that have been added since the last call. It is collective."""
         sharding = self.sharding
         self.attachment.finish()
-        sharding.extend(slots)
+        sharding.extend(infos)
         if place:
-            sharding.place([slot for slot in slots if slot.param.requires_grad])
+            sharding.place([info for info in infos if info.param.requires_grad])
         self._members = [list(group["params"]) for group in sharding.groups]
         self._amsgrad += [bool(group["amsgrad"]) for group in sharding.groups[len(self._amsgrad) :]]
-        self.router.watch(slots)
+        self.router.watch(infos)
 
     def find_change(self) -> int:
         """Return the code of a change to the parameters that these parts cannot follow, if there is one.
@@ -76,16 +76,16 @@ class Engine:
         self._refresh()
         if not self.topology.is_distributed and list(map(Tensor.data_ptr, self._params)) == self._addresses:
             return 0
-        for slot in self.slots:
-            if slot.was_converted():
-                return Problem.CONVERTED.code(slot.row)
+        for info in self.infos:
+            if info.was_converted():
+                return Problem.CONVERTED.code(info.row)
             if not self.topology.is_distributed:
-                if not self._follow_storage(slot):
-                    return Problem.CONVERTED.code(slot.row)
-            elif has_moved(slot):
-                self.gathers.wait_for([slot.row])
+                if not self._follow_storage(info):
+                    return Problem.CONVERTED.code(info.row)
+            elif has_moved(info):
+                self.gathers.wait_for([info.row])
                 with torch.no_grad():
-                    adopt(slot)
+                    adopt(info)
         return 0
 
     def follow_state(self, table: Mapping[Tensor, Any]) -> int:
@@ -96,7 +96,7 @@ class Engine:
             problem = state.adopt(table) if state.was_edited(table) else 0
         if amsgrad != self._amsgrad and not problem:
             self._amsgrad = amsgrad
-            self.sharding.allocate_state(self.slots)
+            self.sharding.allocate_state(self.infos)
         return problem
 
     def step(self, problem: int, grad_scale: Tensor | None, found_inf: Tensor | None) -> None:
@@ -141,27 +141,27 @@ class Engine:
             self._warned.add(message)
             warn_caller(message)
 
-    def _follow_storage(self, slot: Slot) -> bool:
-        data = slot.data
-        if data.data_ptr() == self._addresses[slot.row]:
+    def _follow_storage(self, info: ParamInfo) -> bool:
+        data = info.data
+        if data.data_ptr() == self._addresses[info.row]:
             return True
-        if not slot.is_dense or data.stride() != slot.strides:  # the state is in the old memory order
+        if not info.is_dense or data.stride() != info.strides:  # the state is in the old memory order
             return False
-        self._addresses[slot.row] = data.data_ptr()
-        if slot.is_placed:
-            slot.weight = slot.flatten(data.detach())
+        self._addresses[info.row] = data.data_ptr()
+        if info.is_placed:
+            info.weight = info.flatten(data.detach())
             self.sharding.version += 1
         return True
 
     def _gather_unchanged(self) -> None:
         for block in reversed(self.sharding.blocks):
             for bucket in range(block.layout.buckets):
-                self.gathers.start(block, bucket, self._coefficients.idle(len(self.slots)))
+                self.gathers.start(block, bucket, self._coefficients.idle(len(self.infos)))
         self.gathers.finish()
 
     def _update(self, ready: Ready, grad_scale: Tensor | None, skip: Tensor | None) -> None:
         sharding = self.sharding
-        if waking := [slot for slot in self._unplaced if ready.has_grad[slot.row]]:
+        if waking := [info for info in self._unplaced if ready.has_grad[info.row]]:
             sharding.place(waking)
         self._refresh()
         plan = self._plan_for(ready)
@@ -201,7 +201,7 @@ class Engine:
         self.attachment.defer()
 
     def _update_in_place(self, plan: Plan, ready: Ready, coefficients: Tensor) -> None:
-        staged = [(slot.data, slot.unflatten(slot.weight)) for slot in self._staged if slot.weight is not None]
+        staged = [(info.data, info.unflatten(info.weight)) for info in self._staged if info.weight is not None]
         for data, copy in staged:
             copy.copy_(data)
         with torch_private.profiled("update"):
@@ -213,18 +213,18 @@ class Engine:
         gradients = self.router.decide()
         key = self.sharding.version, gradients.mode, ready.dtypes
         if self._plan is None or self._plan[0] != key:
-            self._plan = key, Plan(self.slots, ready.dtypes, self.sharding.backends, self._unit_of, gradients.offset)
+            self._plan = key, Plan(self.infos, ready.dtypes, self.sharding.backends, self._unit_of, gradients.offset)
         return self._plan[1]
 
-    def _unit_of(self, slot: Slot, fragment: Fragment) -> Hashable:
-        return (self.sharding.block_of[slot.row], fragment.bucket) if self.topology.is_distributed else None
+    def _unit_of(self, info: ParamInfo, fragment: Fragment) -> Hashable:
+        return (self.sharding.block_of[info.row], fragment.bucket) if self.topology.is_distributed else None
 
     def _refresh(self) -> None:
         if self._version == self.sharding.version:
             return
         self._version = self.sharding.version
-        self._params += [slot.data for slot in self.slots[len(self._params) :]]
-        self._addresses += [slot.address for slot in self.slots[len(self._addresses) :]]
-        self._group_of = tuple(slot.group for slot in self.slots)
-        self._staged = [slot for slot in self.slots if not slot.is_dense]
-        self._unplaced = [slot for slot in self.slots if not slot.is_placed]
+        self._params += [info.data for info in self.infos[len(self._params) :]]
+        self._addresses += [info.address for info in self.infos[len(self._addresses) :]]
+        self._group_of = tuple(info.group for info in self.infos)
+        self._staged = [info for info in self.infos if not info.is_dense]
+        self._unplaced = [info for info in self.infos if not info.is_placed]

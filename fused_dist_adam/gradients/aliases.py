@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..comm.agreement import Problem
-from ..storage.param_info import Slot
+from ..storage.param_info import ParamInfo
 from .rounds import Rounds
 
 
@@ -23,17 +23,17 @@ class Watch:
 
     def __init__(self, rounds: Rounds) -> None:
         self._rounds = rounds
-        self._held: dict[Slot, tuple[Tensor, int]] = {}
+        self._held: dict[ParamInfo, tuple[Tensor, int]] = {}
 
-    def begin(self, slot: Slot, grad: Tensor) -> None:
+    def begin(self, info: ParamInfo, grad: Tensor) -> None:
         if not grad.is_inference():
-            self._held[slot] = grad, grad._version
+            self._held[info] = grad, grad._version
 
-    def end(self, *slots: Slot) -> None:
-        for slot in slots:
-            grad, version = self._held.pop(slot, (None, 0))
+    def end(self, *infos: ParamInfo) -> None:
+        for info in infos:
+            grad, version = self._held.pop(info, (None, 0))
             if grad is not None and grad._version != version:
-                self._rounds.report(Problem.OVERWRITTEN, slot)
+                self._rounds.report(Problem.OVERWRITTEN, info)
 
     def clear(self) -> None:
         self._held.clear()

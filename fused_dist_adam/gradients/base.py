@@ -14,7 +14,7 @@ from .._platform.cuda import Uploads
 from ..comm import mesh
 from ..kernels import Norm, Span
 from ..storage.layout import Fragment
-from ..storage.param_info import Slot
+from ..storage.param_info import ParamInfo
 from ..storage.sharding import Sharding
 
 SAMPLES = 8
@@ -47,29 +47,29 @@ class Gradients(abc.ABC):
     def collect(self) -> Ready: ...
 
     @abc.abstractmethod
-    def statistics(self, slots: Sequence[Slot]) -> Tensor:
-        """Return fp64 `[2, len(slots)]`: the sum of squares and the largest magnitude of what a step would read."""
+    def statistics(self, infos: Sequence[ParamInfo]) -> Tensor:
+        """Return fp64 `[2, len(infos)]`: the sum of squares and the largest magnitude of what a step would read."""
 
     @abc.abstractmethod
-    def clip(self, slots: Sequence[Slot], factor: Tensor) -> None:
-        """Record a factor for the next step. It follows a call to `statistics` for the same slots."""
+    def clip(self, infos: Sequence[ParamInfo], factor: Tensor) -> None:
+        """Record a factor for the next step. It follows a call to `statistics` for the same infos."""
 
     @abc.abstractmethod
     def forget_clip(self) -> None: ...
 
     @abc.abstractmethod
-    def whole(self, slot: Slot) -> Tensor | None:
+    def whole(self, info: ParamInfo) -> Tensor | None:
         """Return a copy of the reduced gradient."""
 
     @abc.abstractmethod
-    def add_local(self, slot: Slot, grad: Tensor) -> None:
+    def add_local(self, info: ParamInfo, grad: Tensor) -> None:
         """Add to this rank's gradient, outside autograd. `grad` must stay as it is until the next `sync`."""
 
     def sample(self, ready: Ready, step: int) -> Tensor:
         """`SAMPLES` fp64 magnitudes that are equal on all ranks if the gradients are."""
         return torch.zeros(SAMPLES, dtype=torch.float64, device=self.sharding.device)
 
-    def on_gradient(self, slot: Slot) -> None:
+    def on_gradient(self, info: ParamInfo) -> None:
         """Autograd has just accumulated into the parameter's `.grad`."""
         return
 
@@ -91,11 +91,11 @@ class Gradients(abc.ABC):
         return
 
     def nbytes(self) -> int:
-        grads = (slot.param.grad for slot in self.sharding.slots)
+        grads = (info.param.grad for info in self.sharding.infos)
         return sum(grad.numel() * grad.element_size() for grad in grads if grad is not None)
 
-    def indices(self, slots: Sequence[Slot]) -> Tensor:
-        return self._indices.of(tuple(slot.row for slot in slots))
+    def indices(self, infos: Sequence[ParamInfo]) -> Tensor:
+        return self._indices.of(tuple(info.row for info in infos))
 
     def measure(self, tensors: Sequence[Tensor | None], dtypes: Sequence[torch.dtype]) -> Tensor:
         """Run the norm kernel on one dense tensor for each row. A row's size must not change within a `version`."""
@@ -106,30 +106,30 @@ class Gradients(abc.ABC):
         results = [norm([tensors[row] for row in rows]).to(sharding.device) for rows, norm in self._norms[1]]
         return sum(results[1:], results[0])
 
-    def measured_numel(self, slot: Slot) -> int:
-        return slot.numel
+    def measured_numel(self, info: ParamInfo) -> int:
+        return info.numel
 
     def _prepare_norms(self, dtypes: Sequence[torch.dtype]) -> list[tuple[list[int], Norm]]:
-        slots, backends = self.sharding.slots, self.sharding.backends
-        launches: dict[tuple[torch.device, object], list[Slot]] = {}
-        for slot in slots:
-            launches.setdefault((slot.device, backends.get(slot.device, slot.precision)), []).append(slot)
+        infos, backends = self.sharding.infos, self.sharding.backends
+        launches: dict[tuple[torch.device, object], list[ParamInfo]] = {}
+        for info in infos:
+            launches.setdefault((info.device, backends.get(info.device, info.precision)), []).append(info)
         norms = []
         for (device, _), members in launches.items():
-            spans = [Span(slot.row, dtypes[slot.row], 0, self.measured_numel(slot)) for slot in members]
-            norm = backends.get(device, members[0].precision).prepare_norm(spans, len(slots), device)
-            norms.append(([slot.row for slot in members], norm))
+            spans = [Span(info.row, dtypes[info.row], 0, self.measured_numel(info)) for info in members]
+            norm = backends.get(device, members[0].precision).prepare_norm(spans, len(infos), device)
+            norms.append(([info.row for info in members], norm))
         return norms
 
     def join_tensor_parallel(self, statistics: Tensor) -> None:
         """Extend the `[2, rows]` statistics of DTensor parameters from this rank's part to the whole."""
-        split: dict[dist.ProcessGroup, list[Slot]] = {}
-        for slot in self.sharding.slots:
-            if slot.is_dtensor:
-                for group in mesh.split_groups(slot.param):
-                    split.setdefault(group, []).append(slot)
-        for group, slots in split.items():
-            rows = self.indices(slots)
+        split: dict[dist.ProcessGroup, list[ParamInfo]] = {}
+        for info in self.sharding.infos:
+            if info.is_dtensor:
+                for group in mesh.split_groups(info.param):
+                    split.setdefault(group, []).append(info)
+        for group, infos in split.items():
+            rows = self.indices(infos)
             squares, largest = statistics[0, rows], without_nan(statistics[1, rows])
             dist.all_reduce(squares, dist.ReduceOp.SUM, group)
             dist.all_reduce(largest, dist.ReduceOp.MAX, group)

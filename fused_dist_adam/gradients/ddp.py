@@ -11,15 +11,15 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._platform import torch_private
 from ..comm.agreement import Problem
-from ..storage.param_info import Slot
+from ..storage.param_info import ParamInfo
 from ..storage.sharding import Sharding
 from .base import Ready
 from .plain import PlainGradients
 
 
-def find_wrappers(slots: Sequence[Slot]) -> list[DistributedDataParallel]:
+def find_wrappers(infos: Sequence[ParamInfo]) -> list[DistributedDataParallel]:
     """The live wrappers that reduce any of these parameters."""
-    ours = {id(slot.param) for slot in slots}
+    ours = {id(info.param) for info in infos}
 
     def scan() -> list[DistributedDataParallel]:
         return [
@@ -52,7 +52,7 @@ class DdpGradients(PlainGradients):
     def collect(self) -> Ready:
         ready = super().collect()
         if self._uncovered(ready) is not None:  # the script may have wrapped the model again
-            self._watch(find_wrappers(self.sharding.slots))
+            self._watch(find_wrappers(self.sharding.infos))
         row = self._uncovered(ready)
         if row is not None:
             return ready._replace(problem=Problem.UNREDUCED_BY_DDP.code(row))
@@ -68,5 +68,5 @@ class DdpGradients(PlainGradients):
 
     def _uncovered(self, ready: Ready) -> int | None:
         covered = self._covered if len(self._wrappers) == self._count else set()
-        rows = (slot.row for slot in self.sharding.slots if ready.has_grad[slot.row] and id(slot.param) not in covered)
+        rows = (info.row for info in self.sharding.infos if ready.has_grad[info.row] and id(info.param) not in covered)
         return next(rows, None)

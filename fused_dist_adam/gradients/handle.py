@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._platform import torch_private
 from ..comm.agreement import Problem
-from ..storage.param_info import Slot
+from ..storage.param_info import ParamInfo
 
 _aten = torch.ops.aten
 
@@ -31,11 +31,11 @@ class Owner(Protocol):
 class Claim:
     """One gradient of one parameter, from its first backward until `.grad` is reset. Aliases of a handle share it."""
 
-    def __init__(self, owner: Owner, slot: Slot) -> None:
+    def __init__(self, owner: Owner, info: ParamInfo) -> None:
         self.owner = weakref.ref(owner)
-        self.param = weakref.ref(slot.param)
-        self.row = slot.row
-        self.label = slot.label
+        self.param = weakref.ref(info.param)
+        self.row = info.row
+        self.label = info.label
 
 
 class GradHandle(Tensor):

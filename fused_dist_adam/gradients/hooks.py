@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._platform import torch_private
-from ..storage.param_info import Slot
+from ..storage.param_info import ParamInfo
 
 _reducers = WeakIdKeyDictionary()  # from a parameter to the hooks that may reduce its gradient, weakly, with its row
 
@@ -40,32 +40,32 @@ class Hooks:
             gc.collect()
         self._successors = [pair for pair in self._successors if pair[0]() is not None]
 
-    def claim(self, slots: Sequence[Slot]) -> None:
+    def claim(self, infos: Sequence[ParamInfo]) -> None:
         """Only one optimizer can reduce a gradient. A script that builds a second usually drops the first."""
-        for other, row in dict(_claims_on(slots)).items():
+        for other, row in dict(_claims_on(infos)).items():
             if other is not self:
                 other._successors.append((weakref.ref(self), row))
                 other._unchecked = True
                 if other.on_superseded is not None:
                     other.on_superseded()
-        for slot in slots:
-            earlier = [claim for claim in _reducers.get(slot.param, ()) if claim[0]() is not None]
-            _reducers[slot.param] = [*earlier, (weakref.ref(self), slot.row)]
+        for info in infos:
+            earlier = [claim for claim in _reducers.get(info.param, ()) if claim[0]() is not None]
+            _reducers[info.param] = [*earlier, (weakref.ref(self), info.row)]
 
-    def after_accumulating(self, slots: Sequence[Slot], method: Callable[[Slot], None]) -> None:
+    def after_accumulating(self, infos: Sequence[ParamInfo], method: Callable[[ParamInfo], None]) -> None:
         """`method` runs after the script's own hooks, which may edit the gradient."""
-        self._register(slots, method, after=True)
+        self._register(infos, method, after=True)
 
-    def before_accumulating(self, slots: Sequence[Slot], method: Callable[[Slot], None]) -> None:
-        self._register(slots, method, after=False)
+    def before_accumulating(self, infos: Sequence[ParamInfo], method: Callable[[ParamInfo], None]) -> None:
+        self._register(infos, method, after=False)
 
-    def _register(self, slots: Sequence[Slot], method: Callable[[Slot], None], after: bool) -> None:
+    def _register(self, infos: Sequence[ParamInfo], method: Callable[[ParamInfo], None], after: bool) -> None:
         reference = weakref.WeakMethod(method)
-        for slot in (slot for slot in slots if slot.param.is_floating_point()):
-            param, trainable = slot.param, slot.param.requires_grad
+        for info in (info for info in infos if info.param.is_floating_point()):
+            param, trainable = info.param, info.param.requires_grad
             param.requires_grad_(True)  # torch refuses hooks on a frozen parameter, which may be unfrozen later
             register = param.register_post_accumulate_grad_hook if after else param.register_hook
-            self._handles.append(register(_hook(reference, weakref.ref(slot), after)))
+            self._handles.append(register(_hook(reference, weakref.ref(info), after)))
             param.requires_grad_(trainable)
 
 
@@ -73,20 +73,20 @@ def is_claimed(param: Tensor) -> bool:
     return any(reference() is not None for reference, _ in _reducers.get(param, ()))
 
 
-def previous_users(slots: Sequence[Slot]) -> list[Any]:
+def previous_users(infos: Sequence[ParamInfo]) -> list[Any]:
     """The optimizers that a new one for these parameters takes over from."""
-    return [hooks.user() for hooks in dict(_claims_on(slots))]
+    return [hooks.user() for hooks in dict(_claims_on(infos))]
 
 
-def _claims_on(slots: Sequence[Slot]) -> list[tuple[Hooks, int]]:
-    claims = (claim for slot in slots for claim in _reducers.get(slot.param, ()))
+def _claims_on(infos: Sequence[ParamInfo]) -> list[tuple[Hooks, int]]:
+    claims = (claim for info in infos for claim in _reducers.get(info.param, ()))
     return [(hooks, row) for reference, row in claims if (hooks := reference()) is not None]
 
 
-def _hook(method: weakref.WeakMethod[Any], slot: weakref.ref[Slot], last: bool) -> Callable[[Tensor], None]:
+def _hook(method: weakref.WeakMethod[Any], info: weakref.ref[ParamInfo], last: bool) -> Callable[[Tensor], None]:
     def run() -> None:
         if (call := method()) is not None:
-            call(slot())
+            call(info())
 
     def hook(tensor: Tensor) -> None:
         node = torch_private.current_node() if last else None

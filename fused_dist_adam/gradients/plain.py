@@ -12,7 +12,7 @@ from torch import Tensor
 from .._platform import torch_private
 from ..comm.agreement import Problem, error_for
 from ..storage.layout import Fragment
-from ..storage.param_info import Slot
+from ..storage.param_info import ParamInfo
 from ..storage.sharding import Sharding
 from .base import SAMPLES, Gradients, Ready, scaled
 from .handle import GradHandle
@@ -52,22 +52,22 @@ class PlainGradients(Gradients):
         ]
         return torch.stack(torch._foreach_norm(parts, 1, dtype=torch.float64))
 
-    def statistics(self, slots: Sequence[Slot]) -> Tensor:
+    def statistics(self, infos: Sequence[ParamInfo]) -> Tensor:
         self._drop_replaced_clips()
         ready = self._read()
         if problem := ready.problem or self._clip_problem():
-            raise error_for(problem, self.sharding.slots)
+            raise error_for(problem, self.sharding.infos)
         statistics = self.measure(ready.tensors, ready.dtypes)
         self.join_tensor_parallel(statistics)
-        return (statistics if self._clip is None else scaled(statistics, self._clip))[:, self.indices(slots)]
+        return (statistics if self._clip is None else scaled(statistics, self._clip))[:, self.indices(infos)]
 
-    def clip(self, slots: Sequence[Slot], factor: Tensor) -> None:
+    def clip(self, infos: Sequence[ParamInfo], factor: Tensor) -> None:
         if self._clip is None:
-            self._clip = torch.ones(len(self.sharding.slots), dtype=torch.float64, device=self.sharding.device)
-        self._clip[self.indices(slots)] *= factor
-        for slot in slots:
-            if (grad := slot.param.grad) is not None:
-                self._clipped[slot.row] = weakref.ref(grad), grad._version
+            self._clip = torch.ones(len(self.sharding.infos), dtype=torch.float64, device=self.sharding.device)
+        self._clip[self.indices(infos)] *= factor
+        for info in infos:
+            if (grad := info.param.grad) is not None:
+                self._clipped[info.row] = weakref.ref(grad), grad._version
 
     def forget_clip(self) -> None:
         self._clip, self._clipped = None, {}
@@ -80,19 +80,19 @@ class PlainGradients(Gradients):
                 grad.mul_(self._clip[row].to(grad.device))
         self.forget_clip()
 
-    def whole(self, slot: Slot) -> Tensor | None:
-        grad = slot.param.grad
+    def whole(self, info: ParamInfo) -> Tensor | None:
+        grad = info.param.grad
         if grad is None:
             return None
-        clipped = self._clip is not None and slot.row in self._clipped and self._clipped[slot.row][0]() is grad
-        copy = slot.local_gradient(grad.detach()).to(slot.precision.grad, copy=True)
-        return copy.mul_(self._clip[slot.row]) if clipped and self._clip is not None else copy
+        clipped = self._clip is not None and info.row in self._clipped and self._clipped[info.row][0]() is grad
+        copy = info.local_gradient(grad.detach()).to(info.precision.grad, copy=True)
+        return copy.mul_(self._clip[info.row]) if clipped and self._clip is not None else copy
 
-    def add_local(self, slot: Slot, grad: Tensor) -> None:
-        param = slot.param
+    def add_local(self, info: ParamInfo, grad: Tensor) -> None:
+        param = info.param
         earlier, param.grad = param.grad, None
-        param.grad_dtype = slot.precision.grad
-        total = slot.as_gradient(slot.flatten(grad).to(slot.precision.grad, copy=True))
+        param.grad_dtype = info.precision.grad
+        total = info.as_gradient(info.flatten(grad).to(info.precision.grad, copy=True))
         param.grad = total if earlier is None else total.add_(earlier)
 
     def _read(self) -> Ready:
@@ -103,12 +103,12 @@ class PlainGradients(Gradients):
             return Ready(grads, self._all, self._dtypes, None, 0)
         given = list(grads)
         problem, dtypes = 0, list(self._dtypes)
-        for slot, grad in zip(self.sharding.slots, grads, strict=True):
+        for info, grad in zip(self.sharding.infos, grads, strict=True):
             if grad is not None:
-                found = _problem_of(slot, grad, is_local=not self.sharding.topology.is_distributed)
-                problem = problem or (found.code(slot.row) if found else 0)
-                grads[slot.row] = flat = None if found else _readable(slot, grad)
-                dtypes[slot.row] = dtypes[slot.row] if flat is None else flat.dtype
+                found = _problem_of(info, grad, is_local=not self.sharding.topology.is_distributed)
+                problem = problem or (found.code(info.row) if found else 0)
+                grads[info.row] = flat = None if found else _readable(info, grad)
+                dtypes[info.row] = dtypes[info.row] if flat is None else flat.dtype
         if dtypes != self._dtypes:
             self._dtypes = dtypes
         in_place = not problem and all(map(_is_read_in_place, given, grads))
@@ -116,14 +116,14 @@ class PlainGradients(Gradients):
         return Ready(grads, tuple(grad is not None for grad in grads), self._dtypes, None, problem)
 
     def _refresh(self) -> None:
-        slots = self.sharding.slots
+        infos = self.sharding.infos
         self._version = self.sharding.version
-        self._params = [slot.param for slot in slots]
-        self._all = (True,) * len(slots)
+        self._params = [info.param for info in infos]
+        self._all = (True,) * len(infos)
         self._is_as_before = None
-        self._dtypes = self._dtypes + [slot.precision.param for slot in slots[len(self._dtypes) :]]
+        self._dtypes = self._dtypes + [info.precision.param for info in infos[len(self._dtypes) :]]
         if self._clip is not None:
-            self._clip = torch.cat([self._clip, self._clip.new_ones(len(slots) - len(self._clip))])
+            self._clip = torch.cat([self._clip, self._clip.new_ones(len(infos) - len(self._clip))])
 
     def _clip_problem(self) -> int:
         for row, (reference, version) in self._clipped.items():
@@ -134,8 +134,8 @@ class PlainGradients(Gradients):
 
     def _drop_replaced_clips(self) -> None:
         """A script that skips a step may zero through the model, which the optimizer does not hear of."""
-        slots = self.sharding.slots
-        tensors = ((reference(), slots[row].param.grad) for row, (reference, _) in self._clipped.items())
+        infos = self.sharding.infos
+        tensors = ((reference(), infos[row].param.grad) for row, (reference, _) in self._clipped.items())
         if all(old is None or old is not new for old, new in tensors):
             self.forget_clip()
 
@@ -144,17 +144,17 @@ def _is_read_in_place(grad: Tensor | None, flat: Tensor | None) -> bool:
     return type(grad) is Tensor and flat is not None and flat.data_ptr() == grad.data_ptr()
 
 
-def _problem_of(slot: Slot, grad: Tensor, is_local: bool) -> Problem | None:
+def _problem_of(info: ParamInfo, grad: Tensor, is_local: bool) -> Problem | None:
     if isinstance(grad, GradHandle):
         return Problem.STALE
     if grad.layout != torch.strided:
         return Problem.SPARSE
-    if slot.was_converted() or grad.shape != slot.param.shape:
+    if info.was_converted() or grad.shape != info.param.shape:
         return Problem.CONVERTED
-    restrided = is_local and slot.is_dense and slot.data.stride() != slot.strides  # at its old address
-    return Problem.CONVERTED if restrided and not slot.data.permute(slot.order).is_contiguous() else None
+    restrided = is_local and info.is_dense and info.data.stride() != info.strides  # at its old address
+    return Problem.CONVERTED if restrided and not info.data.permute(info.order).is_contiguous() else None
 
 
-def _readable(slot: Slot, grad: Tensor) -> Tensor:
-    flat = slot.flatten(slot.local_gradient(grad.detach()))
-    return flat if flat.dtype in (slot.precision.param, slot.precision.grad) else flat.to(slot.precision.grad)
+def _readable(info: ParamInfo, grad: Tensor) -> Tensor:
+    flat = info.flatten(info.local_gradient(grad.detach()))
+    return flat if flat.dtype in (info.precision.param, info.precision.grad) else flat.to(info.precision.grad)

@@ -26,7 +26,7 @@ from .._platform import torch_private
 from .._platform.cuda import Uploads
 from ..comm.agreement import Problem, error_for
 from ..storage.buckets import Block
-from ..storage.param_info import Slot
+from ..storage.param_info import ParamInfo
 from ..storage.sharding import Sharding
 from .ending import Waiter, at_end_of_backward
 
@@ -53,7 +53,7 @@ class Reducer(Protocol):
     def launch(self, block: Block, round: Round, may_wait: bool) -> None:
         """Start reducing the block's local gradients, and note its rows in `round.used` and `round.kept`."""
 
-    def has_local(self, slot: Slot) -> bool: ...
+    def has_local(self, info: ParamInfo) -> bool: ...
 
     def drain(self) -> Tensor | None:
         """Complete all reductions. Returns values whose maximum over the ranks `conclude` needs."""
@@ -86,8 +86,8 @@ class Rounds:
     def is_open(self) -> bool:
         return self._round is not None and not self._round.failed
 
-    def report(self, problem: Problem, slot: Slot) -> None:
-        self.problem = self.problem or problem.code(slot.row)
+    def report(self, problem: Problem, info: ParamInfo) -> None:
+        self.problem = self.problem or problem.code(info.row)
 
     def notice_failure(self) -> None:
         """A backward that raises skips its callbacks, and leaves the round open. This does not communicate."""
@@ -116,15 +116,15 @@ class Rounds:
             if self._reentrant is None:
                 self._reentrant = torch_private.reentrant_checkpoint_exists()
 
-    def arrived(self, slot: Slot) -> None:
+    def arrived(self, info: ParamInfo) -> None:
         round = self._round
         if round is None:
             return
-        round.arrivals[slot.row] += 1
+        round.arrivals[info.row] += 1
         self._reentrant = self._reentrant or torch_private.backward_id() != round.backward
-        block = self._sharding.block_of.get(slot.row)
+        block = self._sharding.block_of.get(info.row)
         if block not in round.waiting:
-            round.late.add(slot.row)
+            round.late.add(info.row)
         if block is not None:
             round.completed[block] = round.completed.pop(block, None)
         if self._sharding.options.overlap_grad_sync:
@@ -134,7 +134,7 @@ class Rounds:
         self.recover()
         wanted = self.pending
         if assigned:
-            wanted = wanted or any(map(self._reducer.has_local, self._sharding.slots))
+            wanted = wanted or any(map(self._reducer.has_local, self._sharding.infos))
             if not self._sharding.options.is_static:  # some ranks may have assigned nothing
                 anywhere = torch.full((1,), int(wanted), device=self._sharding.device)
                 self._sharding.topology.all_reduce(anywhere, dist.ReduceOp.MAX)
@@ -156,14 +156,14 @@ class Rounds:
             round.checked, round.guessed = 0, False
 
     def _is_full(self, block: Block, round: Round) -> bool:
-        while round.checked < len(block.slots):
-            slot = block.slots[round.checked]
-            arrivals = round.arrivals[slot.row]
+        while round.checked < len(block.infos):
+            info = block.infos[round.checked]
+            arrivals = round.arrivals[info.row]
             if self._reentrant or self._static:  # autograd cannot tell what a reentrant checkpoint will reach
-                expected = slot.param.requires_grad if self._expected is None else self._expected[slot.row]
+                expected = info.param.requires_grad if self._expected is None else self._expected[info.row]
                 if arrivals < expected:
                     return False
-            elif not arrivals and torch_private.will_get_gradient(slot.param):
+            elif not arrivals and torch_private.will_get_gradient(info.param):
                 return False
             round.guessed = round.guessed or not arrivals
             round.checked += 1
@@ -188,8 +188,8 @@ class Rounds:
                 self._launch(block, round)
             if not round.failed:
                 scheduled = self._scheduled()
-                left_out = (slot for slot in sharding.slots if sharding.block_of.get(slot.row) not in scheduled)
-                round.late.update(slot.row for slot in left_out if self._reducer.has_local(slot))
+                left_out = (info for info in sharding.infos if sharding.block_of.get(info.row) not in scheduled)
+                round.late.update(info.row for info in left_out if self._reducer.has_local(info))
             if self._static is not None:
                 self._finish_static(round, *self._static)
             else:
@@ -203,7 +203,7 @@ class Rounds:
         if round.failed:
             return
         if changed := round.late | (round.used ^ used_here):
-            self.report(Problem.GRAPH_CHANGED, self._sharding.slots[min(changed)])
+            self.report(Problem.GRAPH_CHANGED, self._sharding.infos[min(changed)])
         self._reducer.conclude(used, torch.empty(0) if values is None else values)
 
     def _finish_dynamic(self, round: Round) -> None:
@@ -213,10 +213,10 @@ class Rounds:
             return
         used, late, values = outcome
         if late:
-            sharding.place([sharding.slots[row] for row in late])
+            sharding.place([sharding.infos[row] for row in late])
             again = Round()
             for block in sharding.blocks:
-                if any(slot.row in late for slot in block.slots):
+                if any(info.row in late for info in block.infos):
                     self._launch(block, again)
             outcome = self._exchange(again, compare_kept=False)
             assert outcome is not None
@@ -228,14 +228,14 @@ class Rounds:
             self._agree_on_order(round)
         idle = _IDLE_ROUNDS if sharding.options.is_static else 1
         for block in sharding.blocks:
-            self._idle[block] = 0 if any(slot.row in used for slot in block.slots) else self._idle[block] + idle
+            self._idle[block] = 0 if any(info.row in used for info in block.infos) else self._idle[block] + idle
         if sharding.options.is_static:
             self._static = round.used | round.late, used
 
     def _exchange(self, round: Round, compare_kept: bool = True) -> tuple[set[int], set[int], Tensor] | None:
         """Return the rows that were used and late anywhere, and the reducer's maxima; or None if this rank failed."""
-        slots = self._sharding.slots
-        rows = range(len(slots))
+        infos = self._sharding.infos
+        rows = range(len(infos))
         values = self._reducer.drain()
         problem, self.problem = self.problem, 0
         sets = round.used, round.late, round.kept, set(rows) - round.kept
@@ -252,7 +252,7 @@ class Rounds:
             code = Problem.UNEVEN_ZEROING.code(min(kept & dropped))
         if code:
             self._reducer.spoil()
-            raise error_for(int(code), slots)
+            raise error_for(int(code), infos)
         return used, late, shared[len(flags) :]
 
     def _agree_on_order(self, round: Round) -> None:

@@ -10,7 +10,7 @@ import torch
 from .._platform import torch_private
 from ..comm.agreement import Problem
 from ..errors import warn_caller
-from ..storage.param_info import Slot
+from ..storage.param_info import ParamInfo
 from ..storage.sharding import Sharding
 from ..weights.gather import ParamSync
 from . import ddp
@@ -39,24 +39,24 @@ class Router:
         self._warned = False
         self.chosen: Gradients | None = None
 
-    def watch(self, slots: Sequence[Slot]) -> None:
+    def watch(self, infos: Sequence[ParamInfo]) -> None:
         if self._mode != "external":
-            self._hooks.claim(slots)
+            self._hooks.claim(infos)
         if self._mode == "full":
-            self._hooks.before_accumulating(slots, self._before_gradient)
+            self._hooks.before_accumulating(infos, self._before_gradient)
         if self._sharding.topology.is_distributed:
-            self._hooks.after_accumulating(slots, self._on_gradient)
+            self._hooks.after_accumulating(infos, self._on_gradient)
         if isinstance(self.chosen, ShardedGradients | FullGradients):
             self.chosen.rounds.forget_graph()
-        halves = [slot for slot in slots if slot.has_fp16_gradient]
+        halves = [info for info in infos if info.has_fp16_gradient]
         plain = self._mode == "full" or not self._sharding.topology.is_distributed
         if halves and plain and not ddp.find_wrappers(halves):  # DDP needs gradients of the weights' own type
-            for slot in halves:
-                slot.widen_gradient()
+            for info in halves:
+                info.widen_gradient()
 
     def decide(self) -> Gradients:
         if self.chosen is None:
-            if self._mode == "auto" and all(slot.param.grad is None for slot in self._sharding.slots):
+            if self._mode == "auto" and all(info.param.grad is None for info in self._sharding.infos):
                 return self._idle
             return self.settle()
         return self.chosen
@@ -98,7 +98,7 @@ class Router:
         sharding = self._sharding
         if not sharding.topology.is_distributed:
             return self._idle
-        wrappers = [] if self._mode == "external" else ddp.find_wrappers(sharding.slots)
+        wrappers = [] if self._mode == "external" else ddp.find_wrappers(sharding.infos)
         ddp.check_groups(wrappers, self._ranks)
         if wrappers and self._mode != "auto":
             raise RuntimeError(
@@ -112,20 +112,20 @@ class Router:
             return self._idle
         return (FullGradients if self._mode == "full" else ShardedGradients)(sharding, self._position)
 
-    def _before_gradient(self, slot: Slot) -> None:
+    def _before_gradient(self, info: ParamInfo) -> None:
         if self._hooks.superseded is None and isinstance(gradients := self.decide(), FullGradients):
-            gradients.before_gradient(slot)
+            gradients.before_gradient(info)
 
-    def _on_gradient(self, slot: Slot) -> None:
-        if self._gathers.is_stale(slot.row):
-            self._problem = Problem.STALE_WEIGHTS.code(slot.row)
+    def _on_gradient(self, info: ParamInfo) -> None:
+        if self._gathers.is_stale(info.row):
+            self._problem = Problem.STALE_WEIGHTS.code(info.row)
         if self._hooks.superseded is None:
             gradients = self.decide()
             if gradients.mode != "external":
-                self._check_backward(slot)
-            gradients.on_gradient(slot)
+                self._check_backward(info)
+            gradients.on_gradient(info)
 
-    def _check_backward(self, slot: Slot) -> None:
+    def _check_backward(self, info: ParamInfo) -> None:
         if torch_private.in_compiled_autograd():
             raise RuntimeError(
                 "compiled autograd hides the end of backward, where gradients are reduced; turn off "

@@ -17,7 +17,7 @@ from .._platform.cuda import StreamOrder, Uploads, is_capturing
 from ..comm.agreement import Problem, error_for
 from ..storage.buckets import Block
 from ..storage.layout import Fragment
-from ..storage.param_info import Slot
+from ..storage.param_info import ParamInfo
 from ..storage.sharding import Sharding
 from .aliases import Watch, is_slice
 from .base import Gradients, Ready, scaled, with_nan, without_nan
@@ -52,59 +52,59 @@ class ShardedGradients(Gradients):
     def offset(self, fragment: Fragment) -> int:
         return fragment.offset
 
-    def on_gradient(self, slot: Slot) -> None:
+    def on_gradient(self, info: ParamInfo) -> None:
         self._enter()
-        self._take_over(slot)
-        self.rounds.arrived(slot)
+        self._take_over(info)
+        self.rounds.arrived(info)
 
     def sync(self, assigned: bool = False) -> None:
         self.rounds.sync(assigned)
 
     def collect(self) -> Ready:
-        slots = self.sharding.slots
+        infos = self.sharding.infos
         problem, self.rounds.problem = self.rounds.problem, 0
-        tensors: list[Tensor | None] = [None] * len(slots)
-        for slot in slots:
-            problem = problem or self._problem_of(slot)
-            if slot.row in self._claims and slot.is_placed:
-                tensors[slot.row] = self._shards.buffer(self.sharding.block_of[slot.row])
-                if slot.row not in self._summed:
-                    self._shards.part(slot).zero_()
+        tensors: list[Tensor | None] = [None] * len(infos)
+        for info in infos:
+            problem = problem or self._problem_of(info)
+            if info.row in self._claims and info.is_placed:
+                tensors[info.row] = self._shards.buffer(self.sharding.block_of[info.row])
+                if info.row not in self._summed:
+                    self._shards.part(info).zero_()
         has_grad = tuple(tensor is not None for tensor in tensors)
-        return Ready(tensors, has_grad, [slot.precision.grad for slot in slots], self._scale(), problem)
+        return Ready(tensors, has_grad, [info.precision.grad for info in infos], self._scale(), problem)
 
-    def statistics(self, slots: Sequence[Slot]) -> Tensor:
-        for slot in slots:
-            if problem := self._problem_of(slot):
-                raise error_for(problem, self.sharding.slots)
-        return self.row_statistics([slot.row for slot in slots])
+    def statistics(self, infos: Sequence[ParamInfo]) -> Tensor:
+        for info in infos:
+            if problem := self._problem_of(info):
+                raise error_for(problem, self.sharding.infos)
+        return self.row_statistics([info.row for info in infos])
 
-    def clip(self, slots: Sequence[Slot], factor: Tensor) -> None:
-        self._grown()[1, self.indices(slots)] *= factor
-        self._rescaled.update(slot.row for slot in slots)
+    def clip(self, infos: Sequence[ParamInfo], factor: Tensor) -> None:
+        self._grown()[1, self.indices(infos)] *= factor
+        self._rescaled.update(info.row for info in infos)
 
     def forget_clip(self) -> None:
         self._grown()[1].fill_(1)
 
-    def whole(self, slot: Slot) -> Tensor | None:
-        if problem := self._problem_of(slot):
-            raise error_for(problem, self.sharding.slots)
-        if slot.row not in self._claims:
+    def whole(self, info: ParamInfo) -> Tensor | None:
+        if problem := self._problem_of(info):
+            raise error_for(problem, self.sharding.infos)
+        if info.row not in self._claims:
             return None
-        flat = torch.zeros(slot.numel, dtype=slot.precision.grad, device=slot.device)
-        if slot.row in self._summed:
-            parts = self._shards.part(slot).split([fragment.numel for fragment in slot.fragments] or [0])
-            for fragment, part in zip(slot.fragments, parts, strict=False):
+        flat = torch.zeros(info.numel, dtype=info.precision.grad, device=info.device)
+        if info.row in self._summed:
+            parts = self._shards.part(info).split([fragment.numel for fragment in info.fragments] or [0])
+            for fragment, part in zip(info.fragments, parts, strict=False):
                 flat[fragment.start : fragment.stop] = part
             if self.sharding.topology.shard_group is not None:
                 dist.all_reduce(flat, group=self.sharding.topology.shard_group)
-        return slot.unflatten(flat.mul_(self._scale()[slot.row]))
+        return info.unflatten(flat.mul_(self._scale()[info.row]))
 
-    def add_local(self, slot: Slot, grad: Tensor) -> None:
-        self._take_over(slot)
-        if slot.row not in self._claims:
-            self._give_handle(slot)
-        self._add(slot, slot.flatten(grad), borrowed=True)
+    def add_local(self, info: ParamInfo, grad: Tensor) -> None:
+        self._take_over(info)
+        if info.row not in self._claims:
+            self._give_handle(info)
+        self._add(info, info.flatten(grad), borrowed=True)
 
     def before_zeroing(self) -> None:
         self.rounds.recover()
@@ -112,13 +112,13 @@ class ShardedGradients(Gradients):
 
     def after_zeroing(self) -> None:
         for row in list(self._local):
-            self._forget_if_replaced(self.sharding.slots[row])
+            self._forget_if_replaced(self.sharding.infos[row])
 
     def nbytes(self) -> int:
         return self._shards.nbytes + sum(local.nbytes for local in self._local.values())
 
-    def measured_numel(self, slot: Slot) -> int:
-        return slot.owned
+    def measured_numel(self, info: ParamInfo) -> int:
+        return info.owned
 
     def release(self) -> None:
         """Make all handles stale."""
@@ -131,7 +131,7 @@ class ShardedGradients(Gradients):
 
     def accumulate(self, row: int, grad: Tensor) -> None:
         self._enter()
-        self._hold(self.sharding.slots[row], grad, borrowed=True)
+        self._hold(self.sharding.infos[row], grad, borrowed=True)
 
     def rescale(self, rows: Sequence[int], factor: Tensor | float) -> None:
         factor = factor.to(self.sharding.device) if isinstance(factor, Tensor) else factor
@@ -143,7 +143,7 @@ class ShardedGradients(Gradients):
             self._grown()[0, self._indices.of(tuple(rows))] *= factor
         self._rescaled.update(rows)
         for row in self._local.keys() & rows:
-            self._own(self.sharding.slots[row]).mul_(factor)
+            self._own(self.sharding.infos[row]).mul_(factor)
 
     def zero(self, row: int) -> None:
         self.rounds.notice_failure()
@@ -151,57 +151,57 @@ class ShardedGradients(Gradients):
         self._drop(row)
         if is_summed and self.sharding.options.is_static and not self.rounds.is_open:
             # A CUDA graph may add to the shard next, without the host hearing of it.
-            self._shards.part(self.sharding.slots[row]).zero_()
+            self._shards.part(self.sharding.infos[row]).zero_()
             self._grown()[:, row].fill_(1)
             self._statistics[:, row].zero_()
             self._summed.add(row)
 
     def row_statistics(self, rows: Sequence[int]) -> Tensor:
         self.rounds.notice_failure()
-        slots = self.sharding.slots
+        infos = self.sharding.infos
         if spoiled := self._spoiled.intersection(rows):
-            raise error_for(Problem.SPOILED.code(min(spoiled)), slots)
+            raise error_for(Problem.SPOILED.code(min(spoiled)), infos)
         if self.rounds.is_open or self._local.keys() & rows:
-            raise error_for(Problem.UNREDUCED.code(min(self._local.keys() & rows or rows)), slots)
+            raise error_for(Problem.UNREDUCED.code(min(self._local.keys() & rows or rows)), infos)
         scale = self._scale()
         statistics = scaled(torch.where(self._summed_mask(), self._statistics, 0), scale)
         return statistics[:, rows[0], None] if len(rows) == 1 else statistics[:, self._indices.of(tuple(rows))]
 
     # For the rounds
 
-    def has_local(self, slot: Slot) -> bool:
-        self._forget_if_replaced(slot)
-        return slot.row in self._local or (slot.row not in self._claims and slot.param.grad is not None)
+    def has_local(self, info: ParamInfo) -> bool:
+        self._forget_if_replaced(info)
+        return info.row in self._local or (info.row not in self._claims and info.param.grad is not None)
 
     def launch(self, block: Block, round: Round, may_wait: bool) -> None:
         self._streams.follow()
-        flats: list[Tensor | None] = [None] * len(block.slots)
+        flats: list[Tensor | None] = [None] * len(block.infos)
         if round.failed:  # the collectives must still run, but `.grad` may already belong to the next backward
             self._shards.reduce(block, flats, add=False, may_wait=True)
             return
-        for index, slot in enumerate(block.slots):
-            self._take_over(slot)
-            if slot.row in self._spoiled:
-                self.rounds.report(Problem.SPOILED, slot)
-            if (flat := self._local.pop(slot.row, None)) is not None:
-                flats[index] = flat / self.sharding.topology.size if self._divides_first(slot) else flat
-                round.used.add(slot.row)
-        kept = self._summed.intersection(slot.row for slot in block.slots)
+        for index, info in enumerate(block.infos):
+            self._take_over(info)
+            if info.row in self._spoiled:
+                self.rounds.report(Problem.SPOILED, info)
+            if (flat := self._local.pop(info.row, None)) is not None:
+                flats[index] = flat / self.sharding.topology.size if self._divides_first(info) else flat
+                round.used.add(info.row)
+        kept = self._summed.intersection(info.row for info in block.infos)
         if kept:
             self._prepare_to_add(block)
         round.kept |= kept
         self._streams.protect(flats)
         self._shards.reduce(block, flats, add=bool(kept), may_wait=may_wait)
-        self._rescaled.difference_update(slot.row for slot in block.slots)
-        self._summed.update(slot.row for slot in block.slots)
+        self._rescaled.difference_update(info.row for info in block.infos)
+        self._summed.update(info.row for info in block.infos)
 
     def drain(self) -> Tensor:
-        slots, topology = self.sharding.slots, self.sharding.topology
+        infos, topology = self.sharding.infos, self.sharding.topology
         self._streams.follow()
         self._shards.drain()
         self._streams.reset()
-        parts = [self._shards.part(slot) if slot.is_placed else None for slot in slots]
-        self._squares, largest = self.measure(parts, [slot.precision.grad for slot in slots])
+        parts = [self._shards.part(info) if info.is_placed else None for info in infos]
+        self._squares, largest = self.measure(parts, [info.precision.grad for info in infos])
         if topology.replica_rank != 0:
             self._squares.zero_()
         topology.all_reduce(self._squares, dist.ReduceOp.SUM)
@@ -211,7 +211,7 @@ class ShardedGradients(Gradients):
         factors = self._grown()
         self.sharding.keep_for_graph(factors, self._statistics)
         if self._rescaled:  # these were left out of the round, so their factors still apply
-            rows = range(len(self.sharding.slots))
+            rows = range(len(self.sharding.infos))
             factors.masked_fill_(self._masks.of(tuple(row not in self._rescaled for row in rows)), 1)
         else:
             factors.fill_(1)
@@ -219,9 +219,9 @@ class ShardedGradients(Gradients):
         self.join_tensor_parallel(self._statistics)
         self._local.clear()
         self._watch.clear()
-        for slot in self.sharding.slots:
-            if slot.row in used and slot.row not in self._claims:
-                self._give_handle(slot)
+        for info in self.sharding.infos:
+            if info.row in used and info.row not in self._claims:
+                self._give_handle(info)
         self._summed.intersection_update(self._claims)
 
     def spoil(self) -> None:
@@ -244,90 +244,90 @@ class ShardedGradients(Gradients):
         for members in (self._summed, self._spoiled, self._borrowed, self._rescaled):
             members.discard(row)
 
-    def _take_over(self, slot: Slot) -> None:
+    def _take_over(self, info: ParamInfo) -> None:
         """Take a real tensor out of `.grad` as a local gradient, and leave a handle."""
-        self._forget_if_replaced(slot)
-        grad = slot.param.grad
-        if grad is None or slot.row in self._claims:
+        self._forget_if_replaced(info)
+        grad = info.param.grad
+        if grad is None or info.row in self._claims:
             return
         if isinstance(grad, GradHandle):
-            self.rounds.report(Problem.STALE, slot)
+            self.rounds.report(Problem.STALE, info)
         else:
-            self._hold(slot, grad, borrowed=grad.requires_grad or is_slice(grad))
-        self._give_handle(slot)
+            self._hold(info, grad, borrowed=grad.requires_grad or is_slice(grad))
+        self._give_handle(info)
 
-    def _forget_if_replaced(self, slot: Slot) -> None:
-        grad = slot.param.grad
-        if not (isinstance(grad, GradHandle) and grad.claim is self._claims.get(slot.row)):
+    def _forget_if_replaced(self, info: ParamInfo) -> None:
+        grad = info.param.grad
+        if not (isinstance(grad, GradHandle) and grad.claim is self._claims.get(info.row)):
             self.rounds.notice_failure()
-            self._drop(slot.row)
-            self._claims.pop(slot.row, None)
+            self._drop(info.row)
+            self._claims.pop(info.row, None)
 
-    def _give_handle(self, slot: Slot) -> None:
-        param = slot.param
+    def _give_handle(self, info: ParamInfo) -> None:
+        param = info.param
         param.grad = None
-        slot.widen_gradient()
-        claim = self._claims[slot.row] = Claim(self, slot)
+        info.widen_gradient()
+        claim = self._claims[info.row] = Claim(self, info)
         param.grad = GradHandle(claim, param, param.grad_dtype or param.dtype)
 
-    def _hold(self, slot: Slot, grad: Tensor, borrowed: bool) -> None:
-        if grad.layout != torch.strided or slot.was_converted():
-            self.rounds.report(Problem.CONVERTED if slot.was_converted() else Problem.SPARSE, slot)
+    def _hold(self, info: ParamInfo, grad: Tensor, borrowed: bool) -> None:
+        if grad.layout != torch.strided or info.was_converted():
+            self.rounds.report(Problem.CONVERTED if info.was_converted() else Problem.SPARSE, info)
             return
-        flat = glibc.settle(slot.flatten(slot.local_gradient(grad.detach())))
-        self._add(slot, flat, borrowed)
+        flat = glibc.settle(info.flatten(info.local_gradient(grad.detach())))
+        self._add(info, flat, borrowed)
         if borrowed or not self.syncing:  # a later node of the graph may overwrite a tensor that autograd has lent
-            self._own(slot)
-        elif self.rounds.is_open and self._local[slot.row] is flat:
-            self._watch.begin(slot, flat)
+            self._own(info)
+        elif self.rounds.is_open and self._local[info.row] is flat:
+            self._watch.begin(info, flat)
 
-    def _add(self, slot: Slot, flat: Tensor, borrowed: bool) -> None:
-        if slot.row in self._local:
-            self._own(slot).add_(flat)
+    def _add(self, info: ParamInfo, flat: Tensor, borrowed: bool) -> None:
+        if info.row in self._local:
+            self._own(info).add_(flat)
             return
-        self._local[slot.row] = flat
-        if borrowed or flat.dtype != slot.precision.grad:
-            self._borrowed.add(slot.row)
+        self._local[info.row] = flat
+        if borrowed or flat.dtype != info.precision.grad:
+            self._borrowed.add(info.row)
         else:
-            self._borrowed.discard(slot.row)
+            self._borrowed.discard(info.row)
 
-    def _own(self, slot: Slot) -> Tensor:
-        self._watch.end(slot)
-        if slot.row in self._borrowed:
-            self._borrowed.remove(slot.row)
-            self._local[slot.row] = self._local[slot.row].to(slot.precision.grad, copy=True)
-        return self._local[slot.row]
+    def _own(self, info: ParamInfo) -> Tensor:
+        self._watch.end(info)
+        if info.row in self._borrowed:
+            self._borrowed.remove(info.row)
+            self._local[info.row] = self._local[info.row].to(info.precision.grad, copy=True)
+        return self._local[info.row]
 
     def _prepare_to_add(self, block: Block) -> None:
-        for slot in block.slots:
-            if slot.row not in self._summed:
-                self._shards.part(slot).zero_()
-            elif slot.row in self._rescaled or is_capturing(self.sharding.device):
-                self._shards.part(slot).mul_(self._factors[:, slot.row].prod())
+        for info in block.infos:
+            if info.row not in self._summed:
+                self._shards.part(info).zero_()
+            elif info.row in self._rescaled or is_capturing(self.sharding.device):
+                self._shards.part(info).mul_(self._factors[:, info.row].prod())
 
-    def _problem_of(self, slot: Slot) -> int:
-        self._forget_if_replaced(slot)
-        grad = slot.param.grad
-        if grad is not None and slot.row not in self._claims:
-            return (Problem.STALE if isinstance(grad, GradHandle) else Problem.ASSIGNED).code(slot.row)
-        return Problem.SPOILED.code(slot.row) if slot.row in self._spoiled else 0
+    def _problem_of(self, info: ParamInfo) -> int:
+        self._forget_if_replaced(info)
+        grad = info.param.grad
+        if grad is not None and info.row not in self._claims:
+            return (Problem.STALE if isinstance(grad, GradHandle) else Problem.ASSIGNED).code(info.row)
+        return Problem.SPOILED.code(info.row) if info.row in self._spoiled else 0
 
-    def _divides_first(self, slot: Slot) -> bool:
+    def _divides_first(self, info: ParamInfo) -> bool:
         """A sum over many ranks could overflow fp16 where the mean does not."""
-        return slot.wire_dtype == torch.float16 and self.sharding.options.average_grad_sync
+        return info.wire_dtype == torch.float16 and self.sharding.options.average_grad_sync
 
     def _scale(self) -> Tensor:
         sharding = self.sharding
         mean = 1 / sharding.topology.size if sharding.options.average_grad_sync else 1.0
-        means = self._means.of(tuple(1.0 if self._divides_first(slot) else mean for slot in sharding.slots))
+        means = self._means.of(tuple(1.0 if self._divides_first(info) else mean for info in sharding.infos))
         return torch.where(self._summed_mask(), self._grown().prod(0) * means, 1)
 
     def _summed_mask(self) -> Tensor:
-        return self._masks.of(tuple(map(self._summed.__contains__, range(len(self.sharding.slots)))))
+        return self._masks.of(tuple(map(self._summed.__contains__, range(len(self.sharding.infos)))))
 
     def _grown(self) -> Tensor:
         """Return the factors, after making room for new rows in them and in the statistics."""
-        if missing := len(self.sharding.slots) - self._factors.shape[1]:
+        if missing := len(self.sharding.infos) - self._factors.shape[1]:
             with torch.inference_mode(False):
                 self._factors = torch.nn.functional.pad(self._factors, (0, missing), value=1)
                 self._statistics = torch.nn.functional.pad(self._statistics, (0, missing))

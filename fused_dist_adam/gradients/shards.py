@@ -13,7 +13,7 @@ from torch import Tensor
 from .._platform import glibc
 from ..comm.transport import Wait
 from ..storage.buckets import Block
-from ..storage.param_info import Slot
+from ..storage.param_info import ParamInfo
 from ..storage.sharding import Sharding
 from .aliases import Watch
 
@@ -22,7 +22,7 @@ class _InFlight(NamedTuple):
     wait: Wait
     shard: Tensor
     addend: Tensor | None  # where the reduction lands, when the shard already holds a sum
-    reading: Sequence[Slot]  # those whose local gradients are read for the last time by the wait
+    reading: Sequence[ParamInfo]  # those whose local gradients are read for the last time by the wait
 
 
 class Shards:
@@ -45,16 +45,16 @@ class Shards:
             with torch.inference_mode(False):
                 buffer = glibc.lasting_zeros(numel, block.precision.grad, self._sharding.device)
             self._buffers[block] = buffer
-            for slot in block.slots:
-                start = slot.fragments[0].offset if slot.fragments else 0
-                self._parts[slot.row] = buffer[start : start + slot.owned]
+            for info in block.infos:
+                start = info.fragments[0].offset if info.fragments else 0
+                self._parts[info.row] = buffer[start : start + info.owned]
         return self._buffers[block]
 
-    def part(self, slot: Slot) -> Tensor:
-        """The slot's fragments, end to end."""
-        if slot.row not in self._parts:
-            self.buffer(self._sharding.block_of[slot.row])
-        return self._parts[slot.row]
+    def part(self, info: ParamInfo) -> Tensor:
+        """The info's fragments, end to end."""
+        if info.row not in self._parts:
+            self.buffer(self._sharding.block_of[info.row])
+        return self._parts[info.row]
 
     def reduce(self, block: Block, flats: Sequence[Tensor | None], add: bool, may_wait: bool) -> None:
         """Start summing one local gradient for each member over all ranks, onto the shards if `add` is true."""
@@ -65,9 +65,9 @@ class Shards:
             addend = transport.pool.take(shard.numel(), shard.dtype) if add else None
             wait = transport.reduce(block.pieces(bucket, flats), block.wire_dtype, shard if addend is None else addend)
             is_last_read = transport.reads_late and bucket == block.layout.buckets - 1
-            self._in_flight.append(_InFlight(wait, shard, addend, block.slots if is_last_read else ()))
+            self._in_flight.append(_InFlight(wait, shard, addend, block.infos if is_last_read else ()))
         if not transport.reads_late:
-            self._watch.end(*block.slots)
+            self._watch.end(*block.infos)
 
     def drain(self) -> None:
         while self._in_flight:

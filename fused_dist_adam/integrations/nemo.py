@@ -22,7 +22,7 @@ from torch.optim.optimizer import ParamsT
 
 from ..apex.optimizer import DistributedFusedAdam
 from ..comm.groups import GroupArguments, new_shard_groups
-from ..storage.param_info import Slot
+from ..storage.param_info import ParamInfo
 
 __all__ = ["MegatronDistributedFusedAdam"]
 
@@ -109,16 +109,16 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
                         "way; use fused_dist_adam.integrations.megatron.get_megatron_optimizer"
                     )
 
-    def _norm(self, slots: list[Slot], norm_type: float, across: ProcessGroup | None) -> Tensor:
+    def _norm(self, infos: list[ParamInfo], norm_type: float, across: ProcessGroup | None) -> Tensor:
         across = self._model_parallel if across is None else across
         if across is not None and (megatron := _model_parallel_state()) is not None:
             from megatron.core.tensor_parallel import param_is_not_tensor_parallel_duplicate as is_original
 
             if _includes(across, megatron.get_tensor_model_parallel_group()):
-                slots = [slot for slot in slots if is_original(slot.param)]
+                infos = [info for info in infos if is_original(info.param)]
             if _includes(across, megatron.get_pipeline_model_parallel_group()):
-                slots = [slot for slot in slots if not getattr(slot.param, "shared", False)]
-        return super()._norm(slots, norm_type, across)
+                infos = [info for info in infos if not getattr(info.param, "shared", False)]
+        return super()._norm(infos, norm_type, across)
 
 
 def _includes(group: ProcessGroup, other: ProcessGroup) -> bool:

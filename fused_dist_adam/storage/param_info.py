@@ -16,10 +16,10 @@ from ..comm import mesh
 from ..options import FLOAT_DTYPES, Options
 from .layout import Fragment
 
-_widened: Counter[int] = Counter()  # for each fp16 parameter's id, the live slots that need fp32 gradients
+_widened: Counter[int] = Counter()  # for each fp16 parameter's id, the live infos that need fp32 gradients
 
 
-class Slot:
+class ParamInfo:
     """A parameter, and its row in every per-parameter table. For a DTensor, the shape is this rank's local one."""
 
     def __init__(self, row: int, group: int, name: str | None, param: Tensor, options: Options) -> None:
@@ -114,16 +114,16 @@ class Slot:
         )
 
 
-def check_disjoint(slots: Sequence[Slot]) -> None:
+def check_disjoint(infos: Sequence[ParamInfo]) -> None:
     """Two updates of one element would race, and moving both parameters into buckets would untie them."""
 
-    def extent(slot: Slot) -> tuple[str, int, int, int]:
-        start = slot.data.data_ptr()
+    def extent(info: ParamInfo) -> tuple[str, int, int, int]:
+        start = info.data.data_ptr()
         # Strided views may interleave without sharing an element, so only their first counts.
-        return str(slot.device), start, start + (slot.numel if slot.is_dense else 1) * slot.data.itemsize, slot.row
+        return str(info.device), start, start + (info.numel if info.is_dense else 1) * info.data.itemsize, info.row
 
-    by_row = {slot.row: slot for slot in slots}
-    for first, second in itertools.pairwise(sorted(extent(slot) for slot in slots if slot.numel)):
+    by_row = {info.row: info for info in infos}
+    for first, second in itertools.pairwise(sorted(extent(info) for info in infos if info.numel)):
         if first[0] == second[0] and second[1] < first[2]:
             raise ValueError(
                 f"{by_row[first[3]].label} and {by_row[second[3]].label} overlap in memory. To tie weights, give both "

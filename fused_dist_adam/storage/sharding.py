@@ -15,7 +15,7 @@ from ..options import Options
 from ..update.launches import Backends
 from .buckets import Block, new_blocks
 from .layout import Fragment
-from .param_info import Slot
+from .param_info import ParamInfo
 from .state import State
 
 
@@ -27,12 +27,12 @@ class Sharding:
         self.options = options
         self.topology = topology
         self.device = device
-        self.slots: list[Slot] = []
+        self.infos: list[ParamInfo] = []
         self.blocks: list[Block] = []  # in the order of reduction; gathers go in its reverse
         self.block_of: dict[int, Block] = {}
         self.transport = open_transport(topology.shard_group, device, topology)
         self.backends = Backends(options.backend, topology)
-        self.state = State(self.slots, device, shaped=topology.shards == 1)
+        self.state = State(self.infos, device, shaped=topology.shards == 1)
         self.version = 0  # changes whenever a table of addresses has to be built again
         self._in_graphs: list[object] = []
 
@@ -41,44 +41,44 @@ class Sharding:
         if is_capturing(self.device):
             self._in_graphs += parts
 
-    def extend(self, slots: Sequence[Slot]) -> None:
+    def extend(self, infos: Sequence[ParamInfo]) -> None:
         if self._in_graphs:
             warn_caller("a CUDA graph was captured before these parameters were added; capture it again")
-        self.slots += slots
+        self.infos += infos
         self.state.grow()
         self.version += 1
 
-    def place(self, slots: Sequence[Slot]) -> None:
-        """Give slots their weights' storage and their state, unless they have them. All ranks pass the same."""
-        placing = [slot for slot in slots if not slot.is_placed]
+    def place(self, infos: Sequence[ParamInfo]) -> None:
+        """Give infos their weights' storage and their state, unless they have them. All ranks pass the same."""
+        placing = [info for info in infos if not info.is_placed]
         if not placing:
             return
         with torch.inference_mode(False), torch.no_grad():
             if self.topology.is_distributed:
-                for block in new_blocks(placing, self.slots, self.options, self.topology, self.transport):
+                for block in new_blocks(placing, self.infos, self.options, self.topology, self.transport):
                     self.blocks.append(block)
-                    self.block_of.update((slot.row, block) for slot in block.slots)
+                    self.block_of.update((info.row, block) for info in block.infos)
             else:
-                for slot in placing:
-                    slot.weight = slot.flatten(slot.data.detach())  # a staging copy, if the parameter has gaps
-                    slot.fragments = [Fragment(0, 0, slot.numel, 0)] if slot.numel else []
+                for info in placing:
+                    info.weight = info.flatten(info.data.detach())  # a staging copy, if the parameter has gaps
+                    info.fragments = [Fragment(0, 0, info.numel, 0)] if info.numel else []
             self.allocate_state(placing)
 
-    def unplace(self, slots: Sequence[Slot]) -> list[Slot]:
-        """Drop the state and the buckets of `slots`, and return all those that have to be placed again."""
-        blocks = {self.block_of[slot.row] for slot in slots if slot.row in self.block_of}
+    def unplace(self, infos: Sequence[ParamInfo]) -> list[ParamInfo]:
+        """Drop the state and the buckets of `infos`, and return all those that have to be placed again."""
+        blocks = {self.block_of[info.row] for info in infos if info.row in self.block_of}
         self.blocks[:] = [block for block in self.blocks if block not in blocks]
-        homeless = {slot for slot in slots if slot.is_placed}.union(*(block.slots for block in blocks))
-        for slot in homeless:
-            self.block_of.pop(slot.row, None)
-            slot.weight, slot.fragments, slot.state = None, [], {}
+        homeless = {info for info in infos if info.is_placed}.union(*(block.infos for block in blocks))
+        for info in homeless:
+            self.block_of.pop(info.row, None)
+            info.weight, info.fragments, info.state = None, [], {}
         self.version += 1
-        return sorted(homeless, key=lambda slot: slot.row)
+        return sorted(homeless, key=lambda info: info.row)
 
-    def allocate_state(self, slots: Sequence[Slot]) -> None:
-        """Bring the state of placed slots in line with their groups' `amsgrad`."""
+    def allocate_state(self, infos: Sequence[ParamInfo]) -> None:
+        """Bring the state of placed infos in line with their groups' `amsgrad`."""
         with torch.inference_mode(False), torch.no_grad():
-            for slot in slots:
-                if slot.is_placed:
-                    self.state.allocate(slot, bool(self.groups[slot.group]["amsgrad"]))
+            for info in infos:
+                if info.is_placed:
+                    self.state.allocate(info, bool(self.groups[info.group]["amsgrad"]))
         self.version += 1

@@ -13,7 +13,7 @@ from ..comm.agreement import Problem
 from ..kernels import Master
 from ..kernels.precision import scale_blocks
 from .layout import Fragment
-from .param_info import Slot
+from .param_info import ParamInfo
 
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 MASTER_KEYS = {Master.COPY: "master_param", Master.REMAINDER: "param_remainder"}
@@ -60,25 +60,25 @@ for _name in ("__setitem__", "__delitem__", "__ior__", "clear", "pop", "popitem"
 
 
 class State:
-    def __init__(self, slots: Sequence[Slot], device: torch.device, shaped: bool) -> None:
+    def __init__(self, infos: Sequence[ParamInfo], device: torch.device, shaped: bool) -> None:
         """With `shaped`, every parameter has one owner, and its moments appear in its own shape."""
-        self._slots = slots
+        self._infos = infos
         self._shaped = shaped
         self._edits = _Edits()
         self.steps = torch.zeros(0, dtype=torch.float32, device=device)
         self.table: dict[Tensor, dict[str, Any]] = _Table(self._edits, {})  # this is `optimizer.state`
 
     def grow(self) -> None:
-        """Give new slots a step count."""
-        self.steps = torch.cat([self.steps, self.steps.new_zeros(len(self._slots) - len(self.steps))])
-        for slot in self._slots:
-            entry = self.table.get(slot.param)
+        """Give new infos a step count."""
+        self.steps = torch.cat([self.steps, self.steps.new_zeros(len(self._infos) - len(self.steps))])
+        for info in self._infos:
+            entry = self.table.get(info.param)
             if entry and "step" in entry:
-                dict.__setitem__(entry, "step", self.steps[slot.row])
+                dict.__setitem__(entry, "step", self.steps[info.row])
 
-    def allocate(self, slot: Slot, amsgrad: bool) -> None:
-        """Give a placed slot exactly the tensors that it needs, and keep those that it has."""
-        precision, owned = slot.precision, slot.owned
+    def allocate(self, info: ParamInfo, amsgrad: bool) -> None:
+        """Give a placed info exactly the tensors that it needs, and keep those that it has."""
+        precision, owned = info.precision, info.owned
         wanted = dict.fromkeys(MOMENTS[: 2 + amsgrad], (owned, precision.state))
         if precision.master != Master.NONE:
             wanted[MASTER_KEYS[precision.master]] = (
@@ -86,15 +86,15 @@ class State:
                 torch.int16 if precision.master == Master.REMAINDER else torch.float32,
             )
         if precision.scaled:
-            wanted[SCALES] = sum(len(MOMENTS) * scale_blocks(part.numel) for part in slot.fragments), torch.float32
-        existing, slot.state = slot.state, {}
+            wanted[SCALES] = sum(len(MOMENTS) * scale_blocks(part.numel) for part in info.fragments), torch.float32
+        existing, info.state = info.state, {}
         for key, (numel, dtype) in wanted.items():
             if key in existing:
-                slot.state[key] = existing[key]
+                info.state[key] = existing[key]
             else:
-                slot.state[key] = torch.empty(numel, dtype=dtype, device=slot.device)
-                _reset(slot, key)
-        self._publish(slot, self.table.get(slot.param, {}))
+                info.state[key] = torch.empty(numel, dtype=dtype, device=info.device)
+                _reset(info, key)
+        self._publish(info, self.table.get(info.param, {}))
 
     def was_edited(self, table: Mapping[Tensor, Any]) -> bool:
         return self._edits.seen or table is not self.table
@@ -104,61 +104,61 @@ class State:
 
         Returns a problem's code, in which case nothing has changed.
         """
-        entries = [(slot, table.get(slot.param, {})) for slot in self._slots if slot.is_placed]
-        for slot, entry in entries:
-            if any(key in entry and not _fits(slot, key, entry[key]) for key in slot.state):
-                return Problem.BAD_STATE.code(slot.row)
-        for slot, entry in entries:
-            self.steps[slot.row] = entry.get("step", 0)
-            for key, tensor in slot.state.items():
+        entries = [(info, table.get(info.param, {})) for info in self._infos if info.is_placed]
+        for info, entry in entries:
+            if any(key in entry and not _fits(info, key, entry[key]) for key in info.state):
+                return Problem.BAD_STATE.code(info.row)
+        for info, entry in entries:
+            self.steps[info.row] = entry.get("step", 0)
+            for key, tensor in info.state.items():
                 if key not in entry:
-                    _reset(slot, key)
+                    _reset(info, key)
                 elif entry[key].data_ptr() != tensor.data_ptr():
-                    tensor.copy_(_as_owned(slot, key, entry[key]))
-        for slot, entry in entries:
-            self._publish(slot, entry)
+                    tensor.copy_(_as_owned(info, key, entry[key]))
+        for info, entry in entries:
+            self._publish(info, entry)
         self._edits.seen = False
         return 0
 
-    def _publish(self, slot: Slot, previous: Mapping[str, Any]) -> None:
+    def _publish(self, info: ParamInfo, previous: Mapping[str, Any]) -> None:
         ours = (*MOMENTS, *MASTER_KEYS.values(), SCALES)
         entry = {key: value for key, value in previous.items() if key not in ours}
-        entry["step"] = self.steps[slot.row]
-        for key, tensor in slot.state.items():
-            entry[key] = slot.unflatten(tensor) if self._shaped and key != SCALES else tensor.detach()
+        entry["step"] = self.steps[info.row]
+        for key, tensor in info.state.items():
+            entry[key] = info.unflatten(tensor) if self._shaped and key != SCALES else tensor.detach()
         if isinstance(previous, _Watched) and previous.edits is self._edits:  # the user may hold on to this dict
             dict.clear(previous)
             dict.update(previous, entry)
-            dict.__setitem__(self.table, slot.param, previous)
+            dict.__setitem__(self.table, info.param, previous)
         else:
-            dict.__setitem__(self.table, slot.param, _Watched(self._edits, entry))
+            dict.__setitem__(self.table, info.param, _Watched(self._edits, entry))
 
 
-def fragment_states(slot: Slot) -> Iterator[tuple[Fragment, dict[str, Tensor]]]:
-    """Each fragment of `slot`, with views of its part of the state. Scales have the shape that the kernels take."""
+def fragment_states(info: ParamInfo) -> Iterator[tuple[Fragment, dict[str, Tensor]]]:
+    """Each fragment of `info`, with views of its part of the state. Scales have the shape that the kernels take."""
     start = scales_start = 0
-    for fragment in slot.fragments:
-        views = {key: tensor[start : start + fragment.numel] for key, tensor in slot.state.items() if key != SCALES}
-        if SCALES in slot.state:
+    for fragment in info.fragments:
+        views = {key: tensor[start : start + fragment.numel] for key, tensor in info.state.items() if key != SCALES}
+        if SCALES in info.state:
             count = len(MOMENTS) * scale_blocks(fragment.numel)
-            views[SCALES] = slot.state[SCALES][scales_start : scales_start + count].view(len(MOMENTS), -1)
+            views[SCALES] = info.state[SCALES][scales_start : scales_start + count].view(len(MOMENTS), -1)
             scales_start += count
         start += fragment.numel
         yield fragment, views
 
 
-def _reset(slot: Slot, key: str) -> None:
+def _reset(info: ParamInfo, key: str) -> None:
     if key == MASTER_KEYS[Master.COPY]:
-        slot.state[key].copy_(slot.owned_part(slot.flatten(slot.data.detach())))
+        info.state[key].copy_(info.owned_part(info.flatten(info.data.detach())))
     else:
-        slot.state[key].fill_(1 if key == SCALES else 0)
+        info.state[key].fill_(1 if key == SCALES else 0)
 
 
-def _fits(slot: Slot, key: str, value: object) -> bool:
+def _fits(info: ParamInfo, key: str, value: object) -> bool:
     if not isinstance(value, Tensor):
         return False
-    return value.shape == slot.state[key].shape or (key != SCALES and value.shape == slot.shape)
+    return value.shape == info.state[key].shape or (key != SCALES and value.shape == info.shape)
 
 
-def _as_owned(slot: Slot, key: str, value: Tensor) -> Tensor:
-    return value if value.shape == slot.state[key].shape else slot.owned_part(slot.flatten(value))
+def _as_owned(info: ParamInfo, key: str, value: Tensor) -> Tensor:
+    return value if value.shape == info.state[key].shape else info.owned_part(info.flatten(value))

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..comm.topology import Topology
 from ..kernels import Backend, Operands, Precision, Update, select_backend
 from ..storage.layout import Fragment
-from ..storage.param_info import Slot
+from ..storage.param_info import ParamInfo
 from ..storage.state import MASTER_KEYS, SCALES, fragment_states
 
 
@@ -51,27 +51,27 @@ class Plan:
 
     def __init__(
         self,
-        slots: Sequence[Slot],
+        infos: Sequence[ParamInfo],
         grad_dtypes: Sequence[torch.dtype],
         backends: Backends,
-        unit_of: Callable[[Slot, Fragment], Hashable],
+        unit_of: Callable[[ParamInfo, Fragment], Hashable],
         grad_offset: Callable[[Fragment], int],
     ) -> None:
         self.grad_dtypes = grad_dtypes
-        precisions = [dataclasses.replace(slot.precision, grad=grad_dtypes[slot.row]) for slot in slots]
-        backends.prepare([(slot.device, precisions[slot.row]) for slot in slots if slot.is_placed])
+        precisions = [dataclasses.replace(info.precision, grad=grad_dtypes[info.row]) for info in infos]
+        backends.prepare([(info.device, precisions[info.row]) for info in infos if info.is_placed])
         launches: dict[tuple[Hashable, torch.device, Backend], list[Operands]] = {}
-        for slot in slots:
-            precision = precisions[slot.row]
-            for fragment, state in fragment_states(slot):
-                assert slot.weight is not None
-                key = unit_of(slot, fragment), slot.device, backends.get(slot.device, precision)
+        for info in infos:
+            precision = precisions[info.row]
+            for fragment, state in fragment_states(info):
+                assert info.weight is not None
+                key = unit_of(info, fragment), info.device, backends.get(info.device, precision)
                 launches.setdefault(key, []).append(
                     Operands(
-                        row=slot.row,
+                        row=info.row,
                         precision=precision,
                         grad_offset=grad_offset(fragment),
-                        param=slot.weight[fragment.start : fragment.stop],
+                        param=info.weight[fragment.start : fragment.stop],
                         exp_avg=state["exp_avg"],
                         exp_avg_sq=state["exp_avg_sq"],
                         max_exp_avg_sq=state.get("max_exp_avg_sq"),
@@ -83,7 +83,7 @@ class Plan:
         self._launches: dict[Hashable, list[tuple[list[int] | None, torch.device, Update]]] = {}
         for (unit, device, backend), operands in launches.items():
             rows = [operand.row for operand in operands]
-            chosen = None if rows == list(range(len(slots))) else rows
+            chosen = None if rows == list(range(len(infos))) else rows
             self._launches.setdefault(unit, []).append((chosen, device, backend.prepare_update(operands, device)))
 
     def narrow(self, coefficients: Tensor) -> Tensor:

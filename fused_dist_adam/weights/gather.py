@@ -38,7 +38,7 @@ class ParamSync:
 
     def note_versions(self) -> None:
         """A weight that is edited before its gather has ended would keep the edit only in this rank's part."""
-        self._versions = {block: [slot.param._version for slot in block.slots] for block in self._pending}
+        self._versions = {block: [info.param._version for info in block.infos] for block in self._pending}
 
     def take_problem(self) -> int:
         problem, self._problem = self._problem, 0
@@ -57,9 +57,9 @@ class ParamSync:
             self._wait(block)
 
     def _wait(self, block: Block) -> None:
-        for slot, version in zip(block.slots, self._versions.pop(block, ()), strict=False):
-            if slot.param._version != version:
-                self._problem = Problem.STALE_WEIGHTS.code(slot.row)
+        for info, version in zip(block.infos, self._versions.pop(block, ()), strict=False):
+            if info.param._version != version:
+                self._problem = Problem.STALE_WEIGHTS.code(info.row)
         with torch_private.profiled(f"gather {block.name}"), torch.no_grad():
             for wait in self._pending.pop(block, ()):
                 wait()
@@ -76,11 +76,11 @@ class ParamSync:
 
         def wait() -> None:
             gathered()
-            for slot, (offset, numel, _) in zip(
-                block.slots, block.pieces(bucket, [None] * len(block.slots)), strict=True
+            for info, (offset, numel, _) in zip(
+                block.infos, block.pieces(bucket, [None] * len(block.infos)), strict=True
             ):
                 part = weights[offset : offset + numel]
-                part.copy_(torch.where(active[slot.row], wire[offset : offset + numel], part))
+                part.copy_(torch.where(active[info.row], wire[offset : offset + numel], part))
             transport.pool.give_back(wire)
 
         return wait

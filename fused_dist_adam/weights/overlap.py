@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from ..storage.param_info import Slot
+from ..storage.param_info import ParamInfo
 from .gather import ParamSync
 
 _keys = itertools.count()
@@ -24,9 +24,9 @@ _attachments: weakref.WeakValueDictionary[int, Attachment] = weakref.WeakValueDi
 
 
 class Attachment:
-    def __init__(self, gathers: ParamSync, slots: Sequence[Slot]) -> None:
+    def __init__(self, gathers: ParamSync, infos: Sequence[ParamInfo]) -> None:
         self._gathers = gathers
-        self._slots = slots
+        self._infos = infos
         self._key = next(_keys)
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._modules: list[tuple[weakref.ref[nn.Module], list[int]]] = []
@@ -44,7 +44,7 @@ class Attachment:
     def add(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"attach() takes the model, as a torch.nn.Module, not a {type(model).__name__}")
-        if {id(slot.param) for slot in self._slots}.isdisjoint(map(id, model.parameters())):
+        if {id(info.param) for info in self._infos}.isdisjoint(map(id, model.parameters())):
             raise ValueError(
                 "attach() got a model that has none of this optimizer's parameters; pass the one it trains"
             )
@@ -87,7 +87,7 @@ class Attachment:
     def _index(self) -> None:
         self.finish()
         _detach(self._gathers, self._handles)
-        row_of = {id(slot.param): slot.row for slot in self._slots}
+        row_of = {id(info.param): info.row for info in self._infos}
         covered, scripted = set(), set()
         self._modules = []
         for module in dict.fromkeys(module for model in self._models for module in model.modules()):
@@ -103,7 +103,7 @@ class Attachment:
 
     def _tables(self) -> object:
         modules = (reference() for reference, _ in self._modules)
-        return len(self._slots), [
+        return len(self._infos), [
             module is not None and list(map(id, module._parameters.values())) for module in modules
         ]
 

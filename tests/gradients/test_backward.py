@@ -294,7 +294,7 @@ def test_five_optimizers_built_and_dropped_leave_nothing(ranks, mode):
                 optimizer.zero_grad(set_to_none=step % 2 == 0)
                 model(batch(step)).backward()
                 optimizer.step()
-                remains += [weakref.ref(optimizer._engine.sharding), weakref.ref(optimizer._engine.slots[0])]
+                remains += [weakref.ref(optimizer._engine.sharding), weakref.ref(optimizer._engine.infos[0])]
             del optimizer
             assert not any(reference() for reference in remains)
         finally:

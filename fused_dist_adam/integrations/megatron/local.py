@@ -33,8 +33,8 @@ class LocalAdam(DistributedFusedAdam):
         if not owned:  # an optimizer must have a parameter
             local[0]["params"] = [torch.empty(0, device=device)]
         super().__init__(local, **options)
-        slots = {slot.param: slot for slot in self._engine.slots}
-        self._slots = {part: slots[view] for part, view in self._views.items()}
+        infos = {info.param: info for info in self._engine.infos}
+        self._infos = {part: infos[view] for part, view in self._views.items()}
         self._sources: list[Tensor] = []
         self._gradients: list[Tensor] = []
 
@@ -51,7 +51,7 @@ class LocalAdam(DistributedFusedAdam):
         if not self._views:
             return torch.zeros(0, dtype=torch.float64, device=self.device)
         self._offer([True] * len(self._views))
-        return self._engine.router.decide().statistics(list(self._slots.values()))[0]
+        return self._engine.router.decide().statistics(list(self._infos.values()))[0]
 
     def update(self, chosen: Sequence[bool], scale: Tensor) -> None:
         """Step the chosen fragments, with their gradients multiplied by `scale`."""
@@ -63,7 +63,7 @@ class LocalAdam(DistributedFusedAdam):
 
     def read(self, part: Owned) -> dict[str, Tensor]:
         """A fragment's state under `STATE_KEYS`. Only a master weight that is not stored whole is a copy."""
-        precision, state = self._slots[part].precision, self._state_of(part)
+        precision, state = self._infos[part].precision, self._state_of(part)
         master = part.weight
         if precision.master != Master.NONE:
             master = read_master(part.weight, state[MASTER_KEYS[precision.master]], precision)
@@ -81,7 +81,7 @@ class LocalAdam(DistributedFusedAdam):
 
     def write_master(self, part: Owned, master: Tensor) -> None:
         """Set a fragment's master weight, and its weight in the model to match."""
-        kind, state = self._slots[part].precision.master, self._state_of(part)
+        kind, state = self._infos[part].precision.master, self._state_of(part)
         master = master.detach().to(self.device, torch.float32)
         if kind == Master.REMAINDER:
             weight, remainder = split_master(master)
