@@ -1,8 +1,8 @@
 """ZeRO-style sharded Adam for PyTorch."""
 
 from . import _legacy
-from .apex.optimizer import DistributedFusedAdam
 from .comm.groups import new_shard_groups
+from .optimizer import DistributedFusedAdam
 from .torch_like import Adam, AdamW
 
 __all__ = ["Adam", "AdamW", "DistributedFusedAdam", "new_shard_groups"]

@@ -6,9 +6,9 @@ import sys
 from types import ModuleType
 
 from . import apex
-from .apex.optimizer import DistributedFusedAdam
 from .comm.groups import GroupArguments
 from .engine.build import Recipe
+from .optimizer import DistributedFusedAdam
 from .weights import overlap
 
 _MOVED: dict[str, dict[str, type]] = {

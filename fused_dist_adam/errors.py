@@ -1,15 +1,126 @@
-"""Warnings that point at the user's own line."""
+"""How the package speaks to the user: problems found in training, warnings, and the log."""
 
 from __future__ import annotations
 
+import enum
 import inspect
+import logging
 import warnings
+from collections.abc import Sequence
+from typing import Protocol
+
+logger = logging.getLogger("fused_dist_adam")
 
 _LIBRARIES = ("fused_dist_adam", "torch", "contextlib")
 
 
+class Problem(enum.Enum):
+    """What one rank may find in the middle of training, and all ranks must raise. `{}` stands for a parameter."""
+
+    BACKWARD_FAILED = (
+        "backward raised on another rank, so the gradients are incomplete. Call zero_grad() on all ranks to go on"
+    )
+    SPOILED = "the gradient of {} is left over from a backward that raised. Call zero_grad() on all ranks to go on"
+    SPARSE = (
+        "{} got a sparse gradient, which Adam does not support. Build the embedding with sparse=False, or give it to "
+        "torch.optim.SparseAdam"
+    )
+    GRAPH_CHANGED = (
+        "{} was used differently than in the first backward, which static_graph=True and capturable=True rule out. "
+        "Drop that option"
+    )
+    ASSIGNED = (
+        "the .grad of {} is a local tensor that was never reduced over the ranks. Call optimizer.grad_sync() after "
+        'assigning gradients and before clipping them, or pass grad_mode="external" if they are already reduced'
+    )
+    STALE = (
+        "the .grad of {} is a sharded gradient that no longer exists: it belongs to an earlier backward, another "
+        'parameter or another optimizer. Call zero_grad(); to keep gradients, use full_grad() or grad_mode="full"'
+    )
+    EDITED_AFTER_CLIP = (
+        "the gradient of {} changed after optimizer.clip_grad_norm(), whose factor is applied only in step(). Clip "
+        "last, or use torch.nn.utils.clip_grad_norm_"
+    )
+    CONVERTED = (
+        "{} changed its dtype, device, shape or layout after its state was made. Convert the model before building "
+        "the optimizer, or build a new one and load this one's state_dict()"
+    )
+    REGROUPED = (
+        "the parameters in optimizer.param_groups were edited after their state was sharded. Use add_param_group(), "
+        "or build a new optimizer"
+    )
+    BAD_STATE = (
+        "optimizer.state of {} holds a tensor that has neither the parameter's shape nor the size of this rank's part. "
+        "Edit the tensors in place, or use load_state_dict()"
+    )
+    UNREDUCED_BY_DDP = (
+        "{} got a gradient that DistributedDataParallel does not reduce, so the ranks would drift apart. Wrap the "
+        "model after adding or unfreezing parameters, or drop the wrapper"
+    )
+    UNREDUCED = (
+        "the gradient of {} is not reduced over the ranks yet, so its norm is unknown. Take it after a backward "
+        "outside no_sync() has ended, or call optimizer.grad_sync() on all ranks first"
+    )
+    UNEVEN_ZEROING = (
+        "the gradient of {} was reset on some ranks and kept on others, but each rank holds a part of it. Call "
+        "zero_grad() on all ranks"
+    )
+    DISAGREE = (
+        "the ranks disagree on the hyperparameters of this step, or on which parameters have gradients, but each "
+        "updates a part of every weight. Step the scheduler on all ranks with the same inputs, and reset .grad on all"
+    )
+    NOT_REDUCED = (
+        "the gradients differ between the ranks, but each rank updates a part of every weight from its own. Run the "
+        "last backward before a step through the DistributedDataParallel wrapper and outside its no_sync(), use no "
+        "local-SGD hook, and edit gradients alike on all ranks"
+    )
+    STALE_WEIGHTS = (
+        "{} was used before its all-gather had finished, through a reference that attach(model) does not see. Read it "
+        "from its module, call optimizer.param_sync() before using it, or drop overlap_param_sync=True"
+    )
+    SUPERSEDED = (
+        "a newer optimizer reduces the gradient of {}, and keeps it to itself. To step one parameter with two "
+        'optimizers, pass grad_mode="full" to one and grad_mode="external" to the other'
+    )
+    OVERWRITTEN = (
+        "the gradient of {} was edited in place before it was reduced, by a later hook or autograd.Function whose own "
+        "gradient shares its memory. Make that return a new tensor"
+    )
+    JOINING = (
+        "DistributedDataParallel's join() lets ranks stop early, but every rank must take part in a sharded step. "
+        "Give all ranks the same number of batches"
+    )
+
+    def code(self, row: int = 0) -> int:
+        """A positive integer that can travel in a tensor. Zero means no problem."""
+        return row * len(Problem) + list(Problem).index(self) + 1
+
+
+class Labelled(Protocol):
+    @property
+    def label(self) -> str: ...
+
+
+def error_for(code: int, params: Sequence[Labelled]) -> RuntimeError:
+    row, kind = divmod(code - 1, len(Problem))
+    return RuntimeError(list(Problem)[kind].value.format(params[row].label))
+
+
 def warn_caller(message: str) -> None:
+    """Warn, and point at the user's own line."""
     frame, level = inspect.currentframe(), 1
     while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
+
+
+class Warnings:
+    """The warnings of one optimizer, each of which is given once."""
+
+    def __init__(self) -> None:
+        self._given: set[str] = set()
+
+    def once(self, message: str) -> None:
+        if message not in self._given:
+            self._given.add(message)
+            warn_caller(message)

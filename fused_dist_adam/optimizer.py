@@ -1,42 +1,94 @@
-"""The optimizer's methods: orchestration only."""
+"""The public classes. `DistributedFusedAdam` implements everything, by handing each call to the part that does it."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from ._platform import torch_private
 from ._platform.cuda import is_capturing
-from .comm.agreement import error_for
+from ._platform.torch_private import backward_id, outside_dynamo, profiled
+from .apex import arguments as apex_arguments
+from .apex import dtypes, loss_scaling
+from .apex.grad_buffer import GradBuffer
+from .checkpoint.calls import Checkpoints
 from .comm.groups import GroupArguments
-from .engine import build, validate
+from .engine import build
+from .engine.lifecycle import Lifecycle
 from .engine.memory import memory_report
 from .engine.step import Engine
-from .gradients.base import Gradients, without_nan
-from .gradients.ddp import find_wrappers
+from .gradients.base import Gradients
+from .gradients.norms import total_norm
 from .options import Options
-from .storage.param_info import ParamInfo
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 
-class ShardedAdam(Optimizer):
-    """The base of `DistributedFusedAdam`, without the parts that exist only for Apex's scripts."""
+class DistributedFusedAdam(Optimizer):
+    """Adam whose state and gradients are sharded over data-parallel ranks.
+
+    All ranks build it, with the same model and options, after `init_process_group` and after the model has its device
+    and dtype. Each gets the first rank's weights. In one process it is a plain fused Adam.
+
+    Positional arguments follow torch. If the third is a bool, it is Apex's `bias_correction`, and they follow Apex.
+
+    Args:
+        params: Parameters, named parameters or parameter groups, as for `torch.optim`.
+        lr: The learning rate, as a number or a tensor.
+        betas: The decay rates of the first and second moments.
+        eps: Added to the root of the second moment.
+        weight_decay: Its kind is set by `adam_w_mode`.
+        amsgrad: Divide by the largest second moment so far.
+        adam_w_mode: Decoupled weight decay, as in AdamW. `False` adds it to the gradient.
+        bias_correction: Correct the moments for having started at zero.
+        maximize: Ascend the gradient.
+        distributed_size: How many consecutive data-parallel ranks share one copy of the state. Default: all.
+        process_group: The data-parallel ranks. Default: the whole job.
+        distributed_process_group: The ranks that share one copy of the state, as a ready-made group.
+        redundant_process_group: The ranks that hold the same shard as this one, as a ready-made group.
+        device_mesh: Both groups, as the axes of a mesh, such as `("replicate", "shard")`.
+        grad_mode: `"sharded"` keeps a part of each gradient and leaves a handle in `p.grad`; `"full"` all-reduces into
+            ordinary tensors; `"external"` leaves the reduction to another party. `"auto"` is `"external"` under a
+            `DistributedDataParallel` wrapper, and otherwise `"sharded"`.
+        average_grad_sync: Take the mean of the ranks' gradients. `False` takes their sum.
+        overlap_grad_sync: Reduce buckets while backward runs.
+        overlap_param_sync: Gather the updated weights under the next forward. It needs `attach(model)`.
+        bucket_cap_mb: The size of a bucket of gradients on the wire, in MiB. The default depends on the device.
+        pipeline_size: How many buckets may be in flight at once.
+        dtype: The type of the moments.
+        grad_sync_dtype: The type in which gradients travel. The default gives the results of fp32.
+        param_sync_dtype: The type in which weights travel. A narrower one rounds them, and keeps an fp32 master.
+        store_params: Keep an fp32 copy of 16-bit weights. `False` keeps no master weight.
+        store_param_remainders: Keep the master of a bf16 weight as its low 16 bits, which is the default.
+        with_scaled_states: Give 16-bit moments a scale factor for every 128 elements, so that they do not underflow.
+        backend: The kernels: `"triton"`, `"cuda"`, `"cpu"` or `"torch"`. `"auto"` takes the fastest that works.
+        static_graph: Promise that each backward uses the same parameters, so that the host never waits in one.
+        capturable: Allow `step()` in a CUDA graph. It implies `static_graph`.
+        sharded_checkpoints: Make a bare `state_dict()` return this rank's part, for `torch.distributed.checkpoint`.
+        checkpoint_timeout: How long a checkpoint call waits for the other ranks.
+        device: For Apex's scripts. It must be the parameters' device.
+        contiguous_param_buffer: For Apex's scripts. It has no effect, and warns.
+        contiguous_grad_buffer: For Apex's scripts. It allows `grad_buffer_view`.
+        nccl_ub: For Apex's scripts. It has no effect, and warns.
+    """
 
     _standalone = False  # ignore torch.distributed, for a subclass that does its own communication
     _always_shard = False  # use buckets and collectives even in a group of one, to test them on one GPU
+    _always_decoupled = False  # as torch's AdamW, whatever a checkpoint says
+    _replaces_apex = True  # warn where Apex would have done something else
+    _offers_grad_buffer = False
+    _grad_buffer: GradBuffer | None = None
 
+    @apex_arguments.accepting_apex_positions
     def __init__(
         self,
         params: ParamsT,
@@ -71,22 +123,28 @@ class ShardedAdam(Optimizer):
         capturable: bool = False,
         sharded_checkpoints: bool = False,
         checkpoint_timeout: timedelta = timedelta(minutes=10),
+        device: torch.device | str | int | None = None,
+        contiguous_param_buffer: bool = False,
+        contiguous_grad_buffer: bool = False,
+        nccl_ub: bool = False,
     ) -> None:
         given = locals()
         options = Options(**{name: given[name] for name in Options.__dataclass_fields__})
-        arguments = GroupArguments(process_group, distributed_process_group, redundant_process_group, device_mesh)
+        groups = GroupArguments(process_group, distributed_process_group, redundant_process_group, device_mesh)
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad}
         defaults |= {"maximize": maximize, "decoupled_weight_decay": adam_w_mode, "bias_correction": bias_correction}
 
-        def make_groups() -> list[dict[str, Any]]:
+        def make_param_groups() -> build.Groups:
             Optimizer.__init__(self, params, defaults)
+            apex_arguments.check_device(device, self.parameters())
             self._check_arguments()
             return self.param_groups
 
-        self._recipe = build.Recipe(options, arguments, self._standalone, self._always_shard)
-        self._install(build.build(self._recipe, self, make_groups))
-        if capturable:  # GradScaler then leaves the skip to the device. Lightning refuses to clip when this is set.
-            self._step_supports_amp_scaling = True
+        self._offers_grad_buffer = contiguous_grad_buffer
+        self._start(build.Recipe(options, groups, self._standalone, self._always_shard), make_param_groups)
+        apex_arguments.warn_without_effect(
+            self._engine.warnings, contiguous_param_buffer=contiguous_param_buffer, nccl_ub=nccl_ub
+        )
 
     @property
     def backend(self) -> str:
@@ -98,6 +156,45 @@ class ShardedAdam(Optimizer):
         """The number of ranks that share one copy of the state."""
         return self._engine.topology.shards
 
+    # Training
+
+    @outside_dynamo
+    def step(self, closure: Callable[[], Any] | None = None, **apex: Any) -> Any:
+        """Update the weights. All ranks call it. Gradients stay as they are.
+
+        Apex's `grad_scaler=` unscales first, and skips the step on overflow. It is not in the signature, since
+        `GradScaler` would then pass itself, and warn that it does.
+        """
+        scaler = apex.pop("grad_scaler", None)
+        if apex:
+            raise TypeError(f"step() got an unexpected keyword argument {next(iter(apex))!r}")
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        grad_scale, found_inf = vars(self).get("grad_scale"), vars(self).get("found_inf")  # GradScaler sets these
+        if scaler is not None and scaler.is_enabled():
+            self._synced_gradients()
+            found_inf = loss_scaling.unscale_once(scaler, self)
+        self._flush_grad_buffer()
+        self._check_step_is_allowed()
+        with torch.no_grad():
+            problem = self._lifecycle.follow_changes()
+            self._engine.step(problem, grad_scale, found_inf)
+        self._checkpoints.after_step()
+        if self._grad_buffer is not None:
+            self._grad_buffer.expect_writes()
+        return loss
+
+    @outside_dynamo
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Reset the gradients, as in torch. `model.zero_grad()` works too."""
+        self._engine.router.reclaim()
+        gradients = self._engine.router.decide()
+        gradients.before_zeroing()
+        super().zero_grad(set_to_none)
+        gradients.after_zeroing()
+        if self._grad_buffer is not None:
+            self._grad_buffer.zero()
+
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, as in torch. All ranks call it, and get the first rank's weights."""
 
@@ -106,71 +203,62 @@ class ShardedAdam(Optimizer):
                 param_group["decoupled_weight_decay"] = param_group.pop("adam_w_mode")
             Optimizer.add_param_group(self, param_group)
 
-        if "_engine" in vars(self):
-            build.add_group(self._checked_engine(), append)
-            self.state = self._engine.sharding.state.table  # type: ignore[assignment]
-        else:
+        if "_lifecycle" in vars(self):
+            build.add_group(self._lifecycle.checked(), append)
+        else:  # torch's constructor is calling
             append()
 
-    @torch_private.outside_dynamo
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Update the weights. All ranks call it. Gradients stay as they are."""
-        loss = self._evaluate(closure)
-        self._update(vars(self).get("grad_scale"), vars(self).get("found_inf"))  # GradScaler sets these
-        return loss
-
-    @torch_private.outside_dynamo
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        self._engine.router.reclaim()
-        gradients = self._engine.router.decide()
-        gradients.before_zeroing()
-        super().zero_grad(set_to_none)
-        gradients.after_zeroing()
-
     @contextmanager
-    def no_sync(self) -> Iterator[None]:
-        """Backward passes inside this context accumulate on each rank, and do not communicate."""
+    def no_sync(self, greedy_grad_copy: bool = False) -> Iterator[None]:
+        """Backward passes inside this context accumulate on each rank, and do not communicate.
+
+        Apex's `greedy_grad_copy` asks for what always holds: gradients move to fp32 at once.
+        """
         router = self._engine.router
-        previous = router.set_syncing(False)
-        try:
+        with router.not_syncing():
             yield
-        finally:
-            router.set_syncing(previous)
         if self._engine.topology.is_distributed and router.chosen is not None and router.chosen.mode == "external":
-            self._engine.warn_once(
+            self._engine.warnings.once(
                 "optimizer.no_sync() has no effect, since the optimizer does not reduce these gradients; use the "
                 "no_sync() of the wrapper that does"
             )
 
-    @torch_private.outside_dynamo
+    @outside_dynamo
     def grad_sync(self) -> None:
         """Reduce the gradients that `no_sync` held back or that were assigned to `.grad`. All ranks call it."""
-        self._flush()
-        self._current_engine().router.settle().sync(assigned=True)
-
-    def param_sync(self) -> None:
-        """Wait for the all-gathers that `overlap_param_sync` left running."""
-        self._engine.attachment.finish()
+        self._flush_grad_buffer()
+        self._lifecycle.current().router.settle().sync(assigned=True)
 
     def attach(self, model: nn.Module) -> None:
         """Make `model` wait for each weight when it needs it, so that `overlap_param_sync` can take effect."""
-        self._current_engine().attachment.add(model)
+        self._lifecycle.current().overlap.add(model)
 
-    @torch_private.outside_dynamo
+    def param_sync(self) -> None:
+        """Wait for the all-gathers that `overlap_param_sync` left running."""
+        self._engine.overlap.finish()
+
+    # Gradients and memory
+
+    @outside_dynamo
     def grad_norm(
         self,
         parameters: Tensor | Iterable[Tensor] | None = None,
         norm_type: float = 2.0,
+        force: bool = False,
         *,
         across: ProcessGroup | None = None,
     ) -> Tensor:
-        """Return the 2-norm or inf-norm of the reduced gradients, as a 0-dim fp32 tensor.
+        """Return the norm of the reduced gradients, as a 0-dim fp32 tensor.
 
-        `across` joins ranks that hold other parameters of the model, such as pipeline stages.
+        Args:
+            parameters: Default: all.
+            norm_type: 2 or inf.
+            force: For Apex's scripts. The norm is never out of date.
+            across: Ranks that hold other parameters of the model, such as pipeline stages.
         """
-        return self._norm(self._infos_of(parameters), norm_type, across).float()
+        return self._norm(self._lifecycle.current().rows_of(parameters), norm_type, across).float()
 
-    @torch_private.outside_dynamo
+    @outside_dynamo
     def clip_grad_norm(
         self,
         max_norm: float,
@@ -179,26 +267,52 @@ class ShardedAdam(Optimizer):
         *,
         across: ProcessGroup | None = None,
     ) -> Tensor:
-        """Make the next step scale the gradients down to `max_norm`, and return their norm before that."""
+        """Make the next step scale the gradients down to `max_norm`, and return their `grad_norm` before that."""
         if not isinstance(max_norm, Tensor) and not float(max_norm) >= 0:
             raise ValueError(f"max_norm={max_norm} must not be negative")
-        infos = self._infos_of(parameters)
-        norm = self._norm(infos, norm_type, across)
-        self._engine.router.decide().clip(infos, (max_norm / (norm + 1e-6)).clamp(max=1))
+        rows = self._lifecycle.current().rows_of(parameters)
+        is_subset = parameters is not None and self._replaces_apex
+        if is_subset and len(rows) < sum(param.grad is not None for param in self.parameters()):
+            self._engine.warnings.once(
+                "clip_grad_norm(parameters=...) scales only those gradients, as torch does, where Apex scales all. "
+                "fused_dist_adam.AdamW does the same without this warning"
+            )
+        norm = self._norm(rows, norm_type, across)
+        self._engine.router.decide().clip(rows, (max_norm / (norm + 1e-6)).clamp(max=1))
         return norm.float()
 
-    @torch_private.outside_dynamo
+    @outside_dynamo
     def full_grad(self, param: Tensor) -> Tensor | None:
         """Return a copy of the whole reduced gradient of `param`, or None if it has none. All ranks call it."""
-        (info,) = self._infos_of([param])
-        gradients = self._synced_gradients()
+        (row,) = self._lifecycle.current().rows_of([param])
+        gradients, info = self._synced_gradients(), self._engine.infos[row]
         with torch.no_grad():
-            whole = gradients.whole(info)
+            whole = gradients.whole(row)
         return None if whole is None else info.as_gradient(info.flatten(whole))
 
     def memory_report(self) -> dict[str, int]:
         """Return the bytes that this rank holds, by use."""
-        return memory_report(self._engine)
+        return memory_report(self._engine, 0 if self._grad_buffer is None else self._grad_buffer.nbytes)
+
+    # Checkpoints
+
+    @outside_dynamo
+    def state_dict(self, sharded: bool | None = None) -> dict[str, Any]:
+        """Return the state in torch's layout, as whole tensors on the CPU. All ranks call it.
+
+        With `sharded=True` nothing is gathered, and the result is for `torch.distributed.checkpoint`.
+        """
+        return self._checkpoints.save(sharded)
+
+    @outside_dynamo
+    def consolidate_state_dict(self, to: int = 0) -> None:
+        """Gather the state on data-parallel rank `to`, where `state_dict()` is then local. All ranks call it."""
+        self._checkpoints.consolidate(to)
+
+    @outside_dynamo
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Load a state dict of this optimizer, of torch's Adam or AdamW, or of Apex. All ranks call it."""
+        self._checkpoints.load(state_dict, self._always_decoupled)
 
     def __getstate__(self) -> dict[str, Any]:
         if self._engine.topology.is_distributed:
@@ -206,122 +320,98 @@ class ShardedAdam(Optimizer):
                 "a sharded optimizer cannot be pickled or copied, since each rank holds a part of it; save "
                 "optimizer.state_dict() instead"
             )
-        recipe = dataclasses.replace(self._recipe, arguments=GroupArguments(), standalone=True)
-        return super().__getstate__() | {"_recipe": recipe}
+        recipe = dataclasses.replace(self._lifecycle.recipe, arguments=GroupArguments(), standalone=True)
+        return super().__getstate__() | {"_recipe": recipe, "_offers_grad_buffer": self._offers_grad_buffer}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "_recipe" in state:
-            self._rebuild()
+        if (recipe := vars(self).pop("_recipe", None)) is not None:
+            self._start(recipe, lambda: self.param_groups)
+
+    # For Apex's scripts
+
+    def parameters(self) -> Iterator[Tensor]:
+        """The parameters of all groups."""
+        return (param for group in self.param_groups for param in group["params"])
+
+    def init_params(
+        self,
+        params: Tensor | Iterable[Tensor] | None = None,
+        dtype: torch.dtype | None = None,
+        grad_sync_dtype: torch.dtype | None = None,
+        param_sync_dtype: torch.dtype | None = None,
+    ) -> None:
+        """Give parameters their own dtypes, before training. The first call that names a parameter decides for it."""
+        given = {"dtype": dtype, "grad_sync_dtype": grad_sync_dtype, "param_sync_dtype": param_sync_dtype}
+        dtypes.set_dtypes(self._lifecycle, params, self._grad_buffer is not None, **given)
+
+    def init_params_bucket(self, params: Tensor | Iterable[Tensor], **dtypes: torch.dtype | None) -> None:
+        """As `init_params`. It does not group the parameters, and warns."""
+        self.init_params(params, **dtypes)
+        self._engine.warnings.once(
+            "init_params_bucket() sets dtypes but does not group parameters: buckets follow the order of backward"
+        )
+
+    def init_param_buffer(self) -> None:
+        """Move the weights into their buckets, if the script has given them other storage since construction."""
+        self._lifecycle.checked()
+
+    def grad_buffer_view(self, param: Tensor) -> Tensor:
+        """Return memory in the shape of `param` whose contents count towards this rank's gradient."""
+        if not self._offers_grad_buffer:
+            raise RuntimeError("grad_buffer_view() needs contiguous_grad_buffer=True in the constructor")
+        (row,) = self._lifecycle.current().rows_of([param])
+        self._grad_buffer = self._grad_buffer or GradBuffer(self._engine)
+        return self._grad_buffer.view(self._engine.infos[row])
+
+    @outside_dynamo
+    def unscale_grads(self, inv_scale: Tensor | float | None = None, *, grad_scaler: Any = None) -> None:
+        """Take a loss scale off the gradients: `inv_scale` multiplies them, and a `GradScaler` also notes overflow."""
+        if (inv_scale is None) == (grad_scaler is None):
+            raise ValueError("unscale_grads() takes either inv_scale or grad_scaler")
+        self._synced_gradients()
+        if inv_scale is not None:
+            loss_scaling.multiply_gradients(self.parameters(), inv_scale)
+        else:
+            loss_scaling.unscale_once(grad_scaler, self)
+
+    @property
+    def _engine(self) -> Engine:
+        return self._lifecycle.engine
+
+    def _start(self, recipe: build.Recipe, get_groups: Callable[[], build.Groups]) -> None:
+        self._lifecycle = Lifecycle(self, recipe, get_groups)
+        self._checkpoints = Checkpoints(self._lifecycle)
+        if recipe.options.capturable:  # GradScaler then leaves the skip to the device; Lightning then refuses to clip
+            self._step_supports_amp_scaling = True
 
     def _check_arguments(self) -> None:
         """Subclasses validate their own arguments here, where an error reaches all ranks."""
 
-    def _flush(self) -> None:
-        """Subclasses hand in gradients that they keep elsewhere here, before any are read."""
-
-    def _evaluate(self, closure: Callable[[], Any] | None) -> Any:
-        with torch.enable_grad():
-            return None if closure is None else closure()
-
-    def _update(self, grad_scale: Tensor | None, found_inf: Tensor | None) -> None:
-        if is_capturing(self._engine.sharding.device) and not self._recipe.options.capturable:
+    def _check_step_is_allowed(self) -> None:
+        if is_capturing(self._engine.sharding.device) and not self._lifecycle.recipe.options.capturable:
             raise RuntimeError("step() is being captured in a CUDA graph; build the optimizer with capturable=True")
-        if self._engine.topology.is_distributed and torch_private.backward_id() is not None:
+        if self._engine.topology.is_distributed and backward_id() is not None:
             raise RuntimeError("step() was called inside backward, where gradients are not reduced yet; call it after")
-        with torch.no_grad():
-            problem = self._follow_changes()
-            self._engine.step(problem, grad_scale, found_inf)
+
+    def _flush_grad_buffer(self) -> None:
+        if self._grad_buffer is not None:
+            if self._grad_buffer.engine is not self._lifecycle.current():
+                raise RuntimeError("the model changed after grad_buffer_view() was called; build a new optimizer")
+            self._grad_buffer.flush()
 
     def _synced_gradients(self) -> Gradients:
-        self._flush()
+        self._flush_grad_buffer()
         gradients = self._engine.router.decide()
         gradients.sync()
         return gradients
 
-    def _install(self, engine: Engine) -> None:
-        self._engine = engine
-        self.state = engine.sharding.state.table  # type: ignore[assignment]
-
-    def _follow_changes(self) -> int:
-        """Follow what the script has done to the parameters and the state. Returns the code of a problem."""
-        self._engine.sharding.groups = self.param_groups
-        problem = self._engine.find_change()
-        if not self._engine.topology.is_distributed and (problem or self._recipe.participants().is_distributed):
-            self._rebuild()
-            return 0
-        problem = problem or self._engine.follow_state(self.state)
-        if not problem:
-            self.state = self._engine.sharding.state.table  # type: ignore[assignment]
-        return problem
-
-    def _current_engine(self) -> Engine:
-        """The engine, rebuilt first if it is a local one and the model or the job has changed."""
-        if not self._engine.topology.is_distributed:
-            self._engine.alarm.raise_own(self._follow_changes())
-        return self._engine
-
-    def _checked_engine(self) -> Engine:
-        """The engine, after following all changes. It is collective."""
-        with self._engine.topology.raising_together():
-            self._engine.alarm.raise_own(self._follow_changes())
-        return self._engine
-
-    def _rebuild(self) -> None:
-        previous: Engine | None = vars(self).get("_engine")
-        if previous is not None and self._recipe.participants().is_distributed:
-            self._check_late_start(previous)
-        if previous is not None:
-            previous.router.apply_clip()
-        entries = {param: dict(entry) for param, entry in self.state.items() if float(entry.get("step", 0))}
-        engine = build.build(self._recipe, self, lambda: self.param_groups)
-        with torch.no_grad():
-            engine.sharding.place([info for info in engine.infos if info.param in entries])
-            if problem := engine.sharding.state.adopt(entries):
-                raise error_for(problem, engine.infos)
-        if previous is not None:
-            engine.steps_taken = previous.steps_taken
-            for model in previous.attachment.models:
-                engine.attachment.add(model)
-        self._install(engine)
-
-    def _check_late_start(self, previous: Engine) -> None:
-        """This optimizer has had no hooks, so gradients that exist are right only if another party reduced them."""
-        device = self.param_groups[0]["params"][0].device
-        if not validate.can_carry(self._recipe.participants(), device):
-            raise RuntimeError(
-                f"the parameters are on {device}, which the process group's backend cannot send; move the model to its "
-                "GPU before building the optimizer"
-            )
-        has_gradients = any(info.param.grad is not None for info in previous.infos)
-        if has_gradients and self._recipe.options.grad_mode != "external" and not find_wrappers(previous.infos):
-            raise RuntimeError(
-                "these gradients were not reduced over the ranks, because the optimizer was built before "
-                "init_process_group() or before the model was on its device. Build it afterwards. To train on one rank "
-                "alone, pass a process_group of that rank"
-            )
-
-    def _infos_of(self, parameters: Tensor | Iterable[Tensor] | None) -> list[ParamInfo]:
-        infos = self._current_engine().infos
-        if parameters is None:
-            return infos
-        info_of = {id(info.param): info for info in infos}
-        wanted = dict.fromkeys(map(id, [parameters] if isinstance(parameters, Tensor) else parameters))
-        if not wanted.keys() <= info_of.keys():
-            raise ValueError("a tensor was passed that is not among this optimizer's parameters; leave it out")
-        return [info_of[key] for key in wanted]
-
-    def _norm(self, infos: list[ParamInfo], norm_type: float, across: ProcessGroup | None) -> Tensor:
+    def _norm(self, rows: Sequence[int], norm_type: float, across: ProcessGroup | None) -> Tensor:
         if float(norm_type) not in (2, math.inf):
             raise ValueError(
                 f'norm_type={norm_type} is not supported; use 2 or inf, or grad_mode="full" with '
                 "torch.nn.utils.clip_grad_norm_"
             )
         gradients = self._synced_gradients()
-        with torch.no_grad(), torch_private.profiled("norm"):
-            squares, largest = torch.nn.functional.pad(gradients.statistics(infos), (0, 1))
-            total, peak = squares.sum(), without_nan(largest).amax()
-            if across is not None:
-                dist.all_reduce(total, dist.ReduceOp.SUM, across)
-                dist.all_reduce(peak, dist.ReduceOp.MAX, across)
-            return total.sqrt() if float(norm_type) == 2 else torch.where(total.isnan(), total, peak)
+        with torch.no_grad(), profiled("norm"):
+            return total_norm(gradients.statistics(rows), float(norm_type), across)

@@ -24,24 +24,25 @@ _RAW_BITS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 class Options:
     """The constructor's keywords, other than hyperparameters and process groups. All ranks must pass the same."""
 
-    distributed_size: int | None
-    grad_mode: str
-    average_grad_sync: bool
-    overlap_grad_sync: bool
-    overlap_param_sync: bool
-    bucket_cap_mb: float | None
-    pipeline_size: int
-    dtype: torch.dtype
-    grad_sync_dtype: torch.dtype | None
-    param_sync_dtype: torch.dtype | None
-    store_params: bool | None
-    store_param_remainders: bool | None
-    with_scaled_states: bool
-    backend: str
-    static_graph: bool
-    capturable: bool
-    sharded_checkpoints: bool
-    checkpoint_timeout: timedelta
+    # Pickles of earlier releases lack later fields, and get these defaults.
+    distributed_size: int | None = None
+    grad_mode: str = "auto"
+    average_grad_sync: bool = True
+    overlap_grad_sync: bool = True
+    overlap_param_sync: bool = False
+    bucket_cap_mb: float | None = None
+    pipeline_size: int = 2
+    dtype: torch.dtype = torch.float32
+    grad_sync_dtype: torch.dtype | None = None
+    param_sync_dtype: torch.dtype | None = None
+    store_params: bool | None = None
+    store_param_remainders: bool | None = None
+    with_scaled_states: bool = False
+    backend: str = "auto"
+    static_graph: bool = False
+    capturable: bool = False
+    sharded_checkpoints: bool = False
+    checkpoint_timeout: timedelta = timedelta(minutes=10)
 
     @property
     def is_static(self) -> bool:

@@ -7,11 +7,14 @@ from typing import Any
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from .apex.optimizer import DistributedFusedAdam
+from .optimizer import DistributedFusedAdam
 
 
 class Adam(DistributedFusedAdam):
-    """`torch.optim.Adam`, sharded. `foreach` and `fused` choose among torch's kernels, and change no result here."""
+    """`torch.optim.Adam`, sharded. `options` are the further keywords of `DistributedFusedAdam`.
+
+    `foreach` and `fused` choose among torch's kernels, and change no result here.
+    """
 
     _replaces_apex = False
 
@@ -25,21 +28,22 @@ class Adam(DistributedFusedAdam):
         amsgrad: bool = False,
         *,
         foreach: bool | None = None,
+        maximize: bool = False,
+        capturable: bool = False,
         differentiable: bool = False,
         fused: bool | None = None,
         decoupled_weight_decay: bool = False,
         **options: Any,
     ) -> None:
         self._differentiable = differentiable
-        options.setdefault("adam_w_mode", decoupled_weight_decay)
+        options = {"adam_w_mode": decoupled_weight_decay, "maximize": maximize, "capturable": capturable} | options
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
         if foreach is False or fused is False:
-            self._engine.warn_once(
+            self._engine.warnings.once(
                 'foreach=False and fused=False have no effect here; backend="torch" selects the unfused update'
             )
 
     def _check_arguments(self) -> None:
-        super()._check_arguments()
         if self._differentiable:
             raise ValueError(
                 "differentiable=True cannot work, since autograd does not trace the update; use torch.optim"
@@ -47,7 +51,7 @@ class Adam(DistributedFusedAdam):
 
 
 class AdamW(Adam):
-    """`torch.optim.AdamW`, sharded."""
+    """`torch.optim.AdamW`, sharded. `options` are the further keywords of `DistributedFusedAdam`."""
 
     _always_decoupled = True
 
@@ -59,6 +63,14 @@ class AdamW(Adam):
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
         amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
         **options: Any,
     ) -> None:
+        options |= {"maximize": maximize, "foreach": foreach, "capturable": capturable}
+        options |= {"differentiable": differentiable, "fused": fused}
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **options)

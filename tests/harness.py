@@ -9,7 +9,7 @@ from torch import nn
 
 import fused_dist_adam
 from fused_dist_adam.kernels.precision import decode_moment
-from fused_dist_adam.storage.state import MOMENTS, SCALES, fragment_states
+from fused_dist_adam.storage.formats import MOMENTS
 
 # Adam hides a constant factor in the gradient unless eps is large.
 HYPER = {"lr": 0.01, "eps": 0.01, "weight_decay": 0.1}
@@ -142,7 +142,8 @@ def assert_same_training(model, optimizer, reference_model, reference_optimizer,
 def moment(info, key):
     if not info.precision.scaled or not info.fragments:
         return info.state[key]
-    return torch.cat([decode_moment(part[key], part[SCALES][MOMENTS.index(key)]) for _, part in fragment_states(info)])
+    parts = info.fragment_states()
+    return torch.cat([decode_moment(p[key], p["moment_scales"].view(3, -1)[MOMENTS.index(key)]) for p in parts])
 
 
 def assert_replicas_equal(model, group=None):

@@ -9,7 +9,6 @@ import torch.distributed as dist
 
 from fused_dist_adam import DistributedFusedAdam
 from fused_dist_adam.__main__ import main
-from fused_dist_adam.comm.transport.direct import DirectTransport
 from fused_dist_adam.options import default_bucket_bytes
 from fused_dist_adam.planning import Cluster, recommend
 
@@ -21,21 +20,22 @@ def count_one_step(tensors, numel, precision, size):
     params = [torch.nn.Parameter(torch.ones(numel, dtype=DTYPES[precision])) for _ in range(tensors)]
     optimizer = DistributedFusedAdam(params, distributed_size=size)
     sent = Counter()
-    send, all_reduce = DirectTransport._send, dist.all_reduce
+    send, all_reduce = dist.ProcessGroup.send, dist.ProcessGroup.allreduce
 
-    def counted_send(transport, tensor, peer, tag):
-        sent[dist.get_global_rank(transport._group, peer)] += tensor.nbytes
-        return send(transport, tensor, peer, tag)
+    def counted_send(group, tensors, peer, tag):
+        sent[dist.get_global_rank(group, peer)] += tensors[0].nbytes
+        return send(group, tensors, peer, tag)
 
-    def counted_all_reduce(tensor, op=dist.ReduceOp.SUM, group=None, async_op=False):
+    def counted_all_reduce(group, tensors, options):
+        (tensor,) = tensors
         if tensor.dtype == torch.float32 and tensor.numel() >= numel // size:  # not the small exchanges
             ring = dist.get_process_group_ranks(group)  # each member passes the next all but one part, twice
             sent[ring[(group.rank() + 1) % len(ring)]] += 2 * (len(ring) - 1) * tensor.nbytes // len(ring)
-        return all_reduce(tensor, op, group, async_op)
+        return all_reduce(group, tensors, options)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(DirectTransport, "_send", counted_send)
-        patch.setattr(dist, "all_reduce", counted_all_reduce)
+        patch.setattr(dist.ProcessGroup, "send", counted_send)
+        patch.setattr(dist.ProcessGroup, "allreduce", counted_all_reduce)
         sum(param.float().mean() for param in params).backward()
         optimizer.step()
     return optimizer.memory_report(), sent

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from . import torch_private
+
 
 def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
@@ -67,18 +69,20 @@ class StreamOrder:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self._is_gpu = device.type == "cuda"
         self._previous: torch.cuda.Stream | None = None
-        self._mixed = False
+        self._previous_id: int | None = None
+        self._mixed = False  # the hooks of this backward have run on several streams
 
     def follow(self) -> None:
         """Order the current stream after the one of the previous call."""
-        if self._device.type != "cuda":
+        if not self._is_gpu or (stream_id := torch_private.current_stream_id(self._device)) == self._previous_id:
             return
         stream = torch.cuda.current_stream(self._device)
-        if self._previous is not None and self._previous != stream:
+        if self._previous is not None:
             stream.wait_stream(self._previous)
             self._mixed = True
-        self._previous = stream
+        self._previous, self._previous_id = stream, stream_id
 
     def protect(self, tensors: Iterable[Tensor | None]) -> None:
         """Keep the allocator from reusing tensors of another stream while the current one reads them."""
@@ -88,7 +92,7 @@ class StreamOrder:
                     tensor.record_stream(self._previous)
 
     def reset(self) -> None:
-        self._previous, self._mixed = None, False
+        self._previous, self._previous_id, self._mixed = None, None, False
 
 
 class SharedWaits:

@@ -8,6 +8,7 @@ the next gradient of its shape, and backward would keep most of the memory that 
 from __future__ import annotations
 
 import functools
+import importlib
 import mmap
 import os
 from collections.abc import Callable
@@ -15,11 +16,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..kernels.native import cpu_extension
-
 _JOIN_HOLES, _RELEASE_HOLES, _KEEP_TOP = range(3)  # `Request` in csrc/heap.h
-_SMALL = 2**16  # bytes
-_LARGE = 2**20
+_LARGE = 2**20  # bytes
+SMALL_GRADIENT = 2**16  # bytes
+SMALL_MODEL = 2**23  # bytes of gradients; below this there is no memory worth the time
 
 
 def settle(gradient: Tensor) -> Tensor:
@@ -27,10 +27,8 @@ def settle(gradient: Tensor) -> Tensor:
 
     A small gradient's bookkeeping may sit in a large one's sliver, and be held until backward ends, so it is copied.
     """
-    if not gradient.is_cpu:
-        return gradient
     _request()(_JOIN_HOLES)
-    return gradient.clone() if gradient.nbytes < _SMALL else gradient
+    return gradient.clone() if gradient.nbytes < SMALL_GRADIENT else gradient
 
 
 def lasting_zeros(numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -41,7 +39,7 @@ def lasting_zeros(numel: int, dtype: torch.dtype, device: torch.device) -> Tenso
 
 
 def prepare(device: torch.device) -> None:
-    """Call this after the weights have moved into blocks. It returns their old storage to the system.
+    """Call this after the weights have moved into buckets. It returns their old storage to the system.
 
     It also stops glibc from returning the end of the heap after each backward, only to fault it in again in the next,
     unless the user has configured glibc's allocator.
@@ -56,6 +54,6 @@ def prepare(device: torch.device) -> None:
 @functools.cache
 def _request() -> Callable[[int], None]:
     try:
-        return cpu_extension().heap
-    except (RuntimeError, ImportError, AttributeError):  # the choice of backend reports a missing or stale extension
+        return importlib.import_module("fused_dist_adam.kernels._cpu").heap
+    except (ImportError, AttributeError):  # the choice of backend reports a missing or stale extension
         return lambda request: None

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import gc
-import itertools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -13,40 +11,51 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
-from torch.autograd.graph import Node, get_gradient_edge
-from torch.distributed import ProcessGroup, Work
+from torch.autograd.graph import Node
+from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils import _foreach_utils
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _T = TypeVar("_T")
-_FEW_KINDS = 8  # up to here, asking for the referrers of the classes is quicker than listing all objects
+_NO_CONTEXT = nullcontext()
+
+# torch 2.13 renamed these methods of ProcessGroup.
+REDUCE_SCATTER = "reduce_scatter_single" if hasattr(ProcessGroup, "reduce_scatter_single") else "_reduce_scatter_base"
+ALL_GATHER = "all_gather_single" if hasattr(ProcessGroup, "all_gather_single") else "_allgather_base"
 
 
 def outside_dynamo(function: _F) -> _F:
     return cast(_F, torch._disable_dynamo(function))
 
 
-def profiled(name: str) -> AbstractContextManager[object]:
+def never_compiled(function: _F) -> _F:
+    """Like `outside_dynamo`, but without a wrapper, whose cost would be paid for each gradient."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))  # it and all that it calls
+    vars(function)["_torchdynamo_disable"] = True  # for compiled autograd, which would inline it
+    return function
+
+
+def profiled(action: str, subject: str = "") -> AbstractContextManager[object]:
     """A named range in `torch.profiler`, which costs nothing while no profiler runs."""
     if torch.autograd.profiler._is_profiler_enabled:
-        return torch.profiler.record_function(f"fused_dist_adam::{name}")
-    return nullcontext()
+        return torch.profiler.record_function(f"fused_dist_adam::{action} {subject}".rstrip())
+    return _NO_CONTEXT
 
 
-def world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+def without_grad() -> AbstractContextManager[object]:
+    """As `torch.no_grad`, which is slow to enter. In backward, gradients are usually off already."""
+    return torch.no_grad() if torch.is_grad_enabled() else _NO_CONTEXT
 
 
-def reduce_scatter(shard: Tensor, whole: Tensor, group: ProcessGroup) -> Work:
-    call = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor  # renamed in torch 2.13
-    return call(shard, whole, group=group, async_op=True)
-
-
-def all_gather(whole: Tensor, shard: Tensor, group: ProcessGroup) -> Work:
-    call = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-    return call(whole, shard, group=group, async_op=True)
+def async_options(kind: str, **fields: Any) -> Any:
+    """The options of one of `ProcessGroup`'s collectives, such as "Allreduce", for a call that does not block."""
+    options = getattr(torch._C._distributed_c10d, f"{kind}Options")()
+    for name, value in (fields | {"asyncOp": True}).items():
+        setattr(options, name, value)
+    return options
 
 
 def backend_for(group: ProcessGroup, device: torch.device) -> str | None:
@@ -78,7 +87,16 @@ def is_accumulating(param: Tensor) -> bool:
 
 def will_get_gradient(param: Tensor) -> bool:
     """Whether the running backward pass reaches `param`. It cannot see into reentrant checkpoints."""
-    return param.requires_grad and torch._C._will_engine_execute_node(get_gradient_edge(param).node)
+    if not param.requires_grad:
+        return False
+    # Keeping the node between passes would save this lookup, but would tie it to the CUDA stream of its first forward.
+    was_enabled = torch.is_grad_enabled()
+    torch._C._set_grad_enabled(True)
+    try:
+        view: Any = param.view_as(param)
+    finally:
+        torch._C._set_grad_enabled(was_enabled)
+    return torch._C._will_engine_execute_node(view.grad_fn.next_functions[0][0])
 
 
 def will_accumulate(param: Tensor) -> bool:
@@ -89,35 +107,32 @@ def will_accumulate(param: Tensor) -> bool:
         return False
 
 
-def post_accumulate_hooks(param: Tensor) -> list[Callable[..., Any]]:
-    return list((param._post_accumulate_grad_hooks or {}).values())
+def post_accumulate_hooks(param: Tensor) -> dict[int, Callable[..., Any]]:
+    """Torch's own table, which shows hooks that are registered later too."""
+    return param._post_accumulate_grad_hooks or {}
 
 
 def in_compiled_autograd() -> bool:
     return bool(getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "in_compiled_autograd_region", False))
 
 
-def storage_is_shared(tensor: Tensor) -> bool:
-    """Whether another tensor uses the storage. The count includes `tensor` and the storage's Python object."""
-    return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2)
+def storage_users(storage: torch.UntypedStorage) -> int:
+    """The number of tensors that use this storage. Torch's count includes the storage's Python object."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
+def is_held_by_torch(tensor: Tensor) -> bool:
+    """Whether C++ refers to this very tensor, as when it is some parameter's `.grad`."""
+    return tensor._use_count() > 1  # type: ignore[attr-defined]
+
+
+def current_stream_id(device: torch.device) -> int:
+    """Tells streams apart in a fraction of the time that `torch.cuda.current_stream` takes."""
+    return torch._C._cuda_getCurrentRawStream(device.index)
 
 
 def at_end_of_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def reentrant_checkpoint_exists() -> bool:
-    """Torch's, Megatron's and DeepSpeed's reentrant checkpoints all leave a node with that word in its name."""
-    return bool(_instances([kind for kind in _subclasses(BackwardCFunction) if "Checkpoint" in kind.__name__]))
-
-
-def ddp_wrappers() -> list[DistributedDataParallel]:
-    """Nothing leads from a parameter to its wrapper, so ask the garbage collector."""
-    return [wrapper for wrapper in instances_of(DistributedDataParallel) if "reducer" in vars(wrapper)]
-
-
-def instances_of(kind: type[_T]) -> list[_T]:
-    return _instances([kind, *_subclasses(kind)])
 
 
 def ddp_is_joining(wrapper: DistributedDataParallel) -> bool:
@@ -223,20 +238,6 @@ def _through(hooks: Any, optimizer: torch.optim.Optimizer, state: dict[str, Any]
         result = hook(optimizer, state)
         state = state if result is None else result
     return state
-
-
-def _subclasses(kind: type[_T]) -> Iterator[type[_T]]:
-    for child in kind.__subclasses__():
-        yield child
-        yield from _subclasses(child)
-
-
-def _instances(kinds: list[type[_T]]) -> list[_T]:
-    """It runs as one call into C: another thread must not resume while its half-built tuples are referenced."""
-    if len(kinds) <= _FEW_KINDS:
-        return [item for item in gc.get_referrers(*kinds) if type(item) in kinds] if kinds else []
-    objects, again = itertools.tee(itertools.chain.from_iterable(map(gc.get_objects, [None])))
-    return list(itertools.compress(objects, map(set(kinds).__contains__, map(type, again))))
 
 
 def checkpoint_has_one_writer() -> bool:

@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from ..engine.step import Engine
-from ..gradients.ending import Waiter, at_end_of_backward
+from ..gradients.ending import Waiter, at_end_of_backward, next_position
 from ..gradients.hooks import Hooks
-from ..gradients.rounds import next_position
 from ..storage.layout import ALIGNMENT
 from ..storage.param_info import ParamInfo
 
@@ -27,10 +26,10 @@ class GradBuffer:
                 "DistributedDataParallel wrapper or the other grad_mode"
             )
         self.engine = engine
-        self.syncing = engine.router.set_syncing(False)  # what the script wants
+        engine.router.always_hold_back()
         self._buffers: list[Tensor] = []
         self._views: dict[int, Tensor] = {}
-        self._lent: dict[int, ParamInfo] = {}
+        self._lent: dict[int, ParamInfo] = {}  # the parameters whose view the script has asked for
         self._versions: list[int] | None = None  # of the buffers, when last emptied in this step
         self._waiter: weakref.ref[Waiter] | None = None
         self._position = next_position()
@@ -52,9 +51,9 @@ class GradBuffer:
         written = self._versions != [buffer._version for buffer in self._buffers]
         with torch.no_grad():
             for info in self._lent.values():
-                self._unbind(info)
+                self._unbind(info.row)
                 if written and info.param.requires_grad:
-                    gradients.add_local(info, self._views[info.row])
+                    gradients.add_local(info.row, self._views[info.row])
             gradients.sync(assigned=True)
         if written:
             self.zero()
@@ -82,14 +81,15 @@ class GradBuffer:
         self._hooks.before_accumulating(infos, self._unbind)
         self._hooks.after_accumulating(infos, self._on_gradient)
 
-    def _unbind(self, info: ParamInfo) -> None:
+    def _unbind(self, row: int) -> None:
         """A view that was also assigned to `.grad` must not count twice."""
-        if info.param.grad is self._views[info.row]:
-            info.param.grad = None
+        param = self.engine.infos[row].param
+        if param.grad is self._views[row]:
+            param.grad = None
 
-    def _on_gradient(self, info: ParamInfo) -> None:
+    def _on_gradient(self, row: int) -> None:
         self.expect_writes()
-        if self.syncing and (self._waiter is None or self._waiter() is None):
-            waiter = Waiter(self.flush, self._position)
+        if self.engine.router.wants_sync and (self._waiter is None or self._waiter() is None):
+            waiter = Waiter(lambda waiter: self.flush(), self._position)
             self._waiter = weakref.ref(waiter)
             at_end_of_backward(waiter)

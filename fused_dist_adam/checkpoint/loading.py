@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -16,13 +16,14 @@ from torch import Tensor
 from .._platform import torch_private
 from ..engine.step import Engine
 from ..options import validate_hyperparameters
+from ..storage.formats import ENCODED_KEYS, MASTER, MOMENTS, OUR_KEYS, REMAINDER
 from ..storage.layout import Fragment
 from ..storage.param_info import ParamInfo
-from ..storage.state import MASTER_KEYS, MOMENTS, SCALES
-from ..update.coefficients import digest
+from ..update.coefficients import Settings
 from . import schema, sharded, tensor_parallel
 from .boxed import BoxedTensor
-from .values import MASTER, REMAINDER, STORED_KEYS, TieTable, saved_keys, write
+from .ties import TieTable
+from .values import write
 from .whole import Blank, Entries
 
 
@@ -35,7 +36,7 @@ class Checked:
     def fingerprint(self) -> tuple[int, bytes]:
         steps = [(row, entry["step"]) for row, entry in self.entries.items()]
         amsgrad = [bool(group["amsgrad"]) for group in self.settings]
-        return digest(self.settings, ()), hashlib.sha256(repr((steps, amsgrad)).encode()).digest()
+        return Settings(self.settings).digest(), hashlib.sha256(repr((steps, amsgrad)).encode()).digest()
 
 
 def check(engine: Engine, saved: Mapping[str, Any]) -> Checked:
@@ -65,32 +66,28 @@ def apply(engine: Engine, checked: Checked) -> TieTable:
         for key, value in settings.items():
             group[key] = _assigned(filled, group.get(key), value)
     sharding.place([engine.infos[row] for row, entry in checked.entries.items() if entry["step"]])
-    engine.follow_state(sharding.state.table)  # for `amsgrad`
+    engine.changes.follow_state(sharding.state.table)  # for `amsgrad`
     ties: TieTable = {}
     table = {}
     for row, entry in checked.entries.items():
         info = engine.infos[row]
         if not info.is_placed:
             continue
-        keys = [key for key in saved_keys(info, MOMENTS[2] in info.state) if key in entry]
-        for key in keys:
-            ties |= _write(info, key, entry[key])
-        kept = {key: value for key, value in info.state.items() if MASTER in keys or key not in MASTER_KEYS.values()}
-        extras = {key: _copied(value) for key, value in entry.items() if key not in STORED_KEYS}
+        keys = [key for key in info.formats.value_keys(sharding.has_amsgrad(info)) if key in entry]
+        ties |= write(info, {key: _fragments_of(info, entry[key]) for key in keys})
+        written = {info.formats.holding(key) for key in keys}
+        kept = {key: field for key, field in info.state.items() if info.formats.holding(key) in written}
+        extras = {key: _copied(value) for key, value in entry.items() if key not in OUR_KEYS}
         table[info.param] = {"step": entry["step"]} | kept | extras
     sharding.state.adopt(table)  # resets whatever the checkpoint lacks
     return ties
 
 
-def _write(info: ParamInfo, key: str, value: Tensor) -> TieTable:
+def _fragments_of(info: ParamInfo, value: Tensor) -> Callable[[Fragment], Tensor]:
     if isinstance(value, BoxedTensor):
-        return write(info, key, functools.partial(sharded.flat_values, info, value))
+        return functools.partial(sharded.flat_values, info, value)
     flat = info.flatten(tensor_parallel.local_part(info, value.detach()))
-
-    def values_of(fragment: Fragment) -> Tensor:
-        return flat[fragment.start : fragment.stop]
-
-    return write(info, key, values_of)
+    return lambda fragment: flat[fragment.start : fragment.stop]
 
 
 def _check_entry(info: ParamInfo, entry: dict[str, Any], settings: Mapping[str, Any]) -> None:
@@ -105,7 +102,7 @@ def _check_entry(info: ParamInfo, entry: dict[str, Any], settings: Mapping[str, 
             f"flatten_optimizer_state_dict=True has dropped the master weight of {info.label}; turn it off, or build "
             "the optimizer with store_params=True"
         )
-    if isinstance(entry.get(REMAINDER), Tensor) or isinstance(entry.get(SCALES), Tensor):
+    if any(isinstance(entry.get(key), Tensor) for key in ENCODED_KEYS):
         raise ValueError(f"the state of {info.label} was taken from optimizer.state; pass optimizer.state_dict()")
     entry["step"] = _step(info, entry["step"])
     for key in (*MOMENTS, MASTER):

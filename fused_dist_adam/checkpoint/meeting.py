@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import time
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
@@ -14,6 +13,7 @@ from torch.distributed import ProcessGroup, Store
 
 from .._platform import torch_private
 from ..comm.topology import Topology
+from ..errors import warn_caller
 
 WARN_AFTER = timedelta(seconds=30)
 _LONGEST_PAUSE = 0.2  # seconds
@@ -38,7 +38,7 @@ def meet(groups: Sequence[ProcessGroup], method: str, timeout: timedelta) -> Non
             while count < complete and (waited := time.monotonic() - start) < timeout.total_seconds():
                 if not warned and waited >= WARN_AFTER.total_seconds():
                     warned = True
-                    warnings.warn(f"optimizer.{method}() is still waiting for other ranks. {advice}", stacklevel=4)
+                    warn_caller(f"optimizer.{method}() is still waiting for other ranks. {advice}")
                 time.sleep(min(0.001 + waited / 20, _LONGEST_PAUSE))
                 count = int(store.get(key))
         finally:

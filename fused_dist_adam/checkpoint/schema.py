@@ -10,9 +10,9 @@ import numpy
 from torch import Tensor
 
 from ..errors import warn_caller
+from ..storage.formats import MASTER
 from ..storage.param_info import ParamInfo
 from .boxed import BoxedTensor
-from .values import MASTER
 from .whole import Entries
 
 VERSION = 1
@@ -124,7 +124,7 @@ def _from_apex(entry: Any, step: Any) -> Any:
 
 
 def _match(state: Mapping[str, Any], saved_groups: Groups, groups: Groups, infos: Sequence[ParamInfo]) -> list[str]:
-    """Return the key of each info: by name if both sides have names, and otherwise by position."""
+    """Return the key of each parameter: by name if both sides have names, and otherwise by position."""
     names = _names(infos)
     keys = [key for group in saved_groups for key in group["params"]]
     group_of = {str(key): index for index, group in enumerate(saved_groups) for key in group["params"]}

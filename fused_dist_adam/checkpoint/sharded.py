@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from ..storage import layout
+from ..storage.formats import MASTER
 from ..storage.layout import Box, Fragment
 from ..storage.param_info import ParamInfo
 from ..storage.sharding import Sharding
-from ..storage.state import fragment_states
 from . import tensor_parallel
 from .boxed import BoxedTensor
-from .values import MASTER, TieTable, is_stored_as_saved, read, saved_dtype, saved_keys
+from .ties import TieTable
+from .values import read, saved_dtype
 from .whole import Entries
 
 
@@ -24,7 +25,7 @@ def expose(sharding: Sharding, ties: TieTable) -> Entries:
     entries: Entries = {}
     for info in sharding.infos:
         if info.is_placed:
-            keys = saved_keys(info, bool(sharding.groups[info.group]["amsgrad"]))
+            keys = list(info.formats.value_keys(sharding.has_amsgrad(info)))
             if info.precision.param.itemsize == 2 and MASTER not in keys:
                 keys.append(MASTER)  # dcp.load fails on a missing key, and the next run may keep masters
             step = sharding.state.steps[info.row]
@@ -43,12 +44,12 @@ def flat_values(info: ParamInfo, value: BoxedTensor, fragment: Fragment) -> Tens
 
 
 def _expose(info: ParamInfo, key: str, step: Tensor, ties: TieTable, is_written: bool) -> Tensor:
-    dtype, is_live = saved_dtype(info, key), is_stored_as_saved(info, key)
+    dtype, is_live = saved_dtype(info, key), info.formats.holding(key).is_plain
     device = info.device if is_live else torch.device("cpu")
     if not info.param.numel():  # without a box, it would be missing from the checkpoint
         return torch.zeros(info.param.shape, dtype=dtype, device=device)
     views = {}
-    for fragment, stored in fragment_states(info):
+    for fragment, stored in zip(info.fragments, info.fragment_states(), strict=True):
         flat = stored[key] if is_live else torch.empty(fragment.numel, dtype=dtype, device=device)
         if not is_live:
             read(info, key, fragment, stored, flat, ties)

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from .._platform import torch_private
-from ..storage.buckets import Block
+from ..storage.buckets import Bucket
+from ..storage.formats import MASTER, MOMENTS
 from ..storage.param_info import ParamInfo
 from ..storage.sharding import Sharding
-from ..storage.state import MOMENTS, fragment_states
 from . import tensor_parallel
-from .values import MASTER, TieTable, read, saved_dtype, saved_keys
+from .ties import TieTable
+from .values import read, saved_dtype
 
 Entries = dict[int, dict[str, Any]]  # by row
 
@@ -64,13 +65,14 @@ def gather(sharding: Sharding, ties: TieTable, keep: bool) -> Entries:
         for key in _keys(sharding, info)
     }
     if sharding.topology.shards > 1:
-        for block in sharding.blocks:
+        for bucket in sharding.placement.buckets:
             for key in (*MOMENTS, MASTER):
-                _gather_block(sharding, block, key, ties, flats)
+                _gather_bucket(sharding, bucket, key, ties, flats)
     else:
         for (row, key), flat in flats.items():
-            for fragment, stored in fragment_states(sharding.infos[row]):
-                read(sharding.infos[row], key, fragment, stored, flat[fragment.start : fragment.stop], ties)
+            info = sharding.infos[row]
+            for fragment, stored in zip(info.fragments, info.fragment_states(), strict=True):
+                read(info, key, fragment, stored, flat[fragment.start : fragment.stop], ties)
     if not keep:
         return {}
     entries = blank(sharding, [info for info in sharding.infos if not info.is_placed])
@@ -82,30 +84,32 @@ def gather(sharding: Sharding, ties: TieTable, keep: bool) -> Entries:
     return dict(sorted(entries.items()))
 
 
-def _gather_block(
-    sharding: Sharding, block: Block, key: str, ties: TieTable, flats: dict[tuple[int, str], Tensor]
+def _gather_bucket(
+    sharding: Sharding, bucket: Bucket, key: str, ties: TieTable, flats: dict[tuple[int, str], Tensor]
 ) -> None:
-    infos = [info for info in block.infos if key in _keys(sharding, info)]
+    """The values travel as the weights do, a message at a time, so the device never holds more than one."""
+    infos = [info for info in bucket.infos if key in _keys(sharding, info)]
     if not infos:
         return
-    layout, topology = block.layout, sharding.topology
+    layout = bucket.layout
     dtype = functools.reduce(torch.promote_types, [saved_dtype(info, key) for info in infos])
-    whole = torch.zeros(layout.bucket_numel, dtype=dtype, device=sharding.device)
-    shard = whole.view(layout.shards, -1)[topology.shard_rank]
-    owned = [(info, fragment, stored) for info in infos for fragment, stored in fragment_states(info)]
-    for bucket in range(layout.buckets):
+    whole = torch.zeros(layout.message_numel, dtype=dtype, device=sharding.device)
+    shard = whole.view(layout.shards, -1)[sharding.topology.shard_rank]
+    owned = [(info, *pair) for info in infos for pair in zip(info.fragments, info.fragment_states(), strict=True)]
+    targets = [flats.get((row, key)) for row in bucket.rows]
+    for message in bucket.messages:
         for info, fragment, stored in owned:
-            if fragment.bucket == bucket:
-                start = fragment.offset - bucket * layout.shard_numel
+            if fragment.message == message.index:
+                start = fragment.offset - message.index * layout.shard_numel
                 read(info, key, fragment, stored, shard[start : start + fragment.numel], ties)
-        sharding.transport.gather(whole)()
-        for offset, numel, flat in block.pieces(bucket, [flats.get((info.row, key)) for info in block.infos]):
+        sharding.transport.gather(whole, shard, "a checkpoint")()
+        for region, flat in zip(message.contents.regions, bucket.cut(message, targets), strict=True):
             if flat is not None:
-                flat.copy_(whole[offset : offset + numel])
+                flat.copy_(whole[region.offset : region.offset + region.numel])
 
 
-def _keys(sharding: Sharding, info: ParamInfo) -> list[str]:
-    return saved_keys(info, bool(sharding.groups[info.group]["amsgrad"]))
+def _keys(sharding: Sharding, info: ParamInfo) -> tuple[str, ...]:
+    return info.formats.value_keys(sharding.has_amsgrad(info))
 
 
 def _zeros(numel: int, dtype: torch.dtype) -> Tensor:

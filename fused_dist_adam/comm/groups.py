@@ -21,8 +21,8 @@ _Pair = tuple[ProcessGroup | None, ProcessGroup | None]
 
 
 @dataclass
-class _Lane:
-    """Groups made for one optimizer at a time.
+class _WorldCopy:
+    """A process group over all ranks that one optimizer at a time has to itself.
 
     When a rank skips a branch, it launches a bucket at another point of backward than its peers. On a group shared with
     SyncBatchNorm or a second optimizer, the ranks' collectives would then pair up wrongly.
@@ -32,8 +32,8 @@ class _Lane:
     user: Callable[[], object | None]
 
 
-_lanes: weakref.WeakKeyDictionary[ProcessGroup, list[_Lane]] = weakref.WeakKeyDictionary()
-_cuts: weakref.WeakKeyDictionary[ProcessGroup, dict[int, _Pair]] = weakref.WeakKeyDictionary()
+_world_copies: weakref.WeakKeyDictionary[ProcessGroup, list[_WorldCopy]] = weakref.WeakKeyDictionary()
+_subgroups: weakref.WeakKeyDictionary[ProcessGroup, dict[int, _Pair]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -75,18 +75,18 @@ class GroupArguments:
         if whole is None:
             return everyone
         if self.process_group is None:
-            whole = _lease(everyone, whole, user, replaced)
+            whole = _copy_of_world(everyone, whole, user, replaced)
         if size in (1, whole.size()):
             return Topology(whole, None, whole) if size == whole.size() else Topology(None, whole, whole)
-        if size not in _cuts.get(whole, {}):
+        if size not in _subgroups.get(whole, {}):
             if whole.size() != dist.get_world_size():
                 raise ValueError(
                     f"distributed_size={size} needs new groups inside process_group, and torch creates groups only "
                     "when all ranks of the job ask. Call fused_dist_adam.new_shard_groups(process_group, "
                     f"{size}) on every rank first"
                 )
-            _cut(whole, size, [(tuple(dist.get_process_group_ranks(whole)), size)])
-        return Topology(*_cuts[whole][size], whole)
+            _create_subgroups(whole, size, [(tuple(dist.get_process_group_ranks(whole)), size)])
+        return Topology(*_subgroups[whole][size], whole)
 
     def _ready_made(self, everyone: Topology, size: int | None) -> Topology:
         topology = everyone
@@ -122,19 +122,19 @@ def new_shard_groups(process_group: ProcessGroup | None, distributed_size: int |
         if member:
             ranks = tuple(dist.get_process_group_ranks(process_group))
             request = ranks, _checked_size(distributed_size, len(ranks))
-    known = request is None or (process_group is not None and request[1] in _cuts.get(process_group, {}))
+    known = request is None or (process_group is not None and request[1] in _subgroups.get(process_group, {}))
     answers = world.gather_objects((request, known))
     sizes: dict[tuple[int, ...], int] = {}
     for other, _ in answers:
         if other is not None and sizes.setdefault(*other) != other[1]:
             raise ValueError(f"ranks {list(other[0])} passed different values of distributed_size; pass the same")
     missing = {other for other, found in answers if other is not None and not found and 1 < other[1] < len(other[0])}
-    _cut(process_group if member else None, request[1] if request else 0, sorted(missing))
+    _create_subgroups(process_group if member else None, request[1] if request else 0, sorted(missing))
     if request is None or process_group is None:
         return None, None
     if request[1] == len(request[0]):
         return _unless_alone(process_group), None
-    return (None, process_group) if request[1] == 1 else _cuts[process_group][request[1]]
+    return (None, process_group) if request[1] == 1 else _subgroups[process_group][request[1]]
 
 
 def _checked_size(size: int | None, ranks: int) -> int:
@@ -147,7 +147,7 @@ def _checked_size(size: int | None, ranks: int) -> int:
     return size or ranks
 
 
-def _cut(mine: ProcessGroup | None, my_size: int, requests: Sequence[tuple[tuple[int, ...], int]]) -> None:
+def _create_subgroups(mine: ProcessGroup | None, my_size: int, requests: Sequence[tuple[tuple[int, ...], int]]) -> None:
     """Create the groups of all `requests`, which every rank of the job passes alike, and keep this rank's."""
     for ranks, size in requests:
         rows = [ranks[start : start + size] for start in range(0, len(ranks), size)]
@@ -155,7 +155,7 @@ def _cut(mine: ProcessGroup | None, my_size: int, requests: Sequence[tuple[tuple
         made = [(members, _new_group(members, mine)) for members in rows + columns]
         if mine is not None and (ranks, size) == (tuple(dist.get_process_group_ranks(mine)), my_size):
             shard, replica = (group for members, group in made if dist.get_rank() in members)
-            _cuts.setdefault(mine, {})[size] = shard, replica
+            _subgroups.setdefault(mine, {})[size] = shard, replica
 
 
 def _new_group(ranks: Sequence[int], like: ProcessGroup | None) -> Any:
@@ -166,35 +166,41 @@ def _new_group(ranks: Sequence[int], like: ProcessGroup | None) -> Any:
     return dist.new_group(list(ranks), torch_private.group_timeout(like), None if inherits else backend)
 
 
-def _lease(everyone: Topology, world: ProcessGroup, user: object, replaced: Sequence[object]) -> ProcessGroup:
-    lanes = _lanes.setdefault(world, [])
+def _copy_of_world(everyone: Topology, world: ProcessGroup, user: object, replaced: Sequence[object]) -> ProcessGroup:
+    """Give `user` a copy that no rank's live optimizer uses, other than those that it replaces."""
+    copies = _world_copies.setdefault(world, [])
     leaving = {id(other) for other in (None, user, *replaced)}
-    free = {index for index, lane in enumerate(lanes) if id(lane.user()) in leaving}
-    index = min(set.intersection(*everyone.gather_objects(free)), default=len(lanes))  # ranks collect garbage apart
-    if index == len(lanes):
-        lanes.append(_Lane(_new_group(range(world.size()), world), weakref.ref(user)))
-    lanes[index].user = weakref.ref(user)
-    return lanes[index].group
+    free = {index for index, copy in enumerate(copies) if id(copy.user()) in leaving}
+    index = min(set.intersection(*everyone.gather_objects(free)), default=len(copies))  # ranks collect garbage apart
+    if index == len(copies):
+        copies.append(_WorldCopy(_new_group(range(world.size()), world), weakref.ref(user)))
+    copies[index].user = weakref.ref(user)
+    return copies[index].group
 
 
 def _check_grid(everyone: Topology, topology: Topology) -> None:
     """Each rank must meet every other through its replica group and then their shard groups, exactly once."""
     me = dist.get_rank() if everyone.is_distributed else 0
-    row, column = (
+    shard_ranks, replica_ranks = (
         [me] if group is None else dist.get_process_group_ranks(group)
         for group in (topology.shard_group, topology.replica_group)
     )
-    grid = {rank: lines for rank, *lines in everyone.gather_objects((me, row, column))}
-    for rank, (row, column) in grid.items():
-        rows = [grid[peer][0] if peer in grid else [] for peer in column]
-        covers = sorted(other for line in rows for other in line) == sorted(grid)
-        if not covers or any(line.index(peer) != row.index(rank) for line, peer in zip(rows, column, strict=True)):
-            raise ValueError(
-                f"rank {rank}'s distributed_process_group {row} and redundant_process_group {column} do not form a "
-                f"grid over the data-parallel ranks {sorted(grid)}. The redundant group must join the ranks at the "
-                "same position of every distributed group. Pass both, or just distributed_size; if the data-parallel "
-                "group is smaller than the job, pass it as process_group"
-            )
+    # Each rank checks its own two groups, from a few numbers about every other. A shard group goes by its first rank.
+    places = dict(everyone.gather_objects((me, (shard_ranks[0], len(shard_ranks), shard_ranks.index(me)))))
+    theirs = [places[peer] for peer in replica_ranks if peer in places]
+    fits = (
+        all(peer in places for peer in shard_ranks)
+        and len({first for first, _, _ in theirs}) == len(replica_ranks)
+        and all(place[1:] == places[me][1:] for place in theirs)
+        and len(shard_ranks) * len(replica_ranks) == len(places)
+    )
+    for misfit in filter(None, everyone.gather_objects(None if fits else (me, shard_ranks, replica_ranks))):
+        raise ValueError(
+            f"rank {misfit[0]}'s distributed_process_group {misfit[1]} and redundant_process_group {misfit[2]} do not "
+            f"form a grid over the data-parallel ranks {sorted(places)}. The redundant group must join the ranks at "
+            "the same position of every distributed group. Pass both, or just distributed_size; if the data-parallel "
+            "group is smaller than the job, pass it as process_group"
+        )
 
 
 def _unless_alone(group: ProcessGroup | None) -> ProcessGroup | None:

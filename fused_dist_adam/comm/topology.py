@@ -12,9 +12,11 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from .._platform.cuda import selected
+from . import collectives
 
 _T = TypeVar("_T")
+_COMPARING = "comparing the ranks' settings"
+_ERRORS = "sharing errors"
 
 
 @dataclass(frozen=True)
@@ -63,32 +65,27 @@ class Topology:
             return self.whole_group.rank()
         return self.replica_rank * self.shards + self.shard_rank
 
-    def all_reduce(self, tensor: Tensor, op: Any) -> None:
+    def all_reduce(self, tensor: Tensor, op: Any, label: str) -> None:
         for group in self.groups:
-            dist.all_reduce(tensor, op, group, async_op=True).wait()
+            collectives.all_reduce(tensor, op, group, label).wait()
 
-    def broadcast(self, tensor: Tensor) -> None:
+    def broadcast(self, tensor: Tensor, label: str) -> None:
         """Give every rank the first rank's `tensor`."""
         for group in self.groups:
-            dist.broadcast(tensor, dist.get_global_rank(group, 0), group, async_op=True).wait()
+            collectives.broadcast(tensor, group, label).wait()
 
-    def gather_objects(self, value: _T) -> list[_T]:
+    def gather_objects(self, value: _T, label: str = _COMPARING) -> list[_T]:
         """Return every rank's `value`, in the order of `rank`. It blocks the host."""
         values = [value]
         for group in self.groups:
-            parts: list[Any] = [None] * group.size()
-            with selected(self.device):
-                dist.all_gather_object(parts, values, group)
-            values = [item for part in parts for item in part]
+            values = [item for part in collectives.gather_objects(values, group, self.device, label) for item in part]
         return values
 
-    def broadcast_object(self, value: _T) -> _T:
+    def broadcast_object(self, value: _T, label: str = _COMPARING) -> _T:
         """Return the first rank's `value`. It blocks the host."""
-        box = [value]
-        with selected(self.device):
-            for group in self.groups:
-                dist.broadcast_object_list(box, dist.get_global_rank(group, 0), group)
-        return box[0]
+        for group in self.groups:
+            value = collectives.broadcast_object(value, group, self.device, label)
+        return value
 
     @contextmanager
     def raising_together(self) -> Iterator[None]:
@@ -96,9 +93,9 @@ class Topology:
         try:
             yield
         except Exception as error:
-            self.gather_objects((_builtin_kind(error), str(error), self._global_rank()))
+            self.gather_objects((_builtin_kind(error), str(error), self._global_rank()), _ERRORS)
             raise
-        failures: Sequence[tuple[type[Exception], str, int] | None] = self.gather_objects(None)
+        failures: Sequence[tuple[type[Exception], str, int] | None] = self.gather_objects(None, _ERRORS)
         for failure in failures:
             if failure is not None:
                 kind, message, rank = failure

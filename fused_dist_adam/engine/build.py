@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -14,15 +15,16 @@ from .._platform.cuda import selected
 from ..comm import mesh
 from ..comm.groups import GroupArguments
 from ..comm.topology import Topology
+from ..errors import logger
 from ..gradients import ddp
 from ..gradients.hooks import previous_users
 from ..gradients.router import Router
 from ..options import Options
 from ..storage.param_info import ParamInfo
 from ..storage.sharding import Sharding
-from ..weights.gather import ParamSync
+from ..weights.gather import Gathers
 from . import validate
-from .model_checks import Surroundings
+from .model_checks import ModelChecks
 from .step import Engine
 
 Groups = list[dict[str, Any]]
@@ -30,6 +32,8 @@ Groups = list[dict[str, Any]]
 
 @dataclass
 class Recipe:
+    """All that is needed to build an engine again. It is pickled with the optimizer."""
+
     options: Options
     arguments: GroupArguments
     standalone: bool  # ignore torch.distributed
@@ -57,17 +61,17 @@ def build(recipe: Recipe, user: object, get_groups: Callable[[], Groups]) -> Eng
             mesh.check_axes(recipe.arguments.device_mesh, [info.param for info in infos])
     everyone = replace(everyone, device=device)
     reachable = all(everyone.gather_objects(validate.can_carry(everyone, device)))
-    surroundings = Surroundings()
+    model_checks = ModelChecks()
     if everyone.is_distributed and reachable:
         ranks = everyone.gather_objects(dist.get_rank())
-        _check_across(everyone, options, groups, infos, device, ranks, surroundings)
+        _check_across(everyone, options, groups, infos, device, ranks, model_checks)
         topology = recipe.arguments.resolve(everyone, options.distributed_size, user, previous_users(infos))
     else:
         size = options.distributed_size if reachable and not recipe.standalone else None
         ranks, topology = [], (recipe.arguments if reachable else GroupArguments()).resolve(Topology(), size, user, [])
     sharding = Sharding(groups, options, replace(topology, device=device), device)
-    gathers = ParamSync(sharding)
-    engine = Engine(sharding, Router(sharding, gathers, ranks, user), gathers, surroundings)
+    gathers = Gathers(sharding)
+    engine = Engine(sharding, Router(sharding, gathers, ranks, user), gathers, model_checks)
     # A model that is yet to move to its GPU, as before Accelerate's prepare(), must not get unsharded state on the CPU.
     _admit(engine, infos, place=reachable)
     return engine
@@ -84,37 +88,13 @@ def add_group(engine: Engine, append: Callable[[], None]) -> None:
         if topology.is_distributed:
             ranks = topology.gather_objects(dist.get_rank())
             _check_across(
-                topology, sharding.options, sharding.groups, infos, sharding.device, ranks, engine.surroundings
+                topology, sharding.options, sharding.groups, infos, sharding.device, ranks, engine.model_checks
             )
         sharding.backends.prepare([(info.device, info.precision) for info in infos])
     except Exception:
         del sharding.groups[count:]
         raise
     _admit(engine, infos, place=True)
-
-
-def retype(engine: Engine, infos: list[ParamInfo], options: Options, is_in_use: bool) -> None:
-    """Give infos the dtypes of `options`, before training has begun."""
-    sharding, topology = engine.sharding, engine.topology
-    with topology.raising_together():
-        wanted = {info: options.dtypes(info.precision.param) for info in infos}
-        changing = [info for info, dtypes in wanted.items() if dtypes != (info.precision, info.wire_dtype)]
-        has_gradients = any(info.param.grad is not None for info in engine.infos)
-        if changing and (is_in_use or has_gradients or engine.steps_taken or sharding.state.steps.any()):
-            raise RuntimeError(
-                f"the dtypes of {changing[0].label} cannot change once it is in use; call init_params() before the "
-                "first backward, grad_buffer_view() and load_state_dict()"
-            )
-    changing.sort(key=lambda info: info.row)
-    if len(set(topology.gather_objects(repr([(info.row, wanted[info]) for info in changing])))) > 1:
-        raise ValueError("the ranks passed different parameters or dtypes to init_params(); pass the same on all")
-    if changing:
-        sharding.backends.prepare([(info.device, wanted[info][0]) for info in changing])
-        placed = sharding.unplace(changing)
-        for info in changing:
-            info.set_dtypes(options)
-        sharding.place(placed)
-        engine.router.start_over()
 
 
 def _check_across(
@@ -124,8 +104,9 @@ def _check_across(
     infos: list[ParamInfo],
     device: torch.device,
     ranks: list[int],
-    surroundings: Surroundings,
+    model_checks: ModelChecks,
 ) -> None:
+    """Check that all ranks are adding the same parameters, and that these can be sharded."""
     with everyone.raising_together():
         validate.check_distributable(infos, device, everyone)
         wrappers = ddp.find_wrappers(infos)
@@ -134,7 +115,7 @@ def _check_across(
     for previous in previous_users(infos):
         if previous is not None:
             previous.param_sync()
-    surroundings.compare(everyone, infos, wrappers)
+    model_checks.compare(everyone, infos, wrappers)
 
 
 def _admit(engine: Engine, infos: list[ParamInfo], place: bool) -> None:
@@ -144,3 +125,25 @@ def _admit(engine: Engine, infos: list[ParamInfo], place: bool) -> None:
             validate.warn_of_aliases(infos)  # first, since the backend may keep a broadcast's tensor for a moment
         validate.broadcast_weights(engine.topology, infos)
     engine.extend(infos, place)
+    if logger.isEnabledFor(logging.INFO):
+        _log_decisions(engine.sharding)
+
+
+def _log_decisions(sharding: Sharding) -> None:
+    topology, buckets = sharding.topology, sharding.placement.buckets
+    elements = sum(info.numel for info in sharding.infos)
+    logger.info("parameters: %d tensors of %d elements, on %s", len(sharding.infos), elements, sharding.device)
+    logger.info("kernel: %s", sharding.backends.name)
+    if not topology.is_distributed:
+        logger.info("groups: none; this process updates all parameters where they are")
+        return
+    shard_ranks, replica_ranks = (
+        [dist.get_rank()] if group is None else dist.get_process_group_ranks(group)
+        for group in (topology.shard_group, topology.replica_group)
+    )
+    logger.info("groups: rank %d shards with ranks %s; replicas are %s", dist.get_rank(), shard_ranks, replica_ranks)
+    sizes = [bucket.layout.message_numel * bucket.wire_dtype.itemsize for bucket in buckets for _ in bucket.messages]
+    logger.info(
+        "buckets: %d, in %d messages of up to %.3g MiB", len(buckets), len(sizes), max(sizes, default=0) / 2**20
+    )
+    logger.info("transport: %s", sharding.transport.name)

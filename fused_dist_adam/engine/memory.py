@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from ..storage.state import MASTER_KEYS
 from .step import Engine
 
 
-def memory_report(engine: Engine) -> dict[str, int]:
+def memory_report(engine: Engine, grad_buffer: int) -> dict[str, int]:
+    """`grad_buffer` is the size of Apex's gradient buffer, which the engine does not hold."""
     sharding = engine.sharding
-    loose = [info for info in engine.infos if info.row not in sharding.block_of]
+    loose = [info for info in engine.infos if info.row not in sharding.placement.bucket_of]
     state = [
-        (key in MASTER_KEYS.values(), tensor.nbytes) for info in engine.infos for key, tensor in info.state.items()
+        (info.formats.holding(key) is info.formats.master, tensor.nbytes)
+        for info in engine.infos
+        for key, tensor in info.state.items()
     ]
     report = {
-        "weights": sum(block.weights.nbytes for block in sharding.blocks) + sum(info.data.nbytes for info in loose),
-        "gradients": engine.router.decide().nbytes(),
+        "weights": sum(bucket.weights.nbytes for bucket in sharding.placement.buckets)
+        + sum(info.data.nbytes for info in loose),
+        "gradients": engine.router.decide().nbytes() + grad_buffer,
         "moments": sum(nbytes for is_master, nbytes in state if not is_master),
         "master_weights": sum(nbytes for is_master, nbytes in state if is_master),
         "buffers": sharding.transport.buffer_bytes(),

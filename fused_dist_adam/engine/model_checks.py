@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._platform import torch_private
+from .._platform import discovery, torch_private
 from ..comm.topology import Topology
 from ..errors import warn_caller
 from ..gradients.hooks import is_claimed
@@ -23,7 +23,7 @@ from ..storage.param_info import ParamInfo
 _SAMPLE = 8  # elements of a tensor that are compared
 
 
-class Surroundings:
+class ModelChecks:
     def __init__(self) -> None:
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._unequal: dict[str, weakref.ref[Tensor]] = {}  # tensors of the models that we do not broadcast
@@ -74,7 +74,7 @@ class Surroundings:
                     "parameters are broadcast. Build the model from the same seed or file on all ranks"
                 )
                 break
-        if self._overwritten is not None and torch_private.ddp_wrappers():
+        if self._overwritten is not None and discovery.ddp_wrappers():
             self._warn_of_overwriting()
         self._models, self._unequal, self._overwritten = weakref.WeakSet(), {}, None
 
@@ -98,7 +98,7 @@ def _check_order(names: list[str], first: list[str], must_match: bool) -> None:
 
 def _models_of(params: set[int]) -> list[nn.Module]:
     """The outermost modules that hold any of these parameters."""
-    modules = [module for module in torch_private.instances_of(nn.Module) if type(vars(module).get("_modules")) is dict]
+    modules = [module for module in discovery.instances_of(nn.Module) if type(vars(module).get("_modules")) is dict]
     parents: dict[int, list[nn.Module]] = {}
     for module in modules:
         for child in module._modules.values():

@@ -26,7 +26,7 @@ _COMPARED = ("lr", "betas", "eps", "weight_decay", "amsgrad", "maximize", "decou
 def new_infos(
     groups: Sequence[Mapping[str, Any]], first_group: int, existing: Sequence[ParamInfo], options: Options
 ) -> list[ParamInfo]:
-    """Validate the groups from `first_group` on, and return a info for each of their parameters."""
+    """Validate the groups from `first_group` on, and return the facts of each of their parameters."""
     infos: list[ParamInfo] = []
     seen = {id(info.param) for info in existing}
     for index, group in enumerate(groups[first_group:], first_group):
@@ -87,7 +87,7 @@ def broadcast_weights(everyone: Topology, infos: Sequence[ParamInfo]) -> None:
     for batch in batches:
         flats = [info.flatten(info.data.detach()) for info in batch]
         joined = torch.cat(flats) if len(flats) > 1 else flats[0]
-        everyone.broadcast(joined.view(torch.uint8))
+        everyone.broadcast(joined.view(torch.uint8), "the first rank's weights")
         for info, flat in zip(batch, joined.split([info.numel for info in batch]), strict=True):
             info.data.data.copy_(info.unflatten(flat))
 
@@ -96,7 +96,7 @@ def warn_of_aliases(infos: Sequence[ParamInfo]) -> None:
     for info in infos:
         data = info.data
         is_alone = info.numel and not info.is_dtensor and data.untyped_storage().nbytes() == data.nbytes
-        if info.param.requires_grad and is_alone and torch_private.storage_is_shared(data):
+        if info.param.requires_grad and is_alone and torch_private.storage_users(data.untyped_storage()) > 1:
             warn_caller(
                 f"another tensor shares the memory of {info.label}, such as one from an earlier model.state_dict(). "
                 "The parameter now moves into a bucket, so that tensor keeps the old values and their memory. Delete "

@@ -1,16 +1,28 @@
-"""Autograd may leave in `.grad` the very memory of another gradient, as it does for `x + bias[None]` with one sample.
+"""Gradients whose memory is not theirs alone.
 
-DistributedDataParallel copies a gradient at once. We read it later, and so have to notice an edit in between.
+Note [Aliased gradients]
+------------------------
+Autograd may leave in `.grad` the very memory of another gradient, as it does for `x + bias[None]` with one sample, and
+a later hook or `autograd.Function` may edit that one in place. DistributedDataParallel copies a gradient at once. We
+read it only when its bucket is full, and so either copy it too, or note its version and check that after reading.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from ..comm.agreement import Problem
-from ..storage.param_info import ParamInfo
-from .rounds import Rounds
+from ..errors import Problem
+from .status import RoundStatus
+
+
+class Watched(NamedTuple):
+    row: int
+    grad: Tensor
+    version: int
 
 
 def is_slice(grad: Tensor) -> bool:
@@ -18,22 +30,11 @@ def is_slice(grad: Tensor) -> bool:
     return type(grad) is Tensor and grad.layout == torch.strided and grad.nbytes < grad.untyped_storage().nbytes()
 
 
-class Watch:
-    """Reports a gradient that is edited in place between `begin` and `end`. It holds the gradient that long."""
+def watch(row: int, grad: Tensor) -> Watched | None:
+    return None if grad.is_inference() else Watched(row, grad, grad._version)
 
-    def __init__(self, rounds: Rounds) -> None:
-        self._rounds = rounds
-        self._held: dict[ParamInfo, tuple[Tensor, int]] = {}
 
-    def begin(self, info: ParamInfo, grad: Tensor) -> None:
-        if not grad.is_inference():
-            self._held[info] = grad, grad._version
-
-    def end(self, *infos: ParamInfo) -> None:
-        for info in infos:
-            grad, version = self._held.pop(info, (None, 0))
-            if grad is not None and grad._version != version:
-                self._rounds.report(Problem.OVERWRITTEN, info)
-
-    def clear(self) -> None:
-        self._held.clear()
+def report_edits(watched: Iterable[Watched | None], status: RoundStatus) -> None:
+    for each in watched:
+        if each is not None and each.grad._version != each.version:
+            status.report(Problem.OVERWRITTEN, each.row)

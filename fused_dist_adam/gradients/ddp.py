@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from .._platform import torch_private
-from ..comm.agreement import Problem
+from .._platform import discovery, torch_private
+from ..errors import Problem
 from ..storage.param_info import ParamInfo
 from ..storage.sharding import Sharding
 from .base import Ready
@@ -23,9 +23,7 @@ def find_wrappers(infos: Sequence[ParamInfo]) -> list[DistributedDataParallel]:
 
     def scan() -> list[DistributedDataParallel]:
         return [
-            ddp
-            for ddp in torch_private.ddp_wrappers()
-            if not ours.isdisjoint(map(id, torch_private.ddp_parameters(ddp)))
+            ddp for ddp in discovery.ddp_wrappers() if not ours.isdisjoint(map(id, torch_private.ddp_parameters(ddp)))
         ]
 
     if not scan():
@@ -45,6 +43,8 @@ def check_groups(wrappers: Sequence[DistributedDataParallel], ranks: Sequence[in
 
 
 class DdpGradients(PlainGradients):
+    """Plain gradients, with a check that the wrappers have really reduced each of them."""
+
     def __init__(self, sharding: Sharding, wrappers: Sequence[DistributedDataParallel]) -> None:
         super().__init__(sharding)
         self._watch(wrappers)

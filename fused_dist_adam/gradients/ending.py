@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from .._platform import torch_private
 
+_positions = itertools.count()
+
+
+def next_position() -> int:
+    """Ranks build their optimizers in one order, so these numbers sort them alike everywhere."""
+    return next(_positions)
+
 
 @dataclass(eq=False)
 class Waiter:
     """Only autograd holds it, so it dies without being called when backward raises."""
 
-    callback: Callable[[], None]
+    callback: Callable[[Waiter], None]
     position: int  # callbacks communicate, so those of several optimizers must run in one order on all ranks
-    nested: bool = False  # it has met a reentrant backward
+    was_nested: bool = False  # it was registered in a backward inside backward, as reentrant checkpoints run
 
 
 class _Ending:
@@ -30,7 +38,7 @@ class _Ending:
         errors = []
         for waiter in sorted(self._take(), key=lambda waiter: waiter.position):
             try:
-                waiter.callback()
+                waiter.callback(waiter)
             except Exception as error:
                 errors.append(error)
         if errors:
@@ -38,7 +46,7 @@ class _Ending:
 
     def _move_outward(self, *gradients: object) -> None:
         for waiter in self._take():
-            waiter.nested = True
+            waiter.was_nested = True
             at_end_of_backward(waiter)
 
     def _take(self) -> list[Waiter]:

@@ -21,6 +21,8 @@ _aten = torch.ops.aten
 
 
 class Owner(Protocol):
+    """The gradients of one optimizer."""
+
     def is_current(self, handle: GradHandle) -> bool: ...
     def accumulate(self, row: int, grad: Tensor) -> None: ...
     def rescale(self, rows: Sequence[int], factor: Tensor | float) -> None: ...
@@ -28,8 +30,8 @@ class Owner(Protocol):
     def row_statistics(self, rows: Sequence[int]) -> Tensor: ...
 
 
-class Claim:
-    """One gradient of one parameter, from its first backward until `.grad` is reset. Aliases of a handle share it."""
+class Address:
+    """Whose gradient a handle stands for. The parameter holds its handle, so these references must be weak."""
 
     def __init__(self, owner: Owner, info: ParamInfo) -> None:
         self.owner = weakref.ref(owner)
@@ -39,14 +41,24 @@ class Claim:
 
 
 class GradHandle(Tensor):
-    claim: Claim
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    """It stands for one gradient of one parameter, from the first backward until `.grad` is reset."""
 
-    def __new__(cls, claim: Claim, like: Tensor, dtype: torch.dtype) -> GradHandle:
+    address: Address
+    alias_of: GradHandle | None = None  # set on the result of `detach()`
+    __torch_function__ = torch_private.PLAIN_TORCH_FUNCTION
+
+    def __new__(cls, address: Address, like: Tensor, dtype: torch.dtype) -> GradHandle:
         handle = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=dtype, device=like.device)
-        handle.claim = claim
+        handle.address = address
         torch_private.forbid_data_pointer(handle)
         return handle
+
+    def original(self) -> GradHandle:
+        return self if self.alias_of is None else self.alias_of
+
+    def successor(self) -> GradHandle:
+        """A handle for the parameter's next gradient."""
+        return GradHandle(self.address, self, self.dtype)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -60,11 +72,11 @@ class GradHandle(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if not isinstance(value, GradHandle) or value.claim is not self.claim:  # `p.grad.data /= n` assigns an alias
+        if not isinstance(value, GradHandle) or value.original() is not self.original():  # `/=` assigns an alias
             _refuse("assigning to .data")
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"<sharded gradient of {self.claim.label}; optimizer.full_grad(param) reads it>"
+        return f"<sharded gradient of {self.address.label}; optimizer.full_grad(param) reads it>"
 
     def _needs_elements(self, *args: object, **kwargs: object) -> NoReturn:
         _refuse("reading or copying the elements")
@@ -85,38 +97,40 @@ def _refuse(what: str) -> NoReturn:
 
 
 def _owner_of(handle: GradHandle) -> Owner:
-    owner = handle.claim.owner()
+    owner = handle.address.owner()
     if owner is None or not owner.is_current(handle):
-        raise RuntimeError(Problem.STALE.value.format(handle.claim.label))
+        raise RuntimeError(Problem.STALE.value.format(handle.address.label))
     return owner
 
 
 def _sort(tensors: Sequence[Tensor]) -> tuple[list[int], list[tuple[Owner, list[int], list[int]]]]:
     """Return the positions of plain tensors, and for each optimizer its handles' positions and rows."""
     plain: list[int] = []
-    owned: dict[int, tuple[Owner, list[int], list[int]]] = {}
+    owned: dict[Owner, tuple[Owner, list[int], list[int]]] = {}
     for position, tensor in enumerate(tensors):
-        if isinstance(tensor, GradHandle):
+        if type(tensor) is GradHandle:
             owner = _owner_of(tensor)
-            _, positions, rows = owned.setdefault(id(owner), (owner, [], []))
+            _, positions, rows = owned.get(owner) or owned.setdefault(owner, (owner, [], []))
             positions.append(position)
-            rows.append(tensor.claim.row)
+            rows.append(tensor.address.row)
         else:
             plain.append(position)
     return plain, list(owned.values())
 
 
 def _alias(handle: GradHandle) -> GradHandle:
-    return GradHandle(handle.claim, handle, handle.dtype)
+    alias = handle.successor()
+    alias.alias_of = handle.original()
+    return alias
 
 
 def _add(handle: Tensor, grad: Any, alpha: float = 1) -> Any:
     """Only autograd may add. A user's term could be local or already reduced, and the two need different sums."""
-    param = handle.claim.param() if isinstance(handle, GradHandle) else None
+    param = handle.address.param() if isinstance(handle, GradHandle) else None
     if param is None or not torch_private.is_accumulating(param) or isinstance(grad, GradHandle) or alpha != 1:
         return NotImplemented
     assert isinstance(handle, GradHandle)
-    _owner_of(handle).accumulate(handle.claim.row, grad)
+    _owner_of(handle).accumulate(handle.address.row, grad)
     return handle
 
 
@@ -124,9 +138,9 @@ def _zero_all(tensors: Sequence[Tensor]) -> None:
     for tensor in tensors:
         if not isinstance(tensor, GradHandle):
             tensor.zero_()
-        elif (owner := tensor.claim.owner()) is not None and owner.is_current(tensor):
-            owner.zero(tensor.claim.row)
-        elif (param := tensor.claim.param()) is not None and param.grad is tensor:  # its optimizer is gone
+        elif (owner := tensor.address.owner()) is not None and owner.is_current(tensor):
+            owner.zero(tensor.address.row)
+        elif (param := tensor.address.param()) is not None and param.grad is tensor:  # its optimizer is gone
             param.grad = torch.zeros_like(param, dtype=tensor.dtype)
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import gc
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -14,14 +15,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._platform import torch_private
 from ..storage.param_info import ParamInfo
 
+_Method = Callable[[int], None]
 _reducers = WeakIdKeyDictionary()  # from a parameter to the hooks that may reduce its gradient, weakly, with its row
 
 
 class Hooks:
     def __init__(self) -> None:
         self._handles: list[RemovableHandle] = []
-        self._successors: list[tuple[weakref.ref[Hooks], int]] = []
-        self._unchecked = False
+        self._successors: list[tuple[weakref.ref[Hooks], int]] = []  # newer optimizers, each with a row that it took
+        self._unchecked = False  # whether a successor has come since the last look at which are alive
         self.on_superseded: Callable[[], None] | None = None
         self.user: Callable[[], object | None] = lambda: None
         weakref.finalize(self, _remove, self._handles).atexit = False
@@ -52,21 +54,18 @@ class Hooks:
             earlier = [claim for claim in _reducers.get(info.param, ()) if claim[0]() is not None]
             _reducers[info.param] = [*earlier, (weakref.ref(self), info.row)]
 
-    def after_accumulating(self, infos: Sequence[ParamInfo], method: Callable[[ParamInfo], None]) -> None:
-        """`method` runs after the script's own hooks, which may edit the gradient."""
-        self._register(infos, method, after=True)
+    def after_accumulating(self, infos: Sequence[ParamInfo], method: _Method) -> None:
+        """`method` gets the parameter's row. It runs after the script's own hooks, which may edit the gradient."""
+        for info in infos:
+            with _trainable(info.param) as can_have_hooks:
+                if can_have_hooks:
+                    self._handles.append(_register_last(info.param, _weakly(method, info.row)))
 
-    def before_accumulating(self, infos: Sequence[ParamInfo], method: Callable[[ParamInfo], None]) -> None:
-        self._register(infos, method, after=False)
-
-    def _register(self, infos: Sequence[ParamInfo], method: Callable[[ParamInfo], None], after: bool) -> None:
-        reference = weakref.WeakMethod(method)
-        for info in (info for info in infos if info.param.is_floating_point()):
-            param, trainable = info.param, info.param.requires_grad
-            param.requires_grad_(True)  # torch refuses hooks on a frozen parameter, which may be unfrozen later
-            register = param.register_post_accumulate_grad_hook if after else param.register_hook
-            self._handles.append(register(_hook(reference, weakref.ref(info), after)))
-            param.requires_grad_(trainable)
+    def before_accumulating(self, infos: Sequence[ParamInfo], method: _Method) -> None:
+        for info in infos:
+            with _trainable(info.param) as can_have_hooks:
+                if can_have_hooks:
+                    self._handles.append(info.param.register_hook(_weakly(method, info.row)))
 
 
 def is_claimed(param: Tensor) -> bool:
@@ -83,28 +82,44 @@ def _claims_on(infos: Sequence[ParamInfo]) -> list[tuple[Hooks, int]]:
     return [(hooks, row) for reference, row in claims if (hooks := reference()) is not None]
 
 
-def _hook(method: weakref.WeakMethod[Any], info: weakref.ref[ParamInfo], last: bool) -> Callable[[Tensor], None]:
-    def run() -> None:
-        if (call := method()) is not None:
-            call(info())
+@contextmanager
+def _trainable(param: Tensor) -> Iterator[bool]:
+    """Torch refuses hooks on a frozen parameter, which may be unfrozen later. Yields whether it ever can be."""
+    was_trainable = param.requires_grad
+    yield param.requires_grad_(param.is_floating_point()).requires_grad
+    param.requires_grad_(was_trainable)
+
+
+def _weakly(method: _Method, row: int) -> Callable[[Tensor], None]:
+    owner, function = weakref.ref(method.__self__), method.__func__  # type: ignore[attr-defined]
 
     def hook(tensor: Tensor) -> None:
-        node = torch_private.current_node() if last else None
-        if node is None or all(hasattr(other, "is_ours") for other in torch_private.post_accumulate_hooks(tensor)):
-            run()
+        if (alive := owner()) is not None:
+            function(alive, row)
+
+    return _marked(hook)
+
+
+def _register_last(param: Tensor, run: Callable[[Tensor], None]) -> RemovableHandle:
+    def hook(tensor: Tensor) -> None:
+        hooks = torch_private.post_accumulate_hooks(tensor)
+        is_last = len(hooks) == 1 or all(hasattr(other, "is_ours") for other in hooks.values())
+        if is_last or (node := torch_private.current_node()) is None:
+            run(tensor)
             return
 
-        @torch_private.outside_dynamo
         def once(*gradients: object) -> None:
             handle.remove()
-            run()
+            run(tensor)
 
-        handle = node.register_hook(once)  # the node's hooks run after all the tensor's
+        handle = node.register_hook(torch_private.never_compiled(once))  # the node's hooks run after all the tensor's
 
-    wrapped = torch_private.outside_dynamo(hook)
-    wrapped.is_ours = True  # type: ignore[attr-defined]
-    wrapped.__torch_unserializable__ = True  # type: ignore[attr-defined]  # or torch.save warns about it
-    return wrapped
+    return param.register_post_accumulate_grad_hook(_marked(hook))
+
+
+def _marked(hook: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
+    vars(hook).update(is_ours=True, __torch_unserializable__=True)  # without the second, torch.save warns about it
+    return torch_private.never_compiled(hook)
 
 
 def _remove(handles: list[RemovableHandle]) -> None:

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from operator import attrgetter
 
 import torch
 from torch import Tensor
 
-from .._platform import torch_private
-from ..comm.agreement import Problem, error_for
+from ..errors import Problem, error_for
+from ..steady import Guard, unbound
 from ..storage.layout import Fragment
 from ..storage.param_info import ParamInfo
 from ..storage.sharding import Sharding
-from .base import SAMPLES, Gradients, Ready, scaled
+from .base import SAMPLES, Gradients, Ready
+from .clip import RecordedClip
 from .handle import GradHandle
+from .norms import Norms, scaled
 
 _STRETCH = 1024  # elements
 _grad = attrgetter("grad")
@@ -26,11 +27,11 @@ class PlainGradients(Gradients):
 
     def __init__(self, sharding: Sharding) -> None:
         super().__init__(sharding)
-        self._clip: Tensor | None = None
-        self._clipped: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # each tensor and its version, when clipped
-        self._version = -1
+        self.recorded_clip = RecordedClip(sharding)
+        self._norms = Norms(sharding, attrgetter("numel"))
+        self._version = -1  # of `sharding`, when the following were bound
         self._params: list[Tensor] = []
-        self._is_as_before: Callable[..., bool] | None = None
+        self._are_as_before: Guard = unbound
         self._dtypes: list[torch.dtype] = []
         self._all: tuple[bool, ...] = ()
 
@@ -39,7 +40,7 @@ class PlainGradients(Gradients):
 
     def collect(self) -> Ready:
         ready = self._read()
-        return ready._replace(scale=self._clip, problem=ready.problem or self._clip_problem())
+        return ready._replace(scale=self.recorded_clip.factors, problem=ready.problem or self.recorded_clip.problem())
 
     def sample(self, ready: Ready, step: int) -> Tensor:
         """A stretch of a few gradients, and other ones at the next step, so that the check costs next to nothing."""
@@ -52,43 +53,39 @@ class PlainGradients(Gradients):
         ]
         return torch.stack(torch._foreach_norm(parts, 1, dtype=torch.float64))
 
-    def statistics(self, infos: Sequence[ParamInfo]) -> Tensor:
-        self._drop_replaced_clips()
+    def statistics(self, rows: Sequence[int]) -> Tensor:
+        self.recorded_clip.forget_if_replaced()
         ready = self._read()
-        if problem := ready.problem or self._clip_problem():
+        if problem := ready.problem or self.recorded_clip.problem():
             raise error_for(problem, self.sharding.infos)
-        statistics = self.measure(ready.tensors, ready.dtypes)
-        self.join_tensor_parallel(statistics)
-        return (statistics if self._clip is None else scaled(statistics, self._clip))[:, self.indices(infos)]
+        statistics = self._norms.measure(ready.tensors, ready.dtypes)
+        self._norms.join_tensor_parallel(statistics)
+        factors = self.recorded_clip.factors
+        return (statistics if factors is None else scaled(statistics, factors))[:, self._norms.indices(rows)]
 
-    def clip(self, infos: Sequence[ParamInfo], factor: Tensor) -> None:
-        if self._clip is None:
-            self._clip = torch.ones(len(self.sharding.infos), dtype=torch.float64, device=self.sharding.device)
-        self._clip[self.indices(infos)] *= factor
-        for info in infos:
-            if (grad := info.param.grad) is not None:
-                self._clipped[info.row] = weakref.ref(grad), grad._version
+    def clip(self, rows: Sequence[int], factor: Tensor) -> None:
+        self.recorded_clip.record(rows, self._norms.indices(rows), factor)
 
-    def forget_clip(self) -> None:
-        self._clip, self._clipped = None, {}
+    def after_step(self) -> None:
+        self.recorded_clip.forget()
 
-    @torch.no_grad()
-    def apply_clip(self) -> None:
-        """Multiply the gradients by the recorded factor now, where a later step could not."""
-        for row, (reference, _) in self._clipped.items():
-            if (grad := reference()) is not None and self._clip is not None:
-                grad.mul_(self._clip[row].to(grad.device))
-        self.forget_clip()
+    def before_zeroing(self) -> None:
+        self.recorded_clip.forget()
 
-    def whole(self, info: ParamInfo) -> Tensor | None:
-        grad = info.param.grad
-        if grad is None:
+    def nbytes(self) -> int:
+        grads = (info.param.grad for info in self.sharding.infos)
+        return sum(grad.numel() * grad.element_size() for grad in grads if grad is not None)
+
+    def whole(self, row: int) -> Tensor | None:
+        info = self.sharding.infos[row]
+        if (grad := info.param.grad) is None:
             return None
-        clipped = self._clip is not None and info.row in self._clipped and self._clipped[info.row][0]() is grad
         copy = info.local_gradient(grad.detach()).to(info.precision.grad, copy=True)
-        return copy.mul_(self._clip[info.row]) if clipped and self._clip is not None else copy
+        factor = self.recorded_clip.factor_of(row, grad)
+        return copy if factor is None else copy.mul_(factor)
 
-    def add_local(self, info: ParamInfo, grad: Tensor) -> None:
+    def add_local(self, row: int, grad: Tensor) -> None:
+        info = self.sharding.infos[row]
         param = info.param
         earlier, param.grad = param.grad, None
         param.grad_dtype = info.precision.grad
@@ -99,8 +96,9 @@ class PlainGradients(Gradients):
         if self._version != self.sharding.version:
             self._refresh()
         grads = list(map(_grad, self._params))
-        if self._is_as_before is not None and self._is_as_before(*grads):  # a loop would take most of a step
+        if self._are_as_before(*grads):  # see Note [The steady path]
             return Ready(grads, self._all, self._dtypes, None, 0)
+        self.sharding.steady.left_for("a new kind of gradient")
         given = list(grads)
         problem, dtypes = 0, list(self._dtypes)
         for info, grad in zip(self.sharding.infos, grads, strict=True):
@@ -112,7 +110,7 @@ class PlainGradients(Gradients):
         if dtypes != self._dtypes:
             self._dtypes = dtypes
         in_place = not problem and all(map(_is_read_in_place, given, grads))
-        self._is_as_before = torch_private.layout_check(given) if in_place else None
+        self._are_as_before = self.sharding.steady.layout_guard(given) if in_place else unbound
         return Ready(grads, tuple(grad is not None for grad in grads), self._dtypes, None, problem)
 
     def _refresh(self) -> None:
@@ -120,24 +118,8 @@ class PlainGradients(Gradients):
         self._version = self.sharding.version
         self._params = [info.param for info in infos]
         self._all = (True,) * len(infos)
-        self._is_as_before = None
+        self._are_as_before = unbound
         self._dtypes = self._dtypes + [info.precision.param for info in infos[len(self._dtypes) :]]
-        if self._clip is not None:
-            self._clip = torch.cat([self._clip, self._clip.new_ones(len(infos) - len(self._clip))])
-
-    def _clip_problem(self) -> int:
-        for row, (reference, version) in self._clipped.items():
-            grad = self._params[row].grad
-            if grad is not None and (grad is not reference() or grad._version != version):
-                return Problem.EDITED_AFTER_CLIP.code(row)
-        return 0
-
-    def _drop_replaced_clips(self) -> None:
-        """A script that skips a step may zero through the model, which the optimizer does not hear of."""
-        infos = self.sharding.infos
-        tensors = ((reference(), infos[row].param.grad) for row, (reference, _) in self._clipped.items())
-        if all(old is None or old is not new for old, new in tensors):
-            self.forget_clip()
 
 
 def _is_read_in_place(grad: Tensor | None, flat: Tensor | None) -> bool:
@@ -152,7 +134,7 @@ def _problem_of(info: ParamInfo, grad: Tensor, is_local: bool) -> Problem | None
     if info.was_converted() or grad.shape != info.param.shape:
         return Problem.CONVERTED
     restrided = is_local and info.is_dense and info.data.stride() != info.strides  # at its old address
-    return Problem.CONVERTED if restrided and not info.data.permute(info.order).is_contiguous() else None
+    return Problem.CONVERTED if restrided and not info.lies_like_weight(info.data) else None
 
 
 def _readable(info: ParamInfo, grad: Tensor) -> Tensor:

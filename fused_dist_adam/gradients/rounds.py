@@ -1,59 +1,51 @@
-"""When blocks are reduced. One synced backward is one round:
+"""Drives the reduction of gradients through a backward pass.
 
-1. Each block launches once, in the agreed order, as soon as it and those before it wait for no more gradients.
+Note [A round]
+--------------
+One backward outside `no_sync` is one round:
+
+1. Each bucket is launched once, in the agreed order, as soon as it and those before it wait for no more gradients.
 2. The end of backward launches the rest, with zeros for missing gradients.
 3. A small exchange tells all ranks which parameters were used, which arrived late, and what went wrong.
-4. Blocks with late gradients are reduced again, and the exchange is repeated.
+4. Buckets with late gradients are reduced again, and the exchange is repeated.
 
-Blocks that no rank has used for a while are left out of steps 1 and 2; a gradient for one of them counts as late.
-So the collectives of each group depend only on the layout and on data that all ranks have agreed on.
+Buckets that no rank has used for a while are left out of steps 1 and 2; a gradient for one of them counts as late.
+Reading the exchange makes the host wait for a GPU. Under `static_graph`, only the first round does that: later ones
+must use the same parameters, and report a problem if they do not.
 """
 
 from __future__ import annotations
 
 import itertools
 import weakref
-from collections import Counter, OrderedDict
 from collections.abc import Collection
-from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._platform import torch_private
+from .._platform import discovery, torch_private
 from .._platform.cuda import Uploads
-from ..comm.agreement import Problem, error_for
-from ..storage.buckets import Block
-from ..storage.param_info import ParamInfo
+from ..errors import Problem, error_for
+from ..storage.buckets import Bucket
 from ..storage.sharding import Sharding
 from .ending import Waiter, at_end_of_backward
+from .schedule import Schedule
+from .status import Phase, RoundStatus, Sent
 
-_IDLE_ROUNDS = 2  # a branch that runs on alternate steps keeps its overlap
-_positions = itertools.count()
-
-
-@dataclass
-class Round:
-    waiting: OrderedDict[Block, None] = field(default_factory=OrderedDict)  # not yet launched
-    backward: int | None = None
-    waiter: weakref.ref[Waiter] | None = None
-    arrivals: Counter[int] = field(default_factory=Counter)
-    completed: dict[Block, None] = field(default_factory=dict)  # in the order of their latest gradients
-    checked: int = 0  # members of the next block that need no more waiting for
-    guessed: bool = False  # one of them was judged unable to get a gradient
-    used: set[int] = field(default_factory=set)
-    kept: set[int] = field(default_factory=set)  # rows whose earlier gradient is added to
-    late: set[int] = field(default_factory=set)
-    failed: bool = False
+_END_OF_BACKWARD = "the end of backward"
+_NO_BACKWARD = object()
 
 
 class Reducer(Protocol):
-    def launch(self, block: Block, round: Round, may_wait: bool) -> None:
-        """Start reducing the block's local gradients, and note its rows in `round.used` and `round.kept`."""
+    """What a gradient mode does with buckets."""
 
-    def has_local(self, info: ParamInfo) -> bool: ...
+    def launch(self, bucket: Bucket, sent: Sent, may_wait: bool) -> None:
+        """Start reducing the bucket's local gradients, and note them in `sent`."""
+
+    def has_local(self, row: int) -> bool:
+        """Whether this rank holds a gradient that has yet to be reduced."""
 
     def drain(self) -> Tensor | None:
         """Complete all reductions. Returns values whose maximum over the ranks `conclude` needs."""
@@ -65,210 +57,205 @@ class Reducer(Protocol):
         """The gradients are incomplete. It must not communicate."""
 
 
+class _Agreed(NamedTuple):
+    """The outcome of an exchange."""
+
+    used: set[int]
+    late: set[int]
+    maxima: Tensor
+
+
 class Rounds:
-    def __init__(self, sharding: Sharding, reducer: Reducer, position: int) -> None:
+    def __init__(self, sharding: Sharding, reducer: Reducer, status: RoundStatus, position: int) -> None:
+        self.held_back = False  # a backward has run under no_sync since the last round
         self._sharding = sharding
-        self._reducer: Reducer = weakref.proxy(reducer)  # it owns us
+        self._reducer = reducer
+        self._status = status
         self._position = position
-        self._round: Round | None = None
-        self._ordered = 0  # the number of blocks when their order was last agreed
-        self._idle: Counter[Block] = Counter()  # rounds since any rank used the block
-        self._reentrant: bool | None = None
-        self._batch_norm_syncs = not sharding.options.is_static and bool(torch_private.instances_of(nn.SyncBatchNorm))
-        self._expected: Counter[int] | None = None  # the previous round's arrivals
-        self._static: tuple[set[int], set[int]] | None = None  # the rows used here, and anywhere
+        has_sync_batch_norm = not sharding.options.is_static and bool(discovery.instances_of(nn.SyncBatchNorm))
+        self._schedule = Schedule(never_wait=has_sync_batch_norm)
+        self._buckets: list[Bucket] = []  # by their numbers in the schedule
+        self._ordered = 0  # how many there were when their order was last agreed
+        self._sent = Sent()
+        self._backward: object = _NO_BACKWARD  # the one that opened the round, while that is open
+        self._waiter: weakref.ref[Waiter] | None = None
+        self._is_reentrant: bool | None = None  # whether the model runs backward passes inside backward
+        self._static: tuple[set[int], set[int]] | None = None  # the rows that every round uses: here, and anywhere
         self._flags = Uploads(torch.float64, sharding.device)
-        self.problem = 0  # raised by the next exchange, or under static_graph by the next step
-        self.pending = False  # a backward has run under no_sync since the last round
-        self.is_failing = False  # results still in flight belong to a backward that raised
-
-    @property
-    def is_open(self) -> bool:
-        return self._round is not None and not self._round.failed
-
-    def report(self, problem: Problem, info: ParamInfo) -> None:
-        self.problem = self.problem or problem.code(info.row)
 
     def notice_failure(self) -> None:
         """A backward that raises skips its callbacks, and leaves the round open. This does not communicate."""
-        round = self._round
-        if round is None or round.failed or round.waiter is None:
-            return
-        if round.waiter() is None or torch_private.backward_id() is None:
-            round.failed = self.is_failing = True
+        if self._backward is not _NO_BACKWARD and (self._live_waiter() is None or torch_private.backward_id() is None):
+            self._status.enter(Phase.FAILED)
+            self._backward = _NO_BACKWARD
             self._reducer.spoil()
 
     def recover(self) -> None:
+        """Run the collectives that a failed round still owes the other ranks."""
         self.notice_failure()
-        if self._round is not None and self._round.failed:
-            self._finish(self._round)
+        if self._status.phase is Phase.FAILED:
+            self._finish(Phase.ABANDONING)
 
     def enter(self, syncing: bool) -> None:
         """Call this before a gradient from autograd is stored."""
+        backward = torch_private.backward_id()
+        if syncing and backward == self._backward:
+            return
         self.recover()
         if not syncing:
-            self.pending = True
-        elif self._round is None:
-            round = self._round = Round(self._scheduled(), torch_private.backward_id())
-            waiter = Waiter(lambda: self._end(round), self._position)
-            round.waiter = weakref.ref(waiter)
-            at_end_of_backward(waiter)
-            if self._reentrant is None:
-                self._reentrant = torch_private.reentrant_checkpoint_exists()
+            self.held_back = True
+        elif self._status.phase is Phase.IDLE:
+            self._open(backward)
+        if self._status.phase is Phase.OPEN and backward != self._backward:
+            self._is_reentrant = self._schedule.counts_arrivals = True
 
-    def arrived(self, info: ParamInfo) -> None:
-        round = self._round
-        if round is None:
+    def arrived(self, row: int) -> None:
+        """Call this after a gradient from autograd has been stored."""
+        if self._backward is _NO_BACKWARD:
             return
-        round.arrivals[info.row] += 1
-        self._reentrant = self._reentrant or torch_private.backward_id() != round.backward
-        block = self._sharding.block_of.get(info.row)
-        if block not in round.waiting:
-            round.late.add(info.row)
-        if block is not None:
-            round.completed[block] = round.completed.pop(block, None)
-        if self._sharding.options.overlap_grad_sync:
-            self._advance(round)
+        schedule = self._schedule
+        if (schedule.arrive(row) or self._is_reentrant) and self._sharding.options.overlap_grad_sync:
+            for bucket, may_wait in schedule.release(self._can_arrive):
+                self._launch(bucket, may_wait)
 
     def sync(self, assigned: bool) -> None:
+        """A round without a backward, if there is anything to reduce."""
         self.recover()
-        wanted = self.pending
+        wanted = self.held_back
         if assigned:
-            wanted = wanted or any(map(self._reducer.has_local, self._sharding.infos))
+            wanted = wanted or any(map(self._reducer.has_local, range(len(self._sharding.infos))))
             if not self._sharding.options.is_static:  # some ranks may have assigned nothing
                 anywhere = torch.full((1,), int(wanted), device=self._sharding.device)
-                self._sharding.topology.all_reduce(anywhere, dist.ReduceOp.MAX)
+                self._sharding.topology.all_reduce(anywhere, dist.ReduceOp.MAX, "grad_sync()")
                 wanted = bool(anywhere)
-        if wanted and self._round is None:
-            self._finish(Round(self._scheduled()))
+        if wanted and self._status.phase is Phase.IDLE:
+            self._begin()
+            self._finish(Phase.CLOSING)
 
-    def _scheduled(self) -> OrderedDict[Block, None]:
-        return OrderedDict.fromkeys(block for block in self._sharding.blocks if self._idle[block] < _IDLE_ROUNDS)
+    def forget_graph(self) -> None:
+        """Parameters were added, so a static graph is learned again."""
+        self._static = None
+        self._schedule.forget_arrivals()
 
-    def _advance(self, round: Round) -> None:
-        # A rank that skips a branch runs ahead of its peers. If it waited for them now, it might never reach a
-        # collective that they need first, such as SyncBatchNorm's. Or it may sit in that collective before its first
-        # gradient, where the peers must not wait for it; only never waiting covers that, at the cost of memory.
-        may_wait = not self._batch_norm_syncs
-        while round.waiting and self._is_full(block := next(iter(round.waiting)), round):
-            self._launch(block, round, may_wait and not (round.guessed and block.layout.buckets > 1))
-            may_wait = may_wait and not round.guessed
-            round.checked, round.guessed = 0, False
+    def _open(self, backward: int | None) -> None:
+        if self._is_reentrant is None:
+            self._is_reentrant = discovery.reentrant_checkpoint_exists()
+        self._begin()
+        waiter = Waiter(self._end, self._position)
+        at_end_of_backward(waiter)
+        self._status.enter(Phase.OPEN)
+        self._backward, self._waiter = backward, weakref.ref(waiter)
 
-    def _is_full(self, block: Block, round: Round) -> bool:
-        while round.checked < len(block.infos):
-            info = block.infos[round.checked]
-            arrivals = round.arrivals[info.row]
-            if self._reentrant or self._static:  # autograd cannot tell what a reentrant checkpoint will reach
-                expected = info.param.requires_grad if self._expected is None else self._expected[info.row]
-                if arrivals < expected:
-                    return False
-            elif not arrivals and torch_private.will_get_gradient(info.param):
-                return False
-            round.guessed = round.guessed or not arrivals
-            round.checked += 1
-        return True
+    def _begin(self) -> None:
+        self._add_new_buckets()
+        self._sent = Sent()
+        # Autograd cannot tell which parameters a reentrant checkpoint will reach.
+        self._schedule.counts_arrivals = bool(self._is_reentrant or self._static)
+        self._schedule.begin()
 
-    def _launch(self, block: Block, round: Round, may_wait: bool = True) -> None:
-        round.waiting.pop(block, None)
-        with torch_private.profiled(f"reduce {block.name}"), torch.no_grad():
-            self._reducer.launch(block, round, may_wait)
+    def _add_new_buckets(self) -> None:
+        for bucket in self._sharding.placement.buckets[len(self._buckets) :]:
+            self._buckets.append(bucket)
+            self._schedule.add_bucket(bucket.rows, is_split=len(bucket.messages) > 1)
 
-    def _end(self, round: Round) -> None:
-        waiter = round.waiter and round.waiter()
-        self._reentrant = self._reentrant or bool(waiter and waiter.nested)
-        if round is self._round:
-            self._finish(round)
+    def _live_waiter(self) -> Waiter | None:
+        return None if self._waiter is None else self._waiter()
 
-    def _finish(self, round: Round) -> None:
-        sharding = self._sharding
-        self._round, self.pending = None, self.pending and round.failed
-        with torch_private.profiled("finish round"), torch.no_grad():
-            for block in list(round.waiting):
-                self._launch(block, round)
-            if not round.failed:
-                scheduled = self._scheduled()
-                left_out = (info for info in sharding.infos if sharding.block_of.get(info.row) not in scheduled)
-                round.late.update(info.row for info in left_out if self._reducer.has_local(info))
-            if self._static is not None:
-                self._finish_static(round, *self._static)
-            else:
-                self._finish_dynamic(round)
-        self.is_failing = False
+    def _can_arrive(self, row: int) -> bool:
+        param = self._sharding.infos[row].param
+        return param.requires_grad if self._schedule.counts_arrivals else torch_private.will_get_gradient(param)
 
-    def _finish_static(self, round: Round, used_here: set[int], used: set[int]) -> None:
-        values = self._reducer.drain()
-        if values is not None:
-            self._sharding.topology.all_reduce(values, dist.ReduceOp.MAX)
-        if round.failed:
+    def _launch(self, number: int, may_wait: bool = True) -> None:
+        bucket = self._buckets[number]
+        with torch_private.profiled("reduce", bucket.name), torch_private.without_grad():
+            self._reducer.launch(bucket, self._sent, may_wait)
+
+    def _end(self, waiter: Waiter) -> None:
+        self._is_reentrant = self._is_reentrant or waiter.was_nested
+        if waiter is self._live_waiter() and self._status.phase is Phase.OPEN:
+            self._finish(Phase.CLOSING)
+
+    def _finish(self, phase: Phase) -> None:
+        self._status.enter(phase)
+        self._backward = _NO_BACKWARD
+        self.held_back = self.held_back and phase is Phase.ABANDONING
+        schedule = self._schedule
+        try:
+            with torch_private.profiled("finish round"), torch.no_grad():
+                for bucket in schedule.rest():
+                    self._launch(bucket)
+                if phase is Phase.CLOSING:
+                    left_out = itertools.filterfalse(schedule.is_scheduled, range(len(self._sharding.infos)))
+                    schedule.late.update(filter(self._reducer.has_local, left_out))
+                if self._static is not None:
+                    self._finish_static(*self._static)
+                else:
+                    self._finish_dynamic()
+        finally:
+            self._status.enter(Phase.IDLE)
+
+    def _finish_static(self, used_here: set[int], used: set[int]) -> None:
+        maxima = self._reducer.drain()
+        if maxima is not None:
+            self._sharding.topology.all_reduce(maxima, dist.ReduceOp.MAX, _END_OF_BACKWARD)
+        if self._status.has_failed:
             return
-        if changed := round.late | (round.used ^ used_here):
-            self.report(Problem.GRAPH_CHANGED, self._sharding.infos[min(changed)])
-        self._reducer.conclude(used, torch.empty(0) if values is None else values)
+        if changed := self._schedule.late | (self._sent.used ^ used_here):
+            self._status.report(Problem.GRAPH_CHANGED, min(changed))
+        self._reducer.conclude(used, torch.empty(0) if maxima is None else maxima)
 
-    def _finish_dynamic(self, round: Round) -> None:
-        sharding = self._sharding
-        outcome = self._exchange(round)
-        if outcome is None:
+    def _finish_dynamic(self) -> None:
+        sharding, schedule = self._sharding, self._schedule
+        agreed = self._exchange(schedule.late, self._sent.kept)
+        if agreed is None:
             return
-        used, late, values = outcome
+        used_here = self._sent.used | schedule.late
+        used, late, maxima = agreed
         if late:
-            sharding.place([sharding.infos[row] for row in late])
-            again = Round()
-            for block in sharding.blocks:
-                if any(info.row in late for info in block.infos):
-                    self._launch(block, again)
-            outcome = self._exchange(again, compare_kept=False)
-            assert outcome is not None
-            used, values = used | late, outcome[2]
-        self._reducer.conclude(used, values)
-        if round.arrivals:
-            self._expected = round.arrivals
-        if self._ordered != len(sharding.blocks):
-            self._agree_on_order(round)
-        idle = _IDLE_ROUNDS if sharding.options.is_static else 1
-        for block in sharding.blocks:
-            self._idle[block] = 0 if any(info.row in used for info in block.infos) else self._idle[block] + idle
+            sharding.steady.left_for("a late gradient")
+            sharding.place([sharding.infos[row] for row in sorted(late)])
+            self._add_new_buckets()
+            for bucket in schedule.buckets_of(late):
+                self._launch(bucket)
+            agreed = self._exchange(set(), set())
+            assert agreed is not None
+            used, maxima = used | late, agreed.maxima
+        self._reducer.conclude(used, maxima)
+        if self._ordered != len(self._buckets):
+            self._agree_on_order()
+        schedule.conclude(used, for_good=sharding.options.is_static)
         if sharding.options.is_static:
-            self._static = round.used | round.late, used
+            self._static = used_here, used
 
-    def _exchange(self, round: Round, compare_kept: bool = True) -> tuple[set[int], set[int], Tensor] | None:
-        """Return the rows that were used and late anywhere, and the reducer's maxima; or None if this rank failed."""
-        infos = self._sharding.infos
+    def _exchange(self, late: set[int], kept: set[int]) -> _Agreed | None:
+        """Returns None if this rank's backward has failed, and raises on a problem of any rank."""
+        infos, status = self._sharding.infos, self._status
         rows = range(len(infos))
-        values = self._reducer.drain()
-        problem, self.problem = self.problem, 0
-        sets = round.used, round.late, round.kept, set(rows) - round.kept
-        flags = self._flags.of((round.failed, problem, *(row in members for members in sets for row in rows)))
-        shared = flags.clone() if values is None else torch.cat([flags, values])
-        self._sharding.topology.all_reduce(shared, dist.ReduceOp.MAX)
-        if round.failed:
+        maxima = self._reducer.drain()
+        sets = self._sent.used, late, kept, set(rows) - kept
+        marks = itertools.chain.from_iterable(map(members.__contains__, rows) for members in sets)
+        flags = self._flags.of((status.has_failed, status.take_problem(), *marks))
+        shared = flags.clone() if maxima is None else torch.cat([flags, maxima])
+        self._sharding.topology.all_reduce(shared, dist.ReduceOp.MAX, _END_OF_BACKWARD)
+        if status.has_failed:
             return None
-        failed, code, *marks = shared[: len(flags)].tolist()
-        used, late, kept, dropped = ({row for row in rows if marks[at * len(rows) + row]} for at in range(len(sets)))
+        failed, code, *anywhere = shared[: len(flags)].tolist()
+        used, late, kept, dropped = (
+            set(itertools.compress(rows, anywhere[index * len(rows) :])) for index in range(len(sets))
+        )
         if failed:
             code = Problem.BACKWARD_FAILED.code()
-        elif not code and compare_kept and kept & dropped:
+        elif not code and kept & dropped:
             code = Problem.UNEVEN_ZEROING.code(min(kept & dropped))
         if code:
             self._reducer.spoil()
             raise error_for(int(code), infos)
-        return used, late, shared[len(flags) :]
+        return _Agreed(used, late, shared[len(flags) :])
 
-    def _agree_on_order(self, round: Round) -> None:
-        """Follow the order in which the first rank's blocks filled up."""
-        blocks = self._sharding.blocks
-        index_of = {block: index for index, block in enumerate(blocks)}
-        order = torch.tensor([index_of[block] for block in round.completed | dict.fromkeys(blocks)], dtype=torch.int64)
-        order = order.to(self._sharding.device)
-        self._sharding.topology.broadcast(order)
-        blocks[:] = [blocks[index] for index in order.tolist()]
-        self._ordered = len(blocks)
-
-    def forget_graph(self) -> None:
-        """Parameters were added, so a static graph is learned again."""
-        self._static = self._expected = None
-
-
-def next_position() -> int:
-    return next(_positions)
+    def _agree_on_order(self) -> None:
+        """Follow the order in which the first rank's buckets filled up."""
+        order = torch.tensor(self._schedule.order_of_filling(), dtype=torch.int64).to(self._sharding.device)
+        self._sharding.topology.broadcast(order, "the order of buckets")
+        self._schedule.reorder(order.tolist())
+        self._sharding.placement.reorder([self._buckets[number] for number in self._schedule.order])
+        self._ordered = len(self._buckets)

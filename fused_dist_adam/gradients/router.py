@@ -3,51 +3,53 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 
 from .._platform import torch_private
-from ..comm.agreement import Problem
-from ..errors import warn_caller
+from ..errors import Problem, logger, warn_caller
 from ..storage.param_info import ParamInfo
 from ..storage.sharding import Sharding
-from ..weights.gather import ParamSync
+from ..weights.gather import Gathers
 from . import ddp
 from .base import Gradients
+from .ending import next_position
 from .full import FullGradients
 from .hooks import Hooks
 from .plain import PlainGradients
-from .rounds import next_position
 from .sharded import ShardedGradients
 
 
 class Router:
     """DDP may wrap the model before or after the optimizer is built, so "auto" is decided at the first gradient."""
 
-    def __init__(self, sharding: Sharding, gathers: ParamSync, ranks: Sequence[int], user: object) -> None:
+    def __init__(self, sharding: Sharding, gathers: Gathers, ranks: Sequence[int], user: object) -> None:
         self._sharding = sharding
         self._gathers = gathers
         self._ranks = ranks
         self._position = next_position()
         self._problem = 0
         self._mode = sharding.options.grad_mode if sharding.topology.is_distributed else "external"
-        self._idle = PlainGradients(sharding)
+        self._plain = PlainGradients(sharding)
         self._hooks = Hooks()
         self._hooks.user = weakref.ref(user)
-        self._syncing = True
+        self._holds_back = False
+        self.wants_sync = True  # false inside the script's no_sync()
         self._warned = False
         self.chosen: Gradients | None = None
 
     def watch(self, infos: Sequence[ParamInfo]) -> None:
+        """Hook parameters that have been added."""
         if self._mode != "external":
             self._hooks.claim(infos)
         if self._mode == "full":
             self._hooks.before_accumulating(infos, self._before_gradient)
         if self._sharding.topology.is_distributed:
             self._hooks.after_accumulating(infos, self._on_gradient)
-        if isinstance(self.chosen, ShardedGradients | FullGradients):
-            self.chosen.rounds.forget_graph()
+        if self.chosen is not None:
+            self.chosen.extend()
         halves = [info for info in infos if info.has_fp16_gradient]
         plain = self._mode == "full" or not self._sharding.topology.is_distributed
         if halves and plain and not ddp.find_wrappers(halves):  # DDP needs gradients of the weights' own type
@@ -55,9 +57,10 @@ class Router:
                 info.widen_gradient()
 
     def decide(self) -> Gradients:
+        """The mode in use. Under "auto", a stand-in that has no gradients, until there is one."""
         if self.chosen is None:
             if self._mode == "auto" and all(info.param.grad is None for info in self._sharding.infos):
-                return self._idle
+                return self._plain
             return self.settle()
         return self.chosen
 
@@ -66,27 +69,38 @@ class Router:
         if self.chosen is None:
             self.chosen = self._choose()
             self._hooks.on_superseded = self.chosen.release
-            self.chosen.syncing = self._syncing
+            self._pass_on_syncing()
+            logger.info('gradients: grad_mode="%s", %s', self.chosen.mode, self._who_reduces(self.chosen))
         return self.chosen
 
     def reclaim(self) -> None:
+        """Reduce the parameters again if a newer optimizer that took them over is gone."""
         if self.chosen is None or self.chosen.mode != "external":
             self._hooks.check_successors()
 
     def apply_clip(self) -> None:
         """Put a local optimizer's recorded clip factor into the gradients, which outlive it."""
-        self._idle.apply_clip()
+        self._plain.recorded_clip.apply_now()
 
     def start_over(self) -> None:
         """The buckets have changed, while there were no gradients."""
         self.chosen = None
 
-    def set_syncing(self, syncing: bool) -> bool:
-        """Returns the previous value."""
-        previous, self._syncing = self._syncing, syncing
-        if self.chosen is not None:
-            self.chosen.syncing = syncing
-        return previous
+    @contextmanager
+    def not_syncing(self) -> Iterator[None]:
+        """The script's `no_sync()`."""
+        previous, self.wants_sync = self.wants_sync, False
+        self._pass_on_syncing()
+        try:
+            yield
+        finally:
+            self.wants_sync = previous
+            self._pass_on_syncing()
+
+    def always_hold_back(self) -> None:
+        """From now on backward reduces nothing, and the caller asks for that when it has added its own gradients."""
+        self._holds_back = True
+        self._pass_on_syncing()
 
     def take_problem(self) -> int:
         problem, self._problem = self._problem or self._gathers.take_problem(), 0
@@ -94,10 +108,14 @@ class Router:
             return Problem.SUPERSEDED.code(self._hooks.superseded)
         return problem
 
+    def _pass_on_syncing(self) -> None:
+        if self.chosen is not None:
+            self.chosen.syncing = self.wants_sync and not self._holds_back
+
     def _choose(self) -> Gradients:
         sharding = self._sharding
         if not sharding.topology.is_distributed:
-            return self._idle
+            return self._plain
         wrappers = [] if self._mode == "external" else ddp.find_wrappers(sharding.infos)
         ddp.check_groups(wrappers, self._ranks)
         if wrappers and self._mode != "auto":
@@ -109,23 +127,30 @@ class Router:
         if wrappers:
             return ddp.DdpGradients(sharding, wrappers)
         if self._mode == "external":
-            return self._idle
+            return self._plain
         return (FullGradients if self._mode == "full" else ShardedGradients)(sharding, self._position)
 
-    def _before_gradient(self, info: ParamInfo) -> None:
+    def _who_reduces(self, gradients: Gradients) -> str:
+        if gradients.mode != "external":
+            return "reduced by this optimizer"
+        if isinstance(gradients, ddp.DdpGradients):
+            return "reduced by the DistributedDataParallel wrapper"
+        return "reduced by the script" if self._sharding.topology.is_distributed else "read in place"
+
+    def _before_gradient(self, row: int) -> None:
         if self._hooks.superseded is None and isinstance(gradients := self.decide(), FullGradients):
-            gradients.before_gradient(info)
+            gradients.before_gradient(row)
 
-    def _on_gradient(self, info: ParamInfo) -> None:
-        if self._gathers.is_stale(info.row):
-            self._problem = Problem.STALE_WEIGHTS.code(info.row)
+    def _on_gradient(self, row: int) -> None:
+        if self._gathers.pending and self._gathers.is_stale(row):
+            self._problem = Problem.STALE_WEIGHTS.code(row)
         if self._hooks.superseded is None:
-            gradients = self.decide()
+            gradients = self.chosen or self.decide()
             if gradients.mode != "external":
-                self._check_backward(info)
-            gradients.on_gradient(info)
+                self._check_backward()
+            gradients.on_gradient(row)
 
-    def _check_backward(self, info: ParamInfo) -> None:
+    def _check_backward(self) -> None:
         if torch_private.in_compiled_autograd():
             raise RuntimeError(
                 "compiled autograd hides the end of backward, where gradients are reduced; turn off "

@@ -11,7 +11,7 @@ import torch
 from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-from ..apex.optimizer import DistributedFusedAdam
+from ..optimizer import DistributedFusedAdam
 from ..torch_like import AdamW
 
 __all__ = ["ShardedTrainer"]
@@ -53,7 +53,7 @@ class ShardedTrainer(Trainer):
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         ours = self._sharded()
-        with nullcontext() if ours is None else ours._consolidated_on(keep=self.args.should_save):
+        with nullcontext() if ours is None else ours._checkpoints.consolidated_on(keep=self.args.should_save):
             super()._save_optimizer_and_scheduler(output_dir)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:

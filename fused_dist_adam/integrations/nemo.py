@@ -20,9 +20,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.optim.optimizer import ParamsT
 
-from ..apex.optimizer import DistributedFusedAdam
 from ..comm.groups import GroupArguments, new_shard_groups
-from ..storage.param_info import ParamInfo
+from ..optimizer import DistributedFusedAdam
 
 __all__ = ["MegatronDistributedFusedAdam"]
 
@@ -100,7 +99,6 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
         return super().step(closure, **apex)
 
     def _check_arguments(self) -> None:
-        super()._check_arguments()
         if _parallel_state() is not None:
             for param in self.parameters():
                 if hasattr(param, "main_grad") or not getattr(param, "allreduce", True):
@@ -109,16 +107,17 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
                         "way; use fused_dist_adam.integrations.megatron.get_megatron_optimizer"
                     )
 
-    def _norm(self, infos: list[ParamInfo], norm_type: float, across: ProcessGroup | None) -> Tensor:
+    def _norm(self, rows: Sequence[int], norm_type: float, across: ProcessGroup | None) -> Tensor:
         across = self._model_parallel if across is None else across
         if across is not None and (megatron := _model_parallel_state()) is not None:
             from megatron.core.tensor_parallel import param_is_not_tensor_parallel_duplicate as is_original
 
+            infos = self._engine.infos
             if _includes(across, megatron.get_tensor_model_parallel_group()):
-                infos = [info for info in infos if is_original(info.param)]
+                rows = [row for row in rows if is_original(infos[row].param)]
             if _includes(across, megatron.get_pipeline_model_parallel_group()):
-                infos = [info for info in infos if not getattr(info.param, "shared", False)]
-        return super()._norm(infos, norm_type, across)
+                rows = [row for row in rows if not getattr(infos[row].param, "shared", False)]
+        return super()._norm(rows, norm_type, across)
 
 
 def _includes(group: ProcessGroup, other: ProcessGroup) -> bool:

@@ -1,10 +1,12 @@
 """The one-pass update and the multi-tensor norm, on four backends behind one interface."""
 
+from .backends import Backends
 from .interface import Backend, Column, Master, Norm, Operands, Precision, Span, Update
 from .selection import backend_status, select_backend
 
 __all__ = [
     "Backend",
+    "Backends",
     "Column",
     "Master",
     "Norm",

@@ -68,7 +68,7 @@ class Operands:
     exp_avg_sq: Tensor
     max_exp_avg_sq: Tensor | None = None
     master: Tensor | None = None
-    scales: Tensor | None = None  # from `precision.new_scales`, when `precision.scaled`
+    scales: Tensor | None = None  # as from `precision.new_scales`, or flat, when `precision.scaled`
 
 
 @dataclass(frozen=True, slots=True)

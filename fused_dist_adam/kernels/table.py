@@ -7,6 +7,7 @@ Only those addresses can change from step to step.
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -43,6 +44,7 @@ class SpanField(enum.IntEnum):
     FIRST_CHUNK = 4
 
 
+@functools.cache
 def format_code(precision: Precision) -> int:
     """Pack a dtype combination as `Format` in `csrc/table.h` reads it."""
     param, grad, state, rounding = (

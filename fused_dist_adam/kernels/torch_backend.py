@@ -71,7 +71,8 @@ class _Moment:
 
     def __init__(self, stored: Tensor, scales: Tensor | None, row: int, chunk: slice) -> None:
         self._stored = stored[chunk]
-        self._scales = None if scales is None else scales[row, scale_blocks(chunk.start) : scale_blocks(chunk.stop)]
+        blocks = slice(scale_blocks(chunk.start), scale_blocks(chunk.stop))
+        self._scales = None if scales is None else scales.view(3, -1)[row, blocks]
 
     def read(self) -> Tensor:
         return self._stored if self._scales is None else decode_moment(self._stored, self._scales)

@@ -2,79 +2,72 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from .._platform import glibc
-from ..comm.topology import Topology
-from ..comm.transport import Piece, Transport
-from ..options import Options
-from .layout import BlockLayout, Item, plan_blocks
+from ..comm.transport import Contents, Grads, Region, Transport
+from .layout import BucketLayout
 from .param_info import ParamInfo
 
 
-class Block:
-    """One allocation of weights, in one bucket or several. Its parameters are moved into it."""
+class Message:
+    """A run of a bucket that travels in one collective. Most buckets are one message."""
 
-    def __init__(self, layout: BlockLayout, infos: Sequence[ParamInfo], rank: int, transport: Transport) -> None:
+    def __init__(self, index: int, contents: Contents, weights: Tensor, own: Tensor) -> None:
+        self.index = index  # within the bucket
+        self.contents = contents
+        self.weights = weights
+        self.own = own  # this rank's shard of `weights`
+
+
+class Bucket:
+    """One allocation of weights. Building it moves its parameters there."""
+
+    def __init__(self, layout: BucketLayout, infos: Mapping[int, ParamInfo], rank: int, transport: Transport) -> None:
         self.layout = layout
-        self.infos = [infos[member.row] for member in layout.members]
-        self.name = f"bucket of {self.infos[0].name or f'parameter {self.infos[0].row}'}"  # for the profiler
+        self.rows = [member.row for member in layout.members]
+        self.infos = [infos[row] for row in self.rows]
+        self.name = f"bucket of {self.infos[0].name or f'parameter {self.rows[0]}'}"  # for logs and the profiler
         self.precision = self.infos[0].precision
         self.wire_dtype = self.infos[0].wire_dtype
         self.weights = transport.new_weights(layout.numel, self.precision.param)
+        self.messages = [
+            Message(index, self._contents(index), weights, weights.view(layout.shards, -1)[rank])
+            for index, weights in enumerate(self.weights.view(layout.messages, -1))
+        ]
         for info, member in zip(self.infos, layout.members, strict=True):
-            # A plain view would make torch.save write the whole block, and safetensors refuse the model.
+            # A plain view would make torch.save write the whole bucket, and safetensors refuse the model.
             # Without the capsule, from_dlpack refuses a tensor that is not on the current GPU.
             weight = self.weights[member.offset : member.offset + member.numel]
             info.weight = torch.from_dlpack(to_dlpack(weight)) if member.numel else weight.clone()
             info.fragments = layout.fragments(member, rank)
-            adopt(info)
+            move_into_bucket(info)
 
-    def bucket(self, index: int) -> Tensor:
-        return self.weights.view(self.layout.buckets, -1)[index]
+    def cut(self, message: Message, tensors: Grads) -> Grads:
+        """Given a dense tensor for each parameter, return what lies of each in `message`."""
+        if len(self.messages) == 1 or tensors[0] is None:
+            return tensors
+        start = message.index * self.layout.message_numel
+        return [self.infos[0].in_memory_order(tensors[0])[start : start + self.layout.message_numel]]
 
-    def pieces(self, bucket: int, flats: Sequence[Tensor | None]) -> list[Piece]:
-        """Cut one flat tensor for each parameter down to what lies in `bucket`."""
-        if self.layout.buckets == 1:
-            return [Piece(m.offset, m.numel, flat) for m, flat in zip(self.layout.members, flats, strict=True)]
-        start = bucket * self.layout.bucket_numel
-        numel = max(0, min(self.layout.bucket_numel, self.infos[0].numel - start))
-        return [Piece(0, numel, None if flats[0] is None else flats[0][start : start + numel])]
-
-
-def new_blocks(
-    placing: Sequence[ParamInfo], infos: Sequence[ParamInfo], options: Options, topology: Topology, transport: Transport
-) -> list[Block]:
-    nbytes = options.bucket_bytes(transport.device, topology.shards)
-    items = [
-        Item(
-            info.row,
-            info.numel,
-            (info.group, info.precision.param, info.precision.rounding, info.wire_dtype),
-            nbytes // info.wire_dtype.itemsize,
-        )
-        for info in placing
-    ]
-    blocks = [Block(layout, infos, topology.shard_rank, transport) for layout in plan_blocks(items, topology.shards)]
-    glibc.prepare(transport.device)
-    return blocks
+    def _contents(self, message: int) -> Contents:
+        layout = self.layout
+        if layout.messages == 1:
+            pairs = zip(layout.members, self.infos, strict=True)
+            regions = [Region(member.offset, member.numel, info.shape, info.strides) for member, info in pairs]
+        else:
+            left = self.infos[0].numel - message * layout.message_numel
+            regions = [Region.flat(0, max(0, min(layout.message_numel, left)))]
+        return Contents(regions, layout.message_numel, self.name)
 
 
-def adopt(info: ParamInfo) -> None:
-    """Copy the parameter into its place in a block, and point it there."""
+def move_into_bucket(info: ParamInfo) -> None:
+    """Copy the parameter into its place in a bucket, and point it there."""
     assert info.weight is not None
     view = info.unflatten(info.weight)
     current = info.data.detach()
     view.copy_(current.clone() if current.data_ptr() == view.data_ptr() else current)
     info.data.data = view
-
-
-def has_moved(info: ParamInfo) -> bool:
-    data = info.data
-    if info.weight is None or not info.numel:
-        return False
-    return data.data_ptr() != info.weight.data_ptr() or data.stride() != info.strides

@@ -14,9 +14,10 @@ from torch import Tensor
 from .._platform import torch_private
 from ..comm import mesh
 from ..options import FLOAT_DTYPES, Options
+from .formats import Field, formats_for
 from .layout import Fragment
 
-_widened: Counter[int] = Counter()  # for each fp16 parameter's id, the live infos that need fp32 gradients
+_widened: Counter[int] = Counter()  # for each fp16 parameter's id, the live `ParamInfo`s that need fp32 gradients
 
 
 class ParamInfo:
@@ -35,8 +36,8 @@ class ParamInfo:
         self.shape = self.data.shape
         self.numel = self.data.numel()
         self.device = self.data.device
-        self.address = self.data.data_ptr()  # when it was admitted
-        self.is_dense = _is_dense(self.data)
+        self.address = self.data.data_ptr()  # where the script last put it
+        self.is_dense = _is_dense(self.data)  # without gaps between its elements
         self.strides = self.data.stride() if self.is_dense else torch.empty(self.shape, device="meta").stride()
         self.order = sorted(range(len(self.shape)), key=lambda dim: -self.strides[dim])  # outermost dimension first
         self._widens = False
@@ -45,6 +46,7 @@ class ParamInfo:
         self.weight: Tensor | None = None  # all of it, flat, in memory order
         self.fragments: list[Fragment] = []  # the parts that this rank updates
         self.state: dict[str, Tensor] = {}  # flat, with the fragments end to end
+        self.fields: dict[str, Field] = {}  # what each tensor of `state` is
 
     @property
     def data(self) -> Tensor:
@@ -60,7 +62,7 @@ class ParamInfo:
 
     @property
     def has_fp16_gradient(self) -> bool:
-        """By the script's choice, and not counting another optimizer's widening."""
+        """Whether autograd would make fp16 gradients, had no optimizer of ours asked for fp32 ones."""
         param = self.param
         return param.dtype == torch.float16 and (param.grad_dtype == torch.float16 or id(param) in _widened)
 
@@ -70,12 +72,21 @@ class ParamInfo:
 
     def set_dtypes(self, options: Options) -> None:
         self.precision, self.wire_dtype = options.dtypes(self.dtype if self.dtype in FLOAT_DTYPES else torch.float32)
+        self.formats = formats_for(self.precision)
 
     def flatten(self, tensor: Tensor) -> Tensor:
         """Return the elements of a tensor of this shape in the weight's memory order: a view, if its strides match."""
         if tensor.stride() == self.strides:
-            return tensor.as_strided((self.numel,), (1,))
+            return self.in_memory_order(tensor)
         return tensor.permute(self.order).contiguous().view(-1)
+
+    def lies_like_weight(self, tensor: Tensor) -> bool:
+        """Whether a tensor of this shape has its elements in the weight's memory order, without gaps."""
+        return tensor.permute(self.order).is_contiguous()
+
+    def in_memory_order(self, dense: Tensor) -> Tensor:
+        """A flat view of a tensor whose elements already lie as the weight's do."""
+        return dense.as_strided((self.numel,), (1,))
 
     def unflatten(self, flat: Tensor) -> Tensor:
         return flat.as_strided(self.shape, self.strides)
@@ -83,6 +94,21 @@ class ParamInfo:
     def owned_part(self, flat: Tensor) -> Tensor:
         """Return a copy of this rank's elements of a flattened tensor."""
         return torch.cat([flat[:0], *(flat[fragment.start : fragment.stop] for fragment in self.fragments)])
+
+    def current_weights(self, fragment: Fragment) -> Tensor:
+        """The model's weights of a fragment; or, if the model has been converted, those that it had before."""
+        flat = self.weight if self.weight is not None and self.was_converted() else self.flatten(self.data.detach())
+        return flat[fragment.start : fragment.stop]
+
+    def fragment_states(self) -> list[dict[str, Tensor]]:
+        """For each fragment, views of its part of the state."""
+        if len(self.fragments) < 2:
+            return [dict(self.state) for _ in self.fragments]
+        parts = {key: tensor.split(self.field_lengths(self.fields[key])) for key, tensor in self.state.items()}
+        return [{key: split[index] for key, split in parts.items()} for index in range(len(self.fragments))]
+
+    def field_lengths(self, field: Field) -> list[int]:
+        return [field.length(part.numel) if field.length else part.numel for part in self.fragments]
 
     def local_gradient(self, grad: Tensor) -> Tensor:
         return mesh.local_gradient(self.param, grad) if self.is_dtensor else grad

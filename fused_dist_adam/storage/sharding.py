@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,15 +12,18 @@ from .._platform.cuda import is_capturing
 from ..comm.topology import Topology
 from ..comm.transport import open_transport
 from ..errors import warn_caller
+from ..kernels import Backends
 from ..options import Options
-from ..update.launches import Backends
-from .buckets import Block, new_blocks
-from .layout import Fragment
+from ..steady import SteadyPath
+from .layout import Item
 from .param_info import ParamInfo
+from .placement import BucketedPlacement, LocalPlacement, Placement
 from .state import State
 
 
 class Sharding:
+    """What the gradients, the update, the gathers and the checkpoints all work on."""
+
     def __init__(
         self, groups: list[dict[str, Any]], options: Options, topology: Topology, device: torch.device
     ) -> None:
@@ -27,13 +31,17 @@ class Sharding:
         self.options = options
         self.topology = topology
         self.device = device
-        self.infos: list[ParamInfo] = []
-        self.blocks: list[Block] = []  # in the order of reduction; gathers go in its reverse
-        self.block_of: dict[int, Block] = {}
+        self.infos: list[ParamInfo] = []  # by row
+        self.row_of: dict[int, int] = {}  # by the parameter's id
         self.transport = open_transport(topology.shard_group, device, topology)
-        self.backends = Backends(options.backend, topology)
+        self.placement: Placement = LocalPlacement()
+        if topology.is_distributed:
+            item_of = functools.partial(_item_of, options.bucket_bytes(device, topology.shards))
+            self.placement = BucketedPlacement(topology, self.transport, item_of)
+        self.backends = Backends(options.backend, topology.gather_objects)
         self.state = State(self.infos, device, shaped=topology.shards == 1)
-        self.version = 0  # changes whenever a table of addresses has to be built again
+        self.steady = SteadyPath()
+        self.version = 0  # changes whenever what was bound to the parameters or their addresses has to be bound again
         self._in_graphs: list[object] = []
 
     def keep_for_graph(self, *parts: object) -> None:
@@ -45,40 +53,37 @@ class Sharding:
         if self._in_graphs:
             warn_caller("a CUDA graph was captured before these parameters were added; capture it again")
         self.infos += infos
+        self.row_of.update((id(info.param), info.row) for info in infos)
         self.state.grow()
         self.version += 1
 
     def place(self, infos: Sequence[ParamInfo]) -> None:
-        """Give infos their weights' storage and their state, unless they have them. All ranks pass the same."""
-        placing = [info for info in infos if not info.is_placed]
-        if not placing:
-            return
-        with torch.inference_mode(False), torch.no_grad():
-            if self.topology.is_distributed:
-                for block in new_blocks(placing, self.infos, self.options, self.topology, self.transport):
-                    self.blocks.append(block)
-                    self.block_of.update((info.row, block) for info in block.infos)
-            else:
-                for info in placing:
-                    info.weight = info.flatten(info.data.detach())  # a staging copy, if the parameter has gaps
-                    info.fragments = [Fragment(0, 0, info.numel, 0)] if info.numel else []
+        """Give parameters their place and their state, unless they have them. All ranks pass the same."""
+        if placing := [info for info in infos if not info.is_placed]:
+            with torch.inference_mode(False), torch.no_grad():
+                self.placement.place(placing)
             self.allocate_state(placing)
 
     def unplace(self, infos: Sequence[ParamInfo]) -> list[ParamInfo]:
-        """Drop the state and the buckets of `infos`, and return all those that have to be placed again."""
-        blocks = {self.block_of[info.row] for info in infos if info.row in self.block_of}
-        self.blocks[:] = [block for block in self.blocks if block not in blocks]
-        homeless = {info for info in infos if info.is_placed}.union(*(block.infos for block in blocks))
+        """Drop the state and the buckets of `infos`, and return all parameters that have to be placed again."""
+        homeless = self.placement.unplace(infos)
         for info in homeless:
-            self.block_of.pop(info.row, None)
             info.weight, info.fragments, info.state = None, [], {}
         self.version += 1
         return sorted(homeless, key=lambda info: info.row)
 
     def allocate_state(self, infos: Sequence[ParamInfo]) -> None:
-        """Bring the state of placed infos in line with their groups' `amsgrad`."""
+        """Bring the state of placed parameters in line with their groups' `amsgrad`."""
         with torch.inference_mode(False), torch.no_grad():
             for info in infos:
                 if info.is_placed:
-                    self.state.allocate(info, bool(self.groups[info.group]["amsgrad"]))
+                    self.state.allocate(info, self.has_amsgrad(info))
         self.version += 1
+
+    def has_amsgrad(self, info: ParamInfo) -> bool:
+        return bool(self.groups[info.group]["amsgrad"])
+
+
+def _item_of(bucket_bytes: int, info: ParamInfo) -> Item:
+    dtypes = info.precision.param, info.precision.rounding, info.wire_dtype
+    return Item(info.row, info.numel, dtypes, bucket_bytes // info.wire_dtype.itemsize, info.group)

@@ -3,21 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..comm.agreement import Problem
-from ..kernels import Master
-from ..kernels.precision import scale_blocks
-from .layout import Fragment
+from ..errors import Problem
+from .formats import OUR_KEYS
 from .param_info import ParamInfo
-
-MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-MASTER_KEYS = {Master.COPY: "master_param", Master.REMAINDER: "param_remainder"}
-SCALES = "moment_scales"
 
 
 class _Edits:
@@ -69,7 +63,7 @@ class State:
         self.table: dict[Tensor, dict[str, Any]] = _Table(self._edits, {})  # this is `optimizer.state`
 
     def grow(self) -> None:
-        """Give new infos a step count."""
+        """Give new parameters a step count."""
         self.steps = torch.cat([self.steps, self.steps.new_zeros(len(self._infos) - len(self.steps))])
         for info in self._infos:
             entry = self.table.get(info.param)
@@ -77,22 +71,14 @@ class State:
                 dict.__setitem__(entry, "step", self.steps[info.row])
 
     def allocate(self, info: ParamInfo, amsgrad: bool) -> None:
-        """Give a placed info exactly the tensors that it needs, and keep those that it has."""
-        precision, owned = info.precision, info.owned
-        wanted = dict.fromkeys(MOMENTS[: 2 + amsgrad], (owned, precision.state))
-        if precision.master != Master.NONE:
-            wanted[MASTER_KEYS[precision.master]] = (
-                owned,
-                torch.int16 if precision.master == Master.REMAINDER else torch.float32,
-            )
-        if precision.scaled:
-            wanted[SCALES] = sum(len(MOMENTS) * scale_blocks(part.numel) for part in info.fragments), torch.float32
+        """Give a placed parameter exactly the tensors that it needs, and keep those that it has."""
+        info.fields = info.formats.fields(amsgrad)
         existing, info.state = info.state, {}
-        for key, (numel, dtype) in wanted.items():
+        for key, field in info.fields.items():
             if key in existing:
                 info.state[key] = existing[key]
             else:
-                info.state[key] = torch.empty(numel, dtype=dtype, device=info.device)
+                info.state[key] = torch.empty(sum(info.field_lengths(field)), dtype=field.dtype, device=info.device)
                 _reset(info, key)
         self._publish(info, self.table.get(info.param, {}))
 
@@ -121,11 +107,11 @@ class State:
         return 0
 
     def _publish(self, info: ParamInfo, previous: Mapping[str, Any]) -> None:
-        ours = (*MOMENTS, *MASTER_KEYS.values(), SCALES)
-        entry = {key: value for key, value in previous.items() if key not in ours}
+        """Make the parameter's entry of `optimizer.state` show its tensors, beside what the script has put there."""
+        entry = {key: value for key, value in previous.items() if key not in OUR_KEYS}
         entry["step"] = self.steps[info.row]
         for key, tensor in info.state.items():
-            entry[key] = info.unflatten(tensor) if self._shaped and key != SCALES else tensor.detach()
+            entry[key] = info.unflatten(tensor) if self._shaped and not info.fields[key].length else tensor.detach()
         if isinstance(previous, _Watched) and previous.edits is self._edits:  # the user may hold on to this dict
             dict.clear(previous)
             dict.update(previous, entry)
@@ -134,30 +120,14 @@ class State:
             dict.__setitem__(self.table, info.param, _Watched(self._edits, entry))
 
 
-def fragment_states(info: ParamInfo) -> Iterator[tuple[Fragment, dict[str, Tensor]]]:
-    """Each fragment of `info`, with views of its part of the state. Scales have the shape that the kernels take."""
-    start = scales_start = 0
-    for fragment in info.fragments:
-        views = {key: tensor[start : start + fragment.numel] for key, tensor in info.state.items() if key != SCALES}
-        if SCALES in info.state:
-            count = len(MOMENTS) * scale_blocks(fragment.numel)
-            views[SCALES] = info.state[SCALES][scales_start : scales_start + count].view(len(MOMENTS), -1)
-            scales_start += count
-        start += fragment.numel
-        yield fragment, views
-
-
 def _reset(info: ParamInfo, key: str) -> None:
-    if key == MASTER_KEYS[Master.COPY]:
-        info.state[key].copy_(info.owned_part(info.flatten(info.data.detach())))
-    else:
-        info.state[key].fill_(1 if key == SCALES else 0)
+    info.formats.holding(key).reset(key, info.state[key], lambda: info.owned_part(info.flatten(info.data.detach())))
 
 
 def _fits(info: ParamInfo, key: str, value: object) -> bool:
     if not isinstance(value, Tensor):
         return False
-    return value.shape == info.state[key].shape or (key != SCALES and value.shape == info.shape)
+    return value.shape == info.state[key].shape or (not info.fields[key].length and value.shape == info.shape)
 
 
 def _as_owned(info: ParamInfo, key: str, value: Tensor) -> Tensor:

@@ -12,26 +12,36 @@ from .._platform.cuda import Uploads, is_capturing
 from ..kernels import Column
 
 
-def _settings(group: Mapping[str, Any]) -> tuple[Any, ...]:
-    beta1, beta2 = group["betas"]
-    flags = (group["decoupled_weight_decay"], group["bias_correction"], group["maximize"])
-    return group["lr"], beta1, beta2, group["eps"], group["weight_decay"], *map(bool, flags)
+class Settings:
+    """The hyperparameters of all groups at one step, with a row for each group."""
 
+    def __init__(self, groups: Sequence[Mapping[str, Any]]) -> None:
+        self.on_gpu: dict[tuple[int, int], Tensor] = {}  # the host cannot read these without waiting
+        self.has_cpu_tensor = False
+        self.rows = tuple(self._row(index, group) for index, group in enumerate(groups))  # with 0 for those on a GPU
 
-def digest(groups: Sequence[Mapping[str, Any]], has_grad: tuple[bool, ...]) -> int:
-    """A hash of what the host knows about a step. It is the same in every process, as it holds only numbers."""
-    values = (value for group in groups for value in _settings(group))
-    return hash((has_grad, *(float(value) for value in values if not isinstance(value, Tensor) or value.is_cpu)))
+    def digest(self, has_grad: tuple[bool, ...] = ()) -> int:
+        """A hash of what the host knows about a step. It is the same in every process, as it holds only numbers."""
+        return hash((has_grad, self.rows))
 
+    def device_digest(self, device: torch.device) -> Tensor:
+        """One fp64 number on `device` that stands for the settings that `digest` cannot read."""
+        total = torch.zeros(1, dtype=torch.float64, device=device)
+        for (index, column), value in self.on_gpu.items():
+            total.add_(value.to(device).reshape(1), alpha=(1 + index * len(self.rows[0]) + column) ** 0.5)
+        return total
 
-def device_digest(groups: Sequence[Mapping[str, Any]], device: torch.device) -> Tensor:
-    """One fp64 number on `device` that stands for the settings that `digest` cannot read."""
-    values = (value for group in groups for value in _settings(group))
-    total = torch.zeros(1, dtype=torch.float64, device=device)
-    for weight, value in enumerate(values, 1):
-        if isinstance(value, Tensor) and not value.is_cpu:
-            total.add_(value.to(device).reshape(1), alpha=weight**0.5)
-    return total
+    def _row(self, index: int, group: Mapping[str, Any]) -> tuple[float, ...]:
+        beta1, beta2 = group["betas"]
+        numbers = [group["lr"], beta1, beta2, group["eps"], group["weight_decay"]]
+        for column, value in enumerate(numbers):
+            if type(value) is not float and isinstance(value, Tensor):
+                if value.is_cpu:
+                    self.has_cpu_tensor = True
+                else:
+                    self.on_gpu[index, column], numbers[column] = value, 0.0
+        flags = group["decoupled_weight_decay"], group["bias_correction"], group["maximize"]
+        return *map(float, numbers), *map(bool, flags)
 
 
 class Coefficients:
@@ -44,15 +54,15 @@ class Coefficients:
     def advance(
         self,
         steps: Tensor,
-        groups: Sequence[Mapping[str, Any]],
+        settings: Settings,
         group_of: tuple[int, ...],
         has_grad: tuple[bool, ...],
         grad_scale: Tensor | None,
         skip: Tensor | None,
     ) -> Tensor:
         """Count a step for each parameter that has a gradient, unless `skip` is true, and return the fp64 matrix."""
-        table = self._table(groups)  # a single row is broadcast, which spares most of the arithmetic
-        table = table.t() if len(groups) == 1 else table.t().index_select(1, self._groups.of(group_of))
+        table = self._table(settings)  # a single row is broadcast, which spares most of the arithmetic
+        table = table.t() if len(settings.rows) == 1 else table.t().index_select(1, self._groups.of(group_of))
         lr, beta1, beta2, eps, decay, decoupled, corrected, maximize = table.unbind()
         active = self._active.of(has_grad)
         if skip is not None:
@@ -78,28 +88,16 @@ class Coefficients:
         """The matrix of a step that changes nothing."""
         return torch.zeros(rows, len(Column), device=self._device)
 
-    def _table(self, groups: Sequence[Mapping[str, Any]]) -> Tensor:
+    def _table(self, settings: Settings) -> Tensor:
         """One row of settings for each group. Those that are tensors on a GPU are read there."""
-        rows = [_settings(group) for group in groups]
-        if is_capturing(self._device) and any(isinstance(v, Tensor) and v.is_cpu for row in rows for v in row):
+        if settings.has_cpu_tensor and is_capturing(self._device):
             raise RuntimeError(
                 "a hyperparameter is a tensor on the CPU, so the CUDA graph would keep its present value for ever; "
                 "put it on the parameters' GPU, or pass a float if it never changes"
             )
-        on_gpu = {
-            (index, column): value
-            for index, row in enumerate(rows)
-            for column, value in enumerate(row)
-            if isinstance(value, Tensor) and not value.is_cpu
-        }
-        table = self._settings.of(
-            tuple(
-                tuple(0.0 if (index, column) in on_gpu else float(value) for column, value in enumerate(row))
-                for index, row in enumerate(rows)
-            )
-        )
-        if on_gpu:
+        table = self._settings.of(settings.rows)
+        if settings.on_gpu:
             table = table.clone()
-            for position, value in on_gpu.items():
+            for position, value in settings.on_gpu.items():
                 table[position].copy_(value.reshape(()))
         return table

@@ -9,36 +9,40 @@ from torch import Tensor
 
 from .._platform import torch_private
 from .._platform.cuda import SharedWaits
-from ..comm.agreement import Problem
 from ..comm.transport import Wait
+from ..errors import Problem
 from ..kernels import Column
-from ..storage.buckets import Block
+from ..storage.buckets import Bucket, Message
 from ..storage.sharding import Sharding
 
 
-class ParamSync:
+class Gathers:
     def __init__(self, sharding: Sharding) -> None:
         self._sharding = sharding
-        self._pending: dict[Block, list[Wait]] = {}
-        self._versions: dict[Block, list[int]] = {}
+        self._bucket_of = sharding.placement.bucket_of
+        self.pending: dict[Bucket, list[Wait]] = {}
+        self._versions: dict[Bucket, list[int]] = {}
         self._problem = 0
         self._waits = SharedWaits(sharding.device)
 
     def is_stale(self, row: int) -> bool:
-        return self._sharding.block_of.get(row) in self._pending
+        """Whether this rank still lacks the other ranks' updates of the parameter."""
+        return self._bucket_of.get(row) in self.pending
 
-    def start(self, block: Block, bucket: int, coefficients: Tensor) -> None:
+    def start(self, messages: Iterable[tuple[Bucket, Message]], coefficients: Tensor) -> None:
         """`coefficients` are those of the update before it."""
         self._waits.reset()
-        if block.precision.rounding == block.precision.param:
-            wait = self._sharding.transport.gather(block.bucket(bucket))
-        else:
-            wait = self._start_narrow(block, bucket, coefficients[:, Column.ACTIVE] != 0)
-        self._pending.setdefault(block, []).append(wait)
+        gather = self._sharding.transport.gather
+        for bucket, message in messages:
+            if bucket.precision.rounding == bucket.precision.param:
+                wait = gather(message.weights, message.own, bucket.name)
+            else:
+                wait = self._start_narrow(bucket, message, coefficients[:, Column.ACTIVE] != 0)
+            self.pending.setdefault(bucket, []).append(wait)
 
-    def note_versions(self) -> None:
-        """A weight that is edited before its gather has ended would keep the edit only in this rank's part."""
-        self._versions = {block: [info.param._version for info in block.infos] for block in self._pending}
+    def watch_for_edits(self) -> None:
+        """A weight that is edited before its gather has ended would keep the edit only in this rank's fragment."""
+        self._versions = {bucket: [info.param._version for info in bucket.infos] for bucket in self.pending}
 
     def take_problem(self) -> int:
         problem, self._problem = self._problem, 0
@@ -47,40 +51,41 @@ class ParamSync:
     def wait_for(self, rows: Iterable[int]) -> None:
         self._waits.follow()
         for row in rows:
-            if (block := self._sharding.block_of.get(row)) in self._pending:
-                self._wait(block)
+            if (bucket := self._bucket_of.get(row)) in self.pending:
+                with torch.no_grad():
+                    self._wait(bucket)
                 self._waits.record()
 
     def finish(self) -> None:
         self._waits.follow()
-        for block in list(self._pending):
-            self._wait(block)
+        if self.pending:
+            with torch.no_grad():
+                for bucket in list(self.pending):
+                    self._wait(bucket)
 
-    def _wait(self, block: Block) -> None:
-        for info, version in zip(block.infos, self._versions.pop(block, ()), strict=False):
-            if info.param._version != version:
-                self._problem = Problem.STALE_WEIGHTS.code(info.row)
-        with torch_private.profiled(f"gather {block.name}"), torch.no_grad():
-            for wait in self._pending.pop(block, ()):
+    def _wait(self, bucket: Bucket) -> None:
+        if versions := self._versions.pop(bucket, None):
+            for info, version in zip(bucket.infos, versions, strict=True):
+                if info.param._version != version:
+                    self._problem = Problem.STALE_WEIGHTS.code(info.row)
+        with torch_private.profiled("gather", bucket.name):
+            for wait in self.pending.pop(bucket, ()):
                 wait()
 
-    def _start_narrow(self, block: Block, bucket: int, active: Tensor) -> Wait:
-        """Updated weights are already rounded to the wire's type. The others must keep their bits."""
+    def _start_narrow(self, bucket: Bucket, message: Message, active: Tensor) -> Wait:
+        """Gather in `param_sync_dtype`. Updated weights are already rounded to it; the others must keep their bits."""
         transport, topology = self._sharding.transport, self._sharding.topology
-        weights = block.bucket(bucket)
-        wire = transport.pool.take(weights.numel(), block.precision.rounding)
-        wire.view(topology.shards, -1)[topology.shard_rank].copy_(
-            weights.view(topology.shards, -1)[topology.shard_rank]
-        )
-        gathered = transport.gather(wire)
+        numel, dtype = message.weights.numel(), bucket.precision.rounding
+        buffer = transport.pool.take(numel * dtype.itemsize)
+        wire = buffer.flat(numel, dtype)
+        own = wire.view(topology.shards, -1)[topology.shard_rank].copy_(message.own)
+        gathered = transport.gather(wire, own, bucket.name)
 
         def wait() -> None:
             gathered()
-            for info, (offset, numel, _) in zip(
-                block.infos, block.pieces(bucket, [None] * len(block.infos)), strict=True
-            ):
-                part = weights[offset : offset + numel]
-                part.copy_(torch.where(active[info.row], wire[offset : offset + numel], part))
-            transport.pool.give_back(wire)
+            for row, (offset, length, *_) in zip(bucket.rows, message.contents.regions, strict=True):
+                weights = message.weights[offset : offset + length]
+                weights.copy_(torch.where(active[row], wire[offset : offset + length], weights))
+            transport.pool.give_back(buffer)
 
         return wait

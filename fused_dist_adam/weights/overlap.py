@@ -17,24 +17,24 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from ..storage.param_info import ParamInfo
-from .gather import ParamSync
+from .gather import Gathers
 
 _keys = itertools.count()
-_attachments: weakref.WeakValueDictionary[int, Attachment] = weakref.WeakValueDictionary()
+_overlaps: weakref.WeakValueDictionary[int, GatherOverlap] = weakref.WeakValueDictionary()
 
 
-class Attachment:
-    def __init__(self, gathers: ParamSync, infos: Sequence[ParamInfo]) -> None:
+class GatherOverlap:
+    def __init__(self, gathers: Gathers, infos: Sequence[ParamInfo]) -> None:
         self._gathers = gathers
         self._infos = infos
         self._key = next(_keys)
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._modules: list[tuple[weakref.ref[nn.Module], list[int]]] = []
-        self._uncovered: list[int] = []
+        self._uncovered: list[int] = []  # rows that no module of the attached models can wait for
         self._indexed: object = None
         self._handles: list[RemovableHandle] = []
         self._compiled = False
-        _attachments[self._key] = self
+        _overlaps[self._key] = self
         weakref.finalize(self, _detach, gathers, self._handles).atexit = False
 
     @property
@@ -60,6 +60,7 @@ class Attachment:
         if self._indexed != self._tables():  # parameters were added, or have moved, as under a new parametrization
             self._index()
         self._gathers.wait_for(self._uncovered)
+        self._gathers.watch_for_edits()
         for reference, rows in self._modules:
             if (module := reference()) is not None:
                 vars(module)["_parameters"] = _WaitingParameters(module, self._gathers, rows)
@@ -85,6 +86,7 @@ class Attachment:
         self._compiled = True
 
     def _index(self) -> None:
+        """Find the module of each parameter, and hook it."""
         self.finish()
         _detach(self._gathers, self._handles)
         row_of = {id(info.param): info.row for info in self._infos}
@@ -102,6 +104,7 @@ class Attachment:
         self._indexed = self._tables()
 
     def _tables(self) -> object:
+        """A value that changes when the result of `_index` would."""
         modules = (reference() for reference, _ in self._modules)
         return len(self._infos), [
             module is not None and list(map(id, module._parameters.values())) for module in modules
@@ -109,7 +112,9 @@ class Attachment:
 
 
 class _WaitingParameters(dict[str, Any]):
-    def __init__(self, module: nn.Module, gathers: ParamSync, rows: list[int]) -> None:
+    """Stands in for `module._parameters`. The first access waits for the gathers, and puts the original back."""
+
+    def __init__(self, module: nn.Module, gathers: Gathers, rows: list[int]) -> None:
         table = module._parameters
         self._original: dict[str, Any] = table._original if isinstance(table, _WaitingParameters) else table
         super().__init__(self._original)
@@ -150,8 +155,8 @@ class _Hook:
             _meet_compiler(self.key)
         elif isinstance(module._parameters, _WaitingParameters):
             module._parameters.release()
-        elif (attachment := _attachments.get(self.key)) is not None:
-            attachment.join_stream()
+        elif (overlap := _overlaps.get(self.key)) is not None:
+            overlap.join_stream()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Hook, ()
@@ -159,12 +164,12 @@ class _Hook:
 
 def _meet_compiler(key: int) -> bool:
     """Dynamo runs this while it traces, and leaves it out of the graph."""
-    if (attachment := _attachments.get(key)) is not None:
-        attachment.stop_deferring()
+    if (overlap := _overlaps.get(key)) is not None:
+        overlap.stop_deferring()
     return True
 
 
-def _detach(gathers: ParamSync, handles: list[RemovableHandle]) -> None:
+def _detach(gathers: Gathers, handles: list[RemovableHandle]) -> None:
     gathers.finish()
     while handles:
         handles.pop().remove()

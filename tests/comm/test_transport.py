@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from fused_dist_adam.comm.topology import Topology
-from fused_dist_adam.comm.transport import Piece, open_transport, shared, signals
+from fused_dist_adam.comm.transport import Contents, Region, open_transport, shared, signals
 from tests.ranks import Ranks
 
 VARIABLE = "FUSED_DIST_ADAM_TRANSPORT"
@@ -41,12 +41,13 @@ def start_reduce(transport, seed, numel, wire=torch.float32):
     rank, size = dist.get_rank(), dist.get_world_size()
     cuts = [0, numel // 3, numel + 5, numel * size]
     buckets = [values(seed, other, numel * size) for other in range(size)]
-    pieces = [Piece(a, b - a, buckets[rank][a:b].clone()) for a, b in pairwise(cuts)]
+    contents = Contents([Region.flat(a, b - a) for a, b in pairwise(cuts)], numel * size, "a test")
+    grads = [buckets[rank][a:b].clone() for a, b in pairwise(cuts)]
     if rank == 0:
-        pieces[1] = pieces[1]._replace(values=None)
+        grads[1] = None
     buckets[0][cuts[1] : cuts[2]] = 0
     shard = torch.full((numel,), torch.nan)
-    wait = transport.reduce(pieces, wire, shard)
+    wait = transport.reduce(contents, grads, wire, shard)
 
     def finish():
         wait()
@@ -60,7 +61,7 @@ def start_gather(transport, seed, numel, dtype=torch.float32):
     expected = torch.stack([values(seed, other, numel) for other in range(size)]).to(dtype)
     bucket = transport.new_weights(numel * size, dtype)
     bucket.view(size, -1)[rank] = expected[rank]
-    wait = transport.gather(bucket)
+    wait = transport.gather(bucket, bucket.view(size, -1)[rank], "a test")
 
     def finish():
         wait()
@@ -144,9 +145,9 @@ def test_any_pipeline_size_is_safe_in_shared_memory(ranks, depth):
 def test_shared_memory_and_gloo_give_the_same_bits(ranks):
     def run():
         gradient = torch.randn(3 * 640, generator=torch.Generator().manual_seed(dist.get_rank()))
-        shards = torch.empty(2, 640)
+        shards, contents = torch.empty(2, 640), Contents([Region.flat(0, 3 * 640)], 3 * 640, "a test")
         for choice, shard in zip(["shared", "gloo"], shards, strict=True):
-            opened(choice).reduce([Piece(0, len(gradient), gradient)], torch.float32, shard)()
+            opened(choice).reduce(contents, [gradient], torch.float32, shard)()
         assert torch.equal(*shards)
 
     ranks(3).run(run)

@@ -8,7 +8,7 @@ import weakref
 import pytest
 import torch
 
-from fused_dist_adam.comm.transport.base import Pool
+from fused_dist_adam.comm.transport.pool import Pool
 
 from .stand_in.nccl import Job
 from .stand_in.stream import Graph, Stream, gpu_branches
@@ -81,11 +81,11 @@ def test_a_capture_that_would_replay_wrongly_is_refused(options, warm, message):
 def test_a_buffer_that_a_graph_writes_outlives_its_use_in_the_pool():
     pool = Pool(torch.device("cpu"))
     with Graph():
-        buffer = pool.take(8, torch.float32)
-    storage = weakref.ref(buffer.untyped_storage())
+        buffer = pool.take(32)
+    storage = weakref.ref(buffer.memory.untyped_storage())
     pool.give_back(buffer)
     del buffer
-    pool.take(16, torch.float32)
+    pool.take(64)
     gc.collect()
     assert storage() is not None
 
@@ -153,9 +153,9 @@ def test_a_group_added_after_a_capture_warns_and_frees_no_table_of_the_graph():
     optimizer.step()
     with Graph():
         optimizer.step()
-    plan = weakref.ref(optimizer._engine._plan[1])
+    plan = weakref.ref(optimizer._engine._launches)
     with pytest.warns(UserWarning, match="capture it again"):
         optimizer.add_param_group({"params": [torch.ones(3, requires_grad=True)]})
     optimizer.step()
     gc.collect()
-    assert plan() not in (None, optimizer._engine._plan[1])
+    assert plan() not in (None, optimizer._engine._launches)

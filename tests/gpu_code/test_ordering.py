@@ -8,9 +8,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fused_dist_adam._platform import torch_private
-from fused_dist_adam.comm import topology
-from fused_dist_adam.comm.transport.base import Pool
+from fused_dist_adam.comm import collectives
+from fused_dist_adam.comm.transport.pool import Pool
 from fused_dist_adam.engine import build
 from fused_dist_adam.gradients.shards import Shards
 
@@ -173,7 +172,7 @@ def test_objects_travel_through_the_parameters_gpu_without_set_device(monkeypatc
         assert current.get() is not None
         gather(*arguments)
 
-    monkeypatch.setattr(topology, "selected", selected)
+    monkeypatch.setattr(collectives, "selected", selected)
     monkeypatch.setattr(build, "selected", selected)
     monkeypatch.setattr(dist, "all_gather_object", checked_gather)
 
@@ -203,20 +202,20 @@ def _drain_without_replicas(shards):
         shards._retire()
 
 
-def _take_without_lending(pool, numel, dtype, take=Pool.take):
-    buffer = take(pool, numel, dtype)
-    pool._free.append(pool._lent[buffer.data_ptr()])
+def _take_without_lending(pool, nbytes, take=Pool.take):
+    buffer = take(pool, nbytes)
+    pool._free.append(buffer)
     return buffer
 
 
 # What to replace, and how it is noticed.
 FAULTS = {
     "no wait for a reduce-scatter": (
-        [(torch_private, "reduce_scatter", _without_wait(torch_private.reduce_scatter))],
+        [(collectives, "reduce_scatter", _without_wait(collectives.reduce_scatter))],
         "never waited",
     ),
     "no wait for an all-gather": (
-        [(torch_private, "all_gather", _without_wait(torch_private.all_gather))],
+        [(collectives, "all_gather", _without_wait(collectives.all_gather))],
         "never waited",
     ),
     "no wait for the replicas": ([(Shards, "drain", _drain_without_replicas)], "never waited"),

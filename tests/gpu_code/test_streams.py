@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from fused_dist_adam._platform import cuda
+from fused_dist_adam._platform import cuda, torch_private
 from fused_dist_adam.weights import gather
 
 from .stand_in.nccl import Job
@@ -21,6 +21,7 @@ def streams(monkeypatch):
     streams.current = streams.main
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: streams.current)
     monkeypatch.setattr(cuda, "is_capturing", lambda device: False)
+    monkeypatch.setattr(torch_private, "current_stream_id", lambda device: id(streams.current))
     return streams
 
 

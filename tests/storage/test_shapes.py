@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fused_dist_adam
-from fused_dist_adam.storage.layout import ALIGNMENT, Item, boxes, plan_blocks
+from fused_dist_adam.storage.layout import ALIGNMENT, Item, boxes, plan_buckets
 from tests.harness import HYPER, Net, batch, compare, rank, train
 
 sizes = st.one_of(st.integers(0, 300), st.integers(0, 10**6), st.sampled_from([2**31 + 7, 2**32 + 1]))
@@ -18,24 +18,24 @@ sizes = st.one_of(st.integers(0, 300), st.integers(0, 10**6), st.sampled_from([2
 def test_each_element_has_exactly_one_owner(params, shards, data):
     total = sum(numel for numel, _ in params)
     capacity = data.draw(st.integers(max(1, total // 16), max(1, 2 * total)))
-    blocks = plan_blocks([Item(row, numel, key, capacity) for row, (numel, key) in enumerate(params)], shards)
-    assert sorted(member.row for block in blocks for member in block.members) == list(range(len(params)))
-    for block in blocks:
-        assert len({params[member.row][1] for member in block.members}) == 1
+    buckets = plan_buckets([Item(row, numel, key, capacity) for row, (numel, key) in enumerate(params)], shards)
+    assert sorted(member.row for bucket in buckets for member in bucket.members) == list(range(len(params)))
+    for bucket in buckets:
+        assert len({params[member.row][1] for member in bucket.members}) == 1
         end = 0
-        for member in block.members:
+        for member in bucket.members:
             assert member.offset >= end and member.offset % ALIGNMENT == 0
             end = member.offset + member.numel
-            parts = [(part, owner) for owner in range(shards) for part in block.fragments(member, owner)]
+            parts = [(part, owner) for owner in range(shards) for part in bucket.fragments(member, owner)]
             covered = 0
             for part, owner in sorted(parts):
                 assert part.start == covered
-                within = part.offset - part.bucket * block.shard_numel
-                assert 0 <= within <= block.shard_numel - part.numel
-                assert member.offset + part.start == (part.bucket * shards + owner) * block.shard_numel + within
+                within = part.offset - part.message * bucket.shard_numel
+                assert 0 <= within <= bucket.shard_numel - part.numel
+                assert member.offset + part.start == (part.message * shards + owner) * bucket.shard_numel + within
                 covered = part.stop
             assert covered == member.numel == params[member.row][0]
-        assert end <= block.numel
+        assert end <= bucket.numel
 
 
 @given(st.lists(st.integers(1, 5), max_size=4), st.data())

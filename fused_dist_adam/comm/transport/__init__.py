@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -11,13 +10,15 @@ from torch.distributed import ProcessGroup
 
 from ..._platform import torch_private
 from ..topology import Topology
-from .base import Piece, Transport, Wait, done, pack
+from .base import Transport, Wait, done
 from .direct import DirectTransport
 from .native import NativeTransport
+from .packing import Contents, Grads, Region, fill
+from .pool import Buffer
 from .segments import Unshareable, share
 from .shared import SharedTransport, missing_extension, segment_bytes
 
-__all__ = ["Piece", "Transport", "Wait", "done", "open_transport", "pack"]
+__all__ = ["Buffer", "Contents", "Grads", "Region", "Transport", "Wait", "done", "fill", "open_transport"]
 
 _VARIABLE = "FUSED_DIST_ADAM_TRANSPORT"
 _CHOICES = ("auto", "shared", "gloo", "native")
@@ -28,11 +29,11 @@ class _Alone(Transport):
 
     name = "none"
 
-    def reduce(self, pieces: Sequence[Piece], wire: torch.dtype, shard: Tensor) -> Wait:
-        pack(pieces, 0, shard)
+    def reduce(self, contents: Contents, grads: Grads, wire: torch.dtype, shard: Tensor) -> Wait:
+        contents.pack(grads, 0, shard)
         return done
 
-    def gather(self, bucket: Tensor) -> Wait:
+    def gather(self, whole: Tensor, own: Tensor, label: str) -> Wait:
         return done
 
 

@@ -8,9 +8,12 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup, Work
+from torch.distributed import ProcessGroup
 
-from .base import Piece, Pool, Transport, Wait, pack
+from .. import collectives
+from .base import Transport, Wait, done
+from .packing import Contents, Grads
+from .pool import Pool
 
 _FIRST_TAG = 0x0ADA0000  # far from the small tags that scripts use
 _tags: weakref.WeakKeyDictionary[ProcessGroup, Iterator[int]] = weakref.WeakKeyDictionary()
@@ -31,48 +34,47 @@ class DirectTransport(Transport):
         self._reduce_tag, self._gather_tag = new_tag(group), new_tag(group)
         self._host = self.pool if device.type == "cpu" else Pool(torch.device("cpu"))  # gloo sends host memory only
 
-    def reduce(self, pieces: Sequence[Piece], wire: torch.dtype, shard: Tensor) -> Wait:
-        return self._reduce_with(self._peers, pieces, wire, shard)
+    def reduce(self, contents: Contents, grads: Grads, wire: torch.dtype, shard: Tensor) -> Wait:
+        return self._reduce_with(self._peers, contents, grads, wire, shard)
 
-    def gather(self, bucket: Tensor) -> Wait:
-        return self._gather_with(self._peers, bucket)
+    def gather(self, whole: Tensor, own: Tensor, label: str) -> Wait:
+        return self._gather_with(self._peers, whole, label)
 
-    def _reduce_with(self, peers: Sequence[int], pieces: Sequence[Piece], wire: torch.dtype, shard: Tensor) -> Wait:
-        numel = shard.numel()
-        inbox = [self._host.take(numel, wire) for _ in peers]
-        outbox = [self._host.take(numel, wire) for _ in peers]
-        works = [self._receive(part, peer, self._reduce_tag) for part, peer in zip(inbox, peers, strict=True)]
+    def _reduce_with(
+        self, peers: Sequence[int], contents: Contents, grads: Grads, wire: torch.dtype, shard: Tensor
+    ) -> Wait:
+        numel, group, tag, label = shard.numel(), self._group, self._reduce_tag, contents.label
+        if not peers:
+            contents.pack(grads, group.rank() * numel, shard)
+            return done
+        buffers = [self._host.take(len(peers) * numel * wire.itemsize) for _ in range(2)]
+        inbox, outbox = (buffer.flat(len(peers) * numel, wire).split(numel) for buffer in buffers)
+        pending = [collectives.receive(part, peer, tag, group, label) for part, peer in zip(inbox, peers, strict=True)]
         for part, peer in zip(outbox, peers, strict=True):
-            pack(pieces, peer * numel, part)
-            works.append(self._send(part, peer, self._reduce_tag))
-        pack(pieces, self._group.rank() * numel, shard)
+            contents.pack(grads, peer * numel, part)
+            pending.append(collectives.send(part, peer, tag, group, label))
+        contents.pack(grads, group.rank() * numel, shard)
 
         def wait() -> None:
-            for work in works:
-                work.wait()
+            for operation in pending:
+                operation.wait()
             for part in inbox:
                 shard.add_(part.to(shard.device))
-            for part in inbox + outbox:
-                self._host.give_back(part)
+            for buffer in buffers:
+                self._host.give_back(buffer)
 
         return wait
 
-    def _gather_with(self, peers: Sequence[int], bucket: Tensor) -> Wait:
-        host = bucket.cpu()
-        shards = host.view(self._group.size(), -1)
-        works = [self._receive(shards[peer], peer, self._gather_tag) for peer in peers]
-        works += [self._send(shards[self._group.rank()], peer, self._gather_tag) for peer in peers]
+    def _gather_with(self, peers: Sequence[int], whole: Tensor, label: str) -> Wait:
+        group, tag, host = self._group, self._gather_tag, whole.cpu()
+        shards = host.view(group.size(), -1)
+        pending = [collectives.receive(shards[peer], peer, tag, group, label) for peer in peers]
+        pending += [collectives.send(shards[group.rank()], peer, tag, group, label) for peer in peers]
 
         def wait() -> None:
-            for work in works:
-                work.wait()
-            if host is not bucket:
-                bucket.copy_(host)
+            for operation in pending:
+                operation.wait()
+            if host is not whole:
+                whole.copy_(host)
 
         return wait
-
-    def _send(self, tensor: Tensor, peer: int, tag: int) -> Work:
-        return self._group.send([tensor.view(torch.uint8)], peer, tag)  # gloo refuses some dtypes, but never bytes
-
-    def _receive(self, tensor: Tensor, peer: int, tag: int) -> Work:
-        return self._group.recv([tensor.view(torch.uint8)], peer, tag)

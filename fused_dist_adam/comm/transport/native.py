@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ..._platform import torch_private
-from .base import Piece, Transport, Wait, pack
+from .. import collectives
+from .base import Transport, Wait
+from .packing import Contents, Grads, fill
 
 
 class NativeTransport(Transport):
@@ -19,26 +18,22 @@ class NativeTransport(Transport):
         super().__init__(device)
         self._group = group
 
-    def reduce(self, pieces: Sequence[Piece], wire: torch.dtype, shard: Tensor) -> Wait:
-        bucket = self.pool.take(shard.numel() * self._group.size(), wire)
-        pack(pieces, 0, bucket)
-        output = shard if shard.dtype == wire else self.pool.take(shard.numel(), wire)
-        work = torch_private.reduce_scatter(output, bucket, self._group)
+    def reduce(self, contents: Contents, grads: Grads, wire: torch.dtype, shard: Tensor) -> Wait:
+        pool = self.pool
+        outgoing = pool.take(contents.numel * wire.itemsize)
+        fill(outgoing.regions(contents, wire), grads)
+        incoming = None if shard.dtype == wire else pool.take(shard.numel() * wire.itemsize)
+        total = shard if incoming is None else incoming.flat(shard.numel(), wire)
+        pending = collectives.reduce_scatter(total, outgoing.flat(contents.numel, wire), self._group, contents.label)
 
         def wait() -> None:
-            work.wait()
-            self.pool.give_back(bucket)
-            if output is not shard:
-                shard.copy_(output)
-                self.pool.give_back(output)
+            pending.wait()
+            pool.give_back(outgoing)
+            if incoming is not None:
+                shard.copy_(total)
+                pool.give_back(incoming)
 
         return wait
 
-    def gather(self, bucket: Tensor) -> Wait:
-        mine = bucket.view(self._group.size(), -1)[self._group.rank()]  # NCCL gathers in place from this position
-        work = torch_private.all_gather(bucket, mine, self._group)
-
-        def wait() -> None:
-            work.wait()
-
-        return wait
+    def gather(self, whole: Tensor, own: Tensor, label: str) -> Wait:
+        return collectives.all_gather(whole, own, self._group, label).wait  # NCCL does this in place

@@ -12,18 +12,20 @@ snapshot of them, and the shared memory is a few buckets whatever the size of th
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup, Work
+from torch.distributed import ProcessGroup
 
 from ..._platform import glibc
 from ...kernels.native import cpu_extension
+from .. import collectives
 from . import streaming
-from .base import Piece, Wait, done, within
+from .base import Wait, done
 from .direct import DirectTransport, new_tag
+from .packing import Contents, Grads
 from .signals import Counter, Signals
 
 TRAYS = 8  # a neighbour may be two pipelines behind, so this serves a pipeline_size of 4
@@ -65,6 +67,7 @@ class _Segment:
 class SharedTransport(DirectTransport):
     name = "shared"
     reads_late = True
+    is_background = False
 
     def __init__(self, group: ProcessGroup, device: torch.device, segments: Mapping[int, Tensor]) -> None:
         super().__init__(group, device)
@@ -74,18 +77,18 @@ class SharedTransport(DirectTransport):
         self._near = [peer for peer in self._peers if peer in segments]
         self._far = [peer for peer in self._peers if peer not in segments]
         self._spill_tag = new_tag(group)
-        self._spills: deque[tuple[int, Work]] = deque()  # with their operations
+        self._spills: deque[tuple[int, collectives.Pending]] = deque()  # with their operations
         self._unfinished: deque[Wait] = deque()
         self._finished = 0
         self._touched = [0] * TRAYS  # bytes
 
-    def reduce(self, pieces: Sequence[Piece], wire: torch.dtype, shard: Tensor) -> Wait:
+    def reduce(self, contents: Contents, grads: Grads, wire: torch.dtype, shard: Tensor) -> Wait:
         nbytes = shard.numel() * wire.itemsize
         if not 0 < nbytes * len(self._near) <= TRAY_BYTES:
-            return self._queue(super().reduce(pieces, wire, shard))
+            return self._queue(super().reduce(contents, grads, wire, shard))
         # Adding this rank's own part to the first neighbour's, rather than copying it first, spares a pass.
         fused = not self._far and wire == shard.dtype
-        own = list(within(pieces, self._rank * shard.numel(), shard.numel())) if fused else []
+        own = list(contents.within(grads, self._rank * shard.numel(), shard.numel())) if fused else []
 
         def read(peer: int, part: Tensor) -> None:
             if not fused or peer != self._near[0]:
@@ -96,23 +99,24 @@ class SharedTransport(DirectTransport):
             own.clear()
 
         def write(peer: int, part: Tensor) -> None:
-            streaming.pack(pieces, peer * shard.numel(), part.view(wire))
+            streaming.pack(contents, grads, peer * shard.numel(), part.view(wire))
 
-        near = self._post(nbytes, write, read, alike=False)
-        return self._queue(done if fused else self._reduce_with(self._far, pieces, wire, shard), near)
+        near = self._post(nbytes, write, read, contents.label, alike=False)
+        return self._queue(done if fused else self._reduce_with(self._far, contents, grads, wire, shard), near)
 
-    def gather(self, bucket: Tensor) -> Wait:
-        shards = bucket.view(torch.uint8).view(self._group.size(), -1)
+    def gather(self, whole: Tensor, own: Tensor, label: str) -> Wait:
+        shards = whole.view(torch.uint8).view(self._group.size(), -1)
         if not self._near or shards.shape[1] > TRAY_BYTES:
-            return super().gather(bucket)
+            return super().gather(whole, own, label)
         self._finish(self._started + 1 - _GATHERS_IN_FLIGHT)
         near = self._post(
             shards.shape[1],
             write=lambda peer, part: streaming.copy(part, shards[self._rank]),
             read=lambda peer, part: streaming.copy(shards[peer], part),
+            label=label,
             alike=True,
         )
-        return _in_turn(self._gather_with(self._far, bucket), self._queue(near))  # the network can overlap more
+        return _in_turn(self._gather_with(self._far, whole, label), self._queue(near))  # the network can overlap more
 
     def buffer_bytes(self) -> int:
         return super().buffer_bytes() + sum(self._touched)
@@ -121,7 +125,7 @@ class SharedTransport(DirectTransport):
     def _started(self) -> int:
         return self._finished + len(self._unfinished)
 
-    def _post(self, nbytes: int, write: _Access, read: _Access, alike: bool) -> Wait:
+    def _post(self, nbytes: int, write: _Access, read: _Access, label: str, alike: bool) -> Wait:
         """Hand `nbytes` to each neighbour, the same to all if `alike`. The result reads what they hand to us."""
 
         def part(tray: Tensor, writer: int, reader: int) -> Tensor:
@@ -136,17 +140,18 @@ class SharedTransport(DirectTransport):
             if not alike or peer == self._near[0]:
                 write(peer, part(outbox, self._rank, peer))
             if tray is None:
-                self._spills.append((operation, self._send(part(outbox, self._rank, peer), peer, self._spill_tag)))
-            wakings.append(self._signals.give(peer))
+                spill = collectives.send(part(outbox, self._rank, peer), peer, self._spill_tag, self._group, label)
+                self._spills.append((operation, spill))
+            wakings.append(self._signals.give(peer, label))
 
         def receive() -> None:
             for peer in self._near:
-                self._signals.take(peer)
+                self._signals.take(peer, label)
                 if (theirs := self._segments[peer].tray_of(operation)) is not None:
                     read(peer, part(theirs, peer, self._rank))
                 else:
                     spilled = glibc.lasting_zeros(nbytes, torch.uint8, self.device)
-                    self._receive(spilled, peer, self._spill_tag).wait()
+                    collectives.receive(spilled, peer, self._spill_tag, self._group, label).wait()
                     read(peer, spilled)
             for waking in filter(None, wakings):
                 waking.wait()

@@ -12,9 +12,10 @@ from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup, Work
+from torch.distributed import ProcessGroup
 
 from ...kernels.native import cpu_extension
+from .. import collectives
 from .direct import new_tag
 
 _PATIENCE = 0.002  # seconds of polling before a rank blocks
@@ -47,16 +48,16 @@ class Signals:
         self._to = {peer: Counter(words[peer][rank]) for peer in words if peer != rank}
         self._from = {peer: Counter(words[rank][peer]) for peer in words if peer != rank}
 
-    def give(self, peer: int) -> Work | None:
+    def give(self, peer: int, label: str) -> collectives.Pending | None:
         """This does not block. It returns the message that wakes the peer, if one was needed."""
-        return self._group.send([_byte()], peer, self._tag) if self._to[peer].add(1) < 0 else None
+        return collectives.send(_byte(), peer, self._tag, self._group, label) if self._to[peer].add(1) < 0 else None
 
-    def take(self, peer: int) -> None:
+    def take(self, peer: int, label: str) -> None:
         counter, deadline = self._from[peer], time.monotonic() + _PATIENCE
         while not counter.value and time.monotonic() < deadline:
             os.sched_yield()
         if not counter.add(-1):
-            self._group.recv([_byte()], peer, self._tag).wait()
+            collectives.receive(_byte(), peer, self._tag, self._group, label).wait()
             counter.add(0)  # orders our reads after the peer's writes, whatever gloo does
 
 

@@ -6,14 +6,12 @@ An ordinary store first fetches its cache line, from memory or from the peer tha
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from ...kernels.native import cpu_extension
-from . import base
-from .base import Piece
+from .packing import Contents, Grads, fill
 
 _LARGE = 2**15  # bytes
 _extension = functools.cache(cpu_extension)
@@ -34,14 +32,15 @@ def add(target: Tensor, first: Tensor, second: Tensor | None) -> None:
         torch.add(first, 0 if second is None else second, out=target)
 
 
-def pack(pieces: Sequence[Piece], start: int, target: Tensor) -> None:
-    """Fill `target` with the elements of the bucket from `start` on."""
-    small = [piece for piece in pieces if piece.values is None or piece.values.nbytes < _LARGE]
-    large = [piece for piece in pieces if piece.values is not None and piece.values.nbytes >= _LARGE]
-    base.pack(small, start, target)
-    for where, values in base.within(large, start, target.numel()):
-        assert values is not None
-        copy(target[where], values)
+def pack(contents: Contents, grads: Grads, start: int, target: Tensor) -> None:
+    """As `Contents.pack`."""
+    small = []
+    for where, values in contents.within(grads, start, target.numel()):
+        if values is None or values.nbytes < _LARGE:
+            small.append((target[where], values))
+        else:
+            copy(target[where], values)
+    fill([part for part, _ in small], [values for _, values in small])
 
 
 def _is_raw(tensor: Tensor, target: Tensor) -> bool:

@@ -17,7 +17,7 @@ from .checkpoint import Checkpoints
 from .local import LocalAdam
 from .optimizer import Chain, ShardedAdam
 from .settings import adam_arguments, check_settings
-from .shards import MegatronShards, OwnShards, cut_groups, shard_counts
+from .shards import Shards, cut_groups, shard_counts
 from .statistics import Statistics
 
 
@@ -52,7 +52,7 @@ def build_optimizer(
         checkpoint.save(numbers, checkpoint_id=group_map_path)
 
     grids = cut_groups(chunks[0], counts, with_experts)
-    shards = (MegatronShards if config.use_distributed_optimizer else OwnShards)(chunks, grids)
+    shards = Shards(chunks, grids, config.use_distributed_optimizer)
     device = next(param for chunk in chunks for param in chunk.parameters()).device
     with world.raising_together():
         adam = LocalAdam(groups, shards.owned, device, **adam_arguments(config))

@@ -23,7 +23,8 @@ from ...comm.topology import Topology
 from ...options import validate_hyperparameters
 from .boxes import Boxes
 from .local import STATE_KEYS, LocalAdam
-from .shards import Owned, Shards, is_expert
+from .placements import is_expert
+from .shards import Owned, Shards
 
 _IDENTITY = ("wd_mult", "lr_mult", "is_expert_parallel", "is_decoupled_lr")
 _NOT_SETTINGS = ("params", "param_names", "step", "foreach", "fused", "capturable", "differentiable", "amsgrad")

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...apex.optimizer import DistributedFusedAdam
 from ...kernels import Master
 from ...kernels.precision import read_master, split_master
-from ...storage.state import MASTER_KEYS
+from ...optimizer import DistributedFusedAdam
+from ...storage.formats import MASTER, REMAINDER
 from .shards import Owned
 
 STATE_KEYS = ("param", "exp_avg", "exp_avg_sq")  # Megatron's names
@@ -51,7 +51,7 @@ class LocalAdam(DistributedFusedAdam):
         if not self._views:
             return torch.zeros(0, dtype=torch.float64, device=self.device)
         self._offer([True] * len(self._views))
-        return self._engine.router.decide().statistics(list(self._infos.values()))[0]
+        return self._engine.router.decide().statistics([info.row for info in self._infos.values()])[0]
 
     def update(self, chosen: Sequence[bool], scale: Tensor) -> None:
         """Step the chosen fragments, with their gradients multiplied by `scale`."""
@@ -66,7 +66,9 @@ class LocalAdam(DistributedFusedAdam):
         precision, state = self._infos[part].precision, self._state_of(part)
         master = part.weight
         if precision.master != Master.NONE:
-            master = read_master(part.weight, state[MASTER_KEYS[precision.master]], precision)
+            master = read_master(
+                part.weight, state[REMAINDER if precision.master == Master.REMAINDER else MASTER], precision
+            )
         return {"param": master, "exp_avg": state["exp_avg"], "exp_avg_sq": state["exp_avg_sq"]}
 
     def steps_of(self, part: Owned) -> int:
@@ -87,16 +89,16 @@ class LocalAdam(DistributedFusedAdam):
             weight, remainder = split_master(master)
             # Megatron rounds ties to even. Where the model has such a weight, keep it, and lose the master's last bit.
             tie = (part.weight != weight) & (part.weight == master.bfloat16())
-            state[MASTER_KEYS[kind]].copy_(remainder.masked_fill(tie, torch.iinfo(torch.int16).max))
+            state[REMAINDER].copy_(remainder.masked_fill(tie, torch.iinfo(torch.int16).max))
             part.weight.copy_(torch.where(tie, part.weight, weight))
             return
         if kind == Master.COPY:
-            state[MASTER_KEYS[kind]].copy_(master)
+            state[MASTER].copy_(master)
         part.weight.copy_(master)
 
     def _state_of(self, part: Owned) -> Mapping[str, Tensor]:
         if self._engine.sharding.state.was_edited(self.state):  # a script that clears the state resets it, as in torch
-            self._current_engine()
+            self._lifecycle.current()
         return self.state[self._views[part]]
 
     def _offer(self, chosen: Sequence[bool]) -> None:

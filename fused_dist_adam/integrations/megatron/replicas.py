@@ -12,6 +12,8 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from ...comm import collectives
+
 
 def redirect(bucket_groups: Sequence[Any], shard_group: ProcessGroup, replica_group: ProcessGroup | None) -> None:
     relay = None if replica_group is None else _Relay(replica_group)
@@ -44,7 +46,9 @@ class _Reduction:
         if self._works is None:
             if self._scatter is not None:
                 self._scatter.wait()  # on NCCL this orders the stream, and does not block the host
-            self._works = [dist.all_reduce(part, self._op, self._group, async_op=True) for part in self._parts]
+            self._works = [
+                collectives.all_reduce(part, self._op, self._group, "Megatron's bucket") for part in self._parts
+            ]
 
     def wait(self) -> None:
         self.advance()

@@ -48,7 +48,7 @@ class Statistics:
     def norms(self, squares: Tensor) -> list[float]:
         """One norm for each of `clip_names`. Zero times inf is NaN, so an overflow in a duplicate shows as well."""
         totals = (self._mask * squares).sum(dim=1).float()
-        self.ranks.all_reduce(totals, torch.distributed.ReduceOp.SUM)
+        self.ranks.all_reduce(totals, torch.distributed.ReduceOp.SUM, "the norm of the gradients")
         return [total**0.5 for total in totals.tolist()]
 
     def zeros(self, grads: Sequence[Tensor]) -> float:
@@ -57,7 +57,7 @@ class Statistics:
             if counted:
                 total += grad.numel() - torch.count_nonzero(grad)
         total = total.float()
-        self.ranks.all_reduce(total, torch.distributed.ReduceOp.SUM)
+        self.ranks.all_reduce(total, torch.distributed.ReduceOp.SUM, "the count of zeros")
         return total.item()
 
 

@@ -1,0 +1,119 @@
+"""Keeps an optimizer's engine current.
+
+In one process the optimizer follows any change to the model, as torch's does, by building a new engine. It does so too
+when `init_process_group` is called after it was built. An engine that is sharded is never replaced.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch.optim import Optimizer
+
+from ..errors import error_for
+from ..gradients.ddp import find_wrappers
+from . import build, validate
+from .build import Groups, Recipe
+from .step import Engine
+
+
+class Lifecycle:
+    engine: Engine
+
+    def __init__(self, optimizer: Optimizer, recipe: Recipe, get_groups: Callable[[], Groups]) -> None:
+        """`get_groups` may raise, and all ranks then do."""
+        self._optimizer = weakref.ref(optimizer)  # dropping the optimizer must free its memory at once
+        self.recipe = recipe
+        self.before_following: Callable[[Lifecycle], None] | None = None
+        engine = build.build(recipe, optimizer, get_groups)
+        self._carry_state_into(engine)  # an optimizer that is being unpickled has some
+        self._install(engine)
+
+    @property
+    def optimizer(self) -> Optimizer:
+        optimizer = self._optimizer()
+        assert optimizer is not None
+        return optimizer
+
+    @property
+    def starts_late(self) -> bool:
+        """Whether the engine is a local one that all ranks have yet to replace."""
+        return not self.engine.topology.is_distributed and self.recipe.participants().is_distributed
+
+    def follow_changes(self) -> int:
+        """Follow what the script has done to the parameters and the state. Returns the code of a problem."""
+        if self.before_following is not None:
+            self.before_following(self)
+        engine = self.engine
+        engine.sharding.groups = self.optimizer.param_groups
+        problem = engine.changes.follow_parameters()
+        if self.starts_late or (problem and not engine.topology.is_distributed):
+            self._rebuild()
+            return 0
+        return problem or self.follow_state()
+
+    def follow_state(self) -> int:
+        problem = self.engine.changes.follow_state(self.optimizer.state)
+        if not problem:
+            self._install(self.engine)
+        return problem
+
+    def current(self) -> Engine:
+        """The engine, rebuilt first if it is a local one and the model or the job has changed."""
+        if not self.engine.topology.is_distributed:
+            self.engine.agreement.raise_own(self.follow_changes())
+        return self.engine
+
+    def checked(self) -> Engine:
+        """The engine, after following all changes. It is collective."""
+        with self.engine.topology.raising_together():
+            self.engine.agreement.raise_own(self.follow_changes())
+        return self.engine
+
+    def was_edited(self) -> bool:
+        """Whether the script has replaced entries of the state, or parameters, since they were last followed."""
+        optimizer, engine = self.optimizer, self.engine
+        params = [id(param) for group in optimizer.param_groups for param in group["params"]]
+        return engine.sharding.state.was_edited(optimizer.state) or params != [id(info.param) for info in engine.infos]
+
+    def _install(self, engine: Engine) -> None:
+        self.engine = engine
+        self.optimizer.state = engine.sharding.state.table  # type: ignore[assignment]
+
+    def _rebuild(self) -> None:
+        previous, optimizer = self.engine, self.optimizer
+        if self.recipe.participants().is_distributed:
+            self._check_late_start()
+        previous.router.apply_clip()
+        engine = build.build(self.recipe, optimizer, lambda: optimizer.param_groups)
+        self._carry_state_into(engine)
+        engine.steps_taken = previous.steps_taken
+        for model in previous.overlap.models:
+            engine.overlap.add(model)
+        self._install(engine)
+
+    def _carry_state_into(self, engine: Engine) -> None:
+        entries = {param: dict(entry) for param, entry in self.optimizer.state.items() if float(entry.get("step", 0))}
+        if entries:
+            with torch.no_grad():
+                engine.sharding.place([info for info in engine.infos if info.param in entries])
+                if problem := engine.sharding.state.adopt(entries):
+                    raise error_for(problem, engine.infos)
+
+    def _check_late_start(self) -> None:
+        """This optimizer has had no hooks, so gradients that exist are right only if another party reduced them."""
+        infos, device = self.engine.infos, self.optimizer.param_groups[0]["params"][0].device
+        if not validate.can_carry(self.recipe.participants(), device):
+            raise RuntimeError(
+                f"the parameters are on {device}, which the process group's backend cannot send; move the model to its "
+                "GPU before building the optimizer"
+            )
+        has_gradients = any(info.param.grad is not None for info in infos)
+        if has_gradients and self.recipe.options.grad_mode != "external" and not find_wrappers(infos):
+            raise RuntimeError(
+                "these gradients were not reduced over the ranks, because the optimizer was built before "
+                "init_process_group() or before the model was on its device. Build it afterwards. To train on one rank "
+                "alone, pass a process_group of that rank"
+            )

@@ -1,0 +1,185 @@
+"""The `Reducer` of full gradients: buckets are all-reduced, and the results are copied back into `.grad`.
+
+A gradient that is partly reduced and partly local can simply be averaged again. A sum cannot: so before one is added
+to, all ranks but the first drop their copy.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._platform import torch_private
+from .._platform.cuda import StreamOrder
+from ..comm import collectives
+from ..comm.transport import Buffer
+from ..errors import Problem
+from ..storage.buckets import Bucket
+from ..storage.param_info import ParamInfo
+from ..storage.sharding import Sharding
+from .aliases import Watched, is_slice, report_edits, watch
+from .clip import RecordedClip
+from .handle import GradHandle
+from .status import RoundStatus, Sent
+
+
+@dataclass
+class _Record:
+    info: ParamInfo
+    reduced: weakref.ref[Tensor] | None = None  # the `.grad` that is known to be equal on all ranks
+    unclaimed: Tensor | None = None  # the result, while this rank has no `.grad` and does not know whether others had
+    is_new: bool = False  # autograd has made `.grad` in this round, perhaps from memory that it still uses
+    watched: Watched | None = None  # see Note [Aliased gradients]
+
+
+class _InFlight(NamedTuple):
+    bucket: Bucket
+    buffer: Buffer
+    pending: collectives.Pending
+
+
+class AllReducer:
+    def __init__(self, sharding: Sharding, clip: RecordedClip, status: RoundStatus) -> None:
+        self._sharding = sharding
+        self._clip = clip
+        self._status = status
+        self._records: list[_Record] = []
+        self._streams = StreamOrder(sharding.device)
+        self._in_flight: deque[_InFlight] = deque()
+        self._awaits_step = False  # a round has just ended, so a new tensor in `.grad` is an edit of its result
+
+    def extend(self) -> None:
+        self._records += map(_Record, self._sharding.infos[len(self._records) :])
+
+    def before_accumulating(self, row: int, syncing: bool) -> None:
+        """Autograd is about to add to `.grad`, which a reduction in flight would later overwrite."""
+        record, bucket = self._records[row], self._sharding.placement.bucket_of.get(row)
+        param = record.info.param
+        with torch_private.without_grad():
+            self._streams.follow()
+            while any(entry.bucket is bucket for entry in self._in_flight):
+                self._retire()
+            if record.unclaimed is not None:
+                self._install(record, record.unclaimed)
+            if row in self._clip:
+                self._clip.apply_now()
+            if param.grad is not None and self._is_surplus(row):
+                param.grad.zero_()
+        self._stop_watching(record)
+        record.reduced, record.is_new = None, param.grad is None and syncing
+
+    def after_accumulating(self, row: int) -> None:
+        self._awaits_step = False
+        self._streams.follow()
+        record = self._records[row]
+        if record.is_new and (grad := record.info.param.grad) is not None:
+            record.info.param.grad = grad = grad.clone() if is_slice(grad) else grad
+            record.watched = watch(row, grad)
+
+    def accept_edits(self) -> None:
+        """Take whatever is in `.grad` now for equal on all ranks."""
+        self._awaits_step = False
+        for record in self._records:
+            grad = record.info.param.grad
+            record.reduced = None if grad is None else weakref.ref(grad)
+
+    def has_local(self, row: int) -> bool:
+        record = self._records[row]
+        grad = record.info.param.grad
+        return grad is not None and not (record.reduced is not None and (self._awaits_step or record.reduced() is grad))
+
+    def launch(self, bucket: Bucket, sent: Sent, may_wait: bool) -> None:
+        sharding = self._sharding
+        self._streams.follow()
+        while may_wait and len(self._in_flight) >= sharding.options.pipeline_size:
+            self._retire()
+        self._clip.apply_now()
+        grads = [None if self._status.has_failed else self._contribution(row, sent) for row in bucket.rows]
+        self._streams.protect(grads)
+        buffer = sharding.transport.pool.take(bucket.layout.numel * bucket.wire_dtype.itemsize)
+        flat = buffer.flat(bucket.layout.numel, bucket.wire_dtype)
+        for message, target in zip(bucket.messages, flat.view(len(bucket.messages), -1), strict=True):
+            message.contents.pack(bucket.cut(message, grads), 0, target)
+        if sharding.options.average_grad_sync:
+            flat.div_(sharding.topology.size)
+        pending = collectives.all_reduce(flat, dist.ReduceOp.SUM, sharding.topology.groups[0], bucket.name)
+        self._in_flight.append(_InFlight(bucket, buffer, pending))
+
+    def drain(self) -> None:
+        self._streams.follow()
+        while self._in_flight:
+            self._retire()
+        self._streams.reset()
+        for record in self._records:
+            record.is_new = False
+
+    def conclude(self, used: Collection[int], maxima: Tensor) -> None:
+        for record in self._records:
+            if record.unclaimed is not None and record.info.row in used:
+                self._install(record, record.unclaimed)
+            record.unclaimed = None
+        self._awaits_step = True
+
+    def spoil(self) -> None:
+        """Some gradients are local and some reduced, which a further mean or sum puts right."""
+        for record in self._records:
+            record.unclaimed = record.watched = None
+        self._awaits_step = False
+
+    def _contribution(self, row: int, sent: Sent) -> Tensor | None:
+        record = self._records[row]
+        info, grad = record.info, record.info.param.grad
+        self._stop_watching(record)
+        if grad is None:
+            counts = self._sharding.options.average_grad_sync or self._sharding.topology.rank == 0
+            return record.unclaimed if counts else None
+        if isinstance(grad, GradHandle) or grad.layout != torch.strided or info.was_converted():
+            kind = Problem.CONVERTED if info.was_converted() else Problem.SPARSE
+            self._status.report(Problem.STALE if isinstance(grad, GradHandle) else kind, row)
+            return None
+        sent.used.add(row)
+        return None if self._is_surplus(row) else info.flatten(info.local_gradient(grad.detach()))
+
+    def _retire(self) -> None:
+        bucket, buffer, pending = self._in_flight.popleft()
+        pending.wait()
+        flat = buffer.flat(bucket.layout.numel, bucket.wire_dtype)
+        for group in self._sharding.topology.groups[1:]:
+            collectives.all_reduce(flat, dist.ReduceOp.SUM, group, bucket.name).wait()
+        if not self._status.has_failed:
+            for row, offset, numel in bucket.layout.members:
+                self._deliver(self._records[row], flat[offset : offset + numel])
+        self._sharding.transport.pool.give_back(buffer)
+
+    def _deliver(self, record: _Record, flat: Tensor) -> None:
+        info, grad = record.info, record.info.param.grad
+        if grad is None:
+            record.unclaimed = flat.clone()
+        elif info.is_dtensor or grad.requires_grad:
+            self._install(record, flat.clone())
+        elif type(grad) is Tensor and grad.layout == torch.strided and not info.was_converted():
+            if record.is_new and torch_private.storage_users(grad.untyped_storage()) > 1:
+                grad.data = torch.empty_like(grad)  # backward may have yet to read the old memory
+            grad.copy_(info.unflatten(flat))
+            record.reduced = weakref.ref(grad)
+
+    def _install(self, record: _Record, flat: Tensor) -> None:
+        param = record.info.param
+        param.grad = grad = record.info.as_gradient(flat.to(param.grad_dtype or param.dtype))
+        record.reduced, record.unclaimed = weakref.ref(grad), None
+
+    def _stop_watching(self, record: _Record) -> None:
+        report_edits([record.watched], self._status)
+        record.watched = None
+
+    def _is_surplus(self, row: int) -> bool:
+        """Whether `.grad` is a sum that the first rank holds too, and that must not count again."""
+        summing = not self._sharding.options.average_grad_sync
+        return summing and self._sharding.topology.rank != 0 and not self.has_local(row)

@@ -1,0 +1,92 @@
+"""Each gradient's sum of squares and largest magnitude, which are all that clipping and loss scaling need.
+
+*Statistics* are an fp64 `[2, rows]` tensor of these two.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._platform.cuda import Uploads
+from ..comm import collectives, mesh
+from ..kernels import Backend, Norm, Span
+from ..storage.param_info import ParamInfo
+from ..storage.sharding import Sharding
+
+_LABEL = "the norm of the gradients"
+
+
+class Norms:
+    def __init__(self, sharding: Sharding, numel_of: Callable[[ParamInfo], int]) -> None:
+        self._sharding = sharding
+        self._numel_of = numel_of
+        self._indices = Uploads(torch.int64, sharding.device, keep=8)
+        self._bound_to: object = None
+        self._launches: list[tuple[list[int], Norm]] = []
+        self._split: dict[dist.ProcessGroup, list[int]] = {}  # the rows of DTensors, by the groups that divide them
+
+    def indices(self, rows: Sequence[int]) -> Tensor:
+        """`rows` on the device."""
+        return self._indices.of(tuple(rows))
+
+    def measure(self, tensors: Sequence[Tensor | None], dtypes: Sequence[torch.dtype]) -> Tensor:
+        """Run the norm kernel on one dense tensor for each row, of `numel_of` elements."""
+        sharding = self._sharding
+        if self._bound_to != (sharding.version, dtypes):
+            self._bind(dtypes)
+        sharding.keep_for_graph(self._launches)
+        results = [norm([tensors[row] for row in rows]).to(sharding.device) for rows, norm in self._launches]
+        return sum(results[1:], results[0])
+
+    def join_tensor_parallel(self, statistics: Tensor) -> None:
+        """After `measure`, extend the statistics of DTensor parameters from this rank's part to the whole."""
+        for group, rows in self._split.items():
+            indices = self.indices(rows)
+            squares, largest = statistics[0, indices], without_nan(statistics[1, indices])
+            collectives.all_reduce(squares, dist.ReduceOp.SUM, group, _LABEL).wait()
+            collectives.all_reduce(largest, dist.ReduceOp.MAX, group, _LABEL).wait()
+            statistics[:, indices] = with_nan(squares, largest)
+
+    def _bind(self, dtypes: Sequence[torch.dtype]) -> None:
+        sharding = self._sharding
+        sharding.steady.left_for("the norm's tables")
+        spans: dict[tuple[torch.device, Backend], list[Span]] = {}
+        self._split = {}
+        for info in sharding.infos:
+            where = info.device, sharding.backends.get(info.device, info.precision)
+            spans.setdefault(where, []).append(Span(info.row, dtypes[info.row], 0, self._numel_of(info)))
+            for group in mesh.split_groups(info.param) if info.is_dtensor else ():
+                self._split.setdefault(group, []).append(info.row)
+        self._launches = [
+            ([span.row for span in members], backend.prepare_norm(members, len(sharding.infos), device))
+            for (device, backend), members in spans.items()
+        ]
+        self._bound_to = sharding.version, dtypes
+
+
+def total_norm(statistics: Tensor, norm_type: float, across: dist.ProcessGroup | None) -> Tensor:
+    """The 2-norm or inf-norm over all rows, and over the ranks of `across`."""
+    squares, largest = torch.nn.functional.pad(statistics, (0, 1))
+    total, peak = squares.sum(), without_nan(largest).amax()
+    if across is not None:
+        collectives.all_reduce(total, dist.ReduceOp.SUM, across, _LABEL).wait()
+        collectives.all_reduce(peak, dist.ReduceOp.MAX, across, _LABEL).wait()
+    return total.sqrt() if norm_type == 2 else torch.where(total.isnan(), total, peak)
+
+
+def without_nan(largest: Tensor) -> Tensor:
+    """A MAX reduction may drop a NaN. The sum of squares carries it instead, and `with_nan` puts it back."""
+    return largest.nan_to_num(nan=torch.inf, posinf=torch.inf)
+
+
+def with_nan(squares: Tensor, largest: Tensor) -> Tensor:
+    return torch.stack([squares, torch.where(squares.isnan(), squares, largest)])
+
+
+def scaled(statistics: Tensor, factor: Tensor) -> Tensor:
+    """The statistics of the gradients times `factor`."""
+    return statistics * torch.stack([factor * factor, factor.abs()])

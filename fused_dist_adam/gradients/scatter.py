@@ -1,0 +1,103 @@
+"""The `Reducer` of sharded gradients: from the records' local gradients to sums in the shards."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .._platform.cuda import StreamOrder, is_capturing
+from ..errors import Problem
+from ..storage.buckets import Bucket
+from ..storage.sharding import Sharding
+from .factors import Factors, is_divided_first
+from .norms import Norms, with_nan, without_nan
+from .record import REDUCED, SPOILED, WITH_HANDLE, WITH_SUM, Event, GradRecord
+from .shards import Shards
+from .status import RoundStatus, Sent
+
+
+class ScatterReducer:
+    def __init__(self, sharding: Sharding, records: Sequence[GradRecord], status: RoundStatus) -> None:
+        self._sharding = sharding
+        self._records = records
+        self._status = status
+        self._norms = Norms(sharding, lambda info: info.owned)
+        self.shards = Shards(sharding, status)
+        self.factors = Factors(sharding, self._norms)
+        self.streams = StreamOrder(sharding.device)
+        self._measured: tuple[int, list[Tensor | None], list[torch.dtype]] = -1, [], []  # for a version of `sharding`
+        self._squares = torch.empty(0)
+
+    def has_local(self, row: int) -> bool:
+        record = self._records[row]
+        grad = record.notice_reset()
+        return record.local is not None or (record.state not in WITH_HANDLE and grad is not None)
+
+    def launch(self, bucket: Bucket, sent: Sent, may_wait: bool) -> None:
+        self.streams.follow()
+        if self._status.has_failed:  # the collectives must still run, but `.grad` may belong to the next backward
+            self.shards.reduce(bucket, [None] * len(bucket.rows), (), add=False, may_wait=True)
+            return
+        records = [self._records[row] for row in bucket.rows]
+        grads, watched, add = [], [], False
+        for record in records:
+            if record.param.grad is not record.handle or record.state not in WITH_HANDLE:
+                record.take_over(True, self._sharding.steady)
+            if record.state in WITH_SUM:
+                sent.kept.add(record.row)
+                add = True
+            elif record.state is SPOILED:
+                self._status.report(Problem.SPOILED, record.row)
+            grads.append(record.local)
+            if record.local is not None:
+                sent.used.add(record.row)
+            if record.watched is not None:
+                watched.append(record.watched)
+        if add:
+            self._prepare_to_add(records)
+        self.streams.protect(grads)
+        if is_divided_first(bucket.infos[0], self._sharding):
+            grads = [None if grad is None else grad / self._sharding.topology.size for grad in grads]
+        for record in records:
+            record.launched()
+        self.shards.reduce(bucket, grads, watched, add, may_wait)
+
+    def drain(self) -> Tensor:
+        """The sums of squares are completed here, and the largest magnitudes travel with the round's exchange."""
+        sharding = self._sharding
+        self.streams.follow()
+        self.shards.drain()
+        self.streams.reset()
+        if self._measured[0] != sharding.version:
+            parts = [self.shards.of_param(info) if info.is_placed else None for info in sharding.infos]
+            self._measured = sharding.version, parts, [info.precision.grad for info in sharding.infos]
+        self._squares, largest = self._norms.measure(*self._measured[1:])
+        if sharding.topology.replica_rank != 0:  # each element must count once
+            self._squares.zero_()
+        sharding.topology.all_reduce(self._squares, dist.ReduceOp.SUM, "the end of backward")
+        return without_nan(largest)
+
+    def conclude(self, used: Collection[int], maxima: Tensor) -> None:
+        statistics = with_nan(self._squares, maxima)
+        self._norms.join_tensor_parallel(statistics)
+        self.factors.after_round(statistics, keep=tuple([record.was_rescaled for record in self._records]))
+        for record in self._records:
+            if record.state is not REDUCED:
+                if record.state not in WITH_HANDLE and record.row in used:
+                    record.give_handle()
+                record.end_round()
+
+    def spoil(self) -> None:
+        for record in self._records:
+            record.apply(Event.FAILURE)
+
+    def _prepare_to_add(self, records: Sequence[GradRecord]) -> None:
+        """Make the shards hold plain sums, without factors, and zeros for the gradients that have none."""
+        for record in records:
+            if record.state not in WITH_SUM:
+                self.shards.of_param(record.info).zero_()
+            elif record.was_rescaled or (record.state in WITH_HANDLE and is_capturing(self._sharding.device)):
+                self.shards.of_param(record.info).mul_(self.factors.pending(record.row))

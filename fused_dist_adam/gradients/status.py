@@ -1,0 +1,58 @@
+"""Where a round stands, and what it has found wrong."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+
+from ..errors import Problem
+
+
+class Phase(enum.Enum):
+    """See Note [A round] in rounds.py."""
+
+    IDLE = enum.auto()
+    OPEN = enum.auto()  # a backward is running, and buckets are launched as they fill
+    CLOSING = enum.auto()  # the remaining buckets are launched, and the ranks compare notes
+    FAILED = enum.auto()  # backward raised; the other ranks still wait for this rank's remaining collectives
+    ABANDONING = enum.auto()  # those are being run, with zeros
+
+
+_NEXT = {
+    Phase.IDLE: {Phase.OPEN, Phase.CLOSING},  # grad_sync() needs no backward
+    Phase.OPEN: {Phase.CLOSING, Phase.FAILED},
+    Phase.CLOSING: {Phase.IDLE},
+    Phase.FAILED: {Phase.ABANDONING},
+    Phase.ABANDONING: {Phase.IDLE},
+}
+
+
+class RoundStatus:
+    def __init__(self) -> None:
+        self.phase = Phase.IDLE
+        self._problem = 0
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether results that are still in flight belong to a backward that raised."""
+        return self.phase in (Phase.FAILED, Phase.ABANDONING)
+
+    def enter(self, phase: Phase) -> None:
+        assert phase in _NEXT[self.phase], f"a round cannot go from {self.phase} to {phase}"
+        self.phase = phase
+
+    def report(self, problem: Problem, row: int) -> None:
+        """All ranks will raise it at the end of the round, or under `static_graph` in the next step."""
+        self._problem = self._problem or problem.code(row)
+
+    def take_problem(self) -> int:
+        problem, self._problem = self._problem, 0
+        return problem
+
+
+@dataclass
+class Sent:
+    """What this rank has put into the buckets of a round."""
+
+    used: set[int] = field(default_factory=set)  # rows for which it had a gradient
+    kept: set[int] = field(default_factory=set)  # rows whose sum from an earlier round is added to

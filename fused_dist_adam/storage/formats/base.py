@@ -1,0 +1,58 @@
+"""What a format of optimizer state has to say about itself."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+MASTER = "master_param"
+_RUN = 2**16  # elements converted at once, which bounds the temporaries
+
+Stored = Mapping[str, Tensor]  # one fragment's flat tensors, by their keys in `optimizer.state`
+
+
+class Field(NamedTuple):
+    """One stored tensor."""
+
+    dtype: torch.dtype
+    operand: str  # the attribute of `kernels.Operands` that it is passed as
+    length: Callable[[int], int] | None = None  # for a fragment of so many elements, if it is not one for each
+
+
+class StateFormat(abc.ABC):
+    """How a parameter's moments, or its master weight, lie in memory.
+
+    A format stores *fields*, which the kernels work on. They stand for *values*: plain floats, one for each element,
+    under torch's keys. Checkpoints hold values, so any format loads the checkpoint of any other.
+    """
+
+    is_plain = False  # whether each value is stored as it is, under its own key
+    value_dtype: torch.dtype
+
+    @abc.abstractmethod
+    def value_keys(self, amsgrad: bool) -> tuple[str, ...]: ...
+
+    @abc.abstractmethod
+    def fields(self, amsgrad: bool) -> dict[str, Field]: ...
+
+    def reset(self, key: str, field: Tensor, weights: Callable[[], Tensor]) -> None:
+        """Put a field into its state before the first step. `weights` returns this rank's elements of the weight."""
+        field.zero_()
+
+    def read(self, key: str, stored: Stored, weights: Callable[[], Tensor], out: Tensor) -> None:
+        """Decode one value of a fragment into `out`, on any device. `weights` returns the fragment's weights."""
+        out.copy_(stored[key])
+
+    def write(self, values: Mapping[str, Tensor], stored: Stored) -> None:
+        """Encode all values of a fragment. They may be on any device, or be the stored tensors themselves."""
+        for key, value in values.items():
+            stored[key].copy_(value)
+
+
+def runs(numel: int) -> Iterator[slice]:
+    return (slice(start, start + _RUN) for start in range(0, numel, _RUN))

@@ -1,0 +1,44 @@
+"""16-bit moments with a scale factor for each run of elements. `kernels/precision.py` defines the arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from ...kernels.precision import SCALE_BLOCK, decode_moment, encode_moment, scale_blocks
+from .base import MOMENTS, Field, StateFormat, Stored, runs
+
+SCALES = "moment_scales"
+
+
+class ScaledMoments(StateFormat):
+    value_dtype = torch.float32
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+
+    def value_keys(self, amsgrad: bool) -> tuple[str, ...]:
+        return MOMENTS[: 2 + amsgrad]
+
+    def fields(self, amsgrad: bool) -> dict[str, Field]:
+        scales = Field(torch.float32, "scales", lambda numel: len(MOMENTS) * scale_blocks(numel))
+        return {key: Field(self._dtype, key) for key in self.value_keys(amsgrad)} | {SCALES: scales}
+
+    def reset(self, key: str, field: Tensor, weights: Callable[[], Tensor]) -> None:
+        field.fill_(1 if key == SCALES else 0)
+
+    def read(self, key: str, stored: Stored, weights: Callable[[], Tensor], out: Tensor) -> None:
+        for run in runs(len(out)):
+            out[run].copy_(decode_moment(stored[key][run], _scales(stored, key, run)))
+
+    def write(self, values: Mapping[str, Tensor], stored: Stored) -> None:
+        for key, value in values.items():
+            for run in runs(len(value)):
+                floats = value[run].to(stored[key].device, torch.float32)
+                encode_moment(floats, stored[key][run], _scales(stored, key, run))
+
+
+def _scales(stored: Stored, key: str, run: slice) -> Tensor:
+    return stored[SCALES].view(len(MOMENTS), -1)[MOMENTS.index(key), run.start // SCALE_BLOCK : run.stop // SCALE_BLOCK]
