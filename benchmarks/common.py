@@ -107,11 +107,15 @@ def hardware() -> str:
     return f"{len(os.sched_getaffinity(0))} cores of {model}{gpus}, torch {torch.__version__}"
 
 
-def parse_arguments(description: str | None, arguments: Sequence[str] | None = None) -> argparse.Namespace:
+def new_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--tiny", action="store_true", help="check that the script runs; the figures mean nothing")
-    options = parser.parse_args(arguments)
+    return parser
+
+
+def parse_arguments(description: str | None, arguments: Sequence[str] | None = None) -> argparse.Namespace:
+    options = new_parser(description).parse_args(arguments)
     if options.device == "cuda" and not torch.cuda.is_available():
         sys.exit(f"FAILED: --device cuda needs a GPU, and torch {torch.__version__} sees none")
     return options
@@ -145,6 +149,9 @@ class Job:
     Contestants in jobs of their own share no allocator, and can still take turns. `factory` and `prepare` must be
     importable; `prepare(rank)` runs before the group is made. Without `fresh` the processes are forks, which start
     sooner but share pages, so that their memory readings mean nothing.
+
+    With `fake` only the first rank exists, in torch's `fake` group, whose collectives send and sum nothing. Its gathers
+    repeat this rank's own input, so every peer seems to agree with it, and trained weights mean nothing.
     """
 
     def __init__(
@@ -156,15 +163,17 @@ class Job:
         env: Mapping[str, str] | None = None,
         prepare: Callable[[int], None] | None = None,
         fresh: bool = True,
+        fake: bool = False,
     ) -> None:
         context = multiprocessing.get_context("spawn" if fresh else "forkserver")
         if not fresh:
             context.set_forkserver_preload(["torch", "torch._dynamo"])
         self._folder = tempfile.TemporaryDirectory()
         self._workers = []
-        for rank in range(ranks):
+        backend = "fake" if fake else "nccl" if device == "cuda" else "gloo"
+        for rank in range(1 if fake else ranks):
             ours, theirs = context.Pipe()
-            setting = rank, ranks, device, f"file://{self._folder.name}/store", dict(env or {}), prepare
+            setting = rank, ranks, device, backend, f"file://{self._folder.name}/store", dict(env or {}), prepare
             process = context.Process(target=_serve, args=(theirs, factory, args, *setting))
             process.start()
             theirs.close()
@@ -213,6 +222,7 @@ def _serve(
     rank: int,
     ranks: int,
     device: str,
+    backend: str,
     store: str,
     env: Mapping[str, str],
     prepare: Callable[[int], None] | None,
@@ -226,7 +236,12 @@ def _serve(
         torch.set_num_threads(1)
         if device == "cuda":
             torch.cuda.set_device(rank)
-        dist.init_process_group("nccl" if device == "cuda" else "gloo", store, TIMEOUT, ranks, rank)
+        if backend == "fake":
+            from torch.testing._internal.distributed.fake_pg import FakeStore  # the import registers the backend
+
+            dist.init_process_group(backend, store=FakeStore(), world_size=ranks, rank=rank)
+        else:
+            dist.init_process_group(backend, store, TIMEOUT, ranks, rank)
         subject = factory(*args)
         while True:
             method, arguments = pipe.recv()

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from benchmarks import hosts, loss, scaling, step, trainers, update
+from benchmarks import host_cost, hosts, loss, scaling, step, trainers, update
 from benchmarks.common import Job, Timing, interleave, parse_arguments, require_agreement
 from benchmarks.gpt2 import GPT2, TINY, Shape
 from benchmarks.publish import publish
@@ -16,12 +16,12 @@ from benchmarks.publish import publish
 PAGE = Path(__file__).parents[1] / "docs/benchmarks.md"
 
 
-@pytest.mark.parametrize("script", [update, step, hosts, scaling, loss], ids=lambda script: script.__name__)
+@pytest.mark.parametrize("script", [update, step, hosts, host_cost, scaling, loss], ids=lambda script: script.__name__)
 def test_a_script_prints_its_reports_and_has_a_place_in_the_docs(script, tmp_path, capsys):
     reports = script.run("cpu", tiny=True)
     printed = [json.loads(line) for line in capsys.readouterr().out.splitlines() if line.startswith("{")]
     assert [entry["name"] for entry in printed] == [report.name for report in reports]
-    assert all(len(entry["rows"]) >= 3 for entry in printed)
+    assert all(len(entry["rows"]) >= (2 if script is host_cost else 3) for entry in printed)
 
     page = Path(shutil.copy(PAGE, tmp_path))
     publish(reports, tmp_path)
