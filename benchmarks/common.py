@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import argparse
 import ctypes
+import gc
+import importlib
 import json
 import multiprocessing
 import os
@@ -24,6 +26,9 @@ import torch
 import torch.distributed as dist
 
 TIMEOUT = timedelta(seconds=280)
+_SLOW_IMPORTS = ["torch._dynamo", "torch.distributed.fsdp"]  # loaded once, before the forks
+
+_fork_method = "forkserver"
 
 
 @dataclass(frozen=True)
@@ -116,9 +121,16 @@ def new_parser(description: str | None) -> argparse.ArgumentParser:
 
 def parse_arguments(description: str | None, arguments: Sequence[str] | None = None) -> argparse.Namespace:
     options = new_parser(description).parse_args(arguments)
-    if options.device == "cuda" and not torch.cuda.is_available():
-        sys.exit(f"FAILED: --device cuda needs a GPU, and torch {torch.__version__} sees none")
+    if options.device == "cuda":
+        require_gpu()
     return options
+
+
+def require_gpu() -> None:
+    if not torch.cuda.is_available():
+        sys.exit(
+            f"FAILED: this needs a GPU, and torch {torch.__version__} sees no GPU. `make check-gpu-code` needs none."
+        )
 
 
 def peak_bytes(device: str = "cpu") -> int:
@@ -143,6 +155,15 @@ def reset_peak(device: str = "cpu") -> None:
         Path("/proc/self/clear_refs").write_text("5")
 
 
+def fork_jobs_directly() -> None:
+    """Fork jobs from this process, which saves a fork server's imports. It must not use CUDA or autograd before."""
+    global _fork_method
+    _fork_method = "fork"
+    for module in _SLOW_IMPORTS:
+        importlib.import_module(module)
+    gc.freeze()
+
+
 class Job:
     """Fresh processes of one thread each, in a process group, that build `factory(*args)` and then wait for calls.
 
@@ -165,15 +186,14 @@ class Job:
         fresh: bool = True,
         fake: bool = False,
     ) -> None:
-        context = multiprocessing.get_context("spawn" if fresh else "forkserver")
-        if not fresh:
-            context.set_forkserver_preload(["torch", "torch._dynamo"])
+        context = multiprocessing.get_context("spawn" if fresh or device == "cuda" else _fork_method)
+        multiprocessing.set_forkserver_preload(_SLOW_IMPORTS)
         self._folder = tempfile.TemporaryDirectory()
         self._workers = []
         backend = "fake" if fake else "nccl" if device == "cuda" else "gloo"
         for rank in range(1 if fake else ranks):
             ours, theirs = context.Pipe()
-            setting = rank, ranks, device, backend, f"file://{self._folder.name}/store", dict(env or {}), prepare
+            setting = rank, ranks, device, backend, f"file://{self._folder.name}/store", dict(env or {}), prepare, fresh
             process = context.Process(target=_serve, args=(theirs, factory, args, *setting))
             process.start()
             theirs.close()
@@ -226,7 +246,10 @@ def _serve(
     store: str,
     env: Mapping[str, str],
     prepare: Callable[[int], None] | None,
+    fresh: bool,
 ) -> None:
+    if not fresh:
+        gc.freeze()  # or each scan of the heap would visit, and so copy, all that the fork has inherited
     os.dup2(2, 1)  # keeps the libraries' chatter out of the reports
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
     os.environ.update({"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", **env})

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .common import peak_bytes, timed
+from .common import peak_bytes, reset_peak, timed
 from .gpt2 import GPT2, Shape
 
 Step = Callable[[Tensor], Tensor]  # from tokens to loss
@@ -26,12 +26,15 @@ _BATCHES = 4  # few, so that the loss falls and tells optimizers apart
 def ours(model: GPT2, **options: Any) -> Step:
     from fused_dist_adam import DistributedFusedAdam
 
-    return _stock_loop(model, DistributedFusedAdam(_groups(model), lr=LR, **options))
+    optimizer = DistributedFusedAdam(_groups(model), lr=LR, **options)
+    if options.get("overlap_param_sync"):
+        optimizer.attach(model)
+    return _StockLoop(model, optimizer)
 
 
-def ddp(model: GPT2) -> Step:
-    wrapper = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    return _stock_loop(wrapper, torch.optim.AdamW(_groups(model), lr=LR, fused=True))
+def ddp(model: GPT2, **options: Any) -> Step:
+    wrapper = DistributedDataParallel(model, gradient_as_bucket_view=True, **options)
+    return _StockLoop(wrapper, torch.optim.AdamW(_groups(model), lr=LR, fused=True))
 
 
 def zero_redundancy(model: GPT2) -> Step:
@@ -41,7 +44,7 @@ def zero_redundancy(model: GPT2) -> Step:
     optimizer = ZeroRedundancyOptimizer(
         _groups(model), torch.optim.AdamW, parameters_as_bucket_view=True, lr=LR, fused=True
     )
-    return _stock_loop(wrapper, optimizer)
+    return _StockLoop(wrapper, optimizer)
 
 
 def fsdp2(model: GPT2) -> Step:
@@ -50,7 +53,7 @@ def fsdp2(model: GPT2) -> Step:
     mesh = dist.init_device_mesh(model.tokens.weight.device.type, (dist.get_world_size(),))
     for module in (*model.blocks, model):
         fully_shard(module, mesh=mesh, reshard_after_forward=False)
-    return _stock_loop(model, torch.optim.AdamW(_groups(model), lr=LR, fused=True))
+    return _StockLoop(model, torch.optim.AdamW(_groups(model), lr=LR, fused=True))
 
 
 def deepspeed_zero2(model: GPT2) -> Step:
@@ -87,26 +90,56 @@ def no_optimizer(model: GPT2) -> Step:
 
 class Trainer:
     def __init__(
-        self, contestant: Callable[..., Step], shape: Shape, device: str, options: Mapping[str, Any] | None = None
+        self,
+        contestant: Callable[..., Step],
+        shape: Shape,
+        device: str,
+        options: Mapping[str, Any] | None = None,
+        dtype: torch.dtype = torch.float32,
     ) -> None:
         torch.optim.AdamW([torch.zeros(1)])  # the first optimizer imports much of torch
         self._baseline = peak_bytes(device)
         torch.manual_seed(0)
-        self._step = contestant(GPT2(shape).to(device), **(options or {}))
+        with torch.device(device):
+            self._model = GPT2(shape).to(dtype)
+        if device == "cuda":  # a 16-bit model was first built in fp32, which is not the memory in question
+            torch.cuda.empty_cache()
+            reset_peak(device)
+        self._step = contestant(self._model, **(options or {}))
         self._shape = shape
         self._device = device
         self._losses: list[float] = []
 
     def step(self, tokens: int) -> float:
         """Train on that many tokens a rank, and return the seconds that it took."""
-        length = min(tokens, self._shape.context)
-        generator = torch.Generator().manual_seed(dist.get_rank() * _BATCHES + len(self._losses) % _BATCHES)
-        batch = torch.randint(self._shape.vocabulary, (tokens // length, length + 1), generator=generator)
-        batch, loss = batch.to(self._device), []
+        (batch,), loss = self._next_batches(tokens, 1), []
         dist.barrier()
         seconds = timed(lambda: loss.append(self._step(batch)), self._device)
         self._losses.append(loss[0].item())
         return seconds
+
+    def steady_step(self, tokens: int, steps: int) -> float:
+        """The mean seconds of that many steps in a row, after one that is not timed.
+
+        The timed span begins as it ends, with whatever a step leaves running, so work cannot hide between two calls.
+        """
+        first, *batches = self._next_batches(tokens, 1 + steps)
+        dist.barrier()
+        losses = [self._step(first).detach()]
+        seconds = timed(lambda: losses.extend(self._step(batch).detach() for batch in batches), self._device)
+        self._model.state_dict()  # waits for the last gathers, which would otherwise run into another contestant's turn
+        self._losses += [loss.item() for loss in losses]
+        return seconds / steps
+
+    def check_sharded_updates(self) -> None:
+        """Raise unless our optimizer has taken every step, and holds only this rank's share of the moments."""
+        optimizer = self._step.optimizer
+        counts = {int(state["step"]) for state in optimizer.state.values()}
+        if max(counts) != len(self._losses):
+            raise RuntimeError(f"the optimizer counted {max(counts)} of {len(self._losses)} steps")
+        share = optimizer.memory_report()["moments"] / (8 * self._shape.parameters)
+        if not 0.5 < share * dist.get_world_size() < 1.5:
+            raise RuntimeError(f"one of {dist.get_world_size()} ranks holds {share:.0%} of the moments")
 
     def losses(self) -> list[float]:
         return self._losses
@@ -118,6 +151,13 @@ class Trainer:
         """The peak, less what the process held before it built the model."""
         return self.peak_bytes() - self._baseline
 
+    def _next_batches(self, tokens: int, count: int) -> list[Tensor]:
+        length, batches = min(tokens, self._shape.context), []
+        for step in range(len(self._losses), len(self._losses) + count):
+            generator = torch.Generator().manual_seed(dist.get_rank() * _BATCHES + step % _BATCHES)
+            batches.append(torch.randint(self._shape.vocabulary, (tokens // length, length + 1), generator=generator))
+        return [batch.to(self._device) for batch in batches]
+
 
 def _groups(model: nn.Module) -> list[dict[str, Any]]:
     return [
@@ -126,13 +166,14 @@ def _groups(model: nn.Module) -> list[dict[str, Any]]:
     ]
 
 
-def _stock_loop(model: nn.Module, optimizer: torch.optim.Optimizer) -> Step:
-    def step(tokens: Tensor) -> Tensor:
-        loss = model(tokens)
-        loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM, foreach=True)
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss
+class _StockLoop:
+    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        self.model, self.optimizer = model, optimizer
 
-    return step
+    def __call__(self, tokens: Tensor) -> Tensor:
+        loss = self.model(tokens)
+        loss.backward()
+        nn.utils.clip_grad_norm_(self.model.parameters(), MAX_NORM, foreach=True)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss
