@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-import subprocess
 import sys
 import time
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 
-from . import host_cost, hosts, loss, megatron_step, scaling, step, update
+from . import host_cost, hosts, loss, megatron_step, overlap, scaling, step, update
 from .common import new_parser
+from .gpu import command, speed
 from .publish import publish
 
-ROOT = Path(__file__).parents[1]
-GPU_SCRIPTS = {"update": update.run, "step": step.run}
-CPU_SCRIPTS = GPU_SCRIPTS | {
+DOCS = Path(__file__).parents[1] / "docs"
+SCRIPTS = {
+    "update": update.run,
+    "step": step.run,
     "hosts": hosts.run,
+    "overlap": overlap.run,
     "host_cost": host_cost.run,
     "scaling": scaling.run,
     "loss": loss.run,
@@ -25,22 +28,22 @@ CPU_SCRIPTS = GPU_SCRIPTS | {
 }
 
 
-def main() -> None:
+def main(arguments: Sequence[str] | None = None) -> None:
     parser = new_parser(__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help="run and publish only these (default: all)")
-    options = parser.parse_args()
-    scripts = CPU_SCRIPTS if options.device == "cpu" else GPU_SCRIPTS
-    if unknown := [name for name in options.names if name not in scripts]:
-        parser.error(f"there is no benchmark {unknown[0]!r}; choose from {', '.join(scripts)}")
-    if options.device == "cuda":  # builds the CUDA extension in place, so that nothing need be installed
-        subprocess.run([sys.executable, "setup.py", "--quiet", "build_ext", "--inplace"], cwd=ROOT, check=True)
+    command.add_arguments(parser)
+    options = parser.parse_args(arguments)
+    if options.device == "cuda" or options.rehearse:
+        sys.exit(command.run(parser, options, lambda machine: speed.STAGES))
+    if unknown := [name for name in options.names if name not in SCRIPTS]:
+        parser.error(f"there is no benchmark {unknown[0]!r}; choose from {', '.join(SCRIPTS)}")
     failed = []
-    for name in options.names or scripts:
+    for name in options.names or SCRIPTS:
         start = time.monotonic()
         try:
-            reports = scripts[name](options.device, options.tiny)
-            if options.device == "cpu" and not options.tiny:
-                publish(reports, ROOT / "docs")
+            reports = SCRIPTS[name]("cpu", options.tiny)
+            if not options.tiny:
+                publish(reports, DOCS)
         except Exception:
             traceback.print_exc()
             failed.append(name)

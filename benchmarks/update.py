@@ -102,8 +102,8 @@ def race(
     ]
 
 
-def run(device: str, tiny: bool) -> list[Report]:
-    backends = ["cpu"] if device == "cpu" else ["triton"] if torch.version.hip else ["triton", "cuda"]
+def run(device: str, tiny: bool, backends: Sequence[str] = ()) -> list[Report]:
+    backends = backends or (["cpu"] if device == "cpu" else ["triton"] if torch.version.hip else ["triton", "cuda"])
     plain, clipping = (
         {f"Ours, {backend} backend": functools.partial(ours, backend=backend, clip=clip) for backend in backends}
         for clip in (False, True)
@@ -118,7 +118,6 @@ def run(device: str, tiny: bool) -> list[Report]:
         (f"{len(small):,} tensors of 1,000", {**plain, TORCH: torch_fused}, small, torch.float32),
     ]
     rows = [row for entry in races for row in race(*entry, device, rounds)]
-    torch.cuda.empty_cache()  # leaves the GPU to the next script's processes
     where = f"on {torch.get_num_threads()} threads" if device == "cpu" else "on one GPU"
     return [Report("update", f"One process {where}, {rounds} rounds.", rows).show()]
 

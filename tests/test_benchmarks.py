@@ -8,7 +8,8 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from benchmarks import host_cost, hosts, loss, scaling, step, trainers, update
+from benchmarks import __main__ as command
+from benchmarks import host_cost, hosts, loss, overlap, scaling, step, trainers, update
 from benchmarks.common import Job, Timing, interleave, parse_arguments, require_agreement
 from benchmarks.gpt2 import GPT2, TINY, Shape
 from benchmarks.publish import publish
@@ -16,7 +17,9 @@ from benchmarks.publish import publish
 PAGE = Path(__file__).parents[1] / "docs/benchmarks.md"
 
 
-@pytest.mark.parametrize("script", [update, step, hosts, host_cost, scaling, loss], ids=lambda script: script.__name__)
+@pytest.mark.parametrize(
+    "script", [update, step, hosts, overlap, host_cost, scaling, loss], ids=lambda script: script.__name__
+)
 def test_a_script_prints_its_reports_and_has_a_place_in_the_docs(script, tmp_path, capsys):
     reports = script.run("cpu", tiny=True)
     printed = [json.loads(line) for line in capsys.readouterr().out.splitlines() if line.startswith("{")]
@@ -34,6 +37,27 @@ def test_a_script_prints_its_reports_and_has_a_place_in_the_docs(script, tmp_pat
     if script is hosts:
         for row in reports[0].rows:  # at this size, headers and the small exchanges are a visible share
             assert 1 <= row["MB across the link"] / row["MB that `plan` calculates"] < 1.2
+    if script is overlap:
+        for row in reports[0].rows:  # all send at least the fp32 gradients, and no link beats its limit by much
+            assert row["MB each way"] >= 4 * TINY.parameters / 1e6
+            assert row["Step, ms"].median > row["Traffic, ms"] / 2
+
+
+@pytest.mark.parametrize(("slow_ms", "share"), [(100, 1), (120, 0.75), (180, 0), (220, -0.5)])
+def test_the_share_hidden_is_what_the_slow_link_does_not_add(slow_ms, share):
+    assert overlap.hidden_share(slow_ms, free_ms=100, traffic_ms=80) == share
+
+
+def test_only_the_named_benchmarks_run_and_are_published(monkeypatch, capsys):
+    published = []
+    monkeypatch.setattr(command, "SCRIPTS", {name: lambda device, tiny, name=name: [name] for name in "abc"})
+    monkeypatch.setattr(command, "publish", lambda reports, docs: published.extend(reports))
+    command.main(["c", "a"])
+    command.main(["b", "--tiny"])
+    assert published == ["c", "a"]
+    with pytest.raises(SystemExit):
+        command.main(["d"])
+    assert "choose from a, b, c" in capsys.readouterr().err
 
 
 def test_contestants_take_turns_and_warmup_is_dropped():

@@ -1,32 +1,20 @@
-"""The stages of the suite. Each runs in processes of its own, since a CUDA error spoils the process that meets it."""
+"""The stages of `make test-gpu`, the most valuable first. docs/gpu.md says what each shows."""
 
 import dataclasses
 import functools
-import itertools
-import os
-import tempfile
-import time
-import traceback
-from collections.abc import Callable
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
-from fused_dist_adam import DistributedFusedAdam
+from benchmarks.gpu import speed
+from benchmarks.gpu.stage import CannotRun, Stage
 from fused_dist_adam.kernels import select_backend
 
-from . import kernels, training
+from . import interop, kernels, parity, training
+from .ranks import Ranks
 from .variants import MAIN, OTHERS
 
-
-@dataclasses.dataclass(frozen=True)
-class Stage:
-    name: str
-    checks: list[Callable]  # each takes a device and a backend's name
-    devices: list[torch.device]  # one for each rank
-    group: str | None = None  # the process group's backend
-    select_device: bool = True
+GROUPED = training.ANYWHERE + training.IN_A_GROUP
 
 
 def update_kernel(device, name):
@@ -49,62 +37,51 @@ def huge_tensor(device, name):
     kernels.check_far_end(select_backend(name, device, MAIN[:1]), device, numel)
 
 
-def plan(devices):
-    """`devices` are the GPUs present, or the CPU for a rehearsal."""
-    first, on_gpu = devices[0], devices[0].type == "cuda"
-    grouped = training.ANYWHERE + training.IN_A_GROUP
-    native = "nccl" if on_gpu else "gloo"
-    stages = [
-        # On the last GPU while the first is current, so that a launch which follows the current device fails.
-        Stage("kernels", [update_kernel, norm_kernel, huge_tensor], devices[-1:], select_device=False),
-        Stage("no process group", training.ANYWHERE + training.WITHOUT_GLOO, [first]),
-        Stage("a rank for each device", grouped + training.WITHOUT_GLOO, devices, native),
-        Stage("ranks sharing a device", grouped + training.WITH_PEERS, [first] * (4 if on_gpu else 2), "gloo"),
+def bare_all_reduce(device, name):
+    """It runs none of our code."""
+    ones = torch.ones(1024, device=device)
+    dist.all_reduce(ones)
+    assert (ones == dist.get_world_size()).all()
+
+
+def _kernels_of(backend, ranks, machine):
+    return ranks.run([update_kernel, norm_kernel], dataclasses.replace(machine, backends=(backend,)))
+
+
+def nccl_on_one_card(machine):
+    ranks = Ranks([0, 0], "nccl", pose_as_hosts=True)
+    try:
+        ranks.run([bare_all_reduce], machine, seconds=45)
+    except Exception as error:
+        cause = str(error).strip().splitlines()[-1]
+        raise CannotRun(f"NCCL itself does not run two ranks on one card here: {cause}") from error
+    return ranks.run(GROUPED + parity.WITH_DDP + training.WITH_PEERS + [training.no_host_sync], machine)
+
+
+def plan(machine):
+    def stage(name, ranks, checks, seconds=180, **needs):
+        return Stage(name, functools.partial(ranks.run, checks), seconds, **needs)
+
+    every_card = list(range(machine.ranks))
+    # On the last GPU while the first is current, so that a launch which follows the current device fails.
+    last_card = Ranks(every_card[-1:], select_device=False)
+    shared_card = Ranks([0] * (2 if machine.rehearsal else 4), "gloo")
+    return [
+        *(
+            Stage(f"kernels-{name}", functools.partial(_kernels_of, name, last_card), 180, backend=name)
+            for name in machine.backends
+        ),
+        stage("no-group", Ranks([0]), training.ANYWHERE + training.WITHOUT_GLOO),
+        stage("nccl", Ranks(every_card, "nccl"), GROUPED + training.WITHOUT_GLOO),
+        speed.BANDWIDTH,
+        speed.SHARDED_STEP,
+        stage("ddp-parity", Ranks(every_card, "nccl"), parity.WITH_DDP + training.WITH_PEERS, 120, cards=2),
+        speed.PEERS,
+        stage("replicas", Ranks([0, 1, 2, 3], "nccl"), parity.WITH_REPLICAS, 120, cards=4),
+        stage("gloo", shared_card, GROUPED + parity.WITH_DDP + training.WITH_PEERS, gigabytes=8),
+        stage("interop", Ranks([0], "nccl"), interop.CHECKS),
+        stage("huge-tensor", last_card, [huge_tensor], 120, gigabytes=19),
+        stage("no-set-device", Ranks(every_card, "nccl", select_device=False), [training.fp32], 120, cards=2),
+        speed.SHARDED_STEP_ON_NCCL,
+        Stage("nccl-one-card", nccl_on_one_card, 180),
     ]
-    if len(devices) > 1:
-        stages.append(Stage("without set_device", [training.fp32], devices, native, select_device=False))
-    return stages
-
-
-def run(stage, backends, seconds):
-    """Raise if a check fails on any rank, or if the stage outlasts `seconds`."""
-    with tempfile.TemporaryDirectory() as folder:
-        work = functools.partial(_run_rank, stage=stage, backends=backends, store=f"file://{folder}/store")
-        torch.multiprocessing.set_forkserver_preload(["torch._dynamo"])
-        method = "spawn" if stage.devices[0].type == "cuda" else "forkserver"  # which saves a rehearsal the imports
-        ranks = torch.multiprocessing.start_processes(work, nprocs=len(stage.devices), join=False, start_method=method)
-        deadline = time.monotonic() + seconds
-        try:
-            while not ranks.join(timeout=1):
-                if time.monotonic() > deadline:
-                    raise TimeoutError(f"still running after {seconds:.0f} s")
-        finally:
-            for process in ranks.processes:
-                process.kill()
-
-
-def _run_rank(rank, stage, backends, store):
-    device = stage.devices[rank]
-    torch.set_num_threads(1)
-    if device.type == "cuda" and stage.select_device:
-        torch.cuda.set_device(device)
-    if stage.group:
-        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-        size = len(stage.devices)
-        dist.init_process_group(stage.group, store, timedelta(seconds=60), world_size=size, rank=rank)
-        DistributedFusedAdam._always_shard = True  # or a single GPU would never see buckets
-    failed = []
-    for backend, check in itertools.product(backends, stage.checks):
-        if rank == 0:
-            print(f"  {backend}: {check.__name__}", flush=True)
-        try:
-            check(device, backend)
-        except Exception:
-            if len(stage.devices) > 1:  # the ranks are out of step
-                raise
-            traceback.print_exc()
-            failed.append(f"{backend}: {check.__name__}")
-    if failed:
-        raise AssertionError(", ".join(failed))
-    if stage.group:
-        dist.destroy_process_group()

@@ -24,15 +24,24 @@ class Run:
 
     def __init__(self, device, backend, dtype=torch.float32, **options):
         self.device, self.dtype = device, dtype
-        self.width = 1021 if device.type == "cuda" else 61  # on a GPU, large enough that a missing wait can lose a race
-        torch.manual_seed(0)
-        layers = [layer for _ in range(3) for layer in (nn.Linear(self.width, self.width), nn.Tanh())]
-        self.model = nn.Sequential(*layers).to(device, dtype)
+        self.model = self.new_model(device, dtype)
+        self.width = self.model[0].in_features
         self._shadow = copy.deepcopy(self.model)
         self._masters = [param.detach().float().clone() for param in self.model.parameters()]
         self.reference = torch.optim.AdamW(self._masters, **SETTINGS)
         self.options = {**SETTINGS, "backend": backend, "bucket_cap_mb": self.width**2 * 3 / 2**20, **options}
         self.optimizer = DistributedFusedAdam(self.model.parameters(), **self.options)
+
+    @staticmethod
+    def new_model(device, dtype):
+        width = 1021 if device.type == "cuda" else 61  # on a GPU, large enough that a missing wait can lose a race
+        torch.manual_seed(0)
+        layers = [layer for _ in range(3) for layer in (nn.Linear(width, width), nn.Tanh())]
+        return nn.Sequential(*layers).to(device, dtype)
+
+    def layers_used(self, model, index, rank):
+        """The part of `model` through which that rank sends that batch."""
+        return model
 
     def batch(self, index, rank=None):
         generator = torch.Generator().manual_seed(1000 * index + (_rank_and_size()[0] if rank is None else rank))
@@ -52,8 +61,12 @@ class Run:
         """Step the reference, before our step: its gradients are taken at our weights, so errors do not compound."""
         self._shadow.load_state_dict(self.model.state_dict())
         size = _rank_and_size()[1]
-        losses = [self.loss(self._shadow, self.batch(index, rank)) for index in indices for rank in range(size)]
-        grads = [torch.autograd.grad(loss, list(self._shadow.parameters())) for loss in losses]
+        losses = [
+            self.loss(self.layers_used(self._shadow, index, rank), self.batch(index, rank))
+            for index in indices
+            for rank in range(size)
+        ]
+        grads = [torch.autograd.grad(loss, list(self._shadow.parameters()), materialize_grads=True) for loss in losses]
         for master, *parts in zip(self._masters, *grads, strict=True):
             master.grad = sum(part.float() for part in parts) / size
         torch.nn.utils.clip_grad_norm_(self._masters, MAX_NORM)

@@ -1,0 +1,54 @@
+"""The stages that measure speed and memory, and their targets."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .. import sharded_step, step, update
+from .stage import Findings, Machine, Stage, Target
+
+SHARE_OF_A_COPY = 0.9
+
+
+def update_targets(rows: Sequence[Mapping[str, Any]]) -> list[Target]:
+    """Judge each of our rows in the table of `benchmarks.update`."""
+    ms = {(row["Work"], row["Contestant"]): row["ms"].median for row in rows}
+    targets = []
+    for (work, name), ours in ms.items():
+        if not name.startswith("Ours"):
+            continue
+        if (work, update.MOVER) in ms:
+            share = ms[work, update.MOVER] / ours
+            claim = f"{name}, {work}: {share:.1%} of a device copy's bandwidth (target: {SHARE_OF_A_COPY:.0%})"
+            targets.append(Target(claim, share >= SHARE_OF_A_COPY))
+        lead = ms[work, update.TORCH] / ours
+        targets.append(Target(f"{name}, {work}: {lead:.2f}x as fast as {update.TORCH} (target: ahead)", lead > 1))
+    return targets
+
+
+def bandwidth(machine: Machine) -> Findings:
+    (report,) = update.run(machine.device, machine.tiny, machine.backends)
+    return Findings(", ".join(machine.backends), [report.markdown()], update_targets(report.rows))
+
+
+def step_on_one_card(machine: Machine) -> Findings:
+    (report,) = sharded_step.run(machine.device, machine.tiny)
+    return Findings("no traffic, and no target", [report.markdown()])
+
+
+def step_against_peers(machine: Machine) -> Findings:
+    reports = step.run(machine.device, machine.tiny)
+    return Findings("the losses agree with DDP's; no target", [report.markdown() for report in reports])
+
+
+def step_on_all_cards(machine: Machine) -> Findings:
+    (report,) = sharded_step.run(machine.device, machine.tiny, machine.ranks)
+    return Findings("no target", [report.markdown()])
+
+
+BANDWIDTH = Stage("update", bandwidth, seconds=180, gigabytes=14)
+SHARDED_STEP = Stage("sharded-step", step_on_one_card, seconds=180, gigabytes=30)
+PEERS = Stage("step", step_against_peers, seconds=240, cards=2, gigabytes=20)
+SHARDED_STEP_ON_NCCL = Stage("sharded-step-nccl", step_on_all_cards, seconds=180, cards=2, gigabytes=38)
+STAGES = [BANDWIDTH, SHARDED_STEP, PEERS, SHARDED_STEP_ON_NCCL]
