@@ -4,6 +4,7 @@ import contextlib
 import gc
 import multiprocessing
 import os
+import sys
 import tempfile
 import time
 import traceback
@@ -15,7 +16,7 @@ import cloudpickle
 import pytest
 
 GROUP_TIMEOUT = timedelta(seconds=90)
-_GRACE = 3  # seconds that the other ranks get after one has failed
+_GRACE = 10  # seconds that the other ranks get after one has failed
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo", "pytest", "cloudpickle"])
@@ -29,7 +30,7 @@ def _serve(rank, size, store, pipe, env):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size, timeout=GROUP_TIMEOUT)
     gc.freeze()  # keeps each collection below quick
-    collected = time.monotonic()
+    collected, modules = time.monotonic(), len(sys.modules)
     with contextlib.suppress(EOFError):
         while True:
             message = pipe.recv_bytes()
@@ -44,6 +45,9 @@ def _serve(rank, size, store, pipe, env):
             function = args = kwargs = None
             if time.monotonic() - collected > 1:  # optimizers left in cycles hold on to their process groups
                 gc.collect()
+                if len(sys.modules) > modules + 100:  # a framework was imported, and would slow every collection
+                    gc.freeze()
+                    modules = len(sys.modules)
                 collected = time.monotonic()
             pipe.send_bytes(reply)
 
