@@ -24,6 +24,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def run_rank(rank, size, port, arguments, log):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
+    os.environ.update(TORCHELASTIC_USE_AGENT_STORE="True")  # the launcher serves the store, as torchrun does
     torch.set_num_threads(1)
     sys.argv = [str(DEMO), *map(str, SMALL + arguments)]
     sys.stdout = sys.stderr = log.open("a", buffering=1)
@@ -32,8 +33,9 @@ def run_rank(rank, size, port, arguments, log):
 
 @contextmanager
 def job(size, folder, *arguments):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    listener = socket.create_server(("127.0.0.1", 0))  # it stays open, or another test could take the port
+    port = listener.getsockname()[1]
+    store = torch.distributed.TCPStore("127.0.0.1", port, is_master=True, master_listen_fd=listener.detach())
     context, log = multiprocessing.get_context("forkserver"), folder.with_suffix(".log")
     arguments = ["--checkpoint", folder, *arguments]
     processes = [context.Process(target=run_rank, args=(rank, size, port, arguments, log)) for rank in range(size)]
@@ -42,9 +44,10 @@ def job(size, folder, *arguments):
     try:
         yield processes
     finally:
-        for process in processes:
+        for process in reversed(processes):  # the first may be stopped; the others must not see it die and exit
             process.kill()
             process.join()
+        del store
 
 
 def finish(size, folder, *arguments, status=0):
