@@ -11,6 +11,8 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 SOURCES = ["pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE", ".gitignore", "csrc", "fused_dist_adam"]
+# The first test builds the kernels as users get them. The others test packaging, and this compiles ten times as fast.
+UNOPTIMISED = 'exec c++ "$@" -O0'
 TRAIN = """
 import torch
 import fused_dist_adam
@@ -100,8 +102,10 @@ def test_pip_install_builds_every_kernel_that_has_a_compiler(site, checkout):
 
 
 def test_a_wheel_built_from_the_sdist_installs_where_there_is_no_compiler(site, checkout, tmp_path):
+    compiler = script(tmp_path / "c++", UNOPTIMISED)
+    tools = {"CUDA_HOME": tmp_path, "CC": compiler, "CXX": compiler}
     # `build` makes the sdist first, and the wheel from that alone.
-    run(sys.executable, "-m", "build", "--outdir", tmp_path, checkout, cwd=tmp_path, CUDA_HOME=tmp_path)
+    run(sys.executable, "-m", "build", "--outdir", tmp_path, checkout, cwd=tmp_path, **tools)
     (wheel,), (sdist,) = tmp_path.glob("*.whl"), tmp_path.glob("*.tar.gz")
     assert "-cp311-abi3-" in wheel.name
     shutil.unpack_archive(sdist, tmp_path / "unpacked")
@@ -116,7 +120,7 @@ def test_a_git_url_installs_with_a_failing_nvcc_and_a_compiler_without_openmp(si
     identity = ["-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
     run("git", *identity, "commit", "-m", "Sources", cwd=checkout)
     script(tmp_path / "cuda/bin/nvcc", '[ "$1" = --list-gpu-code ] && echo sm_80')
-    compiler = script(tmp_path / "c++", 'case "$*" in *-fopenmp*) exit 1;; esac; exec c++ "$@" -O1')
+    compiler = script(tmp_path / "c++", f'case "$*" in *-fopenmp*) exit 1;; esac; {UNOPTIMISED}')
     log = site.install(f"git+{checkout.as_uri()}", CUDA_HOME=tmp_path / "cuda", CC=compiler, CXX=compiler)
     assert "installing without fused_dist_adam.kernels._cuda" in log
     assert site.extensions() == {"_cpu"}
