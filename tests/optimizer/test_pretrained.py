@@ -11,8 +11,17 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fused_dist_adam
 from tests.harness import assert_replicas_equal, decay_groups, rank
+from tests.ranks import Ranks
 
 STEPS = 5
+
+
+@pytest.fixture(scope="module")
+def pair():
+    """Two ranks of their own. They touch gigabytes of new memory, which takes fewer page faults in huge pages."""
+    pool = Ranks(2, {"THP_MEM_ALLOC_ENABLE": "1"})
+    yield pool
+    pool.close()
 
 
 def language_model(folder):
@@ -50,7 +59,7 @@ def fine_tune(model, optimizer, inputs):
 @pytest.mark.parametrize(
     ("name", "load"), [("distilbert/distilgpt2", language_model), ("microsoft/resnet-50", image_model)]
 )
-def test_fine_tuning_follows_ddp(ranks, name, load):
+def test_fine_tuning_follows_ddp(pair, name, load):
     folder = snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns=["*/*"])
 
     def script():
@@ -63,7 +72,7 @@ def test_fine_tuning_follows_ddp(ranks, name, load):
         assert_replicas_equal(model)
         return actual, expected
 
-    for actual, expected in ranks(2).run(script, timeout=280):
+    for actual, expected in pair.run(script, timeout=280):
         print(actual, expected)
         assert actual == pytest.approx(expected, rel=1e-3)
         assert actual[-1] < 0.95 * actual[0]
