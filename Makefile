@@ -3,25 +3,33 @@ PYTHON ?= python3
 PYTHON_3_12 ?= python3.12
 VENV ?= .venv
 STACK ?= torch==2.13.0 "triton==3.7.1; sys_platform == 'linux'"
+# Processes that run tests side by side: one for each core, but at most 4, since each starts ranks of its own.
+WORKERS ?= logical --maxprocesses 4
 NEMO_VENV := $(VENV)-nemo
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS)
 
-.PHONY: demo test test-main test-nemo check-gpu-code test-gpu test-versions test-new-megatron lint bench bench-gpu
+.PHONY: demo setup test test-quick test-main test-nemo check-gpu-code test-gpu test-versions test-new-megatron lint bench bench-gpu
 
 demo: $(VENV)/.package
 	$(BIN)/torchrun --standalone --nproc-per-node 2 examples/train_gpt.py $(ARGS)
 
+setup: $(VENV)/.dev $(NEMO_VENV)/.nemo
+
 test: test-main test-nemo
 
+test-quick: $(VENV)/.dev
+	$(PYTEST) -m "not (compiled or framework or network or slow)" $(ARGS)
+
 test-main: $(VENV)/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-nemo: $(NEMO_VENV)/.nemo
 	$(NEMO_VENV)/bin/python -m pytest tests/integrations/nemo
 
 check-gpu-code: $(VENV)/.dev
-	$(BIN)/python -m pytest tests/gpu_code
+	$(PYTEST) tests/gpu_code
 
 test-gpu:
 	$(PYTHON) -m tests.gpu

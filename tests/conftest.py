@@ -1,12 +1,114 @@
+import contextlib
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.ranks import Ranks
 
+# The tests run more processes than there are cores, so a thread that spins takes the core from the one it waits for.
+# Every process that a test starts inherits both settings.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # it is read when torch is imported
+with contextlib.suppress(AttributeError, OSError):  # Linux only
+    # Gloo's socket thread spins on a lock that a sender holds. Under this policy it does not preempt that sender.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+# The tables below name tests by the start of their ids, after "tests/".
+
+# The tests that compile GPU kernels. They share one build of the CUDA extension and one Triton cache.
+GPU_KERNELS = tuple(
+    f"gpu_code/test_{name}.py"
+    for name in ("compiles", "computes", "fallback", "optimizer", "planted_faults", "sanitizers")
+)
+
+# pyproject.toml describes the markers. `make test-quick` runs the tests that have none.
+MARKERS = {
+    "compiled": (
+        *GPU_KERNELS,
+        "test_install.py",
+        "engine/test_model_checks.py::test_recompiling",
+        "weights/test_weights.py::test_compiling",
+    ),
+    "framework": ("integrations/", "optimizer/test_pretrained.py"),
+    "network": ("test_install.py", "optimizer/test_pretrained.py"),
+    "slow": (
+        "test_benchmarks.py",
+        "test_examples.py",
+        "checkpoint/test_demo.py",
+        "gpu_code/test_gpu_suite.py",
+        "gpu_code/test_ordering.py::test_late_collectives_give_the_same_bits_as_no_overlap[64-",
+        "kernels/test_interpreter.py",
+        "optimizer/test_random_scripts.py",
+    ),
+}
+
+# A parallel run hands a worker one file at a time, or one of these batches. A batch keeps together the files that share
+# a costly set-up. The batches go first, in this order, so that no worker starts a long one as the others finish.
+BATCHES = [
+    GPU_KERNELS,
+    ("integrations/megatron/",),
+    ("test_install.py",),
+    ("test_benchmarks.py",),
+    ("integrations/trainers/",),
+    ("kernels/test_interpreter.py",),
+    ("test_examples.py",),
+    ("optimizer/test_pretrained.py",),
+    ("gpu_code/test_gpu_suite.py",),
+    ("gpu_code/test_ordering.py",),
+    ("optimizer/test_parity.py",),
+]
+
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+def is_among(test_id, names):
+    return test_id.removeprefix("tests/").startswith(names)
+
+
+def batch_of(test_id):
+    """Return a key that the tests of one batch or file share, and that sorts in the order they start."""
+    for index, names in enumerate(BATCHES):
+        if is_among(test_id, names):
+            return index, ""
+    return len(BATCHES), test_id.partition("::")[0]
+
+
+def pytest_itemcollected(item):
+    for marker, names in MARKERS.items():
+        if is_among(item.nodeid, names):
+            item.add_marker(marker)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):  # in a worker of a parallel run
+        items.sort(key=lambda item: batch_of(item.nodeid))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_make_scheduler(config, log):
+    from xdist.scheduler import LoadScopeScheduling
+
+    class Batches(LoadScopeScheduling):
+        def _split_scope(self, nodeid):  # xdist's own groups would change the ids that failures are reported under
+            return str(batch_of(nodeid))
+
+    config.option.loadscopereorder = False  # or the batch with the most tests would go first
+    return Batches(config, log)
+
+
+def pytest_terminal_summary(terminalreporter):
+    """The table of gpu_code/test_compiles.py. It is here since a parallel run reports from outside that folder."""
+    reports = terminalreporter.getreports("passed") + terminalreporter.getreports("failed")
+    rows = [value for report in reports for name, value in report.user_properties if name == "gpu_resources"]
+    if rows:
+        terminalreporter.section("GPU kernels; loads and stores are instructions x bits, masked tails included")
+        terminalreporter.line(f"{'':<6} {'target':<6} {'kernel':<44} registers spilled  {'loads':<26} stores")
+        for row in sorted(rows):
+            terminalreporter.line(row)
 
 
 @pytest.fixture(scope="session")

@@ -37,13 +37,3 @@ def start(device, request):
             return CudaBackend(torch.device("cpu"))
 
         yield enter
-
-
-def pytest_terminal_summary(terminalreporter):
-    reports = terminalreporter.getreports("passed") + terminalreporter.getreports("failed")
-    rows = [value for report in reports for name, value in report.user_properties if name == "gpu_resources"]
-    if rows:
-        terminalreporter.section("GPU kernels; loads and stores are instructions x bits, masked tails included")
-        terminalreporter.line(f"{'':<6} {'target':<6} {'kernel':<44} registers spilled  {'loads':<26} stores")
-        for row in sorted(rows):
-            terminalreporter.line(row)
