@@ -15,7 +15,7 @@ from torch.distributed import ProcessGroup
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from ._platform.cuda import is_capturing
-from ._platform.torch_private import backward_id, outside_dynamo, profiled
+from ._platform.torch_private import in_backward, outside_dynamo, profiled
 from .apex import arguments as apex_arguments
 from .apex import dtypes, loss_scaling
 from .apex.grad_buffer import GradBuffer
@@ -391,7 +391,7 @@ class DistributedFusedAdam(Optimizer):
     def _check_step_is_allowed(self) -> None:
         if is_capturing(self._engine.sharding.device) and not self._lifecycle.recipe.options.capturable:
             raise RuntimeError("step() is being captured in a CUDA graph; build the optimizer with capturable=True")
-        if self._engine.topology.is_distributed and backward_id() is not None:
+        if self._engine.topology.is_distributed and in_backward():
             raise RuntimeError("step() was called inside backward, where gradients are not reduced yet; call it after")
 
     def _flush_grad_buffer(self) -> None:

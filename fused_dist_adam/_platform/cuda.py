@@ -69,14 +69,14 @@ class StreamOrder:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._is_gpu = device.type == "cuda"
+        self.is_gpu = device.type == "cuda"
         self._previous: torch.cuda.Stream | None = None
         self._previous_id: int | None = None
         self._mixed = False  # the hooks of this backward have run on several streams
 
     def follow(self) -> None:
         """Order the current stream after the one of the previous call."""
-        if not self._is_gpu or (stream_id := torch_private.current_stream_id(self._device)) == self._previous_id:
+        if not self.is_gpu or (stream_id := torch_private.current_stream_id(self._device)) == self._previous_id:
             return
         stream = torch.cuda.current_stream(self._device)
         if self._previous is not None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -23,6 +23,9 @@ _NO_CONTEXT = nullcontext()
 # torch 2.13 renamed these methods of ProcessGroup.
 REDUCE_SCATTER = "reduce_scatter_single" if hasattr(ProcessGroup, "reduce_scatter_single") else "_reduce_scatter_base"
 ALL_GATHER = "all_gather_single" if hasattr(ProcessGroup, "all_gather_single") else "_allgather_base"
+ALL_GATHER_MANY = next(
+    name for name in ("all_gather_single_coalesced", "allgather_into_tensor_coalesced") if hasattr(ProcessGroup, name)
+)
 
 
 def outside_dynamo(function: _F) -> _F:
@@ -40,14 +43,9 @@ def never_compiled(function: _F) -> _F:
 
 def profiled(action: str, subject: str = "") -> AbstractContextManager[object]:
     """A named range in `torch.profiler`, which costs nothing while no profiler runs."""
-    if torch.autograd.profiler._is_profiler_enabled:
+    if is_profiling():
         return torch.profiler.record_function(f"fused_dist_adam::{action} {subject}".rstrip())
     return _NO_CONTEXT
-
-
-def without_grad() -> AbstractContextManager[object]:
-    """As `torch.no_grad`, which is slow to enter. In backward, gradients are usually off already."""
-    return torch.no_grad() if torch.is_grad_enabled() else _NO_CONTEXT
 
 
 def async_options(kind: str, **fields: Any) -> Any:
@@ -71,10 +69,16 @@ def group_timeout(group: ProcessGroup) -> timedelta | None:
     return None
 
 
-def backward_id() -> int | None:
-    """A number for the backward pass that this thread is running. A reentrant pass has its own."""
-    task = torch._C._current_graph_task_id()
-    return None if task == -1 else task
+# A number for the backward pass that this thread is running, or -1. A reentrant pass has its own.
+backward_id: Callable[[], int] = torch._C._current_graph_task_id
+
+
+def in_backward() -> bool:
+    return backward_id() != -1
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
 
 
 def current_node() -> Node | None:
@@ -85,24 +89,21 @@ def is_accumulating(param: Tensor) -> bool:
     return getattr(current_node(), "variable", None) is param
 
 
-def will_get_gradient(param: Tensor) -> bool:
-    """Whether the running backward pass reaches `param`. It cannot see into reentrant checkpoints."""
-    if not param.requires_grad:
-        return False
-    # Keeping the node between passes would save this lookup, but would tie it to the CUDA stream of its first forward.
-    was_enabled = torch.is_grad_enabled()
-    torch._C._set_grad_enabled(True)
-    try:
-        view: Any = param.view_as(param)
-    finally:
-        torch._C._set_grad_enabled(was_enabled)
-    return torch._C._will_engine_execute_node(view.grad_fn.next_functions[0][0])
+def will_get_gradients(params: Iterable[Tensor]) -> list[bool]:
+    """Whether the running backward pass reaches each of `params`. It cannot see into reentrant checkpoints.
+
+    Keeping the nodes between passes would save looking them up, but would tie each to the CUDA stream of its first use.
+    """
+    will_run = torch._C._will_engine_execute_node
+    with torch.enable_grad():
+        views: list[Any] = [param.view_as(param) if param.requires_grad else None for param in params]
+    return [view is not None and will_run(view.grad_fn.next_functions[0][0]) for view in views]
 
 
 def will_accumulate(param: Tensor) -> bool:
     """In a hook of `param`: whether this is `backward`, and not `torch.autograd.grad`, which leaves `.grad` alone."""
     try:
-        return will_get_gradient(param)
+        return will_get_gradients([param])[0]
     except RuntimeError:
         return False
 
@@ -121,9 +122,9 @@ def storage_users(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
-def is_held_by_torch(tensor: Tensor) -> bool:
-    """Whether C++ refers to this very tensor, as when it is some parameter's `.grad`."""
-    return tensor._use_count() > 1  # type: ignore[attr-defined]
+def is_entangled(tensor: Tensor) -> bool:
+    """Whether C++ refers to this very tensor, as when it is some parameter's `.grad`, or autograd tracks it."""
+    return tensor._use_count() > 1 or tensor.requires_grad  # type: ignore[attr-defined]
 
 
 def current_stream_id(device: torch.device) -> int:

@@ -58,6 +58,12 @@ def all_gather(whole: Tensor, shard: Tensor, group: ProcessGroup, label: str) ->
     return Pending(work, "all-gather", label, group)
 
 
+def all_gather_many(wholes: list[Tensor], shards: list[Tensor], group: ProcessGroup, label: str) -> Pending:
+    """Several all-gathers of one dtype in one launch. Not every backend has it."""
+    work = getattr(group, torch_private.ALL_GATHER_MANY)(wholes, shards, _options("Allgather"))
+    return Pending(work, "all-gather", label, group)
+
+
 def broadcast(tensor: Tensor, group: ProcessGroup, label: str) -> Pending:
     """From the group's first rank."""
     return Pending(group.broadcast([tensor], _options("Broadcast", rootRank=0)), "broadcast", label, group)

@@ -10,7 +10,6 @@ read it only when its bucket is full, and so either copy it too, or note its ver
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,11 +17,7 @@ from torch import Tensor
 from ..errors import Problem
 from .status import RoundStatus
 
-
-class Watched(NamedTuple):
-    row: int
-    grad: Tensor
-    version: int
+Watched = tuple[int, Tensor, int]  # a row, its gradient, and the gradient's version on arrival
 
 
 def is_slice(grad: Tensor) -> bool:
@@ -31,10 +26,10 @@ def is_slice(grad: Tensor) -> bool:
 
 
 def watch(row: int, grad: Tensor) -> Watched | None:
-    return None if grad.is_inference() else Watched(row, grad, grad._version)
+    return None if grad.is_inference() else (row, grad, grad._version)
 
 
 def report_edits(watched: Iterable[Watched | None], status: RoundStatus) -> None:
-    for each in watched:
-        if each is not None and each.grad._version != each.version:
-            status.report(Problem.OVERWRITTEN, each.row)
+    for row, grad, version in filter(None, watched):
+        if grad._version != version:
+            status.report(Problem.OVERWRITTEN, row)

@@ -62,7 +62,7 @@ class AllReducer:
         """Autograd is about to add to `.grad`, which a reduction in flight would later overwrite."""
         record, bucket = self._records[row], self._sharding.placement.bucket_of.get(row)
         param = record.info.param
-        with torch_private.without_grad():
+        with torch.no_grad():
             self._streams.follow()
             while any(entry.bucket is bucket for entry in self._in_flight):
                 self._retire()

@@ -78,6 +78,10 @@ class Gradients(abc.ABC):
         """Autograd has just accumulated into the parameter's `.grad`."""
         return
 
+    def on_usual_gradient(self, row: int) -> bool:
+        """The steady path of `on_gradient`, in a backward that has been through that. Returns whether it applied."""
+        return False
+
     def sync(self, assigned: bool = False) -> None:
         """Reduce what `no_sync` held back, and with `assigned`, tensors that were put in `.grad`. It is collective."""
         return

@@ -54,7 +54,7 @@ class _Ending:
         return waiters
 
 
-_endings: weakref.WeakValueDictionary[int | None, _Ending] = weakref.WeakValueDictionary()
+_endings: weakref.WeakValueDictionary[int, _Ending] = weakref.WeakValueDictionary()
 
 
 def at_end_of_backward(waiter: Waiter) -> None:

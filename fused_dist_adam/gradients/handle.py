@@ -99,8 +99,12 @@ def _refuse(what: str) -> NoReturn:
 def _owner_of(handle: GradHandle) -> Owner:
     owner = handle.address.owner()
     if owner is None or not owner.is_current(handle):
-        raise RuntimeError(Problem.STALE.value.format(handle.address.label))
+        _refuse_stale(handle)
     return owner
+
+
+def _refuse_stale(handle: GradHandle) -> NoReturn:
+    raise RuntimeError(Problem.STALE.value.format(handle.address.label))
 
 
 def _sort(tensors: Sequence[Tensor]) -> tuple[list[int], list[tuple[Owner, list[int], list[int]]]]:
@@ -109,7 +113,9 @@ def _sort(tensors: Sequence[Tensor]) -> tuple[list[int], list[tuple[Owner, list[
     owned: dict[Owner, tuple[Owner, list[int], list[int]]] = {}
     for position, tensor in enumerate(tensors):
         if type(tensor) is GradHandle:
-            owner = _owner_of(tensor)
+            owner = tensor.address.owner()
+            if owner is None or not owner.is_current(tensor):
+                _refuse_stale(tensor)
             _, positions, rows = owned.get(owner) or owned.setdefault(owner, (owner, [], []))
             positions.append(position)
             rows.append(tensor.address.row)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -59,7 +60,7 @@ class Hooks:
         for info in infos:
             with _trainable(info.param) as can_have_hooks:
                 if can_have_hooks:
-                    self._handles.append(_register_last(info.param, _weakly(method, info.row)))
+                    self._handles.append(_register_last(info.param, method, info.row))
 
     def before_accumulating(self, infos: Sequence[ParamInfo], method: _Method) -> None:
         for info in infos:
@@ -100,21 +101,33 @@ def _weakly(method: _Method, row: int) -> Callable[[Tensor], None]:
     return _marked(hook)
 
 
-def _register_last(param: Tensor, run: Callable[[Tensor], None]) -> RemovableHandle:
+def _register_last(param: Tensor, method: _Method, row: int) -> RemovableHandle:
+    owner, function = weakref.ref(method.__self__), method.__func__  # type: ignore[attr-defined]
+
     def hook(tensor: Tensor) -> None:
-        hooks = torch_private.post_accumulate_hooks(tensor)
-        is_last = len(hooks) == 1 or all(hasattr(other, "is_ours") for other in hooks.values())
-        if is_last or (node := torch_private.current_node()) is None:
-            run(tensor)
+        if (alive := owner()) is None:
             return
+        if len(hooks) == 1 or all(hasattr(other, "is_ours") for other in hooks.values()):
+            function(alive, row)
+        else:
+            _after_other_hooks(functools.partial(function, alive, row))
 
-        def once(*gradients: object) -> None:
-            handle.remove()
-            run(tensor)
+    handle = param.register_post_accumulate_grad_hook(_marked(hook))
+    hooks = torch_private.post_accumulate_hooks(param)
+    return handle
 
-        handle = node.register_hook(torch_private.never_compiled(once))  # the node's hooks run after all the tensor's
 
-    return param.register_post_accumulate_grad_hook(_marked(hook))
+def _after_other_hooks(run: Callable[[], None]) -> None:
+    """The hooks of the autograd node run after all those of its tensor."""
+    if (node := torch_private.current_node()) is None:
+        run()
+        return
+
+    def once(*gradients: object) -> None:
+        handle.remove()
+        run()
+
+    handle = node.register_hook(torch_private.never_compiled(once))
 
 
 def _marked(hook: Callable[[Tensor], None]) -> Callable[[Tensor], None]:

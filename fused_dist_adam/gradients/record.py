@@ -110,11 +110,11 @@ class GradRecord:
         if storage.nbytes() != self._usual_bytes:
             return False
         # A handle that the script has kept must go stale, so only one that nothing else refers to is used again.
-        is_kept = sys.getrefcount(self.handle) != _UNSHARED or torch_private.is_held_by_torch(self.handle)
-        if is_kept or self.handle.requires_grad:
+        if sys.getrefcount(self.handle) != _UNSHARED or torch_private.is_entangled(self.handle):
             self.handle = self.handle.successor()
-        self.local = grad = self._settled(grad, storage)
-        self.watched = Watched(self.row, grad, grad._version)
+        if self.tends_heap or self._is_small_on_cpu:
+            grad = self._settled(grad, storage)
+        self.local, self.watched = grad, (self.row, grad, grad._version)
         self.param.grad = self.handle
         self.state = _AFTER_NEW_GRADIENT[self.state]
         self.was_rescaled, self._is_borrowed = False, self._usual_is_narrow

@@ -35,7 +35,7 @@ from .schedule import Schedule
 from .status import Phase, RoundStatus, Sent
 
 _END_OF_BACKWARD = "the end of backward"
-_NO_BACKWARD = object()
+_NO_BACKWARD = -2  # never the id of one
 
 
 class Reducer(Protocol):
@@ -77,17 +77,19 @@ class Rounds:
         self._buckets: list[Bucket] = []  # by their numbers in the schedule
         self._ordered = 0  # how many there were when their order was last agreed
         self._sent = Sent()
-        self._backward: object = _NO_BACKWARD  # the one that opened the round, while that is open
+        self.backward = _NO_BACKWARD  # the one that opened the round, while that is open
         self._waiter: weakref.ref[Waiter] | None = None
         self._is_reentrant: bool | None = None  # whether the model runs backward passes inside backward
         self._static: tuple[set[int], set[int]] | None = None  # the rows that every round uses: here, and anywhere
+        self._is_reached: dict[int, bool] = {}  # by row, for the backward that is running
+        self._overlaps = sharding.options.overlap_grad_sync
         self._flags = Uploads(torch.float64, sharding.device)
 
     def notice_failure(self) -> None:
         """A backward that raises skips its callbacks, and leaves the round open. This does not communicate."""
-        if self._backward is not _NO_BACKWARD and (self._live_waiter() is None or torch_private.backward_id() is None):
+        if self.backward != _NO_BACKWARD and (self._live_waiter() is None or not torch_private.in_backward()):
             self._status.enter(Phase.FAILED)
-            self._backward = _NO_BACKWARD
+            self.backward = _NO_BACKWARD
             self._reducer.spoil()
 
     def recover(self) -> None:
@@ -99,23 +101,20 @@ class Rounds:
     def enter(self, syncing: bool) -> None:
         """Call this before a gradient from autograd is stored."""
         backward = torch_private.backward_id()
-        if syncing and backward == self._backward:
+        if syncing and backward == self.backward:
             return
         self.recover()
         if not syncing:
             self.held_back = True
         elif self._status.phase is Phase.IDLE:
             self._open(backward)
-        if self._status.phase is Phase.OPEN and backward != self._backward:
+        if self._status.phase is Phase.OPEN and backward != self.backward:
             self._is_reentrant = self._schedule.counts_arrivals = True
 
     def arrived(self, row: int) -> None:
         """Call this after a gradient from autograd has been stored."""
-        if self._backward is _NO_BACKWARD:
-            return
-        schedule = self._schedule
-        if (schedule.arrive(row) or self._is_reentrant) and self._sharding.options.overlap_grad_sync:
-            for bucket, may_wait in schedule.release(self._can_arrive):
+        if self.backward != _NO_BACKWARD and (self._schedule.arrive(row) or self._is_reentrant) and self._overlaps:
+            for bucket, may_wait in self._schedule.release(self._can_arrive):
                 self._launch(bucket, may_wait)
 
     def sync(self, assigned: bool) -> None:
@@ -137,18 +136,18 @@ class Rounds:
         self._static = None
         self._schedule.forget_arrivals()
 
-    def _open(self, backward: int | None) -> None:
+    def _open(self, backward: int) -> None:
         if self._is_reentrant is None:
             self._is_reentrant = discovery.reentrant_checkpoint_exists()
         self._begin()
         waiter = Waiter(self._end, self._position)
         at_end_of_backward(waiter)
         self._status.enter(Phase.OPEN)
-        self._backward, self._waiter = backward, weakref.ref(waiter)
+        self.backward, self._waiter = backward, weakref.ref(waiter)
 
     def _begin(self) -> None:
         self._add_new_buckets()
-        self._sent = Sent()
+        self._sent, self._is_reached = Sent(), {}
         # Autograd cannot tell which parameters a reentrant checkpoint will reach.
         self._schedule.counts_arrivals = bool(self._is_reentrant or self._static)
         self._schedule.begin()
@@ -162,12 +161,20 @@ class Rounds:
         return None if self._waiter is None else self._waiter()
 
     def _can_arrive(self, row: int) -> bool:
-        param = self._sharding.infos[row].param
-        return param.requires_grad if self._schedule.counts_arrivals else torch_private.will_get_gradient(param)
+        if self._schedule.counts_arrivals:
+            return self._sharding.infos[row].param.requires_grad
+        if row not in self._is_reached:
+            rows = [row] if self._is_reached else [row, *self._schedule.likely_questions()]  # cheaper in one go
+            reached = torch_private.will_get_gradients(self._sharding.infos[each].param for each in rows)
+            self._is_reached.update(zip(rows, reached, strict=True))
+        return self._is_reached[row]
 
     def _launch(self, number: int, may_wait: bool = True) -> None:
         bucket = self._buckets[number]
-        with torch_private.profiled("reduce", bucket.name), torch_private.without_grad():
+        if torch.is_grad_enabled() or torch_private.is_profiling():  # else these contexts only cost time
+            with torch_private.profiled("reduce", bucket.name), torch.no_grad():
+                self._reducer.launch(bucket, self._sent, may_wait)
+        else:
             self._reducer.launch(bucket, self._sent, may_wait)
 
     def _end(self, waiter: Waiter) -> None:
@@ -177,7 +184,7 @@ class Rounds:
 
     def _finish(self, phase: Phase) -> None:
         self._status.enter(phase)
-        self._backward = _NO_BACKWARD
+        self.backward = _NO_BACKWARD
         self.held_back = self.held_back and phase is Phase.ABANDONING
         schedule = self._schedule
         try:

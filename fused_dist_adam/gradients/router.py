@@ -144,6 +144,8 @@ class Router:
     def _on_gradient(self, row: int) -> None:
         if self._gathers.pending and self._gathers.is_stale(row):
             self._problem = Problem.STALE_WEIGHTS.code(row)
+        if self.chosen is not None and self.chosen.on_usual_gradient(row):
+            return
         if self._hooks.superseded is None:
             gradients = self.chosen or self.decide()
             if gradients.mode != "external":

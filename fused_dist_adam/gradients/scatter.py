@@ -14,7 +14,7 @@ from ..storage.buckets import Bucket
 from ..storage.sharding import Sharding
 from .factors import Factors, is_divided_first
 from .norms import Norms, with_nan, without_nan
-from .record import REDUCED, SPOILED, WITH_HANDLE, WITH_SUM, Event, GradRecord
+from .record import LOCAL, REDUCED, SPOILED, WITH_HANDLE, WITH_SUM, Event, GradRecord
 from .shards import Shards
 from .status import RoundStatus, Sent
 
@@ -37,32 +37,28 @@ class ScatterReducer:
         return record.local is not None or (record.state not in WITH_HANDLE and grad is not None)
 
     def launch(self, bucket: Bucket, sent: Sent, may_wait: bool) -> None:
-        self.streams.follow()
+        if self.streams.is_gpu:
+            self.streams.follow()
         if self._status.has_failed:  # the collectives must still run, but `.grad` may belong to the next backward
             self.shards.reduce(bucket, [None] * len(bucket.rows), (), add=False, may_wait=True)
             return
-        records = [self._records[row] for row in bucket.rows]
         grads, watched, add = [], [], False
-        for record in records:
-            if record.param.grad is not record.handle or record.state not in WITH_HANDLE:
-                record.take_over(True, self._sharding.steady)
-            if record.state in WITH_SUM:
-                sent.kept.add(record.row)
-                add = True
-            elif record.state is SPOILED:
-                self._status.report(Problem.SPOILED, record.row)
-            grads.append(record.local)
+        for row in bucket.rows:
+            record = self._records[row]
+            if record.state is not LOCAL or record.param.grad is not record.handle:
+                add |= self._note_unusual(record, sent)
             if record.local is not None:
-                sent.used.add(record.row)
-            if record.watched is not None:
-                watched.append(record.watched)
+                sent.used.add(row)
+            grads.append(record.local)
+            watched.append(record.watched)
         if add:
-            self._prepare_to_add(records)
-        self.streams.protect(grads)
+            self._prepare_to_add(bucket)
+        if self.streams.is_gpu:
+            self.streams.protect(grads)
         if is_divided_first(bucket.infos[0], self._sharding):
             grads = [None if grad is None else grad / self._sharding.topology.size for grad in grads]
-        for record in records:
-            record.launched()
+        for row in bucket.rows:
+            self._records[row].launched()
         self.shards.reduce(bucket, grads, watched, add, may_wait)
 
     def drain(self) -> Tensor:
@@ -94,9 +90,18 @@ class ScatterReducer:
         for record in self._records:
             record.apply(Event.FAILURE)
 
-    def _prepare_to_add(self, records: Sequence[GradRecord]) -> None:
+    def _note_unusual(self, record: GradRecord, sent: Sent) -> bool:
+        """For a gradient that is not simply new and local. Returns whether its shard holds a sum to add to."""
+        record.take_over(True, self._sharding.steady)
+        if record.state is SPOILED:
+            self._status.report(Problem.SPOILED, record.row)
+        if record.state in WITH_SUM:
+            sent.kept.add(record.row)
+        return record.state in WITH_SUM
+
+    def _prepare_to_add(self, bucket: Bucket) -> None:
         """Make the shards hold plain sums, without factors, and zeros for the gradients that have none."""
-        for record in records:
+        for record in map(self._records.__getitem__, bucket.rows):
             if record.state not in WITH_SUM:
                 self.shards.of_param(record.info).zero_()
             elif record.was_rescaled or (record.state in WITH_HANDLE and is_capturing(self._sharding.device)):

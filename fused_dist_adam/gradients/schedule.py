@@ -11,15 +11,9 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import NamedTuple
 
 _IDLE_ROUNDS = 2  # a bucket that is unused this long is left out; a branch that runs on alternate steps stays in
 _NOTHING = -1
-
-
-class Launch(NamedTuple):
-    bucket: int
-    may_wait: bool  # for earlier reductions, to bound the memory in flight; see Note [Running ahead]
 
 
 class Schedule:
@@ -61,8 +55,10 @@ class Schedule:
             self.late.add(row)
         return self._awaited in (row, _NOTHING)
 
-    def release(self, can_arrive: Callable[[int], bool]) -> Iterator[Launch]:
-        """The buckets that wait for nothing more. `can_arrive` is slow, and is asked about once for each bucket.
+    def release(self, can_arrive: Callable[[int], bool]) -> Iterator[tuple[int, bool]]:
+        """The buckets that need no more gradients, each with whether its launch may wait for earlier reductions.
+
+        Waiting bounds the memory in flight. `can_arrive` tells whether backward will reach a row.
 
         Note [Running ahead]
         --------------------
@@ -75,8 +71,12 @@ class Schedule:
         while self._waiting and self._next_is_full(can_arrive):
             is_ahead = self._lacks_gradient
             bucket = self._take_next()
-            yield Launch(bucket, may_wait and not (is_ahead and self._is_split[bucket]))  # it would wait for itself
+            yield bucket, may_wait and not (is_ahead and self._is_split[bucket])  # it would wait for itself
             may_wait = may_wait and not is_ahead
+
+    def likely_questions(self) -> list[int]:
+        """The rows that `release` will ask about if the gradients come in the usual order: one for each bucket."""
+        return [self._rows[bucket][-1] for bucket in self._waiting]
 
     def rest(self) -> Iterator[int]:
         """The buckets that are left when backward ends."""

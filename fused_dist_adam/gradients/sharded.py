@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .._platform import glibc
 from .._platform.cuda import is_capturing
+from .._platform.torch_private import backward_id
 from ..comm import collectives
 from ..errors import Problem, error_for
 from ..storage.layout import Fragment
@@ -34,6 +35,7 @@ class ShardedGradients(Gradients):
         self._records: list[GradRecord] = []
         self._reducer = ScatterReducer(sharding, self._records, self._status)
         self._shards, self._factors = self._reducer.shards, self._reducer.factors
+        self._streams = self._reducer.streams
         self._rounds = Rounds(sharding, self._reducer, self._status, position)
         self._dtypes: list[torch.dtype] = []
         self.extend()
@@ -60,6 +62,16 @@ class ShardedGradients(Gradients):
             self.sharding.steady.left_for("a new kind of gradient, or accumulation")
             record.take_over(self.syncing, self.sharding.steady)
         self._rounds.arrived(row)
+
+    def on_usual_gradient(self, row: int) -> bool:
+        if backward_id() != self._rounds.backward or not self.syncing:
+            return False
+        if self._streams.is_gpu:
+            self._streams.follow()
+        if not self._records[row].take_steadily():
+            return False
+        self._rounds.arrived(row)
+        return True
 
     def sync(self, assigned: bool = False) -> None:
         self._rounds.sync(assigned)
@@ -182,7 +194,7 @@ class ShardedGradients(Gradients):
                 'holds back, and does not hear of a replay. Accumulate without no_sync(), or pass grad_mode="full"'
             )
         self._rounds.enter(self.syncing)
-        self._reducer.streams.follow()
+        self._streams.follow()
 
     def _raise_problems(self, rows: Sequence[int]) -> None:
         self._rounds.notice_failure()

@@ -25,7 +25,7 @@ class _InFlight(NamedTuple):
     label: str
     shard: Tensor
     addend: Buffer | None  # where the reduction lands, when the shard already holds a sum
-    watched: Sequence[Watched]  # local gradients that the wait reads for the last time
+    watched: Sequence[Watched | None]  # local gradients that the wait reads for the last time
 
 
 class Shards:
@@ -63,7 +63,9 @@ class Shards:
             self.of_bucket(self._sharding.placement.bucket_of[info.row])
         return self._of_row[info.row]
 
-    def reduce(self, bucket: Bucket, grads: Grads, watched: Sequence[Watched], add: bool, may_wait: bool) -> None:
+    def reduce(
+        self, bucket: Bucket, grads: Grads, watched: Sequence[Watched | None], add: bool, may_wait: bool
+    ) -> None:
         """Start summing one local gradient for each member over all ranks, onto the shards if `add` is true."""
         transport, depth = self._sharding.transport, self._sharding.options.pipeline_size
         self.of_bucket(bucket)

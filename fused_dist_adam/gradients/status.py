@@ -30,16 +30,12 @@ _NEXT = {
 class RoundStatus:
     def __init__(self) -> None:
         self.phase = Phase.IDLE
+        self.has_failed = False  # whether results that are still in flight belong to a backward that raised
         self._problem = 0
-
-    @property
-    def has_failed(self) -> bool:
-        """Whether results that are still in flight belong to a backward that raised."""
-        return self.phase in (Phase.FAILED, Phase.ABANDONING)
 
     def enter(self, phase: Phase) -> None:
         assert phase in _NEXT[self.phase], f"a round cannot go from {self.phase} to {phase}"
-        self.phase = phase
+        self.phase, self.has_failed = phase, phase in (Phase.FAILED, Phase.ABANDONING)
 
     def report(self, problem: Problem, row: int) -> None:
         """All ranks will raise it at the end of the round, or under `static_graph` in the next step."""

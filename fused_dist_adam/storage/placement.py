@@ -13,6 +13,8 @@ from .buckets import Bucket, Message, move_into_bucket
 from .layout import Fragment, Item, plan_buckets
 from .param_info import ParamInfo
 
+_LARGEST_BATCH = 32  # messages
+
 
 class Batch(NamedTuple):
     """Fragments that are updated in one launch, and the messages that can then be gathered."""
@@ -125,10 +127,12 @@ class BucketedPlacement(Placement):
         """
         batches: list[Batch] = []
         batch_of: dict[tuple[Bucket, int], Batch] = {}
-        growth = 2 if self._transport.is_background else 1
+        most = _LARGEST_BATCH if self._transport.is_background else 1
+        size = 1
         for bucket in reversed(self.buckets):
             for message in bucket.messages:
-                if not batches or len(batches[-1].messages) == growth ** (len(batches) - 1):
+                if not batches or len(batches[-1].messages) == size:
+                    size = min(2 * size, most) if batches else size
                     batches.append(Batch(bucket.name, [], []))
                 batches[-1].messages.append((bucket, message))
                 batch_of[bucket, message.index] = batches[-1]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -22,6 +22,7 @@ class Gathers:
         self._bucket_of = sharding.placement.bucket_of
         self.pending: dict[Bucket, list[Wait]] = {}
         self._versions: dict[Bucket, list[int]] = {}
+        self._may_outlast_step = sharding.options.overlap_param_sync and not sharding.options.capturable
         self._problem = 0
         self._waits = SharedWaits(sharding.device)
 
@@ -29,16 +30,24 @@ class Gathers:
         """Whether this rank still lacks the other ranks' updates of the parameter."""
         return self._bucket_of.get(row) in self.pending
 
-    def start(self, messages: Iterable[tuple[Bucket, Message]], coefficients: Tensor) -> None:
+    def start(self, messages: Sequence[tuple[Bucket, Message]], coefficients: Tensor) -> None:
         """`coefficients` are those of the update before it."""
         self._waits.reset()
-        gather = self._sharding.transport.gather
+        transport = self._sharding.transport
+        together: dict[torch.dtype, list[Message]] = {}
         for bucket, message in messages:
-            if bucket.precision.rounding == bucket.precision.param:
-                wait = gather(message.weights, message.own, bucket.name)
-            else:
+            if bucket.precision.rounding != bucket.precision.param:
                 wait = self._start_narrow(bucket, message, coefficients[:, Column.ACTIVE] != 0)
+            elif self._may_outlast_step or len(messages) == 1:
+                wait = transport.gather(message.weights, message.own, bucket.name)
+            else:
+                together.setdefault(bucket.precision.param, []).append(message)
+                continue
             self.pending.setdefault(bucket, []).append(wait)
+        for same in together.values():
+            first = messages[0][0]  # step() waits for all of them before anything can ask about one
+            waits = transport.gather_many([each.weights for each in same], [each.own for each in same], first.name)
+            self.pending.setdefault(first, []).extend(waits)
 
     def watch_for_edits(self) -> None:
         """A weight that is edited before its gather has ended would keep the edit only in this rank's fragment."""

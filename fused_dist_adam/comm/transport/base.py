@@ -37,6 +37,10 @@ class Transport(abc.ABC):
     def gather(self, whole: Tensor, own: Tensor, label: str) -> Wait:
         """Start filling the other ranks' shards of `whole` from theirs. `own` is a view of this rank's."""
 
+    def gather_many(self, wholes: list[Tensor], owns: list[Tensor], label: str) -> list[Wait]:
+        """As `gather`, for messages of one dtype that are not needed before they have all arrived."""
+        return [self.gather(whole, own, label) for whole, own in zip(wholes, owns, strict=True)]
+
     def buffer_bytes(self) -> int:
         return self.pool.nbytes
 

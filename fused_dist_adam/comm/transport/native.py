@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from ..._platform import torch_private
 from .. import collectives
 from .base import Transport, Wait
 from .packing import Contents, Grads, fill
+
+COALESCING_BACKENDS = {"nccl", "gloo"}
 
 
 class NativeTransport(Transport):
@@ -17,6 +20,7 @@ class NativeTransport(Transport):
     def __init__(self, group: ProcessGroup, device: torch.device) -> None:
         super().__init__(device)
         self._group = group
+        self._coalesces = torch_private.backend_for(group, device) in COALESCING_BACKENDS
 
     def reduce(self, contents: Contents, grads: Grads, wire: torch.dtype, shard: Tensor) -> Wait:
         pool = self.pool
@@ -37,3 +41,8 @@ class NativeTransport(Transport):
 
     def gather(self, whole: Tensor, own: Tensor, label: str) -> Wait:
         return collectives.all_gather(whole, own, self._group, label).wait  # NCCL does this in place
+
+    def gather_many(self, wholes: list[Tensor], owns: list[Tensor], label: str) -> list[Wait]:
+        if self._coalesces and len(wholes) > 1:
+            return [collectives.all_gather_many(wholes, owns, self._group, label).wait]
+        return super().gather_many(wholes, owns, label)

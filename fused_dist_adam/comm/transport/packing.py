@@ -6,7 +6,7 @@ Padding between gradients is never read, so it may hold anything.
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -58,20 +58,15 @@ class Contents:
         fill([target[where] for where, _ in parts], [values for _, values in parts])
 
 
-def fill(targets: Iterable[Tensor], sources: Grads) -> None:
+def fill(targets: list[Tensor], sources: Grads) -> None:
     """Copy tensors in one multi-tensor launch for each dtype among the sources, and another for the zeros."""
-    launches: dict[torch.dtype | None, tuple[list[Tensor], list[Tensor]]] = {}
-    for target, source in zip(targets, sources, strict=True):
-        dtype = None if source is None else source.dtype
-        if (launch := launches.get(dtype)) is None:
-            launch = launches[dtype] = [], []
-        launch[0].append(target)
-        launch[1].append(target if source is None else source)
-    for dtype, (into, values) in launches.items():
-        if dtype is None:
-            torch._foreach_zero_(into)
-        elif into[0].device == values[0].device:
-            torch._foreach_copy_(into, values)
-        else:
-            for target, source in zip(into, values, strict=True):
-                target.copy_(source)
+    dtypes = {None if source is None else source.dtype for source in sources}
+    if len(dtypes) == 1 and None not in dtypes:
+        torch._foreach_copy_(targets, sources)  # type: ignore[arg-type]
+        return
+    if missing := [target for target, source in zip(targets, sources, strict=True) if source is None]:
+        torch._foreach_zero_(missing)
+    for dtype in dtypes - {None}:
+        pairs = [pair for pair in zip(targets, sources, strict=True) if pair[1] is not None and pair[1].dtype == dtype]
+        into, values = map(list, zip(*pairs, strict=True))
+        torch._foreach_copy_(into, values)

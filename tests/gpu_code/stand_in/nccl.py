@@ -15,6 +15,8 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from fused_dist_adam.comm.transport import native
+
 from .stream import enqueue
 
 _TIMEOUT = 100  # seconds
@@ -160,6 +162,11 @@ class _Work:
         return [_read(tensor) for tensor in (self._source, *self._outputs)]
 
 
+class _Works(list):
+    def wait(self):
+        return all([work.wait() for work in self])
+
+
 def _read(tensor):
     return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
 
@@ -192,6 +199,9 @@ class _Group(dist.ProcessGroup):
         _check_in_place(whole, part, self.rank())
         return _Work(self, "all_gather", part, [whole], lambda inputs: inputs)
 
+    def all_gather_single_coalesced(self, wholes, parts, options):
+        return _Works([self.all_gather_single(whole, part, options) for whole, part in zip(wholes, parts, strict=True)])
+
     def reduce_scatter_single(self, part, whole, options):
         _check_in_place(whole, part, self.rank())
         name, combine = _reduction(options)
@@ -199,6 +209,7 @@ class _Group(dist.ProcessGroup):
         return _Work(self, f"reduce_scatter {name}", whole, [part], combine, lambda sum: [sum.view(size, -1)[rank]])
 
     _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single  # before torch 2.13
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
 
 
 def _check_in_place(whole, part, rank):
@@ -226,6 +237,7 @@ def _threads_as_ranks():
     try:
         with (
             mock.patch.object(dist.distributed_c10d, "_world", _World()),
+            mock.patch.object(native, "COALESCING_BACKENDS", {"late"}),
             mock.patch.object(sys, "excepthook", sys.excepthook),  # init_process_group wraps it
         ):
             yield
