@@ -32,7 +32,7 @@ check-gpu-code: $(VENV)/.dev
 	$(PYTEST) tests/gpu_code
 
 test-gpu:
-	$(PYTHON) -m tests.gpu
+	$(PYTHON) -m tests.gpu $(ARGS)
 
 test-versions:
 	$(MAKE) test-main VENV=.venv-oldest PYTHON=$(PYTHON_3_12) STACK="torch==2.11.0 triton==3.6.0"
@@ -48,12 +48,13 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: $(VENV)/.dev
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-gpu:
-	$(PYTHON) -m benchmarks --device cuda
+	$(PYTHON) -m benchmarks --device cuda $(ARGS)
 
 $(VENV)/.package: pyproject.toml setup.py $(wildcard csrc/*)
 	$(PYTHON) -m venv $(VENV)

@@ -17,6 +17,7 @@ from .kernels import Master, Precision
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _GRAD_MODES = ("auto", "sharded", "full", "external")
 _BACKENDS = ("auto", "triton", "cuda", "cpu", "torch")
+_MIB = 2**20
 _RAW_BITS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
@@ -86,8 +87,10 @@ class Options:
         precision = self.precision(param)
         return precision, self.grad_sync_dtype or precision.grad
 
-    def bucket_bytes(self, device: torch.device, shards: int) -> int:
-        return int(self.bucket_cap_mb * 2**20) if self.bucket_cap_mb else default_bucket_bytes(device, shards)
+    def bucket_bytes(self, device: torch.device, shards: int, gradient_bytes: float) -> int:
+        if self.bucket_cap_mb:
+            return int(self.bucket_cap_mb * _MIB)
+        return default_bucket_bytes(device, shards, gradient_bytes)
 
     def _master(self, param: torch.dtype, rounding: torch.dtype) -> Master:
         refused = self.store_params is False and not self.store_param_remainders
@@ -105,9 +108,16 @@ class Options:
         return Master.COPY
 
 
-def default_bucket_bytes(device: torch.device, shards: int) -> int:
-    """NCCL needs large messages to each peer to reach its bandwidth. On a CPU, small buckets stay in cache."""
-    return 2**20 * (8 if device.type == "cpu" else max(64, 2 * shards))
+def default_bucket_bytes(device: torch.device, shards: int, gradient_bytes: float = math.inf) -> int:
+    """On a CPU, small buckets stay in cache. On a GPU, a bucket is a 32nd of the gradients, within limits.
+
+    Each bucket costs the host a launch, and a matrix that is cut into messages overlaps badly, so large models get
+    large buckets. A small model still needs several, and buffers that are a small share of it. NCCL needs a few
+    megabytes for each peer to reach its bandwidth.
+    """
+    if device.type == "cpu":
+        return 8 * _MIB
+    return int(max(min(gradient_bytes / 32, 256 * _MIB), max(8, 2 * shards) * _MIB))
 
 
 def validate_hyperparameters(group: Mapping[str, Any]) -> None:

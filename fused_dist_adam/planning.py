@@ -67,13 +67,15 @@ class Cluster:
         shard_groups = [range(first, first + size) for first in range(0, ranks, size)]
         replica_groups = [range(first, ranks, size) for first in range(size)]
         in_rings = self.backend == "nccl"
-
-        scattered, gathered = (size - 1) * owned * _GRADIENT, (size - 1) * owned * weight
-        all_reduced = 2 * (replicas - 1) / replicas * owned * _GRADIENT
         shards_cross = self._crossing(shard_groups, in_rings)
+
+        # bf16 gradients travel as they are over gloo, and within a node on NCCL.
+        is_narrow = precision == "bf16" and not (in_rings and shards_cross)
+        scattered, gathered = (size - 1) * owned * (weight if is_narrow else _GRADIENT), (size - 1) * owned * weight
+        all_reduced = 2 * (replicas - 1) / replicas * owned * _GRADIENT
         between = (scattered + gathered) * shards_cross + all_reduced * self._crossing(replica_groups, in_rings=True)
 
-        bucket = default_bucket_bytes(torch.device("cuda" if in_rings else "cpu"), size)
+        bucket = default_bucket_bytes(torch.device("cuda" if in_rings else "cpu"), size, parameters * _GRADIENT)
         in_flight = min(_PIPELINE * bucket, parameters * _GRADIENT) if size > 1 else 0
         return Cost(
             size,

@@ -1,7 +1,8 @@
 """Runs one script with our optimizer and with torch's AdamW on gradients averaged over the ranks, and compares."""
 
 import copy
-from contextlib import nullcontext
+import logging
+from contextlib import contextmanager, nullcontext
 
 import torch
 import torch.distributed as dist
@@ -23,6 +24,20 @@ def rank():
 
 def world():
     return dist.get_world_size() if dist.is_initialized() else 1
+
+
+@contextmanager
+def logged(level=logging.DEBUG):
+    """Yields a list that fills with the package's log messages."""
+    lines, logger, handler = [], logging.getLogger("fused_dist_adam"), logging.Handler()
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logger.addHandler(handler)
+    logger.setLevel(level)
+    try:
+        yield lines
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(logging.NOTSET)
 
 
 class Net(nn.Module):

@@ -33,11 +33,16 @@ def count_one_step(tensors, numel, precision, size):
             sent[ring[(group.rank() + 1) % len(ring)]] += 2 * (len(ring) - 1) * tensor.nbytes // len(ring)
         return all_reduce(group, tensors, options)
 
+    def step():
+        sum(param.float().mean() for param in params).backward()
+        optimizer.step()
+
+    step()  # shows whether bf16 gradients can travel as they are
+    optimizer.zero_grad()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dist.ProcessGroup, "send", counted_send)
         patch.setattr(dist.ProcessGroup, "allreduce", counted_all_reduce)
-        sum(param.float().mean() for param in params).backward()
-        optimizer.step()
+        step()
     return optimizer.memory_report(), sent
 
 
@@ -62,7 +67,7 @@ def test_buffers_are_those_of_the_real_optimizer(ranks, transport, backend):
     numel = default_bucket_bytes(torch.device("cpu"), 2) // 4
     results = ranks(2).run(count_one_step, 5, numel, "fp32", 2, env={"FUSED_DIST_ADAM_TRANSPORT": transport})
     cost = Cluster(2, 2, backend=backend).costs(10**9, "fp32")[-1]
-    planned_bucket = default_bucket_bytes(torch.device("cuda" if backend == "nccl" else "cpu"), 2)
+    planned_bucket = default_bucket_bytes(torch.device("cuda" if backend == "nccl" else "cpu"), 2, 4e9)
     planned = cost.buffers / planned_bucket
     fewest = planned / 2 if transport == "shared" else planned  # ranks that keep in step need fewer trays
     for report, _ in results:
@@ -76,8 +81,11 @@ def test_ring_traffic_matches_a_walk_around_every_ring(world, node, split):
         owned = 1e6 / split / cost.size
         for first in range(split):
             grid = torch.arange(first, world, split).view(-1, cost.size)
-            replicas = len(grid)
-            for rings, nbytes in ((grid, 6 * owned * (cost.size - 1)), (grid.T, 8 * owned * (1 - 1 / replicas))):
+            replicas, on_one_node = len(grid), bool((grid // node == grid[:, :1] // node).all())
+            for rings, nbytes in (
+                (grid, (4 if on_one_node else 6) * owned * (cost.size - 1)),
+                (grid.T, 8 * owned * (1 - 1 / replicas)),
+            ):
                 for ring in rings.tolist():
                     for sender, receiver in itertools.pairwise([*ring, ring[0]]):
                         leaving[sender // node != receiver // node] += nbytes / world

@@ -23,6 +23,7 @@ _NO_CONTEXT = nullcontext()
 # torch 2.13 renamed these methods of ProcessGroup.
 REDUCE_SCATTER = "reduce_scatter_single" if hasattr(ProcessGroup, "reduce_scatter_single") else "_reduce_scatter_base"
 ALL_GATHER = "all_gather_single" if hasattr(ProcessGroup, "all_gather_single") else "_allgather_base"
+ALL_TO_ALL = "all_to_all_single" if hasattr(ProcessGroup, "all_to_all_single") else "alltoall_base"
 ALL_GATHER_MANY = next(
     name for name in ("all_gather_single_coalesced", "allgather_into_tensor_coalesced") if hasattr(ProcessGroup, name)
 )

@@ -53,6 +53,12 @@ def reduce_scatter(shard: Tensor, whole: Tensor, group: ProcessGroup, label: str
     return Pending(work, "reduce-scatter", label, group)
 
 
+def all_to_all(incoming: Tensor, outgoing: Tensor, group: ProcessGroup, label: str) -> Pending:
+    """In equal parts."""
+    work = getattr(group, torch_private.ALL_TO_ALL)(incoming, outgoing, [], [], _options("AllToAll"))
+    return Pending(work, "all-to-all", label, group)
+
+
 def all_gather(whole: Tensor, shard: Tensor, group: ProcessGroup, label: str) -> Pending:
     work = getattr(group, torch_private.ALL_GATHER)(whole, shard, _options("Allgather"))
     return Pending(work, "all-gather", label, group)

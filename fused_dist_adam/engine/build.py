@@ -15,6 +15,7 @@ from .._platform.cuda import selected
 from ..comm import mesh
 from ..comm.groups import GroupArguments
 from ..comm.topology import Topology
+from ..comm.warm_up import warm_up
 from ..errors import logger
 from ..gradients import ddp
 from ..gradients.hooks import previous_users
@@ -74,6 +75,7 @@ def build(recipe: Recipe, user: object, get_groups: Callable[[], Groups]) -> Eng
     engine = Engine(sharding, Router(sharding, gathers, ranks, user), gathers, model_checks)
     # A model that is yet to move to its GPU, as before Accelerate's prepare(), must not get unsharded state on the CPU.
     _admit(engine, infos, place=reachable)
+    _warm_up(sharding)
     return engine
 
 
@@ -127,6 +129,17 @@ def _admit(engine: Engine, infos: list[ParamInfo], place: bool) -> None:
     engine.extend(infos, place)
     if logger.isEnabledFor(logging.INFO):
         _log_decisions(engine.sharding)
+
+
+def _warm_up(sharding: Sharding) -> None:
+    if buckets := sharding.placement.buckets:
+        is_narrow = any(info.narrow_wire.itemsize < info.precision.grad.itemsize for info in sharding.infos)
+        warm_up(
+            sharding.topology,
+            max(bucket.layout.shard_numel for bucket in buckets),
+            scatters=sharding.options.grad_mode in ("auto", "sharded"),
+            sends_to_owners=is_narrow and sharding.transport.sums_at_owner,
+        )
 
 
 def _log_decisions(sharding: Sharding) -> None:

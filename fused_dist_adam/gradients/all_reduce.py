@@ -19,7 +19,7 @@ from torch import Tensor
 from .._platform import torch_private
 from .._platform.cuda import StreamOrder
 from ..comm import collectives
-from ..comm.transport import Buffer
+from ..comm.transport import Buffer, Wait
 from ..errors import Problem
 from ..storage.buckets import Bucket
 from ..storage.param_info import ParamInfo
@@ -42,7 +42,7 @@ class _Record:
 class _InFlight(NamedTuple):
     bucket: Bucket
     buffer: Buffer
-    pending: collectives.Pending
+    wait: Wait
 
 
 class AllReducer:
@@ -95,7 +95,7 @@ class AllReducer:
         grad = record.info.param.grad
         return grad is not None and not (record.reduced is not None and (self._awaits_step or record.reduced() is grad))
 
-    def launch(self, bucket: Bucket, sent: Sent, may_wait: bool) -> None:
+    def launch(self, bucket: Bucket, sent: Sent, may_wait: bool, may_narrow: bool) -> None:
         sharding = self._sharding
         self._streams.follow()
         while may_wait and len(self._in_flight) >= sharding.options.pipeline_size:
@@ -109,8 +109,7 @@ class AllReducer:
             message.contents.pack(bucket.cut(message, grads), 0, target)
         if sharding.options.average_grad_sync:
             flat.div_(sharding.topology.size)
-        pending = collectives.all_reduce(flat, dist.ReduceOp.SUM, sharding.topology.groups[0], bucket.name)
-        self._in_flight.append(_InFlight(bucket, buffer, pending))
+        self._in_flight.append(_InFlight(bucket, buffer, self._start(flat, bucket.name)))
 
     def drain(self) -> None:
         self._streams.follow()
@@ -147,12 +146,25 @@ class AllReducer:
         sent.used.add(row)
         return None if self._is_surplus(row) else info.flatten(info.local_gradient(grad.detach()))
 
+    def _start(self, flat: Tensor, label: str) -> Wait:
+        """Without a group of all ranks, the sum takes two steps. See Note [One order across groups]."""
+        topology, sequencer = self._sharding.topology, self._sharding.transport.sequencer
+        first, *others = topology.groups
+        if others and sequencer is not None:
+            return sequencer.run(lambda: topology.all_reduce(flat, dist.ReduceOp.SUM, label))
+        pending = collectives.all_reduce(flat, dist.ReduceOp.SUM, first, label)
+
+        def wait() -> None:
+            pending.wait()
+            for group in others:
+                collectives.all_reduce(flat, dist.ReduceOp.SUM, group, label).wait()
+
+        return wait
+
     def _retire(self) -> None:
-        bucket, buffer, pending = self._in_flight.popleft()
-        pending.wait()
+        bucket, buffer, wait = self._in_flight.popleft()
+        wait()
         flat = buffer.flat(bucket.layout.numel, bucket.wire_dtype)
-        for group in self._sharding.topology.groups[1:]:
-            collectives.all_reduce(flat, dist.ReduceOp.SUM, group, bucket.name).wait()
         if not self._status.has_failed:
             for row, offset, numel in bucket.layout.members:
                 self._deliver(self._records[row], flat[offset : offset + numel])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from operator import attrgetter
 
@@ -33,7 +34,8 @@ class PlainGradients(Gradients):
         self._params: list[Tensor] = []
         self._are_as_before: Guard = unbound
         self._dtypes: list[torch.dtype] = []
-        self._all: tuple[bool, ...] = ()
+        self._has_grad: tuple[bool, ...] = ()
+        self._lacks_grad: tuple[bool, ...] = ()  # empty if all have one
 
     def offset(self, fragment: Fragment) -> int:
         return fragment.start
@@ -96,8 +98,11 @@ class PlainGradients(Gradients):
         if self._version != self.sharding.version:
             self._refresh()
         grads = list(map(_grad, self._params))
-        if self._are_as_before(*grads):  # see Note [The steady path]
-            return Ready(grads, self._all, self._dtypes, None, 0)
+        present, absent = grads, []
+        if self._lacks_grad:
+            present, absent = (list(itertools.compress(grads, mask)) for mask in (self._has_grad, self._lacks_grad))
+        if self._are_as_before(*present) and all(grad is None for grad in absent):  # see Note [The steady path]
+            return Ready(grads, self._has_grad, self._dtypes, None, 0)
         self.sharding.steady.left_for("a new kind of gradient")
         given = list(grads)
         problem, dtypes = 0, list(self._dtypes)
@@ -109,15 +114,17 @@ class PlainGradients(Gradients):
                 dtypes[info.row] = dtypes[info.row] if flat is None else flat.dtype
         if dtypes != self._dtypes:
             self._dtypes = dtypes
-        in_place = not problem and all(map(_is_read_in_place, given, grads))
-        self._are_as_before = self.sharding.steady.layout_guard(given) if in_place else unbound
-        return Ready(grads, tuple(grad is not None for grad in grads), self._dtypes, None, problem)
+        self._has_grad = tuple(grad is not None for grad in grads)
+        self._lacks_grad = () if all(self._has_grad) else tuple(grad is None for grad in grads)
+        present = list(itertools.compress(given, self._has_grad))
+        in_place = not problem and all(map(_is_read_in_place, present, itertools.compress(grads, self._has_grad)))
+        self._are_as_before = self.sharding.steady.layout_guard(present) if in_place and present else unbound
+        return Ready(grads, self._has_grad, self._dtypes, None, problem)
 
     def _refresh(self) -> None:
         infos = self.sharding.infos
         self._version = self.sharding.version
         self._params = [info.param for info in infos]
-        self._all = (True,) * len(infos)
         self._are_as_before = unbound
         self._dtypes = self._dtypes + [info.precision.param for info in infos[len(self._dtypes) :]]
 

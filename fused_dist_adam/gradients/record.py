@@ -76,7 +76,6 @@ _AFTER = {event: _after(event) for event in Event}
 _AFTER_LAUNCH, _AFTER_ROUND = _AFTER[Event.LAUNCH], _AFTER[Event.END_OF_ROUND]
 _AFTER_NEW_GRADIENT = _after(Event.RESET, Event.HANDLE, Event.ARRIVAL)
 
-_AUTOGRADS_OWN_USERS = 2  # of a new gradient's storage: `.grad`, and the tensor that it was taken from
 _probe = SimpleNamespace(handle=object())
 _UNSHARED = sys.getrefcount(_probe.handle)  # what this call gives for an attribute that nothing else refers to
 
@@ -199,6 +198,10 @@ class GradRecord:
     def launched(self) -> None:
         self.state, self.local, self.watched, self.was_rescaled = _AFTER_LAUNCH[self.state], None, None, False
 
+    def held_over(self) -> None:
+        """The bucket was launched without the local gradient, which waits for its next launch."""
+        self.state, self.was_rescaled = _AFTER[Event.ARRIVAL][_AFTER_LAUNCH[self.state]], False
+
     def end_round(self) -> None:
         self.state, self.local, self.watched = _AFTER_ROUND[self.state], None, None
 
@@ -209,5 +212,5 @@ class GradRecord:
     def _settled(self, grad: Tensor, storage: torch.UntypedStorage) -> Tensor:
         if self.tends_heap:
             return glibc.settle(grad)
-        is_aliased = self._is_small_on_cpu and torch_private.storage_users(storage) > _AUTOGRADS_OWN_USERS
+        is_aliased = self._is_small_on_cpu and torch_private.storage_users(storage) > 1
         return grad.clone() if is_aliased else grad  # see Note [Aliased gradients]

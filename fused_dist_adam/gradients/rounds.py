@@ -41,7 +41,7 @@ _NO_BACKWARD = -2  # never the id of one
 class Reducer(Protocol):
     """What a gradient mode does with buckets."""
 
-    def launch(self, bucket: Bucket, sent: Sent, may_wait: bool) -> None:
+    def launch(self, bucket: Bucket, sent: Sent, may_wait: bool, may_narrow: bool) -> None:
         """Start reducing the bucket's local gradients, and note them in `sent`."""
 
     def has_local(self, row: int) -> bool:
@@ -62,6 +62,7 @@ class _Agreed(NamedTuple):
 
     used: set[int]
     late: set[int]
+    wide: set[int]
     maxima: Tensor
 
 
@@ -169,13 +170,13 @@ class Rounds:
             self._is_reached.update(zip(rows, reached, strict=True))
         return self._is_reached[row]
 
-    def _launch(self, number: int, may_wait: bool = True) -> None:
-        bucket = self._buckets[number]
+    def _launch(self, number: int, may_wait: bool = True, again: bool = False) -> None:
+        bucket, may_narrow = self._buckets[number], not (again or self._schedule.wide_rounds[number])
         if torch.is_grad_enabled() or torch_private.is_profiling():  # else these contexts only cost time
             with torch_private.profiled("reduce", bucket.name), torch.no_grad():
-                self._reducer.launch(bucket, self._sent, may_wait)
+                self._reducer.launch(bucket, self._sent, may_wait, may_narrow)
         else:
-            self._reducer.launch(bucket, self._sent, may_wait)
+            self._reducer.launch(bucket, self._sent, may_wait, may_narrow)
 
     def _end(self, waiter: Waiter) -> None:
         self._is_reentrant = self._is_reentrant or waiter.was_nested
@@ -213,24 +214,25 @@ class Rounds:
 
     def _finish_dynamic(self) -> None:
         sharding, schedule = self._sharding, self._schedule
+        schedule.late |= self._sent.held_over
         agreed = self._exchange(schedule.late, self._sent.kept)
         if agreed is None:
             return
         used_here = self._sent.used | schedule.late
-        used, late, maxima = agreed
+        used, late, wide, maxima = agreed
         if late:
             sharding.steady.left_for("a late gradient")
             sharding.place([sharding.infos[row] for row in sorted(late)])
             self._add_new_buckets()
             for bucket in schedule.buckets_of(late):
-                self._launch(bucket)
+                self._launch(bucket, again=True)
             agreed = self._exchange(set(), set())
             assert agreed is not None
-            used, maxima = used | late, agreed.maxima
+            used, wide, maxima = used | late, agreed.wide, agreed.maxima
         self._reducer.conclude(used, maxima)
         if self._ordered != len(self._buckets):
             self._agree_on_order()
-        schedule.conclude(used, for_good=sharding.options.is_static)
+        schedule.conclude(used, wide, for_good=sharding.options.is_static)
         if sharding.options.is_static:
             self._static = used_here, used
 
@@ -239,7 +241,7 @@ class Rounds:
         infos, status = self._sharding.infos, self._status
         rows = range(len(infos))
         maxima = self._reducer.drain()
-        sets = self._sent.used, late, kept, set(rows) - kept
+        sets = self._sent.used, late, self._sent.wide, kept, set(rows) - kept
         marks = itertools.chain.from_iterable(map(members.__contains__, rows) for members in sets)
         flags = self._flags.of((status.has_failed, status.take_problem(), *marks))
         shared = flags.clone() if maxima is None else torch.cat([flags, maxima])
@@ -247,7 +249,7 @@ class Rounds:
         if status.has_failed:
             return None
         failed, code, *anywhere = shared[: len(flags)].tolist()
-        used, late, kept, dropped = (
+        used, late, wide, kept, dropped = (
             set(itertools.compress(rows, anywhere[index * len(rows) :])) for index in range(len(sets))
         )
         if failed:
@@ -257,7 +259,7 @@ class Rounds:
         if code:
             self._reducer.spoil()
             raise error_for(int(code), infos)
-        return _Agreed(used, late, shared[len(flags) :])
+        return _Agreed(used, late, wide, shared[len(flags) :])
 
     def _agree_on_order(self) -> None:
         """Follow the order in which the first rank's buckets filled up."""

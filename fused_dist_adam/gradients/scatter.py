@@ -1,8 +1,17 @@
-"""The `Reducer` of sharded gradients: from the records' local gradients to sums in the shards."""
+"""The `Reducer` of sharded gradients: from the records' local gradients to sums in the shards.
+
+Note [Narrow wire]
+------------------
+Gradients are summed in fp32. A bf16 gradient can travel as bf16 with no loss, if its owner does the summing. But a sum
+that this rank has built in fp32, as under `no_sync`, cannot, and all ranks must send one dtype. So a bucket travels
+narrow if no rank had such a sum for it in the last rounds. A rank that then does have one sends zeros instead, and the
+gradient counts as late: its bucket is reduced again, in fp32. Under `static_graph` nothing may be late, so it is fp32.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -19,15 +28,23 @@ from .shards import Shards
 from .status import RoundStatus, Sent
 
 
+class _Wire(NamedTuple):
+    """How a bucket's gradients travel."""
+
+    narrow: torch.dtype | None  # see Note [Narrow wire]
+    is_divided_first: bool
+
+
 class ScatterReducer:
     def __init__(self, sharding: Sharding, records: Sequence[GradRecord], status: RoundStatus) -> None:
         self._sharding = sharding
         self._records = records
         self._status = status
         self._norms = Norms(sharding, lambda info: info.owned)
-        self.shards = Shards(sharding, status)
-        self.factors = Factors(sharding, self._norms)
         self.streams = StreamOrder(sharding.device)
+        self.shards = Shards(sharding, status, self.streams)
+        self.factors = Factors(sharding, self._norms)
+        self._wires: dict[Bucket, _Wire] = {}
         self._measured: tuple[int, list[Tensor | None], list[torch.dtype]] = -1, [], []  # for a version of `sharding`
         self._squares = torch.empty(0)
 
@@ -36,11 +53,13 @@ class ScatterReducer:
         grad = record.notice_reset()
         return record.local is not None or (record.state not in WITH_HANDLE and grad is not None)
 
-    def launch(self, bucket: Bucket, sent: Sent, may_wait: bool) -> None:
+    def launch(self, bucket: Bucket, sent: Sent, may_wait: bool, may_narrow: bool) -> None:
         if self.streams.is_gpu:
             self.streams.follow()
+        narrow, divides = self._wires.get(bucket) or self._bind_wire(bucket)
+        wire = narrow if narrow is not None and may_narrow else bucket.wire_dtype
         if self._status.has_failed:  # the collectives must still run, but `.grad` may belong to the next backward
-            self.shards.reduce(bucket, [None] * len(bucket.rows), (), add=False, may_wait=True)
+            self.shards.reduce(bucket, [None] * len(bucket.rows), (), wire, add=False, may_wait=True)
             return
         grads, watched, add = [], [], False
         for row in bucket.rows:
@@ -53,13 +72,19 @@ class ScatterReducer:
             watched.append(record.watched)
         if add:
             self._prepare_to_add(bucket)
-        if self.streams.is_gpu:
+        if divides:
             self.streams.protect(grads)
-        if is_divided_first(bucket.infos[0], self._sharding):
             grads = [None if grad is None else grad / self._sharding.topology.size for grad in grads]
-        for row in bucket.rows:
+        for index, row in enumerate(bucket.rows):
+            if narrow is not None and (grad := grads[index]) is not None and grad.dtype != narrow:
+                sent.wide.add(row)
+                if wire == narrow:
+                    sent.held_over.add(row)
+                    self._records[row].held_over()
+                    grads[index] = watched[index] = None
+                    continue
             self._records[row].launched()
-        self.shards.reduce(bucket, grads, watched, add, may_wait)
+        self.shards.reduce(bucket, grads, watched, wire, add, may_wait)
 
     def drain(self) -> Tensor:
         """The sums of squares are completed here, and the largest magnitudes travel with the round's exchange."""
@@ -89,6 +114,12 @@ class ScatterReducer:
     def spoil(self) -> None:
         for record in self._records:
             record.apply(Event.FAILURE)
+
+    def _bind_wire(self, bucket: Bucket) -> _Wire:
+        wires = {info.narrow_wire for info in bucket.infos}
+        can_narrow = self._sharding.transport.sums_at_owner and len(wires) == 1 and bucket.wire_dtype not in wires
+        wire = _Wire(wires.pop() if can_narrow else None, is_divided_first(bucket.infos[0], self._sharding))
+        return self._wires.setdefault(bucket, wire)
 
     def _note_unusual(self, record: GradRecord, sent: Sent) -> bool:
         """For a gradient that is not simply new and local. Returns whether its shard holds a sum to add to."""

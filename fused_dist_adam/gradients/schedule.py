@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 _IDLE_ROUNDS = 2  # a bucket that is unused this long is left out; a branch that runs on alternate steps stays in
+_WIDE_ROUNDS = 2  # a bucket that did not fit the narrow wire stays off it this long
 _NOTHING = -1
 
 
@@ -27,6 +28,7 @@ class Schedule:
         self._rows: list[Sequence[int]] = []
         self._is_split: list[bool] = []
         self._idle_rounds: list[int] = []
+        self.wide_rounds: list[int] = []  # of each bucket, still to come; see Note [Narrow wire] in scatter.py
         self._bucket_of: dict[int, int] = {}
         self._previous: dict[int, int] | None = None
         self.begin()
@@ -38,6 +40,7 @@ class Schedule:
         self._rows.append(rows)
         self._is_split.append(is_split)
         self._idle_rounds.append(0)
+        self.wide_rounds.append(1)  # until its gradients have been seen
 
     def begin(self) -> None:
         self.late = set()
@@ -98,10 +101,13 @@ class Schedule:
     def reorder(self, order: Sequence[int]) -> None:
         self.order = list(order)
 
-    def conclude(self, used: Collection[int], for_good: bool) -> None:
-        """`used` are the rows that had a gradient on any rank. With `for_good`, no later round will use others."""
+    def conclude(self, used: Collection[int], wide: Collection[int], for_good: bool) -> None:
+        """Take the rows that had a gradient on any rank, and a wide one. With `for_good`, no later round differs."""
         self._previous = self._arrivals or self._previous
         busy = set(map(self._bucket_of.get, used))
+        self.wide_rounds = [1 if for_good else max(left - 1, 0) for left in self.wide_rounds]
+        for row in wide:
+            self.wide_rounds[self._bucket_of[row]] = _WIDE_ROUNDS
         rounds = _IDLE_ROUNDS if for_good else 1
         self._idle_rounds = [0 if bucket in busy else idle + rounds for bucket, idle in enumerate(self._idle_rounds)]
 

@@ -2,45 +2,70 @@
 
 from __future__ import annotations
 
+import functools
 from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .._platform import glibc
+from .._platform.cuda import StreamOrder
 from ..comm import collectives
-from ..comm.transport import Buffer, Grads, Wait
-from ..storage.buckets import Bucket
+from ..comm.topology import Topology
+from ..comm.transport import Buffer, Grads, Wait, done
+from ..storage.buckets import Bucket, Message
 from ..storage.param_info import ParamInfo
 from ..storage.sharding import Sharding
 from .aliases import Watched, report_edits
+from .backlog import Backlog
 from .status import RoundStatus
 
 
-class _InFlight(NamedTuple):
+class _Reduction:
+    """One message on its way from local gradients to a sum over all ranks."""
+
+    __slots__ = ("across_replicas", "add", "addend", "bucket", "grads", "message", "shard", "wait", "watched", "wire")
     wait: Wait
-    label: str
-    shard: Tensor
-    addend: Buffer | None  # where the reduction lands, when the shard already holds a sum
-    watched: Sequence[Watched | None]  # local gradients that the wait reads for the last time
+    addend: Buffer | None  # where the sum over the shard group lands, when the shard already holds an earlier one
+    across_replicas: collectives.Pending
+
+    def __init__(
+        self, bucket: Bucket, message: Message, shard: Tensor, grads: Grads, wire: torch.dtype, add: bool
+    ) -> None:
+        self.bucket, self.message, self.shard, self.grads, self.wire, self.add = (
+            bucket,
+            message,
+            shard,
+            grads,
+            wire,
+            add,
+        )
+        self.watched: Sequence[Watched | None] = ()  # gradients that no later message reads
 
 
 class Shards:
-    def __init__(self, sharding: Sharding, status: RoundStatus) -> None:
+    def __init__(self, sharding: Sharding, status: RoundStatus, streams: StreamOrder) -> None:
         self._sharding = sharding
+        self._transport = sharding.transport
+        self._replica_group = sharding.topology.replica_group
+        self._depth = sharding.options.pipeline_size
+        self._streams = streams
         self._status = status
         self._of_bucket: dict[Bucket, Tensor] = {}
         self._of_message: dict[Bucket, Sequence[Tensor]] = {}
         self._of_row: dict[int, Tensor] = {}
-        self._in_flight: deque[_InFlight] = deque()
-        self._across_replicas: list[collectives.Pending] = []
+        self._backlog = Backlog(self._depth)
+        self._queued: deque[_Reduction] = deque()  # a reduction passes through these three in turn
+        self._in_flight: deque[_Reduction] = deque()
+        self._across_replicas: deque[_Reduction] = deque()
 
     @property
     def nbytes(self) -> int:
-        return sum(shards.nbytes for shards in self._of_bucket.values())
+        """Of the shards, and of the local gradients in the backlog."""
+        queued = {id(grad): grad.nbytes for each in self._queued for grad in each.grads if grad is not None}
+        return sum(shards.nbytes for shards in self._of_bucket.values()) + sum(queued.values())
 
     def of_bucket(self, bucket: Bucket) -> Tensor:
         """The shards of the bucket's messages, end to end."""
@@ -64,42 +89,89 @@ class Shards:
         return self._of_row[info.row]
 
     def reduce(
-        self, bucket: Bucket, grads: Grads, watched: Sequence[Watched | None], add: bool, may_wait: bool
+        self,
+        bucket: Bucket,
+        grads: Grads,
+        watched: Sequence[Watched | None],
+        wire: torch.dtype,
+        add: bool,
+        may_wait: bool,
     ) -> None:
-        """Start summing one local gradient for each member over all ranks, onto the shards if `add` is true."""
-        transport, depth = self._sharding.transport, self._sharding.options.pipeline_size
-        self.of_bucket(bucket)
+        """Sum one local gradient for each member over all ranks, onto the shards if `add` is true."""
+        if bucket not in self._of_message:
+            self.of_bucket(bucket)
         for message, shard in zip(bucket.messages, self._of_message[bucket], strict=True):
-            while may_wait and len(self._in_flight) >= depth:
-                self._retire()
-            addend = transport.pool.take(shard.nbytes) if add else None
-            target = shard if addend is None else addend.flat(shard.numel(), shard.dtype)
-            wait = transport.reduce(message.contents, bucket.cut(message, grads), bucket.wire_dtype, target)
-            is_last_read = transport.reads_late and message is bucket.messages[-1]
-            self._in_flight.append(_InFlight(wait, bucket.name, shard, addend, watched if is_last_read else ()))
-        if not transport.reads_late:
-            report_edits(watched, self._status)
+            self._queued.append(_Reduction(bucket, message, shard, grads, wire, add))
+        self._queued[-1].watched = watched
+        if len(bucket.messages) > self._backlog.limit and self._transport.spreads_launches:
+            self._backlog.limit = len(bucket.messages)
+        for _ in range(self._backlog.add(len(bucket.messages), may_wait)):
+            self._launch(may_wait)
 
     def drain(self) -> None:
+        while self._queued:
+            self._launch(may_wait=True)
+        self._backlog.reset()
         while self._in_flight:
             self._retire()
-        for pending in self._across_replicas:
-            pending.wait()
-        self._across_replicas.clear()
+        while self._across_replicas:
+            reduction = self._across_replicas.popleft()
+            reduction.across_replicas.wait()
+            if (narrowed := _between_replicas(reduction)) is not reduction.shard:
+                reduction.shard.copy_(narrowed.clone())
+
+    def _launch(self, may_wait: bool) -> None:
+        while may_wait and len(self._in_flight) >= self._depth:
+            self._retire()
+        reduction, transport = self._queued.popleft(), self._transport
+        target, grads, then = reduction.shard, reduction.grads, done
+        if self._streams.is_gpu:
+            self._streams.protect(grads)
+        reduction.grads, reduction.addend = (), None
+        if reduction.add:
+            reduction.addend = transport.pool.take(target.nbytes)
+            target = reduction.addend.flat(target.numel(), target.dtype)
+        if reduction.add or self._replica_group is not None:
+            then = functools.partial(_after_scatter, reduction, target, self._sharding.topology)
+        message = reduction.message
+        reduction.wait = transport.reduce(
+            message.contents, reduction.bucket.cut(message, grads), reduction.wire, target, then
+        )
+        self._in_flight.append(reduction)
+        if not transport.reads_late:
+            self._check_watched(reduction)
 
     def _retire(self) -> None:
-        topology = self._sharding.topology
-        wait, label, shard, addend, watched = self._in_flight.popleft()
+        reduction = self._in_flight.popleft()
+        wait, reduction.wait = reduction.wait, done  # it refers to the reduction, and to the gradients
         wait()
-        if watched and not self._status.has_failed:
-            report_edits(watched, self._status)
-        if addend is not None:
-            if topology.replica_rank == 0:  # all replicas hold the earlier sum, and it must count once
-                shard.add_(addend.flat(shard.numel(), shard.dtype))
-            else:
-                shard.copy_(addend.flat(shard.numel(), shard.dtype))
-            self._sharding.transport.pool.give_back(addend)
-        if topology.replica_group is not None:
-            self._across_replicas.append(
-                collectives.all_reduce(shard, dist.ReduceOp.SUM, topology.replica_group, label)
-            )
+        if reduction.watched:
+            self._check_watched(reduction)
+        if reduction.addend is not None:
+            self._transport.pool.give_back(reduction.addend)
+        if self._replica_group is not None:
+            self._across_replicas.append(reduction)
+
+    def _check_watched(self, reduction: _Reduction) -> None:
+        if not self._status.has_failed:
+            report_edits(reduction.watched, self._status)
+        reduction.watched = ()
+
+
+def _after_scatter(reduction: _Reduction, total: Tensor, topology: Topology) -> None:
+    """`total` is the sum over the shard group. See Note [One order across groups] in comm/sequencer.py."""
+    shard = reduction.shard
+    if reduction.add and topology.replica_rank == 0:  # all replicas hold the earlier sum, and it must count once
+        shard.add_(total)
+    elif reduction.add:
+        shard.copy_(total)
+    if (group := topology.replica_group) is not None:
+        if (sent := _between_replicas(reduction)) is not shard:
+            sent.copy_(shard.to(sent.dtype))
+        reduction.across_replicas = collectives.all_reduce(sent, dist.ReduceOp.SUM, group, reduction.bucket.name)
+
+
+def _between_replicas(reduction: _Reduction) -> Tensor:
+    """What the replicas all-reduce. With a narrow `grad_sync_dtype` it borrows the front of the shard's memory."""
+    shard, wire = reduction.shard, reduction.bucket.wire_dtype
+    return shard.view(wire)[: shard.numel()] if wire.itemsize < shard.itemsize else shard

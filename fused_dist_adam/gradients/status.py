@@ -52,3 +52,5 @@ class Sent:
 
     used: set[int] = field(default_factory=set)  # rows for which it had a gradient
     kept: set[int] = field(default_factory=set)  # rows whose sum from an earlier round is added to
+    wide: set[int] = field(default_factory=set)  # rows whose gradient does not fit the narrow wire
+    held_over: set[int] = field(default_factory=set)  # those of them that were left out for that reason

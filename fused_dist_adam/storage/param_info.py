@@ -72,6 +72,9 @@ class ParamInfo:
 
     def set_dtypes(self, options: Options) -> None:
         self.precision, self.wire_dtype = options.dtypes(self.dtype if self.dtype in FLOAT_DTYPES else torch.float32)
+        # What a gradient can travel as with no loss, when it is still as autograd made it. See Note [Narrow wire].
+        is_free = options.grad_sync_dtype is None and self.dtype == torch.bfloat16
+        self.narrow_wire = self.dtype if is_free else self.wire_dtype
         self.formats = formats_for(self.precision)
 
     def flatten(self, tensor: Tensor) -> Tensor:

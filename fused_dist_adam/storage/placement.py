@@ -91,16 +91,18 @@ class LocalPlacement(Placement):
 class BucketedPlacement(Placement):
     """Parameters move into flat buckets, of which each rank of the shard group owns an equal part."""
 
-    def __init__(self, topology: Topology, transport: Transport, item_of: Callable[[ParamInfo], Item]) -> None:
-        """`item_of` says which parameters may share a bucket, and how large that may be."""
+    def __init__(
+        self, topology: Topology, transport: Transport, items_of: Callable[[Sequence[ParamInfo]], list[Item]]
+    ) -> None:
+        """`items_of` says which parameters may share a bucket, and how large that may be."""
         super().__init__()
         self._topology = topology
         self._transport = transport
-        self._item_of = item_of
+        self._items_of = items_of
 
     def place(self, infos: Sequence[ParamInfo]) -> None:
         by_row = {info.row: info for info in infos}
-        for layout in plan_buckets([self._item_of(info) for info in infos], self._topology.shards):
+        for layout in plan_buckets(self._items_of(infos), self._topology.shards):
             bucket = Bucket(layout, by_row, self._topology.shard_rank, self._transport)
             self.buckets.append(bucket)
             self.bucket_of.update(dict.fromkeys(bucket.rows, bucket))

@@ -36,8 +36,8 @@ class Sharding:
         self.transport = open_transport(topology.shard_group, device, topology)
         self.placement: Placement = LocalPlacement()
         if topology.is_distributed:
-            item_of = functools.partial(_item_of, options.bucket_bytes(device, topology.shards))
-            self.placement = BucketedPlacement(topology, self.transport, item_of)
+            items_of = functools.partial(_items, options, topology.shards, self.infos)
+            self.placement = BucketedPlacement(topology, self.transport, items_of)
         self.backends = Backends(options.backend, topology.gather_objects)
         self.state = State(self.infos, device, shaped=topology.shards == 1)
         self.steady = SteadyPath()
@@ -84,6 +84,17 @@ class Sharding:
         return bool(self.groups[info.group]["amsgrad"])
 
 
-def _item_of(bucket_bytes: int, info: ParamInfo) -> Item:
-    dtypes = info.precision.param, info.precision.rounding, info.wire_dtype
-    return Item(info.row, info.numel, dtypes, bucket_bytes // info.wire_dtype.itemsize, info.group)
+def _items(options: Options, shards: int, infos: Sequence[ParamInfo], placing: Sequence[ParamInfo]) -> list[Item]:
+    trained = [*placing, *(info for info in infos if info.is_placed)]
+    gradient_bytes = sum(info.numel * info.wire_dtype.itemsize for info in trained)
+    nbytes = options.bucket_bytes(placing[0].device, shards, gradient_bytes)
+    return [
+        Item(
+            info.row,
+            info.numel,
+            key=(info.precision.param, info.precision.rounding, info.wire_dtype),
+            capacity=nbytes // info.wire_dtype.itemsize,
+            group=info.group,
+        )
+        for info in placing
+    ]

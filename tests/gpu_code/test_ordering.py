@@ -28,6 +28,8 @@ SCRIPTS = {
     "static": Script({"static_graph": True}, **ACCUMULATING),
     "overlapped gathers": Script({"overlap_param_sync": True}, clip="torch"),
     "bf16": Script({"grad_sync_dtype": BF16, "overlap_param_sync": True}, BF16, synced=(True, True)),
+    "bf16 as it is": Script({}, BF16, synced=(True, True)),
+    "bf16 with branches": Script({}, BF16, synced=(False, True), branches=True),
     "narrow gathers": Script({"param_sync_dtype": torch.float16, "overlap_param_sync": True}),
     "branches": Script(synced=(True, True), branches=True),
     "full with branches": Script({"grad_mode": "full"}, branches=True),
@@ -71,11 +73,11 @@ def test_late_collectives_give_the_same_bits_as_no_overlap(ranks, size, name):
     rounds = script.dtype == BF16 or "param_sync_dtype" in script.options
     error = (result - script.reference(ranks)).abs()
     assert error.mean() < 0.05 * SETTINGS["lr"] if rounds else error.max() < 1e-4 * SETTINGS["lr"]
-    operations = {operation for _, operation, *_ in job.calls[0]}
-    assert ("reduce_scatter sum" in operations) == (size > 1 and script.options.get("grad_mode") != "full")
+    scatter = "all_to_all" if name in ("bf16", "bf16 as it is") else "reduce_scatter sum"
+    scatters = [operation for _, operation, *_ in job.calls[0]].count(scatter)
+    assert scatters > 1 if size > 1 and script.options.get("grad_mode") != "full" else not scatters  # 1 warms up
     # The group has already compared its members' calls. This also compares the order between the groups.
-    if not script.branches:
-        assert all([call[1:] for call in calls] == [call[1:] for call in job.calls[0]] for calls in job.calls)
+    assert all([call[1:] for call in calls] == [call[1:] for call in job.calls[0]] for calls in job.calls)
 
 
 def test_reductions_start_during_backward_and_forward_starts_before_the_last_gather():
@@ -198,6 +200,9 @@ def _without_wait(collective):
 
 
 def _drain_without_replicas(shards):
+    while shards._queued:
+        shards._launch(may_wait=True)
+    shards._backlog.reset()
     while shards._in_flight:
         shards._retire()
 
@@ -228,7 +233,8 @@ FAULTS = {
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_caught_here_and_not_by_blocking_collectives(fault, monkeypatch):
-    script, (replacements, message) = Script({"distributed_size": 2}), FAULTS[fault]
+    # With replicas, the stand-in's reduce-scatter is over before its buffer could be reused.
+    script, (replacements, message) = Script({"distributed_size": 4 if "reused" in fault else 2}), FAULTS[fault]
     expected = blocking_run(script, 4)
     for replacement in replacements:
         monkeypatch.setattr(*replacement)

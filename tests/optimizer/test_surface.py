@@ -1,8 +1,10 @@
 """The rest of `torch.optim.Optimizer`'s behaviour."""
 
 import copy
+import dataclasses
 import inspect
 import pickle
+import re
 import subprocess
 import sys
 
@@ -12,6 +14,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import fused_dist_adam
+from fused_dist_adam.options import Options
 from tests.harness import HYPER, batch, compare, new_model, rank, train
 
 SCHEDULERS = {
@@ -172,3 +175,14 @@ def test_importing_the_package_loads_no_framework():
     frameworks = "transformers", "accelerate", "lightning", "megatron", "nemo", "triton"
     code = f"import sys, fused_dist_adam; print([name for name in {frameworks} if name in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120).strip() == "[]"
+
+
+def test_every_keyword_is_in_the_signature_and_the_docstring():
+    kind = fused_dist_adam.DistributedFusedAdam
+    parameters = inspect.signature(kind).parameters
+    described = re.findall(r"^    (\w+): ", inspect.getdoc(kind), re.MULTILINE)
+    assert list(parameters) == described
+    assert {field.name: field.default for field in dataclasses.fields(Options)}.items() <= {
+        name: parameter.default for name, parameter in parameters.items()
+    }.items()
+    assert list(inspect.signature(kind.step).parameters) == ["self", "closure", "apex"]

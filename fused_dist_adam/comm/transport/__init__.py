@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ..._platform import torch_private
+from ..sequencer import Wait, done
 from ..topology import Topology
-from .base import Transport, Wait, done
+from .base import Then, Transport
 from .direct import DirectTransport
 from .native import NativeTransport
 from .packing import Contents, Grads, Region, fill
 from .pool import Buffer
-from .segments import Unshareable, share
+from .segments import Unshareable, share, this_host
 from .shared import SharedTransport, missing_extension, segment_bytes
 
 __all__ = ["Buffer", "Contents", "Grads", "Region", "Transport", "Wait", "done", "fill", "open_transport"]
@@ -29,8 +30,9 @@ class _Alone(Transport):
 
     name = "none"
 
-    def reduce(self, contents: Contents, grads: Grads, wire: torch.dtype, shard: Tensor) -> Wait:
+    def reduce(self, contents: Contents, grads: Grads, wire: torch.dtype, shard: Tensor, then: Then = done) -> Wait:
         contents.pack(grads, 0, shard)
+        then()
         return done
 
     def gather(self, whole: Tensor, own: Tensor, label: str) -> Wait:
@@ -42,7 +44,7 @@ def open_transport(group: ProcessGroup | None, device: torch.device, everyone: T
     members = Topology(group, None, group, device)
     everyone = everyone or members
     choice = _agreed_choice(everyone)
-    transport = _Alone(device) if group is None else _open(choice, group, members, device)
+    transport = _Alone(device) if group is None else _open(choice, group, members, device, everyone.replicas > 1)
     if choice != "auto":  # only a forced choice can fail, and it may do so in one shard group alone
         for obstacle in everyone.gather_objects(transport if isinstance(transport, str) else None):
             if obstacle:
@@ -61,11 +63,13 @@ def _agreed_choice(everyone: Topology) -> str:
     return choices[0]
 
 
-def _open(choice: str, group: ProcessGroup, members: Topology, device: torch.device) -> Transport | str:
+def _open(
+    choice: str, group: ProcessGroup, members: Topology, device: torch.device, has_replicas: bool
+) -> Transport | str:
     """Return the transport, or why the chosen one is impossible."""
     backend = torch_private.backend_for(group, device)
     if choice == "native" or (choice == "auto" and backend != "gloo"):
-        return NativeTransport(group, device)
+        return NativeTransport(group, device, has_replicas, len(set(members.gather_objects(this_host()))) == 1)
     if backend != "gloo":
         return f"it carries {device.type} tensors over {backend}, not gloo"
     if choice != "gloo":

@@ -8,10 +8,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..sequencer import Sequencer, Wait, done
 from .packing import Contents, Grads
 from .pool import Pool
 
-Wait = Callable[[], None]  # completes an operation; called exactly once
+Then = Callable[[], None]
 
 
 class Transport(abc.ABC):
@@ -20,6 +21,9 @@ class Transport(abc.ABC):
     name: str
     reads_late = False  # whether a reduction reads its gradients in its wait too
     is_background = True  # whether data moves while this thread does other work
+    sums_at_owner = False  # whether 16-bit gradients can travel as they are, and still be summed in the shard's dtype
+    spreads_launches = False  # see Note [Backlog] in gradients/backlog.py
+    sequencer: Sequencer | None = None  # if the backend needs Note [One order across groups]
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -30,8 +34,11 @@ class Transport(abc.ABC):
         return torch.zeros(numel, dtype=dtype, device=self.device)
 
     @abc.abstractmethod
-    def reduce(self, contents: Contents, grads: Grads, wire: torch.dtype, shard: Tensor) -> Wait:
-        """Start summing a message of gradients over the group, into this rank's `shard`. They travel as `wire`."""
+    def reduce(self, contents: Contents, grads: Grads, wire: torch.dtype, shard: Tensor, then: Then = done) -> Wait:
+        """Start summing a message of gradients over the group, into this rank's `shard`. They travel as `wire`.
+
+        `then` is called once the sum is there, at the latest by the wait. It may launch on another group.
+        """
 
     @abc.abstractmethod
     def gather(self, whole: Tensor, own: Tensor, label: str) -> Wait:
@@ -43,7 +50,3 @@ class Transport(abc.ABC):
 
     def buffer_bytes(self) -> int:
         return self.pool.nbytes
-
-
-def done() -> None:
-    """The `Wait` of an operation that needs none."""

@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from .. import collectives
-from .base import Transport, Wait, done
+from ..sequencer import Wait, done, in_turn
+from .base import Then, Transport
 from .packing import Contents, Grads
 from .pool import Pool
 
@@ -26,6 +27,7 @@ def new_tag(group: ProcessGroup) -> int:
 
 class DirectTransport(Transport):
     name = "gloo"
+    sums_at_owner = True
 
     def __init__(self, group: ProcessGroup, device: torch.device) -> None:
         super().__init__(device)
@@ -34,8 +36,8 @@ class DirectTransport(Transport):
         self._reduce_tag, self._gather_tag = new_tag(group), new_tag(group)
         self._host = self.pool if device.type == "cpu" else Pool(torch.device("cpu"))  # gloo sends host memory only
 
-    def reduce(self, contents: Contents, grads: Grads, wire: torch.dtype, shard: Tensor) -> Wait:
-        return self._reduce_with(self._peers, contents, grads, wire, shard)
+    def reduce(self, contents: Contents, grads: Grads, wire: torch.dtype, shard: Tensor, then: Then = done) -> Wait:
+        return in_turn(self._reduce_with(self._peers, contents, grads, wire, shard), then)
 
     def gather(self, whole: Tensor, own: Tensor, label: str) -> Wait:
         return self._gather_with(self._peers, whole, label)

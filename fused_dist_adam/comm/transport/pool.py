@@ -29,10 +29,11 @@ class Buffer:
             view = self._views[numel, dtype] = self.memory[: numel * dtype.itemsize].view(dtype)
         return view
 
-    def regions(self, contents: Contents, dtype: torch.dtype) -> list[Tensor]:
-        """A view for each gradient of a message, in its shape."""
+    def for_message(self, contents: Contents, dtype: torch.dtype, room: int) -> tuple[list[Tensor], Tensor, Tensor]:
+        """A view for each gradient, in its shape; the whole message; and `room` further elements behind it."""
         if (views := self._views.get((contents, dtype))) is None:
-            views = self._views[contents, dtype] = contents.views(self.flat(contents.numel, dtype))
+            message, behind = self.flat(contents.numel + room, dtype).split([contents.numel, room])
+            views = self._views[contents, dtype] = contents.views(message), message, behind
         return views
 
 

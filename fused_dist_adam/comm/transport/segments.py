@@ -11,6 +11,7 @@ import ctypes
 import mmap
 import os
 import secrets
+import socket
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
@@ -31,6 +32,14 @@ class _Address(NamedTuple):
     host: tuple[str, str]
     path: str
     name: str
+
+
+def this_host() -> tuple[str, str]:
+    """Containers on one machine count as separate hosts, as they do for the network."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/net")
+    except OSError:  # not Linux
+        return socket.gethostname(), ""
 
 
 def share(ranks: Topology, nbytes: int) -> dict[int, Tensor]:
@@ -61,8 +70,6 @@ def share(ranks: Topology, nbytes: int) -> dict[int, Tensor]:
 
 
 def _create(nbytes: int, cleanup: ExitStack) -> _Address:
-    # Containers on one machine count as separate hosts, as they do for the network.
-    host = Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/net")
     create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)  # many Python builds lack os.memfd_create
     if create is None:
         raise OSError("the C library has no memfd_create")
@@ -73,7 +80,7 @@ def _create(nbytes: int, cleanup: ExitStack) -> _Address:
     cleanup.callback(os.close, descriptor)
     os.fchmod(descriptor, 0o600)
     os.ftruncate(descriptor, nbytes)
-    return _Address(host, f"/proc/{os.getpid()}/fd/{descriptor}", name)
+    return _Address(this_host(), f"/proc/{os.getpid()}/fd/{descriptor}", name)
 
 
 def _map(address: _Address, nbytes: int) -> Tensor:

@@ -22,8 +22,9 @@ from torch.distributed import ProcessGroup
 from ..._platform import glibc
 from ...kernels.native import cpu_extension
 from .. import collectives
+from ..sequencer import Wait, done, in_turn
 from . import streaming
-from .base import Wait, done
+from .base import Then
 from .direct import DirectTransport, new_tag
 from .packing import Contents, Grads
 from .signals import Counter, Signals
@@ -76,16 +77,17 @@ class SharedTransport(DirectTransport):
         self._signals = Signals(group, {rank: segment.signals for rank, segment in self._segments.items()})
         self._near = [peer for peer in self._peers if peer in segments]
         self._far = [peer for peer in self._peers if peer not in segments]
+        self.sums_at_owner = bool(self._far)  # within a host nothing is sent, and a sum of one dtype is quicker
         self._spill_tag = new_tag(group)
         self._spills: deque[tuple[int, collectives.Pending]] = deque()  # with their operations
         self._unfinished: deque[Wait] = deque()
         self._finished = 0
         self._touched = [0] * TRAYS  # bytes
 
-    def reduce(self, contents: Contents, grads: Grads, wire: torch.dtype, shard: Tensor) -> Wait:
+    def reduce(self, contents: Contents, grads: Grads, wire: torch.dtype, shard: Tensor, then: Then = done) -> Wait:
         nbytes = shard.numel() * wire.itemsize
         if not 0 < nbytes * len(self._near) <= TRAY_BYTES:
-            return self._queue(super().reduce(contents, grads, wire, shard))
+            return in_turn(self._queue(super().reduce(contents, grads, wire, shard)), then)
         # Adding this rank's own part to the first neighbour's, rather than copying it first, spares a pass.
         fused = not self._far and wire == shard.dtype
         own = list(contents.within(grads, self._rank * shard.numel(), shard.numel())) if fused else []
@@ -102,7 +104,8 @@ class SharedTransport(DirectTransport):
             streaming.pack(contents, grads, peer * shard.numel(), part.view(wire))
 
         near = self._post(nbytes, write, read, contents.label, alike=False)
-        return self._queue(done if fused else self._reduce_with(self._far, contents, grads, wire, shard), near)
+        far = done if fused else self._reduce_with(self._far, contents, grads, wire, shard)
+        return in_turn(self._queue(far, near), then)
 
     def gather(self, whole: Tensor, own: Tensor, label: str) -> Wait:
         shards = whole.view(torch.uint8).view(self._group.size(), -1)
@@ -116,7 +119,7 @@ class SharedTransport(DirectTransport):
             label=label,
             alike=True,
         )
-        return _in_turn(self._gather_with(self._far, whole, label), self._queue(near))  # the network can overlap more
+        return in_turn(self._gather_with(self._far, whole, label), self._queue(near))  # the network can overlap more
 
     def buffer_bytes(self) -> int:
         return super().buffer_bytes() + sum(self._touched)
@@ -171,7 +174,7 @@ class SharedTransport(DirectTransport):
         return None
 
     def _queue(self, *waits: Wait) -> Wait:
-        self._unfinished.append(_in_turn(*waits))
+        self._unfinished.append(in_turn(*waits))
         count = self._started
         return lambda: self._finish(count)
 
@@ -183,14 +186,6 @@ class SharedTransport(DirectTransport):
             self._unfinished.popleft()
             self._finished += 1
             self._segments[self._rank].finished.add(1)
-
-
-def _in_turn(*waits: Wait) -> Wait:
-    def finish() -> None:
-        for wait in waits:
-            wait()
-
-    return finish
 
 
 def _failed() -> None:

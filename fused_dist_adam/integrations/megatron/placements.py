@@ -86,7 +86,7 @@ def in_own_buckets(
             for param in params:
                 param.data = param.data.contiguous()  # a fragment is also a range of `main_grad`
             infos = _infos(params, names)
-            placement = BucketedPlacement(grid, open_transport(grid.shard_group, params[0].device, grid), _item_of)
+            placement = BucketedPlacement(grid, open_transport(grid.shard_group, params[0].device, grid), _items)
             with torch.no_grad():
                 placement.place(infos)
             in_bucket_order = [info for bucket in placement.buckets for info in bucket.infos]
@@ -97,10 +97,12 @@ def _infos(params: Iterable[Tensor], names: Mapping[Tensor, str]) -> list[ParamI
     return [ParamInfo(row, 0, names[param], param, Options()) for row, param in enumerate(params)]
 
 
-def _item_of(info: ParamInfo) -> Item:
-    # On its own, a tied embedding is cut alike wherever it appears, which a checkpoint's replicas must be.
-    key = info.dtype, hasattr(info.param, "shared_embedding") and info.row + 1
-    return Item(info.row, info.numel, key, _BUCKET_BYTES // info.dtype.itemsize)
+def _items(infos: Sequence[ParamInfo]) -> list[Item]:
+    def key(info: ParamInfo) -> tuple[torch.dtype, int]:
+        # On its own, a tied embedding is cut alike wherever it appears, which a checkpoint's replicas must be.
+        return info.dtype, hasattr(info.param, "shared_embedding") and info.row + 1
+
+    return [Item(info.row, info.numel, key(info), _BUCKET_BYTES // info.dtype.itemsize) for info in infos]
 
 
 def _ranges(buffer: Any, grid: Topology) -> Iterator[tuple[Tensor, tuple[int, int]]]:

@@ -19,7 +19,6 @@ from fused_dist_adam.comm.transport import native
 
 from .stream import enqueue
 
-_TIMEOUT = 100  # seconds
 _DTYPES = (torch.uint8, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _thread = threading.local()
 
@@ -43,9 +42,9 @@ class _Meeting:
 
 
 class Job:
-    def __init__(self, size, late=True):
+    def __init__(self, size, late=True, timeout=100):
         """With `late=False` a collective is complete when its call returns, as a blocking one is."""
-        self.size, self.late = size, late
+        self.size, self.late, self._timeout = size, late, timeout  # seconds
         self.calls = [[] for _ in range(size)]  # for each rank: (group, operation, dtype, elements)
         self.in_flight = [[] for _ in range(size)]
         self._meetings = {}
@@ -109,7 +108,7 @@ class Job:
         self._between_turns(time.sleep, seconds)
 
     def result_of(self, meeting):
-        if not meeting.ready.is_set() and not self._between_turns(meeting.ready.wait, _TIMEOUT):
+        if not meeting.ready.is_set() and not self._between_turns(meeting.ready.wait, self._timeout):
             raise Misuse(f"rank {_thread.rank} waits for {meeting.call}, which another rank does not call")
         if meeting.result is None:
             raise _Abandoned
@@ -164,7 +163,8 @@ class _Work:
 
 class _Works(list):
     def wait(self):
-        return all([work.wait() for work in self])
+        for work in self:
+            work.wait()
 
 
 def _read(tensor):
@@ -202,6 +202,15 @@ class _Group(dist.ProcessGroup):
     def all_gather_single_coalesced(self, wholes, parts, options):
         return _Works([self.all_gather_single(whole, part, options) for whole, part in zip(wholes, parts, strict=True)])
 
+    def all_to_all_single(self, incoming, outgoing, incoming_sizes, outgoing_sizes, options):
+        size, rank = self.size(), self.rank()
+        assert not incoming_sizes and not outgoing_sizes
+
+        def pick(inputs):
+            return [inputs.view(size, size, -1)[:, rank].contiguous()]
+
+        return _Work(self, "all_to_all", outgoing, [incoming], lambda inputs: inputs, pick)
+
     def reduce_scatter_single(self, part, whole, options):
         _check_in_place(whole, part, self.rank())
         name, combine = _reduction(options)
@@ -209,7 +218,7 @@ class _Group(dist.ProcessGroup):
         return _Work(self, f"reduce_scatter {name}", whole, [part], combine, lambda sum: [sum.view(size, -1)[rank]])
 
     _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single  # before torch 2.13
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    allgather_into_tensor_coalesced, alltoall_base = all_gather_single_coalesced, all_to_all_single
 
 
 def _check_in_place(whole, part, rank):
