@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from .._platform import torch_private
+from .._platform.group_options import inherited_options
 from .mesh import data_parallel_groups
 from .topology import Topology
 
@@ -163,7 +164,8 @@ def _new_group(ranks: Sequence[int], like: ProcessGroup | None) -> Any:
         return dist.new_group(list(ranks))
     backend = dist.get_backend(like)
     inherits = backend == dist.get_backend()
-    return dist.new_group(list(ranks), torch_private.group_timeout(like), None if inherits else backend)
+    timeout = torch_private.group_timeout(like)
+    return dist.new_group(list(ranks), timeout, None if inherits else backend, inherited_options(like))
 
 
 def _copy_of_world(everyone: Topology, world: ProcessGroup, user: object, replaced: Sequence[object]) -> ProcessGroup:
