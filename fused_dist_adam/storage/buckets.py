@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
+from .._platform.storage_views import with_own_storage
 from ..comm.transport import Contents, Grads, Region, Transport
 from .layout import BucketLayout
 from .param_info import ParamInfo
@@ -39,10 +38,8 @@ class Bucket:
             for index, weights in enumerate(self.weights.view(layout.messages, -1))
         ]
         for info, member in zip(self.infos, layout.members, strict=True):
-            # A plain view would make torch.save write the whole bucket, and safetensors refuse the model.
-            # Without the capsule, from_dlpack refuses a tensor that is not on the current GPU.
             weight = self.weights[member.offset : member.offset + member.numel]
-            info.weight = torch.from_dlpack(to_dlpack(weight)) if member.numel else weight.clone()
+            info.weight = with_own_storage(weight) if member.numel else weight.clone()
             info.fragments = layout.fragments(member, rank)
             move_into_bucket(info)
 

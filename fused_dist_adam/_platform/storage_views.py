@@ -1,0 +1,30 @@
+"""A part of a tensor that looks like an allocation of its own, and can still be sent by CUDA IPC."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.utils.dlpack import to_dlpack
+
+
+def with_own_storage(view: Tensor) -> Tensor:
+    """The memory of a flat view, under a storage that covers just that.
+
+    With a plain view, torch.save would write the whole allocation, and safetensors would refuse the model.
+    """
+    # Without the capsule, from_dlpack refuses a tensor that is not on the current GPU.
+    part = torch.from_dlpack(to_dlpack(view))
+    start = int(view.storage_offset()) * view.itemsize
+    # torch.multiprocessing calls this method on the storage's Python object, which lives as long as the storage does.
+    share = functools.partial(_share_part, view.untyped_storage(), start, view.nbytes)
+    vars(part.untyped_storage())["_share_cuda_"] = share
+    return part
+
+
+def _share_part(whole: UntypedStorage, start: int, nbytes: int) -> tuple[Any, ...]:
+    """Torch's allocator shares only addresses that it has handed out. The receiver can map any range behind one."""
+    device, handle, _, offset, *counter_and_event = whole._share_cuda_()
+    return device, handle, nbytes, offset + start, *counter_and_event
