@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._platform import discovery, torch_private
+from .._platform.cuda import is_asynchronous
 from ..comm.topology import Topology
-from ..errors import warn_caller
+from ..errors import Warnings, warn_caller
 from ..gradients.hooks import is_claimed
 from ..storage.param_info import ParamInfo
 
@@ -28,6 +29,7 @@ class ModelChecks:
         self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._unequal: dict[str, weakref.ref[Tensor]] = {}  # tensors of the models that we do not broadcast
         self._overwritten: str | None = None  # a parameter of ours that differed between the ranks
+        self._warnings = Warnings()
 
     def compare(
         self, everyone: Topology, infos: Sequence[ParamInfo], wrappers: Sequence[DistributedDataParallel]
@@ -56,6 +58,8 @@ class ModelChecks:
                 if id(info.param) not in name_of:
                     self._warn_of_overwriting()
                     break
+        if any(is_asynchronous(info.device) for info in infos):
+            self._warn_of_moving_on_a_gpu(models, ours)
 
     def warn_without_ddp(self) -> None:
         """Call this at a step whose gradients we have reduced ourselves, and so no wrapper has."""
@@ -77,6 +81,23 @@ class ModelChecks:
         if self._overwritten is not None and discovery.ddp_wrappers():
             self._warn_of_overwriting()
         self._models, self._unequal, self._overwritten = weakref.WeakSet(), {}, None
+
+    def _warn_of_moving_on_a_gpu(self, models: Sequence[nn.Module], ours: set[int]) -> None:
+        """The weights are about to move into buckets, and two users of a GPU depend on where they are."""
+        if discovery.captured_cuda_graph_exists():  # torch does not tell which memory a graph reads
+            self._warnings.once(
+                "a CUDA graph was captured before this optimizer got its parameters, which now move into buckets. If "
+                "the graph uses them, a replay reads freed memory: capture it, or call make_graphed_callables, after "
+                "building the optimizer. A graph of another model is not affected"
+            )
+        rnns = (module for model in models for module in model.modules() if isinstance(module, nn.RNNBase))
+        if any(id(param) in ours and param.requires_grad for rnn in rnns for param in rnn.parameters()):
+            self._warnings.once(
+                "cuDNN wants the weights of an RNN, LSTM or GRU in one block, but this optimizer keeps them in its "
+                "buckets. Results are right, but each forward copies them, and flatten_parameters() only adds a copy "
+                "back in step(). To avoid that, wrap the model in DistributedDataParallel and give those weights to "
+                "a torch.optim optimizer"
+            )
 
     def _warn_of_overwriting(self) -> None:
         warn_caller(

@@ -15,6 +15,7 @@ from ..storage.sharding import Sharding
 from ..weights.gather import Gathers
 from . import ddp
 from .base import Gradients
+from .compiled import WholeGraphNotice
 from .ending import next_position
 from .full import FullGradients
 from .hooks import Hooks
@@ -38,6 +39,7 @@ class Router:
         self._holds_back = False
         self.wants_sync = True  # false inside the script's no_sync()
         self._warned = False
+        self._whole_graph = WholeGraphNotice(sharding)
         self.chosen: Gradients | None = None
 
     def watch(self, infos: Sequence[ParamInfo]) -> None:
@@ -164,3 +166,5 @@ class Router:
                 "backward(create_graph=True) leaves reduced gradients without a graph; to differentiate through "
                 "gradients, take them from torch.autograd.grad"
             )
+        if not self._holds_back:
+            self._whole_graph.check()

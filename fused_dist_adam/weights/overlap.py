@@ -7,7 +7,6 @@ pending, each module's table of parameters is swapped for one that waits on any 
 from __future__ import annotations
 
 import itertools
-import warnings
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +15,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
+from ..errors import Warnings
 from ..storage.param_info import ParamInfo
 from .gather import Gathers
 
@@ -34,6 +34,7 @@ class GatherOverlap:
         self._indexed: object = None
         self._handles: list[RemovableHandle] = []
         self._compiled = False
+        self._warnings = Warnings()
         _overlaps[self._key] = self
         weakref.finalize(self, _detach, gathers, self._handles).atexit = False
 
@@ -54,6 +55,11 @@ class GatherOverlap:
 
     def defer(self) -> None:
         """Leave the pending gathers to the model, and wait now for those that it cannot wait for."""
+        if self._compiled:
+            self._warnings.once(
+                "overlap_param_sync=True has no effect on a model under torch.compile, whose graph reads all weights "
+                "at once; step() now waits for the gathers"
+            )
         if self._compiled or not self._models:
             self._gathers.finish()
             return
@@ -77,12 +83,6 @@ class GatherOverlap:
 
     def stop_deferring(self) -> None:
         self.finish()
-        if not self._compiled:
-            warnings.warn(
-                "overlap_param_sync=True has no effect on a model under torch.compile, whose graph reads all weights "
-                "at once; step() now waits for the gathers",
-                stacklevel=2,
-            )
         self._compiled = True
 
     def _index(self) -> None:
@@ -90,17 +90,18 @@ class GatherOverlap:
         self.finish()
         _detach(self._gathers, self._handles)
         row_of = {id(info.param): info.row for info in self._infos}
-        covered, scripted = set(), set()
+        covered, unguarded = set(), set()
         self._modules = []
         for module in dict.fromkeys(module for model in self._models for module in model.modules()):
             rows = [row_of[id(param)] for param in module.parameters(recurse=False) if id(param) in row_of]
-            if isinstance(module, torch.jit.ScriptModule):
-                scripted.update(rows)
+            # Both read their weights without the table. An RNN does in flatten_parameters(), which runs no hook.
+            if isinstance(module, torch.jit.ScriptModule | nn.RNNBase):
+                unguarded.update(rows)
             elif rows:
                 covered.update(rows)
                 self._modules.append((weakref.ref(module), rows))
                 self._handles.append(module.register_forward_pre_hook(_Hook(self._key), prepend=True))
-        self._uncovered = sorted(set(row_of.values()) - (covered - scripted))
+        self._uncovered = sorted(set(row_of.values()) - (covered - unguarded))
         self._indexed = self._tables()
 
     def _tables(self) -> object:

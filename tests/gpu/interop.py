@@ -45,16 +45,17 @@ def weight_sent_to_another_process(device, backend):
         receiver.kill()
 
 
-def _lstm_against_adamw(device, backend, flatten):
+def _lstm_against_adamw(device, backend, flatten, **options):
     def new_lstm():
         torch.manual_seed(0)
         return nn.LSTM(32, 48, num_layers=2).to(device)
 
     ours, theirs = new_lstm(), new_lstm()
     optimizers = {
-        ours: DistributedFusedAdam(ours.parameters(), backend=backend, **SETTINGS),
+        ours: DistributedFusedAdam(ours.parameters(), backend=backend, **SETTINGS, **options),
         theirs: torch.optim.AdamW(theirs.parameters(), **SETTINGS),
     }
+    optimizers[ours].attach(ours)
     # TF32 would round two nearly equal weights apart.
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         for _ in range(4):
@@ -78,4 +79,13 @@ def lstm_that_flattens_in_every_forward(device, backend):
     _lstm_against_adamw(device, backend, flatten=True)
 
 
-CHECKS = [lstm, lstm_that_flattens_in_every_forward, weight_sent_to_another_process]
+def lstm_that_flattens_while_gathers_overlap(device, backend):
+    _lstm_against_adamw(device, backend, flatten=True, overlap_param_sync=True)
+
+
+CHECKS = [
+    lstm,
+    lstm_that_flattens_in_every_forward,
+    lstm_that_flattens_while_gathers_overlap,
+    weight_sent_to_another_process,
+]
