@@ -9,6 +9,8 @@ command again resumes it, on any number of ranks.
 from __future__ import annotations
 
 import argparse
+import functools
+import logging
 import math
 import os
 import shutil
@@ -62,14 +64,33 @@ class GPT(nn.Module):
                 nn.init.normal_(param, std=0.02)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        x = self.layers(self.tokens(tokens) + self.positions[: tokens.shape[1]])
+        return self.head(self.body(tokens))
+
+    def body(self, tokens: Tensor) -> Tensor:
+        return self.layers(self.tokens(tokens) + self.positions[: tokens.shape[1]])
+
+    def head(self, x: Tensor) -> Tensor:
         return F.linear(self.norm(x), self.tokens.weight)
 
 
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits.float().flatten(0, 1), targets.flatten(), reduction="sum")
+
+
 def summed_loss(model: nn.Module, tokens: Tensor) -> Tensor:
-    """The upcast is in here so that torch.compile fuses it, and never stores the logits in fp32."""
-    logits = model(tokens[:, :-1])
-    return F.cross_entropy(logits.float().flatten(0, 1), tokens[:, 1:].flatten(), reduction="sum")
+    return cross_entropy(model(tokens[:, :-1]), tokens[:, 1:])
+
+
+def compile_in_parts(model: GPT) -> Callable[[Tensor], Tensor]:
+    """Return `summed_loss` of this model, compiled.
+
+    A compiled graph delivers all its gradients at once. With a graph for each block, one block's are reduced while the
+    next computes. The head shares its graph with the loss, so that the logits are never stored in fp32.
+    """
+    for layer in model.layers:
+        layer.compile()
+    head_loss = torch.compile(lambda x, targets: cross_entropy(model.head(x), targets))
+    return lambda tokens: head_loss(model.body(tokens[:, :-1]), tokens[:, 1:])
 
 
 def parse_arguments(ranks: int) -> argparse.Namespace:
@@ -89,7 +110,10 @@ def parse_arguments(ranks: int) -> argparse.Namespace:
     parser.add_argument("--width", type=positive, default=128, help="a multiple of 32")
     parser.add_argument("--lr", type=float, default=3e-3)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
-    parser.add_argument("--compile", action="store_true", help="compile the model together with its loss")
+    parser.add_argument("--compile", action="store_true", help="compile each block, and the head with its loss")
+    parser.add_argument(
+        "--log-level", type=str.upper, choices=["DEBUG", "INFO", "WARNING"], help="of the optimizer, on the first rank"
+    )
     parser.add_argument("--checkpoint", type=Path, metavar="FOLDER", help="save here, and resume from here")
     parser.add_argument("--save-every", type=positive, metavar="STEPS", help="default: 100")
     args = parser.parse_args()
@@ -121,6 +145,15 @@ def start_ranks() -> torch.device:
     else:
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     return device
+
+
+def show_optimizer_log(level: str) -> None:
+    """INFO says what the optimizer has decided, and DEBUG which path each step took."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(name)s %(levelname)s: %(message)s"))
+    logger = logging.getLogger("fused_dist_adam")
+    logger.addHandler(handler)
+    logger.setLevel(level)
 
 
 def global_batch(data: Tensor, step: int, args: argparse.Namespace) -> Tensor:
@@ -219,6 +252,8 @@ def print_summary(model: nn.Module, optimizer: DistributedFusedAdam, losses: lis
 def main() -> None:
     args = parse_arguments(ranks=int(os.environ.get("WORLD_SIZE", 1)))
     device = start_ranks()
+    if args.log_level and dist.get_rank() == 0:
+        show_optimizer_log(args.log_level)
     data = torch.frombuffer(bytearray(args.data), dtype=torch.uint8)
     torch.manual_seed(0)
     model = GPT(args.layers, args.width, args.context).to(device, getattr(torch, args.dtype))
@@ -238,7 +273,7 @@ def main() -> None:
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / 20, 0.55 + 0.45 * math.cos(math.pi * step / args.steps))
     )
-    loss_function = torch.compile(summed_loss) if args.compile else summed_loss
+    loss_of = compile_in_parts(model) if args.compile else functools.partial(summed_loss, model)
 
     checkpoints = Checkpoints(args, model, optimizer, schedule) if args.checkpoint else None
     losses = checkpoints.resume() if checkpoints else []
@@ -247,7 +282,7 @@ def main() -> None:
     for step in progress:
         started = time.perf_counter()
         batch = global_batch(data, step, args).to(device)
-        losses.append(train_step(lambda tokens: loss_function(model, tokens), optimizer, batch, args.micro_batch))
+        losses.append(train_step(loss_of, optimizer, batch, args.micro_batch))
         schedule.step()
         speed = batch[:, 1:].numel() / (time.perf_counter() - started)
         progress.set_postfix_str(f"loss {losses[-1]:.3f}, {speed:,.0f} tokens/s", refresh=False)
