@@ -7,6 +7,7 @@ import math
 import torch
 from torch import Tensor
 
+from .._platform.downloads import Downloads
 from ..storage import layout
 from ..storage.formats import MASTER
 from ..storage.layout import Box, Fragment
@@ -23,6 +24,7 @@ def expose(sharding: Sharding, ties: TieTable) -> Entries:
     """Views of the live state, or copies on the CPU of what has to be decoded."""
     silent = tensor_parallel.silent_rows(sharding.infos, sharding.topology)
     entries: Entries = {}
+    downloads = Downloads()
     for info in sharding.infos:
         if info.is_placed:
             keys = list(info.formats.value_keys(sharding.has_amsgrad(info)))
@@ -30,7 +32,10 @@ def expose(sharding: Sharding, ties: TieTable) -> Entries:
                 keys.append(MASTER)  # dcp.load fails on a missing key, and the next run may keep masters
             step = sharding.state.steps[info.row]
             entries[info.row] = {"step": step}
-            entries[info.row] |= {key: _expose(info, key, step, ties, info.row not in silent) for key in keys}
+            entries[info.row] |= {
+                key: _expose(info, key, step, ties, info.row not in silent, downloads) for key in keys
+            }
+    downloads.finish()
     return entries
 
 
@@ -43,7 +48,7 @@ def flat_values(info: ParamInfo, value: BoxedTensor, fragment: Fragment) -> Tens
     return flats[0] if len(flats) == 1 else torch.cat(flats)
 
 
-def _expose(info: ParamInfo, key: str, step: Tensor, ties: TieTable, is_written: bool) -> Tensor:
+def _expose(info: ParamInfo, key: str, step: Tensor, ties: TieTable, is_written: bool, downloads: Downloads) -> Tensor:
     dtype, is_live = saved_dtype(info, key), info.formats.holding(key).is_plain
     device = info.device if is_live else torch.device("cpu")
     if not info.param.numel():  # without a box, it would be missing from the checkpoint
@@ -52,7 +57,7 @@ def _expose(info: ParamInfo, key: str, step: Tensor, ties: TieTable, is_written:
     for fragment, stored in zip(info.fragments, info.fragment_states(), strict=True):
         flat = stored[key] if is_live else torch.empty(fragment.numel, dtype=dtype, device=device)
         if not is_live:
-            read(info, key, fragment, stored, flat, ties)
+            read(info, key, fragment, stored, flat, ties, downloads)
         boxes = _boxes(info, fragment)
         for box, run in zip(boxes, flat.split([math.prod(box.sizes) for box in boxes]), strict=True):
             views[box.offsets] = run.view([box.sizes[dim] for dim in info.order]).permute(_places(info))

@@ -47,7 +47,7 @@ TieTable = dict[tuple[int, Fragment], Ties]  # by row and fragment
 
 def find_ties(info: ParamInfo, fragment: Fragment, masters: Tensor, remainders: Tensor) -> TieTable:
     found = []
-    for run in runs(fragment.numel):
+    for run in runs(fragment.numel, info.device):
         floats = masters[run].to(info.device, torch.float32)
         found.append(((split_master(floats)[0] != floats.bfloat16()) & ~floats.isnan()).nonzero().flatten() + run.start)
     if not len(places := torch.cat(found)):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
+from .._platform.downloads import Downloads
 from ..storage.formats import MASTER, REMAINDER, Stored
 from ..storage.layout import Fragment
 from ..storage.param_info import ParamInfo
@@ -17,10 +18,24 @@ def saved_dtype(info: ParamInfo, key: str) -> torch.dtype:
     return info.formats.holding(key).value_dtype
 
 
-def read(info: ParamInfo, key: str, fragment: Fragment, stored: Stored, out: Tensor, ties: TieTable) -> None:
-    """Write one value of a fragment, whose state is `stored`, to the flat tensor `out`."""
-    info.formats.holding(key).read(key, stored, lambda: info.current_weights(fragment), out)
+def read(
+    info: ParamInfo,
+    key: str,
+    fragment: Fragment,
+    stored: Stored,
+    out: Tensor,
+    ties: TieTable,
+    downloads: Downloads | None = None,
+) -> None:
+    """Write one value of a fragment, whose state is `stored`, to the flat tensor `out`.
+
+    An `out` on the host comes with `downloads`, and is complete when they have finished.
+    """
+    copy = Tensor.copy_ if downloads is None else downloads.copy
+    info.formats.holding(key).read(key, stored, lambda: info.current_weights(fragment), out, copy)
     if key == MASTER and (found := ties.get((info.row, fragment))):
+        if downloads is not None:
+            downloads.finish()
         found.restore(out)
 
 

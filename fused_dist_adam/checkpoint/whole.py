@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._platform import torch_private
+from .._platform.downloads import Downloads
 from ..storage.buckets import Bucket
 from ..storage.formats import MASTER, MOMENTS
 from ..storage.param_info import ParamInfo
@@ -64,15 +65,17 @@ def gather(sharding: Sharding, ties: TieTable, keep: bool) -> Entries:
         for info in (placed if keep else [])
         for key in _keys(sharding, info)
     }
+    downloads = Downloads()
     if sharding.topology.shards > 1:
         for bucket in sharding.placement.buckets:
             for key in (*MOMENTS, MASTER):
-                _gather_bucket(sharding, bucket, key, ties, flats)
+                _gather_bucket(sharding, bucket, key, ties, flats, downloads)
     else:
         for (row, key), flat in flats.items():
             info = sharding.infos[row]
             for fragment, stored in zip(info.fragments, info.fragment_states(), strict=True):
-                read(info, key, fragment, stored, flat[fragment.start : fragment.stop], ties)
+                read(info, key, fragment, stored, flat[fragment.start : fragment.stop], ties, downloads)
+    downloads.finish()
     if not keep:
         return {}
     entries = blank(sharding, [info for info in sharding.infos if not info.is_placed])
@@ -85,7 +88,12 @@ def gather(sharding: Sharding, ties: TieTable, keep: bool) -> Entries:
 
 
 def _gather_bucket(
-    sharding: Sharding, bucket: Bucket, key: str, ties: TieTable, flats: dict[tuple[int, str], Tensor]
+    sharding: Sharding,
+    bucket: Bucket,
+    key: str,
+    ties: TieTable,
+    flats: dict[tuple[int, str], Tensor],
+    downloads: Downloads,
 ) -> None:
     """The values travel as the weights do, a message at a time, so the device never holds more than one."""
     infos = [info for info in bucket.infos if key in _keys(sharding, info)]
@@ -105,7 +113,7 @@ def _gather_bucket(
         sharding.transport.gather(whole, shard, "a checkpoint")()
         for region, flat in zip(message.contents.regions, bucket.cut(message, targets), strict=True):
             if flat is not None:
-                flat.copy_(whole[region.offset : region.offset + region.numel])
+                downloads.copy(flat, whole[region.offset : region.offset + region.numel])
 
 
 def _keys(sharding: Sharding, info: ParamInfo) -> tuple[str, ...]:

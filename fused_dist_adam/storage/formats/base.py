@@ -9,11 +9,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._platform.cuda import is_asynchronous
+
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 MASTER = "master_param"
-_RUN = 2**16  # elements converted at once, which bounds the temporaries
+# Elements converted at once, which bounds the temporaries. A GPU needs many to outweigh the cost of its launches.
+_CPU_RUN, _GPU_RUN = 2**16, 2**22
 
 Stored = Mapping[str, Tensor]  # one fragment's flat tensors, by their keys in `optimizer.state`
+Copy = Callable[[Tensor, Tensor], object]  # like `Tensor.copy_`, but it may finish later
 
 
 class Field(NamedTuple):
@@ -44,9 +48,9 @@ class StateFormat(abc.ABC):
         """Put a field into its state before the first step. `weights` returns this rank's elements of the weight."""
         field.zero_()
 
-    def read(self, key: str, stored: Stored, weights: Callable[[], Tensor], out: Tensor) -> None:
-        """Decode one value of a fragment into `out`, on any device. `weights` returns the fragment's weights."""
-        out.copy_(stored[key])
+    def read(self, key: str, stored: Stored, weights: Callable[[], Tensor], out: Tensor, copy: Copy) -> None:
+        """Decode one value of a fragment into `out`, through `copy`. `weights` returns the fragment's weights."""
+        copy(out, stored[key])
 
     def write(self, values: Mapping[str, Tensor], stored: Stored) -> None:
         """Encode all values of a fragment. They may be on any device, or be the stored tensors themselves."""
@@ -54,5 +58,7 @@ class StateFormat(abc.ABC):
             stored[key].copy_(value)
 
 
-def runs(numel: int) -> Iterator[slice]:
-    return (slice(start, start + _RUN) for start in range(0, numel, _RUN))
+def runs(numel: int, device: torch.device) -> Iterator[slice]:
+    """Cut a fragment into the parts that `device` converts at once."""
+    length = _GPU_RUN if is_asynchronous(device) else _CPU_RUN
+    return (slice(start, start + length) for start in range(0, numel, length))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.precision import join_master, split_master
-from .base import MASTER, Field, StateFormat, Stored, runs
+from .base import MASTER, Copy, Field, StateFormat, Stored, runs
 
 REMAINDER = "param_remainder"
 
@@ -25,8 +25,8 @@ class NoMaster(StateFormat):
     def fields(self, amsgrad: bool) -> dict[str, Field]:
         return {}
 
-    def read(self, key: str, stored: Stored, weights: Callable[[], Tensor], out: Tensor) -> None:
-        out.copy_(weights())
+    def read(self, key: str, stored: Stored, weights: Callable[[], Tensor], out: Tensor, copy: Copy) -> None:
+        copy(out, weights())
 
 
 class MasterCopy(StateFormat):
@@ -56,12 +56,12 @@ class MasterRemainder(StateFormat):
     def fields(self, amsgrad: bool) -> dict[str, Field]:
         return {REMAINDER: Field(torch.int16, "master")}
 
-    def read(self, key: str, stored: Stored, weights: Callable[[], Tensor], out: Tensor) -> None:
+    def read(self, key: str, stored: Stored, weights: Callable[[], Tensor], out: Tensor, copy: Copy) -> None:
         high = weights()
-        for run in runs(len(out)):
-            out[run].copy_(join_master(high[run], stored[REMAINDER][run]))
+        for run in runs(len(out), high.device):
+            copy(out[run], join_master(high[run], stored[REMAINDER][run]))
 
     def write(self, values: Mapping[str, Tensor], stored: Stored) -> None:
         remainders = stored[REMAINDER]
-        for run in runs(len(remainders)):
+        for run in runs(len(remainders), remainders.device):
             remainders[run] = split_master(values[MASTER][run].to(remainders.device, torch.float32))[1]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.precision import SCALE_BLOCK, decode_moment, encode_moment, scale_blocks
-from .base import MOMENTS, Field, StateFormat, Stored, runs
+from .base import MOMENTS, Copy, Field, StateFormat, Stored, runs
 
 SCALES = "moment_scales"
 
@@ -29,13 +29,13 @@ class ScaledMoments(StateFormat):
     def reset(self, key: str, field: Tensor, weights: Callable[[], Tensor]) -> None:
         field.fill_(1 if key == SCALES else 0)
 
-    def read(self, key: str, stored: Stored, weights: Callable[[], Tensor], out: Tensor) -> None:
-        for run in runs(len(out)):
-            out[run].copy_(decode_moment(stored[key][run], _scales(stored, key, run)))
+    def read(self, key: str, stored: Stored, weights: Callable[[], Tensor], out: Tensor, copy: Copy) -> None:
+        for run in runs(len(out), stored[key].device):
+            copy(out[run], decode_moment(stored[key][run], _scales(stored, key, run)))
 
     def write(self, values: Mapping[str, Tensor], stored: Stored) -> None:
         for key, value in values.items():
-            for run in runs(len(value)):
+            for run in runs(len(value), stored[key].device):
                 floats = value[run].to(stored[key].device, torch.float32)
                 encode_moment(floats, stored[key][run], _scales(stored, key, run))
 

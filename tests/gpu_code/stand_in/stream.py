@@ -86,12 +86,29 @@ class Graph(Stream):
 
 
 class _Event:
+    """The end of a copy to the host. The values arrive only when the host asks, so reading too early is noticed."""
+
+    def __init__(self, arrive):
+        self._arrive = arrive
+
     def synchronize(self):
         if _current():
             _current().syncs.append("event")
+        self.query()
 
     def query(self):
+        with _disable_current_modes():
+            self._arrive()
         return True
+
+
+class _Pinned(torch.Tensor):
+    """A tensor on the host, which can be read without waiting."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    def __int__(self):
+        return torch._C.TensorBase.tolist(self)[0]
 
 
 @contextlib.contextmanager
@@ -107,7 +124,8 @@ def gpu_branches():
 
     def download(tensor):
         with _disable_current_modes():
-            return torch._C.TensorBase.tolist(tensor)[0], _Event()
+            values, host = tensor.clone(), torch.full_like(tensor, -1)
+            return host.as_subclass(_Pinned), _Event(lambda: host.copy_(values))
 
     def is_capturing(device):
         return isinstance(_current(), Graph)
