@@ -18,6 +18,7 @@ except ModuleNotFoundError as error:
 
 from .build import build_optimizer
 from .optimizer import LEGACY_CHECKPOINTS
+from .params_norm import without_fp32_copy
 
 __all__ = ["enable", "get_megatron_optimizer"]
 
@@ -73,5 +74,6 @@ def enable(*, distributed_size: int | None = None) -> None:
         raise ValueError(f"--optimizer {training.get_args().optimizer} is not Adam; drop it, or the call of enable()")
 
     training.get_megatron_optimizer = provide
+    training.calc_params_l2_norm = without_fp32_copy(training.calc_params_l2_norm)
     if hasattr(training, "get_megatron_muon_optimizer"):  # some versions choose it without asking the function above
         training.get_megatron_muon_optimizer = refuse_muon

@@ -23,7 +23,7 @@ _NEED_THE_WHOLE_GROUP = {
     "nccl_ub": "Megatron has registered its buffers with the whole data-parallel group. Drop one of the two",
 }
 
-_latest: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # the id of each chunk's newest Shards
+_latest: weakref.WeakKeyDictionary[Any, weakref.ref[Shards]] = weakref.WeakKeyDictionary()  # by chunk
 
 
 class Owned:
@@ -44,6 +44,11 @@ class Owned:
     @property
     def has_moved(self) -> bool:
         return self._placement.has_moved(self._info)
+
+
+def shards_of(chunk: Any) -> Shards | None:
+    """Those of the newest optimizer that was built for a model chunk, while it lives."""
+    return _latest[chunk]() if chunk in _latest else None
 
 
 def shard_counts(chunk: Any, distributed_size: int | None) -> tuple[int, int]:
@@ -91,7 +96,7 @@ class Shards:
         }
         self._in_megatrons_buffers = in_megatrons_buffers
         self._placements: list[Placement] = []
-        _latest.update(dict.fromkeys(chunks, id(self)))
+        _latest.update(dict.fromkeys(chunks, weakref.ref(self)))
         chunk_of = {param: index for index, chunk in enumerate(chunks) for param in chunk.parameters()}
         place = in_megatron_buffers if in_megatrons_buffers else in_own_buckets
         for placement, infos, replica in place(chunks, grids, self.names):
@@ -104,7 +109,7 @@ class Shards:
 
     def check(self) -> None:
         """Raise unless the fragments are still the model's, and their gradients complete."""
-        if any(_latest[chunk] != id(self) for chunk in self.chunks):
+        if any(shards_of(chunk) is not self for chunk in self.chunks):
             raise RuntimeError("a newer optimizer was built for these model chunks and has cut them anew; use that one")
         if any(buckets.grad_reduce_handle is not None for buckets in self._bucket_groups()):
             raise RuntimeError(

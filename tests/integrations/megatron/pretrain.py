@@ -4,6 +4,7 @@ import contextlib
 import runpy
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -26,7 +27,7 @@ FLAGS = """
 
 
 def run_example(flags, ours):
-    """Returns the loss, or 0 before the last stage, and the gradient norm of each iteration."""
+    """Returns the loss, or 0 before the last stage, the gradient norm and the weights' norm of each iteration."""
     on_cpu.install()
     from megatron.core import num_microbatches_calculator, parallel_state, rerun_state_machine
     from megatron.training import global_vars, training
@@ -41,10 +42,16 @@ def run_example(flags, ours):
         records.append((float(result[0].get("lm loss", 0)), float(result[5])))
         return result
 
+    def params_norm(model, calculate=training.calc_params_l2_norm):
+        with mock.patch.object(torch.Tensor, "float", side_effect=AssertionError("a weight was copied to fp32")):
+            records[-1] += (calculate(model),)
+        return records[-1][-1]
+
     with pytest.MonkeyPatch.context() as patch, contextlib.suppress(SystemExit):
         on_cpu.pretend_to_pretrain(patch)
         patch.setattr(sys, "argv", [str(EXAMPLE), *FLAGS.split(), *flags.split()])
         patch.setattr(training, "train_step", train_step)
+        patch.setattr(training, "calc_params_l2_norm", params_norm)
         patch.setattr(training, "get_megatron_optimizer", training.get_megatron_optimizer)  # undoes enable()
         if not ours:
             patch.setattr(plugin, "enable", lambda **kwargs: None)
@@ -64,7 +71,7 @@ def pretrain():
 
     def run(flags, ours=True):
         records = torch.tensor(pool.run(run_example, flags, ours, timeout=280))
-        return torch.stack([records[..., 0].sum(0) / records[..., 0].count_nonzero(0), records[0, :, 1]], dim=1)
+        return torch.stack([records[..., 0].sum(0) / records[..., 0].count_nonzero(0), *records[0, :, 1:].T], dim=1)
 
     run.pool = pool
     yield run
@@ -81,6 +88,7 @@ def reference(pretrain, tmp_path_factory):
 
 def assert_same(records, expected):
     torch.testing.assert_close(records, expected, rtol=1e-2, atol=0)
+    torch.testing.assert_close(records[:, 2], expected[:, 2], rtol=5e-4, atol=0)  # finer than one step's change
 
 
 def test_one_line_gives_megatrons_run_which_resumes_with_model_parallelism(pretrain, reference, tmp_path):
