@@ -9,8 +9,11 @@ import warnings
 from collections.abc import Sequence
 from typing import Protocol
 
+import torch
+
 logger = logging.getLogger("fused_dist_adam")
 
+RESTART = "The ranks' collectives no longer pair up, so restart the job"
 _LIBRARIES = ("fused_dist_adam", "torch", "contextlib")
 
 
@@ -91,9 +94,18 @@ class Problem(enum.Enum):
         "Give all ranks the same number of batches"
     )
 
+    FREED = (
+        "the storage of {}, of its gradient or of its state has been freed, as by untyped_storage().resize_(0). Resize "
+        "and refill it before the optimizer uses it"
+    )
+
     def code(self, row: int = 0) -> int:
         """A positive integer that can travel in a tensor. Zero means no problem."""
         return row * len(Problem) + list(Problem).index(self) + 1
+
+    def has(self, code: int) -> bool:
+        """Whether `code` is this problem's, for any row."""
+        return code > 0 and (code - self.code()) % len(Problem) == 0
 
 
 class Labelled(Protocol):
@@ -101,9 +113,17 @@ class Labelled(Protocol):
     def label(self) -> str: ...
 
 
-def error_for(code: int, params: Sequence[Labelled]) -> RuntimeError:
+class SharedError(RuntimeError):
+    """A `Problem`. Raising it leaves the ranks in step."""
+
+
+def error_for(code: int, params: Sequence[Labelled]) -> SharedError:
     row, kind = divmod(code - 1, len(Problem))
-    return RuntimeError(list(Problem)[kind].value.format(params[row].label))
+    return SharedError(list(Problem)[kind].value.format(params[row].label))
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
 
 
 def warn_caller(message: str) -> None:
@@ -120,7 +140,8 @@ class Warnings:
     def __init__(self) -> None:
         self._given: set[str] = set()
 
-    def once(self, message: str) -> None:
-        if message not in self._given:
-            self._given.add(message)
+    def once(self, message: str, key: str | None = None) -> None:
+        """Messages with one `key` count as the same."""
+        if (key or message) not in self._given:
+            self._given.add(key or message)
             warn_caller(message)

@@ -28,3 +28,23 @@ def _share_part(whole: UntypedStorage, start: int, nbytes: int) -> tuple[Any, ..
     """Torch's allocator shares only addresses that it has handed out. The receiver can map any range behind one."""
     device, handle, _, offset, *counter_and_event = whole._share_cuda_()
     return device, handle, nbytes, offset + start, *counter_and_event
+
+
+def give_private_copy(storage: UntypedStorage) -> bool:
+    """Move all tensors on `storage` to a copy of its memory. Returns whether this version of torch can."""
+    if not hasattr(storage, "_swap_data_ptr_"):
+        return False
+    storage._swap_data_ptr_(storage.clone())
+    vars(storage).pop("_share_cuda_", None)
+    return True
+
+
+def has_memory(tensor: Tensor) -> bool:
+    """Whether its storage reaches its last element. After `untyped_storage().resize_(0)` it does not."""
+    if not tensor.numel():
+        return True
+    if tensor.is_contiguous():
+        span = tensor.numel()
+    else:
+        span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.untyped_storage().nbytes() >= (tensor.storage_offset() + span) * tensor.itemsize

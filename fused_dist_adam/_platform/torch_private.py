@@ -188,6 +188,7 @@ def local_tensor(tensor: Tensor) -> Tensor:
     return cast(Tensor, tensor._local_tensor) if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
 
 
+as_plain_tensors: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass  # a context
 PLAIN_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
@@ -197,6 +198,24 @@ def without_storage(kind: type[_T], shape: Any, dtype: torch.dtype, device: torc
 
 def store_of(group: ProcessGroup) -> dist.Store:
     return dist.distributed_c10d._get_process_group_store(group)
+
+
+def collectives_launched(group: ProcessGroup) -> int:
+    """It is the same on all ranks that are in step, and 0 for a backend that does not count."""
+    try:
+        return group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    except RuntimeError:
+        return 0
+
+
+def new_gloo_group_like(group: ProcessGroup, name: str, timeout: timedelta) -> ProcessGroup:
+    """A group of the same ranks that torch does not know of, so that no other rank of the job has to take part."""
+    store = dist.PrefixStore(name, store_of(group))
+    made = ProcessGroup(store, group.rank(), group.size())
+    gloo = ProcessGroup.BackendType.GLOO
+    made._set_default_backend(gloo)
+    made._register_backend(torch.device("cpu"), gloo, dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout))
+    return made
 
 
 def local_origin(tensor: Any) -> tuple[int, ...] | None:

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
 from .._platform import torch_private
 from .._platform.cuda import is_capturing
 from ..engine.lifecycle import Lifecycle
 from ..engine.step import Engine
-from ..errors import Problem, warn_caller
+from ..errors import warn_caller
 from ..storage.formats import MOMENTS, OUR_KEYS
-from . import loading, schema, tensor_parallel, whole
-from .meeting import meet, raising_together
+from ..storage.state_table import peek
+from . import loading, rest, schema, tensor_parallel, whole
+from .meeting import distinct, raising_together
 from .sharded import expose
 from .ties import TieTable
 from .whole import Entries
@@ -71,70 +71,85 @@ class Checkpoints:
             entries = self._sharded_entries() if sharded else self._whole_entries(consolidated)
         infos = self._engine.infos
         for row, entry in entries.items():
-            live = optimizer.state.get(infos[row].param, {})
+            live = peek(optimizer.state, infos[row].param)
             entry |= {key: value for key, value in live.items() if key not in OUR_KEYS}
         by_name = sharded and not torch_private.called_by_checkpoint_helper()
         return torch_private.after_state_dict(optimizer, schema.pack(optimizer.param_groups, infos, entries, by_name))
 
     def consolidate(self, to: int) -> None:
-        topology = self._together("consolidate_state_dict").topology
-        targets = topology.gather_objects(to)
-        if any(target != to for target in targets) or to not in range(topology.size):
-            raise ValueError(
-                f"to must be one rank below {topology.size}, the same on all, but the ranks passed {targets}"
-            )
-        self._consolidate(f"rank {to}", keep=topology.rank == to)
+        with self.together("consolidate_state_dict") as ranks:
+            topology = ranks.engine.topology
+            targets = distinct(to, ranks.groups[: len(topology.groups)], ranks.device)
+            if targets != [to] or to not in range(topology.size):
+                raise ValueError(
+                    f"to must be one rank below {topology.size}, the same on all, but the ranks passed {targets}"
+                )
+            self._consolidate(ranks, f"rank {to}", keep=topology.rank == to)
 
     @contextmanager
     def consolidated_on(self, keep: bool) -> Iterator[None]:
         """Inside it, `state_dict()` is local on the ranks that `keep` the state. All ranks enter it."""
-        self._together("consolidate_state_dict")
-        self._consolidate("the ranks that save", keep)
+        with self.together("consolidate_state_dict") as ranks:
+            self._consolidate(ranks, "the ranks that save", keep)
         try:
             yield
         finally:
             self._recent.consolidated = None
 
     def load(self, saved: Mapping[str, Any], always_decoupled: bool) -> None:
-        engine, optimizer = self._together("load_state_dict"), self._lifecycle.optimizer
-        with raising_together(self._holders(), engine.sharding.device):
-            if not isinstance(saved, Mapping):
-                raise TypeError(
-                    f"state_dict is a {type(saved).__name__}, not a dict; every rank must read the checkpoint"
+        optimizer = self._lifecycle.optimizer
+        with self.together("load_state_dict") as (engine, groups, device, _):
+            with raising_together(groups, device):
+                if not isinstance(saved, Mapping):
+                    raise TypeError(
+                        f"state_dict is a {type(saved).__name__}, not a dict; every rank must read the checkpoint"
+                    )
+                checked = loading.check(engine, torch_private.before_load_state_dict(optimizer, dict(saved)))
+            if len(set(engine.topology.gather_objects(checked.fingerprint()))) > 1:
+                raise ValueError(
+                    "the ranks were given checkpoints with different step counts or hyperparameters; load the same on "
+                    "all"
                 )
-            checked = loading.check(engine, torch_private.before_load_state_dict(optimizer, dict(saved)))
-        if len(set(engine.topology.gather_objects(checked.fingerprint()))) > 1:
-            raise ValueError(
-                "the ranks were given checkpoints with different step counts or hyperparameters; load the same on all"
-            )
-        if checked.dropped:
-            warn_caller(
-                f"the checkpoint's state of {checked.dropped[0].label} was not passed on, since it is frozen, and is "
-                "reset. To keep it, unfreeze the parameter while loading"
-            )
+            if checked.dropped:
+                warn_caller(
+                    f"the checkpoint's state of {checked.dropped[0].label} was not passed on, since it is frozen, and "
+                    "is reset. To keep it, unfreeze the parameter while loading"
+                )
+            engine.integrity.changing = "load_state_dict()"  # the other ranks may be through with it already
         for settings in checked.settings if always_decoupled else ():
             settings["decoupled_weight_decay"] = True
-        recent = self._recent
         with torch.no_grad(), torch.inference_mode(False):
-            recent.was_loaded, recent.consolidated, recent.ties = True, None, loading.apply(engine, checked)
-            recent.settle_ties()
+            self.note_edit()
+            self._recent.ties = loading.apply(engine, checked)
+            self._recent.settle_ties()
+        engine.integrity.changing = None
         torch_private.after_load_state_dict(optimizer)
+
+    def together(self, method: str) -> AbstractContextManager[rest.Together]:
+        return rest.together(self._lifecycle, method)
+
+    def note_edit(self) -> None:
+        """The state is no longer that of a new optimizer, nor the one that was consolidated."""
+        self._recent.was_loaded, self._recent.consolidated = True, None
 
     @property
     def _engine(self) -> Engine:
         return self._lifecycle.engine
 
-    def _consolidate(self, where: str, keep: bool) -> None:
-        recent, sharding = self._recent, self._engine.sharding
+    def _consolidate(self, ranks: rest.Together, where: str, keep: bool) -> None:
+        recent, sharding = self._recent, ranks.engine.sharding
         recent.consolidated = None  # frees its memory first
         with torch.no_grad(), torch.inference_mode(False):
-            entries = whole.gather(sharding, recent.ties, tensor_parallel.on_any_rank(keep, sharding.infos))
+            is_kept = tensor_parallel.on_any_rank(keep, sharding.infos)
+            entries = whole.gather(sharding, recent.ties, is_kept, ranks.transport)
             recent.consolidated = _Consolidated(where, entries if keep else None, sharding.state.steps.clone())
 
     def _consolidated(self) -> _Consolidated | None:
         """The result of the last `consolidate`, unless the state has changed since."""
         found, steps = self._recent.consolidated, self._engine.sharding.state.steps
-        if found is not None and (self._lifecycle.was_edited() or not found.steps.equal(steps)):
+        if found is None:
+            return None
+        if self._engine.integrity.changing or self._lifecycle.was_edited() or not found.steps.equal(steps):
             found = self._recent.consolidated = None
         return found
 
@@ -146,55 +161,30 @@ class Checkpoints:
             return whole.blank(engine.sharding, engine.infos)
         holds_all = engine.topology.shards == 1 and not tensor_parallel.split_groups(engine.infos)
         if holds_all and not self._lifecycle.starts_late:
-            engine = self._alone()
-        elif consolidated is None:
-            engine = self._together("state_dict")
-        else:
+            return whole.gather(rest.alone(self._lifecycle).sharding, self._recent.ties, keep=True)
+        if consolidated is not None:
             raise RuntimeError(
                 f"consolidate_state_dict() has put the state on {consolidated.where}, which sends no more of it until "
                 "the next step. Call state_dict() there, or consolidate_state_dict(to=...) on all ranks again"
             )
-        return whole.gather(engine.sharding, self._recent.ties, keep=True)
+        with self.together("state_dict") as ranks:
+            return whole.gather(ranks.engine.sharding, self._recent.ties, True, ranks.transport)
 
     def _sharded_entries(self) -> Entries:
         thawed = any(info.param.requires_grad and not info.is_placed for info in self._engine.infos)
-        engine = self._together("state_dict") if thawed or self._lifecycle.starts_late else self._alone()
-        engine.sharding.place([info for info in engine.infos if info.param.requires_grad])
-        return expose(engine.sharding, self._recent.ties)
-
-    def _alone(self) -> Engine:
-        """Bring the engine to rest for a save that needs no other rank."""
-        self._engine.overlap.finish()
-        self._follow_for_saving()
-        return self._engine
-
-    def _together(self, method: str) -> Engine:
-        """Meet the other ranks in `method`, and bring the engine to rest."""
-        meet(self._holders(), method, self._lifecycle.recipe.options.checkpoint_timeout)
-        self._engine.overlap.finish()
-        if method == "load_state_dict":
-            return self._lifecycle.checked()
-        with self._engine.topology.raising_together():
-            self._follow_for_saving()
-        return self._engine
-
-    def _follow_for_saving(self) -> None:
-        """A converted model, such as one that Lightning has moved back to the CPU, leaves the state whole."""
-        self._engine.agreement.wait()
-        problem = self._lifecycle.follow_changes()
-        if problem and any(problem == Problem.CONVERTED.code(info.row) for info in self._engine.infos):
-            problem = self._lifecycle.follow_state()
-        self._engine.agreement.raise_own(problem)
-
-    def _holders(self) -> list[ProcessGroup]:
-        """Groups that together reach every rank with a part or a copy of this state."""
-        topology = self._lifecycle.recipe.participants() if self._lifecycle.starts_late else self._engine.topology
-        return topology.groups + tensor_parallel.split_groups(self._engine.infos)
+        if thawed or self._lifecycle.starts_late:
+            with self.together("state_dict") as ranks:
+                sharding = ranks.engine.sharding
+        else:
+            sharding = rest.alone(self._lifecycle).sharding
+        sharding.place([info for info in sharding.infos if info.param.requires_grad])
+        sharding.state.expect_moves()  # the script gets tensors on the state's memory
+        return expose(sharding, self._recent.ties)
 
     def _is_blank(self) -> bool:
         """Whether the state is that of a new optimizer, which each rank can write down alone."""
         engine = self._engine
-        if self._recent.was_loaded or engine.steps_taken or self._lifecycle.was_edited():
+        if self._recent.was_loaded or engine.steps_taken or engine.integrity.changing or self._lifecycle.was_edited():
             return False
         moments = (info.state[key] for info in engine.infos for key in MOMENTS if key in info.state)
         return not engine.sharding.state.steps.any() and not any(map(torch.count_nonzero, moments))

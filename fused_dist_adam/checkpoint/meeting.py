@@ -2,40 +2,69 @@
 
 from __future__ import annotations
 
-import os
+import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch.distributed import ProcessGroup, Store
 
 from .._platform import torch_private
 from ..comm.topology import Topology
-from ..errors import warn_caller
+from ..errors import RESTART, warn_caller
 
+_T = TypeVar("_T")
 WARN_AFTER = timedelta(seconds=30)
 _LONGEST_PAUSE = 0.2  # seconds
+_SLOW = 1.0  # seconds
 _SAVING_ALONE = (
     ". To save from one rank, first call optimizer.consolidate_state_dict() on all; under Hugging Face's Trainer, use "
-    "fused_dist_adam.integrations.huggingface"
+    "fused_dist_adam.integrations.huggingface. To log the lr, read optimizer.param_groups, which needs no other rank"
 )
 
 
-def meet(groups: Sequence[ProcessGroup], method: str, timeout: timedelta) -> None:
-    """Return once every rank of `groups` has called `method`. After a timeout the groups are as they were."""
+class Standing(NamedTuple):
+    """Where a rank was when it came to a meeting. See Note [Interruptions] in engine/integrity.py."""
+
+    steps: int
+    rounds: int
+    changing: str | None  # the call that was interrupted while it changed the state
+    is_at_rest: bool  # it has run the same collectives as the others, and owes none
+    can_recover: bool  # it knows which it owes
+
+
+class Met(NamedTuple):
+    standings: set[Standing]  # of all ranks
+    names: list[str]  # of this meeting in each group's store
+
+
+def meet(
+    groups: Sequence[tuple[ProcessGroup, str]],
+    method: str,
+    timeout: timedelta,
+    standing: Callable[[], Standing],
+    when_slow: Callable[[], None],
+) -> Met:
+    """Return once every rank of the groups has called `method`. After a timeout the groups are as they were.
+
+    Each group comes with a name for this job's keys, since a restarted job may find the counts of the one that died.
+    """
     start = time.monotonic()
     advice = "Each rank holds a part of the state, so all must call it" + _SAVING_ALONE * (method == "state_dict")
-    # A restarted job may find the counts of the one that died.
-    key = f"fused_dist_adam/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{method}"
     warned = False
-    for group in groups:
-        store, size = torch_private.store_of(group), group.size()
+    standings: set[Standing] = set()
+    names = []
+    for group, name in groups:
+        store, size, key = _store_of(group, method), group.size(), f"fused_dist_adam/{name}/{method}"
         count = store.add(key, 1)
         complete = -(-count // size) * size  # the count runs on from one meeting to the next
         try:
             while count < complete and (waited := time.monotonic() - start) < timeout.total_seconds():
+                if waited >= _SLOW:
+                    when_slow()
                 if not warned and waited >= WARN_AFTER.total_seconds():
                     warned = True
                     warn_caller(f"optimizer.{method}() is still waiting for other ranks. {advice}")
@@ -49,6 +78,20 @@ def meet(groups: Sequence[ProcessGroup], method: str, timeout: timedelta) -> Non
                 f"{complete - count} of {size} ranks did not call optimizer.{method}() within "
                 f"checkpoint_timeout={timeout}. {advice}"
             )
+        names.append(f"{key}/{complete}")
+        standings = _pool(standings or {standing()}, group, store, names[-1], max(timeout, WARN_AFTER))
+    return Met(standings or {standing()}, names)
+
+
+def distinct(value: _T, groups: Sequence[ProcessGroup], device: torch.device) -> list[_T]:
+    """The different values that the ranks of `groups` have passed."""
+    values = [value]
+    for group in groups:
+        parts, values = Topology(group, None, group, device).gather_objects(values), []
+        for other in (other for part in parts for other in part):
+            if other not in values:
+                values.append(other)
+    return values
 
 
 @contextmanager
@@ -57,6 +100,33 @@ def raising_together(groups: Sequence[ProcessGroup], device: torch.device) -> It
         for group in groups:
             stack.enter_context(Topology(group, None, group, device).raising_together())
         yield
+
+
+def _store_of(group: ProcessGroup, method: str) -> Store:
+    try:
+        return torch_private.store_of(group)
+    except KeyError:
+        raise RuntimeError(
+            f"optimizer.{method}() needs the other ranks' parts of the state, but its process group has been "
+            "destroyed. Call it before torch.distributed.destroy_process_group()"
+        ) from None
+
+
+def _pool(known: set[Standing], group: ProcessGroup, store: Store, key: str, timeout: timedelta) -> set[Standing]:
+    """What all ranks of the meeting `key` know. Only the first rank with each different answer writes it out."""
+    answer = json.dumps([torch_private.collectives_launched(group), sorted(known, key=repr)])
+    if store.add(f"{key}/{answer}", 1) == 1:
+        store.append(f"{key}/answers", f"{answer}\n")  # type: ignore[attr-defined]
+    count, start = store.add(f"{key}/answered", 1), time.monotonic()
+    while count < group.size():
+        if (waited := time.monotonic() - start) > timeout.total_seconds():
+            raise RuntimeError(f"a rank was interrupted at the start of a checkpoint call. {RESTART}")
+        time.sleep(min(0.001 + waited / 20, _LONGEST_PAUSE))
+        count = int(store.get(f"{key}/answered"))
+    launched, lists = zip(*map(json.loads, store.get(f"{key}/answers").splitlines()), strict=True)
+    known = {Standing(*fields) for each in lists for fields in each}
+    # The script's own collectives, or DDP's, may have been cut short on this group too.
+    return known if len(set(launched)) == 1 else {each._replace(is_at_rest=False) for each in known}
 
 
 def _withdraw(store: Store, key: str, complete: int) -> int:

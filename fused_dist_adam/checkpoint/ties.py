@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from .._platform.storage_views import has_memory
 from ..kernels.precision import split_master
 from ..storage.formats import runs
 from ..storage.layout import Fragment
@@ -30,6 +31,8 @@ class Ties:
     masters: Tensor
 
     def settle(self) -> None:
+        if not has_memory(self.remainders) or not has_memory(self.info.data):  # the script has freed it for now
+            return
         weights = self.info.current_weights(self.fragment)[self.places]
         current = self.remainders[self.places]
         wanted = torch.where(weights == self.masters.bfloat16(), _ALMOST_HALF_STEP_UP, _HALF_STEP_DOWN).to(current)

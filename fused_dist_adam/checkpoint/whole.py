@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .._platform import torch_private
 from .._platform.downloads import Downloads
+from ..comm.transport import Transport
 from ..storage.buckets import Bucket
 from ..storage.formats import MASTER, MOMENTS
 from ..storage.param_info import ParamInfo
@@ -57,7 +58,7 @@ def blank(sharding: Sharding, infos: Sequence[ParamInfo]) -> Entries:
     return entries
 
 
-def gather(sharding: Sharding, ties: TieTable, keep: bool) -> Entries:
+def gather(sharding: Sharding, ties: TieTable, keep: bool, transport: Transport | None = None) -> Entries:
     """It is collective over the shard group. A rank that does not `keep` the state only sends its part."""
     placed = [info for info in sharding.infos if info.is_placed]
     flats = {
@@ -69,7 +70,7 @@ def gather(sharding: Sharding, ties: TieTable, keep: bool) -> Entries:
     if sharding.topology.shards > 1:
         for bucket in sharding.placement.buckets:
             for key in (*MOMENTS, MASTER):
-                _gather_bucket(sharding, bucket, key, ties, flats, downloads)
+                _gather_bucket(sharding, transport or sharding.transport, bucket, key, ties, flats, downloads)
     else:
         for (row, key), flat in flats.items():
             info = sharding.infos[row]
@@ -89,6 +90,7 @@ def gather(sharding: Sharding, ties: TieTable, keep: bool) -> Entries:
 
 def _gather_bucket(
     sharding: Sharding,
+    transport: Transport,
     bucket: Bucket,
     key: str,
     ties: TieTable,
@@ -110,7 +112,7 @@ def _gather_bucket(
             if fragment.message == message.index:
                 start = fragment.offset - message.index * layout.shard_numel
                 read(info, key, fragment, stored, shard[start : start + fragment.numel], ties)
-        sharding.transport.gather(whole, shard, "a checkpoint")()
+        transport.gather(whole, shard, "a checkpoint")()
         for region, flat in zip(message.contents.regions, bucket.cut(message, targets), strict=True):
             if flat is not None:
                 downloads.copy(flat, whole[region.offset : region.offset + region.numel])

@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from .._platform import torch_private
+from .._platform.storage_views import has_memory
 from ..errors import Problem
 from ..steady import Guard, unbound
+from ..storage.param_info import ParamInfo
 from ..storage.sharding import Sharding
 from ..weights.gather import Gathers
 
@@ -42,8 +44,9 @@ class Changes:
         """The tensor that holds this rank's elements of each parameter."""
         return list(map(torch_private.local_tensor, self._params)) if self._has_dtensors else self._params
 
-    def follow_parameters(self) -> int:
-        sharding = self._sharding
+    def follow_parameters(self, may_move: bool) -> int:
+        """Without `may_move` it only looks. A script may have swapped other weights in just while it saves."""
+        sharding, placement = self._sharding, self._sharding.placement
         groups = [group["params"] for group in sharding.groups]
         if len(groups) != len(self._members) or not all(map(_same_objects, groups, self._members)):
             return Problem.REGROUPED.code()
@@ -51,34 +54,54 @@ class Changes:
         if list(map(Tensor.data_ptr, weights)) == self._addresses and self._layouts_are_as_before(*weights):
             return 0  # see Note [The steady path]
         sharding.steady.left_for("new or moved parameters")
+        self._addresses = None
         for info in sharding.infos:
             if info.was_converted():
                 return Problem.CONVERTED.code(info.row)
-            if sharding.placement.has_moved(info):
-                self._gathers.wait_for([info.row])
-                weight = info.weight
-                with torch.no_grad():
-                    if not sharding.placement.follow(info):
-                        return Problem.CONVERTED.code(info.row)
-                sharding.version += info.weight is not weight
-        self._addresses = list(map(Tensor.data_ptr, weights))
+        if not may_move:
+            return 0
+        if problem := self._follow_storage([info for info in sharding.infos if placement.has_moved(info)]):
+            return problem
+        if not placement.mirrored:  # those have to be copied in before each step
+            self._addresses = list(map(Tensor.data_ptr, weights))
         # A plain `.grad` has its parameter's layout, so in one process the guard on the gradients serves for both.
         is_covered = not sharding.topology.is_distributed and sharding.steady.enabled
         self._layouts_are_as_before = _always if is_covered else sharding.steady.layout_guard(weights)
         return 0
 
+    def update_mirrors(self) -> None:
+        """Call this after the update. See Note [Moved weights] in storage/placement.py."""
+        for info in self._sharding.placement.mirrored:
+            self._gathers.wait_for([info.row])
+            assert info.weight is not None
+            info.data.data.copy_(info.unflatten(info.weight))
+
     def follow_state(self, table: Mapping[Tensor, Any]) -> int:
         """Follow edits of `amsgrad` and of `optimizer.state`, which is `table`."""
         sharding = self._sharding
-        if sharding.state.was_edited(table):
-            with torch.no_grad():
-                if problem := sharding.state.adopt(table):
-                    return problem
+        if sharding.state.was_edited(table) or sharding.state.has_moved():
+            sharding.steady.left_for("an edit of optimizer.state")
+            sharding.state.expect_moves()  # the script may hold the tensors that it has put there
+            if problem := sharding.state.adopt(table):
+                return problem
         amsgrad = [bool(group["amsgrad"]) for group in sharding.groups]
         if amsgrad != self._amsgrad:
             self._amsgrad = amsgrad
             sharding.allocate_state(sharding.infos)
         return 0
+
+    def _follow_storage(self, moved: Sequence[ParamInfo]) -> int:
+        sharding = self._sharding
+        for info in moved:
+            if not has_memory(info.data):
+                return Problem.FREED.code(info.row)
+        self._gathers.wait_for([info.row for info in moved])
+        before = [info.weight for info in moved]
+        with torch.inference_mode(False), torch.no_grad():
+            lost = sharding.placement.follow(moved)
+        if any(info.weight is not weight for info, weight in zip(moved, before, strict=True)):
+            sharding.version += 1
+        return 0 if lost is None else Problem.CONVERTED.code(lost.row)
 
 
 def _same_objects(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:

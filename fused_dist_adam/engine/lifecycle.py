@@ -7,12 +7,14 @@ when `init_process_group` is called after it was built. An engine that is sharde
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
-from ..errors import error_for
+from ..errors import Problem, error_for
 from ..gradients.ddp import find_wrappers
 from . import build, validate
 from .build import Groups, Recipe
@@ -42,14 +44,14 @@ class Lifecycle:
         """Whether the engine is a local one that all ranks have yet to replace."""
         return not self.engine.topology.is_distributed and self.recipe.participants().is_distributed
 
-    def follow_changes(self) -> int:
+    def follow_changes(self, may_move: bool = True) -> int:
         """Follow what the script has done to the parameters and the state. Returns the code of a problem."""
         if self.before_following is not None:
             self.before_following(self)
         engine = self.engine
         engine.sharding.groups = self.optimizer.param_groups
-        problem = engine.changes.follow_parameters()
-        if self.starts_late or (problem and not engine.topology.is_distributed):
+        problem = engine.changes.follow_parameters(may_move)
+        if self.starts_late or (problem and not engine.topology.is_distributed and not Problem.FREED.has(problem)):
             self._rebuild()
             return 0
         return problem or self.follow_state()
@@ -66,17 +68,22 @@ class Lifecycle:
             self.engine.agreement.raise_own(self.follow_changes())
         return self.engine
 
-    def checked(self) -> Engine:
+    def checked(self, may_move: bool = True) -> Engine:
         """The engine, after following all changes. It is collective."""
         with self.engine.topology.raising_together():
-            self.engine.agreement.raise_own(self.follow_changes())
+            self.engine.agreement.raise_own(self.follow_changes(may_move))
         return self.engine
 
     def was_edited(self) -> bool:
         """Whether the script has replaced entries of the state, or parameters, since they were last followed."""
         optimizer, engine = self.optimizer, self.engine
         params = [id(param) for group in optimizer.param_groups for param in group["params"]]
-        return engine.sharding.state.was_edited(optimizer.state) or params != [id(info.param) for info in engine.infos]
+        state = engine.sharding.state
+        return (
+            state.was_edited(optimizer.state)
+            or state.has_moved()
+            or params != [id(info.param) for info in engine.infos]
+        )
 
     def _install(self, engine: Engine) -> None:
         self.engine = engine
@@ -95,12 +102,15 @@ class Lifecycle:
         self._install(engine)
 
     def _carry_state_into(self, engine: Engine) -> None:
-        entries = {param: dict(entry) for param, entry in self.optimizer.state.items() if float(entry.get("step", 0))}
+        table, infos = self.optimizer.state, engine.infos
+        entries = {key: value for key, value in table.items() if not isinstance(key, Tensor)}
+        entries |= {key: dict(entry) for key, entry in table.items() if isinstance(key, Tensor) and _has_stepped(entry)}
         if entries:
             with torch.no_grad():
-                engine.sharding.place([info for info in engine.infos if info.param in entries])
+                engine.sharding.place([info for info in infos if info.param in entries])
+                engine.sharding.state.expect_moves()
                 if problem := engine.sharding.state.adopt(entries):
-                    raise error_for(problem, engine.infos)
+                    raise error_for(problem, infos)
 
     def _check_late_start(self) -> None:
         """This optimizer has had no hooks, so gradients that exist are right only if another party reduced them."""
@@ -117,3 +127,7 @@ class Lifecycle:
                 "init_process_group() or before the model was on its device. Build it afterwards. To train on one rank "
                 "alone, pass a process_group of that rank"
             )
+
+
+def _has_stepped(entry: Mapping[str, Any]) -> bool:
+    return bool(float(entry.get("step", 0)))

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import itertools
+import secrets
 from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from .._platform.cuda import is_asynchronous
+from .._platform.cuda import is_asynchronous, is_capturing
 from ..comm.agreement import Agreement
-from ..errors import Warnings
+from ..errors import RESTART, SharedError, Warnings, warn_caller
 from ..gradients.base import Gradients, Ready
 from ..gradients.router import Router
 from ..storage.param_info import ParamInfo
@@ -20,6 +21,7 @@ from ..update.launches import Launches
 from ..weights.gather import Gathers
 from ..weights.overlap import GatherOverlap
 from .changes import Changes
+from .integrity import Integrity
 from .model_checks import ModelChecks
 
 
@@ -35,9 +37,10 @@ class Engine:
         self.changes = Changes(sharding, gathers)
         self.agreement = Agreement(self.topology, sharding.device, self.infos)
         self.warnings = Warnings()
+        self.integrity = Integrity()
+        self.name = self.topology.broadcast_object(secrets.token_hex(8))  # the same on all ranks, and new in each job
         self.steps_taken = 0  # calls, whether or not they changed anything
         self._coefficients = Coefficients(sharding.device)
-        self._launches: Launches | None = None
         self._bound_to: object = None
         self._group_of: tuple[int, ...] = ()
         self._unplaced: list[ParamInfo] = []  # frozen parameters that have never had a gradient
@@ -62,6 +65,7 @@ class Engine:
 
     def step(self, problem: int, grad_scale: Tensor | None, found_inf: Tensor | None) -> None:
         """`problem` is the code of one that this rank has already found. The other two come from a `GradScaler`."""
+        self._check_last_call_ended()
         earlier = self.agreement.poll()
         self.overlap.finish()
         gradients = self.router.decide()
@@ -75,11 +79,27 @@ class Engine:
         if any(ready.has_grad):
             self._update(gradients, ready, settings, grad_scale, skip)
             self._finish_gathers()
-        else:
-            self._step_without_gradients()
+            self.changes.update_mirrors()
+        elif is_asynchronous(self.sharding.device):  # the host does not know yet whether other ranks have gradients
+            self._gather_unchanged()
         gradients.after_step()
+        self._mark(None)
+        self._warn_of_idle_options(any(ready.has_grad))
         self.sharding.steady.end_step(self.steps_taken)
         self.agreement.raise_late(earlier)  # only now, since the other ranks may not raise in this step
+
+    def _mark(self, call: str | None) -> None:
+        """See Note [Interruptions]."""
+        self.integrity.changing = call
+        self.integrity.is_exchanging = call is not None and self.topology.is_distributed
+
+    def _check_last_call_ended(self) -> None:
+        integrity = self.integrity
+        if self.topology.is_distributed and (integrity.is_exchanging or integrity.changing):
+            fix = RESTART if integrity.is_exchanging else "Load a checkpoint again"
+            raise RuntimeError(f"{integrity.changing or 'a checkpoint call'} was interrupted on this rank. {fix}")
+        if integrity.changing:  # torch would go on too
+            warn_caller(f"{integrity.changing} was interrupted, so the state may be part old and part new")
 
     def _agree(self, problem: int, gradients: Gradients, ready: Ready, settings: Settings) -> Tensor | None:
         """Raise if this rank knows of a problem. On a GPU, returns whether another has one, which skips the update."""
@@ -88,12 +108,19 @@ class Engine:
             self.steps_taken += 1
             return None
         digests = settings.digest(ready.has_grad), settings.device_digest(self.sharding.device)
-        skip = self.agreement.share(problem, *digests, gradients.sample(ready, self.steps_taken))
+        sample = gradients.sample(ready, self.steps_taken)
         if gradients.mode != "external":
             self.model_checks.warn_without_ddp()
+        self._mark("step()")  # from here on, other ranks may complete this step
+        try:
+            skip = self.agreement.share(problem, *digests, sample)
+        except SharedError:
+            self._mark(None)
+            raise
         self.steps_taken += 1
         if problem:  # on a GPU the other ranks go on to a skipped update, and its gathers
             self._gather_unchanged()
+            self._mark(None)
             self.agreement.raise_own(problem)
         return skip
 
@@ -110,6 +137,8 @@ class Engine:
         scale = ready.scale
         if grad_scale is not None:
             scale = (1 if scale is None else scale) / grad_scale.to(self.sharding.device).double().reshape(())
+        if not is_capturing(self.sharding.device):  # a capture that is refused has changed nothing
+            self._mark("step()")
         coefficients = launches.narrow(
             self._coefficients.advance(steps, settings, self._group_of, ready.has_grad, scale, skip)
         )
@@ -120,38 +149,38 @@ class Engine:
     def _bound_launches(self, gradients: Gradients, ready: Ready) -> Launches:
         sharding = self.sharding
         sharding.place([info for info in self._unplaced if ready.has_grad[info.row]])
-        if self._launches is None or self._bound_to != self._launch_key(gradients, ready):
+        launches = sharding.state.launches
+        if not isinstance(launches, Launches) or self._bound_to != self._launch_key(gradients, ready):
             sharding.steady.left_for("the update's tables")
             sharding.place([info for info in self.infos if ready.has_grad[info.row]])
             self._unplaced = [info for info in self.infos if not info.is_placed]
-            self._launches = Launches(sharding, ready.dtypes, gradients.offset)
+            launches = sharding.state.launches = Launches(sharding, ready.dtypes, gradients.offset)
             self._bound_to = self._launch_key(gradients, ready)
-        return self._launches
+        return launches
 
     def _launch_key(self, gradients: Gradients, ready: Ready) -> object:
         return self.sharding.version, self.sharding.placement.reorderings, gradients.mode, ready.dtypes
 
     def _finish_gathers(self) -> None:
-        options = self.sharding.options
-        if not self.gathers.pending or not options.overlap_param_sync:
-            self.gathers.finish()
-        elif options.capturable:
-            self.warnings.once(
-                "overlap_param_sync=True has no effect with capturable=True: a gather cannot outlast a graph"
-            )
-            self.gathers.finish()
-        else:
-            if not self.overlap.models:
-                self.warnings.once("overlap_param_sync=True has no effect until optimizer.attach(model) is called")
+        if self.gathers.may_outlast_step and self.gathers.pending:
             self.overlap.defer()
+        else:
+            self.gathers.finish()
 
-    def _step_without_gradients(self) -> None:
-        if is_asynchronous(self.sharding.device):  # the host does not know yet whether other ranks have gradients
-            self._gather_unchanged()
-        self.warnings.once(
-            "step() found no gradients, and changed nothing. If the model's parameters were replaced after the "
-            "optimizer was built, as by load_state_dict(assign=True) or to_empty(), build the optimizer afterwards"
-        )
+    def _warn_of_idle_options(self, had_gradients: bool) -> None:
+        options = self.sharding.options
+        if not had_gradients:
+            self.warnings.once(
+                "step() found no gradients, and changed nothing. If the model's parameters were replaced after the "
+                "optimizer was built, as by load_state_dict(assign=True) or to_empty(), build the optimizer afterwards"
+            )
+        elif options.overlap_param_sync and self.topology.is_distributed:
+            if options.capturable:
+                self.warnings.once(
+                    "overlap_param_sync=True has no effect with capturable=True: a gather cannot outlast a graph"
+                )
+            elif not self.overlap.models:
+                self.warnings.once("overlap_param_sync=True has no effect until optimizer.attach(model) is called")
 
     def _gather_unchanged(self) -> None:
         """Take part in the gathers of a step that changes nothing."""

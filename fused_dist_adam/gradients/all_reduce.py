@@ -110,6 +110,7 @@ class AllReducer:
         if sharding.options.average_grad_sync:
             flat.div_(sharding.topology.size)
         self._in_flight.append(_InFlight(bucket, buffer, self._start(flat, bucket.name)))
+        sent.last = bucket
 
     def drain(self) -> None:
         self._streams.follow()

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..storage.layout import Fragment
 from ..storage.sharding import Sharding
+from .rounds import Rounds
 
 SAMPLES = 8
 
@@ -29,6 +30,7 @@ class Gradients(abc.ABC):
     """There is one subclass for each `grad_mode`."""
 
     mode: str
+    rounds: Rounds | None = None  # if this optimizer reduces the gradients
 
     def __init__(self, sharding: Sharding) -> None:
         self.sharding = sharding

@@ -19,7 +19,7 @@ class FullGradients(PlainGradients):
         super().__init__(sharding)
         self._status = RoundStatus()
         self._reducer = AllReducer(sharding, self.recorded_clip, self._status)
-        self._rounds = Rounds(sharding, self._reducer, self._status, position)
+        self.rounds = self._rounds = Rounds(sharding, self._reducer, self._status, position)
         self.extend()
 
     def extend(self) -> None:

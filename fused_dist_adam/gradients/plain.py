@@ -9,6 +9,8 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
+from .._platform import torch_private
+from .._platform.storage_views import has_memory
 from ..errors import Problem, error_for
 from ..steady import Guard, unbound
 from ..storage.layout import Fragment
@@ -33,6 +35,7 @@ class PlainGradients(Gradients):
         self._version = -1  # of `sharding`, when the following were bound
         self._params: list[Tensor] = []
         self._are_as_before: Guard = unbound
+        self._addresses: list[int] = []
         self._dtypes: list[torch.dtype] = []
         self._has_grad: tuple[bool, ...] = ()
         self._lacks_grad: tuple[bool, ...] = ()  # empty if all have one
@@ -101,7 +104,8 @@ class PlainGradients(Gradients):
         present, absent = grads, []
         if self._lacks_grad:
             present, absent = (list(itertools.compress(grads, mask)) for mask in (self._has_grad, self._lacks_grad))
-        if self._are_as_before(*present) and all(grad is None for grad in absent):  # see Note [The steady path]
+        # See Note [The steady path].
+        if self._are_as_before(*present) and all(grad is None for grad in absent) and self._have_memory(present):
             return Ready(grads, self._has_grad, self._dtypes, None, 0)
         self.sharding.steady.left_for("a new kind of gradient")
         given = list(grads)
@@ -120,6 +124,15 @@ class PlainGradients(Gradients):
         in_place = not problem and all(map(_is_read_in_place, present, itertools.compress(grads, self._has_grad)))
         self._are_as_before = self.sharding.steady.layout_guard(present) if in_place and present else unbound
         return Ready(grads, self._has_grad, self._dtypes, None, problem)
+
+    def _have_memory(self, grads: Sequence[Tensor]) -> bool:
+        """Freeing a storage changes its address, so gradients that lie where they did need no look."""
+        addresses = list(map(Tensor.data_ptr, grads))
+        if addresses != self._addresses:
+            if not all(map(has_memory, grads)):
+                return False
+            self._addresses = addresses
+        return True
 
     def _refresh(self) -> None:
         infos = self.sharding.infos
@@ -140,6 +153,8 @@ def _problem_of(info: ParamInfo, grad: Tensor, is_local: bool) -> Problem | None
         return Problem.SPARSE
     if info.was_converted() or grad.shape != info.param.shape:
         return Problem.CONVERTED
+    if not has_memory(torch_private.local_tensor(grad)):
+        return Problem.FREED
     restrided = is_local and info.is_dense and info.data.stride() != info.strides  # at its old address
     return Problem.CONVERTED if restrided and not info.lies_like_weight(info.data) else None
 

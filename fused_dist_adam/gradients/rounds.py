@@ -16,7 +16,9 @@ must use the same parameters, and report a problem if they do not.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import threading
 import weakref
 from collections.abc import Collection
 from typing import NamedTuple, Protocol
@@ -26,8 +28,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .._platform import discovery, torch_private
-from .._platform.cuda import Uploads
-from ..errors import Problem, error_for
+from .._platform.cuda import Uploads, is_asynchronous
+from ..errors import RESTART, Problem, SharedError, error_for, is_out_of_memory
 from ..storage.buckets import Bucket
 from ..storage.sharding import Sharding
 from .ending import Waiter, at_end_of_backward
@@ -83,21 +85,64 @@ class Rounds:
         self._is_reentrant: bool | None = None  # whether the model runs backward passes inside backward
         self._static: tuple[set[int], set[int]] | None = None  # the rows that every round uses: here, and anywhere
         self._is_reached: dict[int, bool] = {}  # by row, for the backward that is running
+        self._releasing: threading.Thread | None = None
         self._overlaps = sharding.options.overlap_grad_sync
         self._flags = Uploads(torch.float64, sharding.device)
 
+    @property
+    def phase(self) -> Phase:
+        self.notice_failure()
+        return self._status.phase
+
+    @property
+    def count(self) -> int:
+        return self._status.count
+
+    @property
+    def can_recover(self) -> bool:
+        is_releasing = self._releasing is not None and self._releasing.is_alive()
+        return is_releasing or self.phase in (Phase.IDLE, Phase.FAILED)
+
     def notice_failure(self) -> None:
         """A backward that raises skips its callbacks, and leaves the round open. This does not communicate."""
-        if self.backward != _NO_BACKWARD and (self._live_waiter() is None or not torch_private.in_backward()):
-            self._status.enter(Phase.FAILED)
-            self.backward = _NO_BACKWARD
-            self._reducer.spoil()
+        if self._status.phase is Phase.OPEN and (self._live_waiter() is None or not torch_private.in_backward()):
+            self._stop(Phase.FAILED)
 
     def recover(self) -> None:
         """Run the collectives that a failed round still owes the other ranks."""
-        self.notice_failure()
-        if self._status.phase is Phase.FAILED:
+        if self._releasing is not None:
+            self._releasing.join()
+            self._releasing = None
+        if self.phase is Phase.FAILED:
             self._finish(Phase.ABANDONING)
+        elif self._status.phase in (Phase.BROKEN, Phase.CLOSING, Phase.ABANDONING):  # the latter were cut short too
+            raise RuntimeError(
+                f"an earlier backward was interrupted on this rank while it was sending gradients. {RESTART}; "
+                "state_dict() still gives the last step"
+            )
+
+    def catch_up(self, count: int) -> None:
+        """As `recover`, and then fail the rounds that other ranks have begun without this one."""
+        self.recover()
+        while self.count < count:
+            self._begin()
+            self._stop(Phase.FAILED)
+            self.recover()
+
+    def release_peers(self) -> None:
+        """As `recover`, without blocking: some ranks may wait in the failed round, and others never enter it."""
+        if self.phase is not Phase.FAILED or self._releasing is not None:
+            return
+        if is_asynchronous(self._sharding.device):
+            self.recover()
+            return
+
+        def abandon() -> None:
+            with contextlib.suppress(Exception):  # it leaves the round broken, which `recover` reports
+                self._finish(Phase.ABANDONING)
+
+        self._releasing = threading.Thread(target=abandon, name="fused_dist_adam", daemon=True)
+        self._releasing.start()
 
     def enter(self, syncing: bool) -> None:
         """Call this before a gradient from autograd is stored."""
@@ -115,8 +160,12 @@ class Rounds:
     def arrived(self, row: int) -> None:
         """Call this after a gradient from autograd has been stored."""
         if self.backward != _NO_BACKWARD and (self._schedule.arrive(row) or self._is_reentrant) and self._overlaps:
-            for bucket, may_wait in self._schedule.release(self._can_arrive):
-                self._launch(bucket, may_wait)
+            try:
+                for bucket, may_wait in self._schedule.release(self._can_arrive):
+                    self._launch(bucket, may_wait)
+            except BaseException as error:
+                self._stop_launching(error)
+                raise
 
     def sync(self, assigned: bool) -> None:
         """A round without a backward, if there is anything to reduce."""
@@ -143,8 +192,9 @@ class Rounds:
         self._begin()
         waiter = Waiter(self._end, self._position)
         at_end_of_backward(waiter)
+        self._waiter = weakref.ref(waiter)
         self._status.enter(Phase.OPEN)
-        self.backward, self._waiter = backward, weakref.ref(waiter)
+        self.backward = backward
 
     def _begin(self) -> None:
         self._add_new_buckets()
@@ -188,10 +238,14 @@ class Rounds:
         self.backward = _NO_BACKWARD
         self.held_back = self.held_back and phase is Phase.ABANDONING
         schedule = self._schedule
-        try:
-            with torch_private.profiled("finish round"), torch.no_grad():
+        with torch_private.profiled("finish round"), torch.no_grad():
+            try:
                 for bucket in schedule.rest():
                     self._launch(bucket)
+            except BaseException as error:
+                self._stop_launching(error)
+                raise
+            try:
                 if phase is Phase.CLOSING:
                     left_out = itertools.filterfalse(schedule.is_scheduled, range(len(self._sharding.infos)))
                     schedule.late.update(filter(self._reducer.has_local, left_out))
@@ -199,8 +253,27 @@ class Rounds:
                     self._finish_static(*self._static)
                 else:
                     self._finish_dynamic()
-        finally:
+            except SharedError:
+                self._status.enter(Phase.IDLE)
+                raise
+            except BaseException:
+                self._stop(Phase.BROKEN)
+                raise
             self._status.enter(Phase.IDLE)
+
+    def _stop_launching(self, error: BaseException) -> None:
+        """A launch allocates before it sends, so after running out of memory it can be made again."""
+        if not is_out_of_memory(error):
+            self._stop(Phase.BROKEN)
+            return
+        if (taken := self._schedule.last_taken) is not None and self._sent.last is not self._buckets[taken]:
+            self._schedule.put_back()
+        self._stop(Phase.FAILED)
+
+    def _stop(self, phase: Phase) -> None:
+        self._status.enter(phase)
+        self.backward = _NO_BACKWARD
+        self._reducer.spoil()
 
     def _finish_static(self, used_here: set[int], used: set[int]) -> None:
         maxima = self._reducer.drain()

@@ -59,7 +59,7 @@ class ScatterReducer:
         narrow, divides = self._wires.get(bucket) or self._bind_wire(bucket)
         wire = narrow if narrow is not None and may_narrow else bucket.wire_dtype
         if self._status.has_failed:  # the collectives must still run, but `.grad` may belong to the next backward
-            self.shards.reduce(bucket, [None] * len(bucket.rows), (), wire, add=False, may_wait=True)
+            self.shards.reduce(bucket, [None] * len(bucket.rows), (), wire, add=False, may_wait=True, sent=sent)
             return
         grads, watched, add = [], [], False
         for row in bucket.rows:
@@ -84,7 +84,7 @@ class ScatterReducer:
                     grads[index] = watched[index] = None
                     continue
             self._records[row].launched()
-        self.shards.reduce(bucket, grads, watched, wire, add, may_wait)
+        self.shards.reduce(bucket, grads, watched, wire, add, may_wait, sent)
 
     def drain(self) -> Tensor:
         """The sums of squares are completed here, and the largest magnitudes travel with the round's exchange."""

@@ -44,6 +44,7 @@ class Schedule:
 
     def begin(self) -> None:
         self.late = set()
+        self.last_taken: int | None = None
         self._waiting = deque(bucket for bucket in self.order if self._idle_rounds[bucket] < _IDLE_ROUNDS)
         self._is_waiting = set(self._waiting)
         self._arrivals: dict[int, int] = {}  # by row, in the order of each row's latest gradient
@@ -86,6 +87,13 @@ class Schedule:
         while self._waiting:
             yield self._take_next()
 
+    def put_back(self) -> None:
+        """The launch of `last_taken` has failed."""
+        assert self.last_taken is not None
+        self._waiting.appendleft(self.last_taken)
+        self._is_waiting.add(self.last_taken)
+        self.last_taken = None
+
     def is_scheduled(self, row: int) -> bool:
         return row in self._bucket_of and self._idle_rounds[self._bucket_of[row]] < _IDLE_ROUNDS
 
@@ -116,7 +124,7 @@ class Schedule:
 
     def _take_next(self) -> int:
         self._unsettled, self._awaited, self._lacks_gradient = None, _NOTHING, False
-        bucket = self._waiting.popleft()
+        bucket = self.last_taken = self._waiting.popleft()
         self._is_waiting.remove(bucket)
         return bucket
 

@@ -36,7 +36,7 @@ class ShardedGradients(Gradients):
         self._reducer = ScatterReducer(sharding, self._records, self._status)
         self._shards, self._factors = self._reducer.shards, self._reducer.factors
         self._streams = self._reducer.streams
-        self._rounds = Rounds(sharding, self._reducer, self._status, position)
+        self.rounds = self._rounds = Rounds(sharding, self._reducer, self._status, position)
         self._dtypes: list[torch.dtype] = []
         self.extend()
 

@@ -20,7 +20,7 @@ from ..storage.param_info import ParamInfo
 from ..storage.sharding import Sharding
 from .aliases import Watched, report_edits
 from .backlog import Backlog
-from .status import RoundStatus
+from .status import RoundStatus, Sent
 
 
 class _Reduction:
@@ -28,7 +28,6 @@ class _Reduction:
 
     __slots__ = ("across_replicas", "add", "addend", "bucket", "grads", "message", "shard", "wait", "watched", "wire")
     wait: Wait
-    addend: Buffer | None  # where the sum over the shard group lands, when the shard already holds an earlier one
     across_replicas: collectives.Pending
 
     def __init__(
@@ -42,6 +41,7 @@ class _Reduction:
             wire,
             add,
         )
+        self.addend: Buffer | None = None  # where the sum lands, when the shard already holds an earlier one
         self.watched: Sequence[Watched | None] = ()  # gradients that no later message reads
 
 
@@ -96,10 +96,12 @@ class Shards:
         wire: torch.dtype,
         add: bool,
         may_wait: bool,
+        sent: Sent,
     ) -> None:
         """Sum one local gradient for each member over all ranks, onto the shards if `add` is true."""
         if bucket not in self._of_message:
             self.of_bucket(bucket)
+        sent.last = bucket
         for message, shard in zip(bucket.messages, self._of_message[bucket], strict=True):
             self._queued.append(_Reduction(bucket, message, shard, grads, wire, add))
         self._queued[-1].watched = watched
@@ -123,13 +125,12 @@ class Shards:
     def _launch(self, may_wait: bool) -> None:
         while may_wait and len(self._in_flight) >= self._depth:
             self._retire()
-        reduction, transport = self._queued.popleft(), self._transport
+        reduction, transport = self._queued[0], self._transport  # it stays queued if its buffers cannot be allocated
         target, grads, then = reduction.shard, reduction.grads, done
         if self._streams.is_gpu:
             self._streams.protect(grads)
-        reduction.grads, reduction.addend = (), None
         if reduction.add:
-            reduction.addend = transport.pool.take(target.nbytes)
+            reduction.addend = reduction.addend or transport.pool.take(target.nbytes)
             target = reduction.addend.flat(target.numel(), target.dtype)
         if reduction.add or self._replica_group is not None:
             then = functools.partial(_after_scatter, reduction, target, self._sharding.topology)
@@ -137,7 +138,8 @@ class Shards:
         reduction.wait = transport.reduce(
             message.contents, reduction.bucket.cut(message, grads), reduction.wire, target, then
         )
-        self._in_flight.append(reduction)
+        reduction.grads = ()
+        self._in_flight.append(self._queued.popleft())
         if not transport.reads_late:
             self._check_watched(reduction)
 

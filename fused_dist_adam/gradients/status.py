@@ -16,26 +16,30 @@ class Phase(enum.Enum):
     CLOSING = enum.auto()  # the remaining buckets are launched, and the ranks compare notes
     FAILED = enum.auto()  # backward raised; the other ranks still wait for this rank's remaining collectives
     ABANDONING = enum.auto()  # those are being run, with zeros
+    BROKEN = enum.auto()  # our own code was interrupted, and nobody knows which collectives have run
 
 
 _NEXT = {
-    Phase.IDLE: {Phase.OPEN, Phase.CLOSING},  # grad_sync() needs no backward
-    Phase.OPEN: {Phase.CLOSING, Phase.FAILED},
-    Phase.CLOSING: {Phase.IDLE},
+    Phase.IDLE: {Phase.OPEN, Phase.CLOSING, Phase.FAILED},  # without a backward: grad_sync(), and catching up
+    Phase.OPEN: {Phase.CLOSING, Phase.FAILED, Phase.BROKEN},
+    Phase.CLOSING: {Phase.IDLE, Phase.FAILED, Phase.BROKEN},
     Phase.FAILED: {Phase.ABANDONING},
-    Phase.ABANDONING: {Phase.IDLE},
+    Phase.ABANDONING: {Phase.IDLE, Phase.FAILED, Phase.BROKEN},
+    Phase.BROKEN: set(),
 }
 
 
 class RoundStatus:
     def __init__(self) -> None:
         self.phase = Phase.IDLE
+        self.count = 0  # rounds begun
         self.has_failed = False  # whether results that are still in flight belong to a backward that raised
         self._problem = 0
 
     def enter(self, phase: Phase) -> None:
         assert phase in _NEXT[self.phase], f"a round cannot go from {self.phase} to {phase}"
-        self.phase, self.has_failed = phase, phase in (Phase.FAILED, Phase.ABANDONING)
+        count, has_failed = self.count + (self.phase is Phase.IDLE), phase in (Phase.FAILED, Phase.ABANDONING)
+        self.phase, self.count, self.has_failed = phase, count, has_failed  # no signal lands between these
 
     def report(self, problem: Problem, row: int) -> None:
         """All ranks will raise it at the end of the round, or under `static_graph` in the next step."""
@@ -52,5 +56,6 @@ class Sent:
 
     used: set[int] = field(default_factory=set)  # rows for which it had a gradient
     kept: set[int] = field(default_factory=set)  # rows whose sum from an earlier round is added to
+    last: object = None  # the latest bucket that has been queued
     wide: set[int] = field(default_factory=set)  # rows whose gradient does not fit the narrow wire
     held_over: set[int] = field(default_factory=set)  # those of them that were left out for that reason

@@ -38,8 +38,7 @@ class Bucket:
             for index, weights in enumerate(self.weights.view(layout.messages, -1))
         ]
         for info, member in zip(self.infos, layout.members, strict=True):
-            weight = self.weights[member.offset : member.offset + member.numel]
-            info.weight = with_own_storage(weight) if member.numel else weight.clone()
+            info.weight = self.weights[member.offset : member.offset + member.numel]
             info.fragments = layout.fragments(member, rank)
             move_into_bucket(info)
 
@@ -64,7 +63,7 @@ class Bucket:
 def move_into_bucket(info: ParamInfo) -> None:
     """Copy the parameter into its place in a bucket, and point it there."""
     assert info.weight is not None
-    view = info.unflatten(info.weight)
+    view = info.unflatten(with_own_storage(info.weight) if info.numel else info.weight.clone())
     current = info.data.detach()
-    view.copy_(current.clone() if current.data_ptr() == view.data_ptr() else current)
-    info.data.data = view
+    view.copy_(current.clone() if current.untyped_storage() is info.lent else current)
+    info.data.data, info.lent = view, view.untyped_storage()

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from .._platform import torch_private
 from ..comm import mesh
@@ -44,6 +44,7 @@ class ParamInfo:
         self.set_dtypes(options)
         # A frozen parameter has none of the following until it first gets a gradient.
         self.weight: Tensor | None = None  # all of it, flat, in memory order
+        self.lent: UntypedStorage | None = None  # the script's way to `weight` in a bucket; see Note [Moved weights]
         self.fragments: list[Fragment] = []  # the parts that this rank updates
         self.state: dict[str, Tensor] = {}  # flat, with the fragments end to end
         self.fields: dict[str, Field] = {}  # what each tensor of `state` is
@@ -98,9 +99,16 @@ class ParamInfo:
         """Return a copy of this rank's elements of a flattened tensor."""
         return torch.cat([flat[:0], *(flat[fragment.start : fragment.stop] for fragment in self.fragments)])
 
+    def is_set_aside(self) -> bool:
+        """Whether the script has pointed the parameter elsewhere, but still holds a tensor on its place in a bucket."""
+        lent = self.lent
+        return lent is not None and lent is not self.data.untyped_storage() and torch_private.storage_users(lent) > 0
+
     def current_weights(self, fragment: Fragment) -> Tensor:
-        """The model's weights of a fragment; or, if the model has been converted, those that it had before."""
-        flat = self.weight if self.weight is not None and self.was_converted() else self.flatten(self.data.detach())
+        """The model's weights of a fragment; or the trained ones, if it is converted or has others swapped in."""
+        flat = self.weight
+        if flat is None or not (self.was_converted() or self.is_set_aside()):
+            flat = self.flatten(self.data.detach())
         return flat[fragment.start : fragment.stop]
 
     def fragment_states(self) -> list[dict[str, Tensor]]:

@@ -1,14 +1,27 @@
-"""Which elements of each parameter a rank updates, and how the other ranks get the result."""
+"""Which elements of each parameter a rank updates, and how the other ranks get the result.
+
+Note [Moved weights]
+--------------------
+Kernels and gathers work on `info.weight`, in a bucket that no script can reach. The parameter sees that memory through
+a storage object of its own, which the script can replace (`p.data = ...`) or redirect (`share_memory_()`). Torch would
+then update the new memory, and leave the old alone. So before a step, tensors that the script still holds on the old
+memory are given a copy. If nothing else uses the new memory, the parameter moves back into its bucket. Otherwise it is
+*mirrored*: it stays where it is, and is copied into the bucket before each update and out of it afterwards.
+"""
 
 from __future__ import annotations
 
 import abc
+import itertools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from .._platform import glibc
+from .._platform import glibc, torch_private
+from .._platform.storage_views import give_private_copy
 from ..comm.topology import Topology
 from ..comm.transport import Transport
+from ..errors import Warnings
 from .buckets import Bucket, Message, move_into_bucket
 from .layout import Fragment, Item, plan_buckets
 from .param_info import ParamInfo
@@ -31,6 +44,7 @@ class Placement(abc.ABC):
         self.buckets: list[Bucket] = []  # ours, in the order of reduction
         self.bucket_of: dict[int, Bucket] = {}  # by row
         self.reorderings = 0
+        self.mirrored: list[ParamInfo] = []  # see Note [Moved weights]
 
     def reorder(self, buckets: Sequence[Bucket]) -> None:
         self.buckets[:] = buckets
@@ -52,8 +66,8 @@ class Placement(abc.ABC):
         return data.data_ptr() != info.weight.data_ptr() or data.stride() != info.strides
 
     @abc.abstractmethod
-    def follow(self, info: ParamInfo) -> bool:
-        """Bring a parameter that has moved and its `weight` together again. Returns whether that was possible."""
+    def follow(self, moved: Sequence[ParamInfo]) -> ParamInfo | None:
+        """Make an update of `weight` reach the parameters that have moved. Returns one for which that is impossible."""
 
     def batches(self, infos: Sequence[ParamInfo]) -> list[Batch]:
         """The order of an update."""
@@ -75,14 +89,15 @@ class LocalPlacement(Placement):
     def has_moved(self, info: ParamInfo) -> bool:
         return info.data.data_ptr() != info.address
 
-    def follow(self, info: ParamInfo) -> bool:
-        data = info.data
-        if not info.is_dense or data.stride() != info.strides:  # the state is in the old memory order
-            return False
-        info.address = data.data_ptr()
-        if info.is_placed:
-            info.weight = info.flatten(data.detach())
-        return True
+    def follow(self, moved: Sequence[ParamInfo]) -> ParamInfo | None:
+        for info in moved:
+            data = info.data
+            if not info.is_dense or data.stride() != info.strides:  # the state is in the old memory order
+                return info
+            info.address = data.data_ptr()
+            if info.is_placed:
+                info.weight = info.flatten(data.detach())
+        return None
 
     def gather(self) -> None:
         return
@@ -99,6 +114,7 @@ class BucketedPlacement(Placement):
         self._topology = topology
         self._transport = transport
         self._items_of = items_of
+        self._warnings = Warnings()
 
     def place(self, infos: Sequence[ParamInfo]) -> None:
         by_row = {info.row: info for info in infos}
@@ -116,9 +132,30 @@ class BucketedPlacement(Placement):
             del self.bucket_of[info.row]
         return homeless
 
-    def follow(self, info: ParamInfo) -> bool:
-        move_into_bucket(info)
-        return True
+    def follow(self, moved: Sequence[ParamInfo]) -> ParamInfo | None:
+        storages = [info.data.untyped_storage() for info in moved]
+        parameters_on = Counter(map(id, storages))
+        stay = [
+            (storage.device.type == "cpu" and storage.is_shared())  # with other processes
+            or (storage is not info.lent and torch_private.storage_users(storage) > parameters_on[id(storage)])
+            for info, storage in zip(moved, storages, strict=True)
+        ]
+        for info in moved:  # all of them first, since one may have been pointed at another's place
+            if info.lent is not None and info.is_set_aside():
+                if not give_private_copy(info.lent):
+                    self._warnings.once(
+                        f"{info.label} was given new storage, and a tensor that the script took from its old `.data` "
+                        "is now overwritten. Keep a clone() of it instead, or upgrade torch"
+                    )
+                info.lent = None
+        self.mirrored = list(itertools.compress(moved, stay))
+        for info, stays in zip(moved, stay, strict=True):
+            if stays:
+                assert info.weight is not None
+                info.unflatten(info.weight).copy_(info.data)
+            else:
+                move_into_bucket(info)
+        return None
 
     def batches(self, infos: Sequence[ParamInfo]) -> list[Batch]:
         """The reverse of the order of reduction, which is the order in which the next forward needs the weights.

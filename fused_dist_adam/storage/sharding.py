@@ -39,7 +39,7 @@ class Sharding:
             items_of = functools.partial(_items, options, topology.shards, self.infos)
             self.placement = BucketedPlacement(topology, self.transport, items_of)
         self.backends = Backends(options.backend, topology.gather_objects)
-        self.state = State(self.infos, device, shaped=topology.shards == 1)
+        self.state = State(self.infos, device, shaped=topology.shards == 1, stays_put=options.capturable)
         self.steady = SteadyPath()
         self.version = 0  # changes whenever what was bound to the parameters or their addresses has to be bound again
         self._in_graphs: list[object] = []
@@ -68,7 +68,7 @@ class Sharding:
         """Drop the state and the buckets of `infos`, and return all parameters that have to be placed again."""
         homeless = self.placement.unplace(infos)
         for info in homeless:
-            info.weight, info.fragments, info.state = None, [], {}
+            info.weight, info.lent, info.fragments, info.state = None, None, [], {}
         self.version += 1
         return sorted(homeless, key=lambda info: info.row)
 

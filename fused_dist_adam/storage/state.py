@@ -1,123 +1,237 @@
-"""This rank's moments, master weights and step counts, and their appearance as `optimizer.state`."""
+"""This rank's moments, master weights and step counts, and their appearance as `optimizer.state`.
+
+Note [Shown state]
+------------------
+The kernels work on `info.state`, through tables of addresses. `optimizer.state` shows the script other tensors on the
+same memory. The script may edit those in place, which needs nothing from us. But it may also replace one, point its
+`.data` elsewhere, or resize its storage. Torch would go on with whatever the entry then holds, so `adopt` makes that
+our tensor, or copies it where it does not fit, and the tables are built again. No step runs before that check.
+"""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..errors import Problem
+from .._platform import torch_private
+from .._platform.storage_views import has_memory, with_own_storage
+from ..errors import Problem, Warnings
+from ..steady import Guard, unbound
 from .formats import OUR_KEYS
 from .param_info import ParamInfo
+from .state_part import StatePart
+from .state_table import Activity, Entry, Table, peek
 
 
-class _Edits:
-    seen = False
+class _Shown:
+    """A tensor of `optimizer.state`, and where it lay when it was put there."""
 
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self._place = self._find()
 
-class _Watched(dict[Any, Any]):
-    """A dict that notes changes, so that a step need not search thousands of entries for them."""
+    def has_left(self) -> bool:
+        return self._find() != self._place or not has_memory(self.tensor)
 
-    def __init__(self, edits: _Edits, items: Mapping[Any, Any]) -> None:
-        super().__init__(items)
-        self.edits = edits
-
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return dict, (dict(self),)
-
-
-class _Table(_Watched):
-    def __missing__(self, param: Tensor) -> dict[str, Any]:
-        if not isinstance(param, Tensor):
-            raise KeyError(f"optimizer.state is keyed by parameter, not by {param!r}; try state[param][{param!r}]")
-        entry = _Watched(self.edits, {})
-        dict.__setitem__(self, param, entry)
-        return entry
-
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return defaultdict, (dict, dict(self))
-
-
-def _noting(name: str) -> Callable[..., Any]:
-    def method(self: _Watched, *args: Any, **kwargs: Any) -> Any:
-        self.edits.seen = True
-        return getattr(dict, name)(self, *args, **kwargs)
-
-    return method
-
-
-for _name in ("__setitem__", "__delitem__", "__ior__", "clear", "pop", "popitem", "setdefault", "update"):
-    setattr(_Watched, _name, _noting(_name))
+    def _find(self) -> object:
+        return self.tensor.data_ptr(), self.tensor.dtype, self.tensor.shape, self.tensor.stride()
 
 
 class State:
-    def __init__(self, infos: Sequence[ParamInfo], device: torch.device, shaped: bool) -> None:
-        """With `shaped`, every parameter has one owner, and its moments appear in its own shape."""
+    def __init__(self, infos: Sequence[ParamInfo], device: torch.device, shaped: bool, stays_put: bool) -> None:
+        """With `shaped`, every parameter has one owner, and its moments appear in its own shape.
+
+        With `stays_put`, a CUDA graph may hold the addresses, so what the script replaces is copied into place.
+        """
         self._infos = infos
         self._shaped = shaped
-        self._edits = _Edits()
+        self._stays_put = stays_put
+        self._activity = Activity()
+        self._warnings = Warnings()
+        self._on_edit = weakref.WeakMethod(self._free_replaced)
+        self._shown: dict[int, dict[str, _Shown]] = {}  # by row and key
+        self._seen: tuple[list[Tensor], list[tuple[int, int]], Guard] | None = None  # what `has_moved` compares with
         self.steps = torch.zeros(0, dtype=torch.float32, device=device)
-        self.table: dict[Tensor, dict[str, Any]] = _Table(self._edits, {})  # this is `optimizer.state`
+        self.table = Table(self._activity)  # this is `optimizer.state`
+        self.launches: object = None  # whatever is bound to the tensors; it is dropped when one of them is
 
     def grow(self) -> None:
         """Give new parameters a step count."""
         self.steps = torch.cat([self.steps, self.steps.new_zeros(len(self._infos) - len(self.steps))])
-        for info in self._infos:
-            entry = self.table.get(info.param)
-            if entry and "step" in entry:
-                dict.__setitem__(entry, "step", self.steps[info.row])
+        for row, shown in self._shown.items():
+            shown["step"].tensor.data = self._step_view(row)
+            shown["step"] = _Shown(shown["step"].tensor)
+        self._seen = None
 
     def allocate(self, info: ParamInfo, amsgrad: bool) -> None:
         """Give a placed parameter exactly the tensors that it needs, and keep those that it has."""
         info.fields = info.formats.fields(amsgrad)
         existing, info.state = info.state, {}
-        for key, field in info.fields.items():
+        for key in info.fields:
             if key in existing:
                 info.state[key] = existing[key]
             else:
-                info.state[key] = torch.empty(sum(info.field_lengths(field)), dtype=field.dtype, device=info.device)
+                info.state[key] = _new_field(info, key)
                 _reset(info, key)
-        self._publish(info, self.table.get(info.param, {}))
+        self._show(info, peek(self.table, info.param))
 
     def was_edited(self, table: Mapping[Tensor, Any]) -> bool:
-        return self._edits.seen or table is not self.table
+        """Whether the script has changed the dicts, as opposed to the tensors in them."""
+        return self._activity.was_edited or table is not self.table
 
-    def adopt(self, table: Mapping[Tensor, Mapping[str, Any]]) -> int:
-        """Take over what the user left in `optimizer.state`: a missing entry resets, a replaced tensor is copied.
+    def has_moved(self) -> bool:
+        """Whether a tensor that the script may hold has left the memory that the kernels were given."""
+        if not self._activity.was_read:
+            return False
+        with torch_private.as_plain_tensors():
+            if self._seen is not None:  # see Note [The steady path]
+                tensors, extents, layouts_are_as_before = self._seen
+                if _extents(tensors) == extents and layouts_are_as_before(*tensors):
+                    return False
+            shown = [each for entry in self._shown.values() for each in entry.values()]
+            if any(each.has_left() for each in shown):
+                return True
+            tensors = [each.tensor for each in shown]
+            self._seen = tensors, _extents(tensors), torch_private.layout_check(tensors) if tensors else unbound
+            return False
+
+    def expect_moves(self) -> None:
+        """The script has got hold of the tensors by some other way than `optimizer.state`."""
+        self._activity.was_read = True
+
+    def adopt(self, table: Mapping[Any, Any]) -> int:
+        """Take over what the script left in `optimizer.state`, where a missing entry resets.
 
         Returns a problem's code, in which case nothing has changed.
         """
-        entries = [(info, table.get(info.param, {})) for info in self._infos if info.is_placed]
-        for info, entry in entries:
-            if any(key in entry and not _fits(info, key, entry[key]) for key in info.state):
-                return Problem.BAD_STATE.code(info.row)
-        for info, entry in entries:
-            self.steps[info.row] = entry.get("step", 0)
-            for key, tensor in info.state.items():
-                if key not in entry:
-                    _reset(info, key)
-                elif entry[key].data_ptr() != tensor.data_ptr():
-                    tensor.copy_(_as_owned(info, key, entry[key]))
-        for info, entry in entries:
-            self._publish(info, entry)
-        self._edits.seen = False
+        entries = [(info, peek(table, info.param)) for info in self._infos if info.is_placed]
+        with torch_private.as_plain_tensors(), torch.inference_mode(False), torch.no_grad():
+            for info, entry in entries:
+                if any(key in entry and not _fits(info, key, entry[key]) for key in info.fields):
+                    return Problem.BAD_STATE.code(info.row)
+                if not all(has_memory(torch_private.local_tensor(entry[key])) for key in info.fields if key in entry):
+                    return Problem.FREED.code(info.row)
+            # Every value is read before any memory is written, since entries may have been swapped or shared.
+            taken: set[tuple[torch.device, int]] = set()
+            fields = [{key: self._field(info, key, entry, taken) for key in info.fields} for info, entry in entries]
+            counts = [(info.row, self._count(info, entry)) for info, entry in entries]
+            for (info, _), new in zip(entries, fields, strict=True):
+                self._install(info, new)
+            for row, count in counts:
+                if count is not None:
+                    self.steps[row] = count
+            for info, entry in entries:
+                self._show(info, entry)
+        if table is not self.table:
+            for key in [key for key in dict.keys(self.table) if not isinstance(key, Tensor)]:
+                dict.__delitem__(self.table, key)
+            dict.update(self.table, {key: value for key, value in table.items() if not isinstance(key, Tensor)})
+        self._activity.was_edited = False
         return 0
 
-    def _publish(self, info: ParamInfo, previous: Mapping[str, Any]) -> None:
-        """Make the parameter's entry of `optimizer.state` show its tensors, beside what the script has put there."""
-        entry = {key: value for key, value in previous.items() if key not in OUR_KEYS}
-        entry["step"] = self.steps[info.row]
-        for key, tensor in info.state.items():
-            entry[key] = info.unflatten(tensor) if self._shaped and not info.fields[key].length else tensor.detach()
-        if isinstance(previous, _Watched) and previous.edits is self._edits:  # the user may hold on to this dict
-            dict.clear(previous)
-            dict.update(previous, entry)
-            dict.__setitem__(self.table, info.param, previous)
+    def _field(
+        self, info: ParamInfo, key: str, entry: Mapping[str, Any], taken: set[tuple[torch.device, int]]
+    ) -> Tensor | None:
+        """A flat tensor with the entry's value: its own memory, if that fits and is not among those `taken`."""
+        if key not in entry:
+            return None
+        value, field = torch_private.local_tensor(entry[key]).detach(), info.fields[key]
+        if value.shape == (_length(info, key),):
+            flat = value
         else:
-            dict.__setitem__(self.table, info.param, _Watched(self._edits, entry))
+            flat = info.flatten(value) if info.owned == info.numel else info.owned_part(info.flatten(value))
+        memory = flat.device, flat.data_ptr()
+        is_usable = (flat.dtype, flat.device) == (field.dtype, info.device) and flat.is_contiguous()
+        is_moving = self._stays_put and key in info.state and info.state[key].data_ptr() != flat.data_ptr()
+        if not is_usable or memory in taken or is_moving or flat.is_inference():
+            return _new_field(info, key).copy_(flat)
+        taken.add(memory)
+        return flat
+
+    def _count(self, info: ParamInfo, entry: Mapping[str, Any]) -> Tensor | float | None:
+        """The entry's step count, or None if it is ours, untouched."""
+        step, shown = entry.get("step", 0), self._shown[info.row]["step"]
+        if step is shown.tensor and not shown.has_left():
+            return None
+        return step.clone() if isinstance(step, Tensor) else step
+
+    def _install(self, info: ParamInfo, fields: Mapping[str, Tensor | None]) -> None:
+        shown = self._shown[info.row]
+        for key, new in fields.items():
+            is_in_place = key in shown and not shown[key].has_left()
+            is_kept = key in info.state and has_memory(info.state[key])
+            is_same = is_kept and new is not None and new.data_ptr() == info.state[key].data_ptr()
+            if not is_in_place:
+                self.launches = None
+            if not (is_kept and (self._stays_put or is_same)):
+                self.launches = self._seen = None
+                info.state.pop(key, None)  # frees it first
+                if new is None:
+                    shown.pop(key, None)
+                info.state[key] = _new_field(info, key) if new is None else new
+            if new is None:
+                _reset(info, key)
+            elif new.data_ptr() != info.state[key].data_ptr():
+                info.state[key].copy_(new)
+
+    def _show(self, info: ParamInfo, previous: Mapping[str, Any]) -> None:
+        """Make the parameter's entry show its tensors, beside what the script has put there."""
+        earlier, shown = self._shown.get(info.row, {}), {}
+        views = {"step": self._step_view(info.row)}
+        for key, flat in info.state.items():
+            views[key] = info.unflatten(flat) if self._shaped and not info.fields[key].length else flat.detach()
+        with torch_private.as_plain_tensors():
+            for key, view in views.items():  # the script may hold what is there, and edit or move it again
+                given, is_part = previous.get(key), key != "step" and not self._shaped
+                if key in earlier and given is earlier[key].tensor:
+                    earlier[key].tensor.data = view
+                    view = earlier[key].tensor
+                elif isinstance(given, Tensor) and _is_same_view(given, view):
+                    view = given
+                elif is_part:
+                    view = StatePart.of(view, self._warnings)
+                shown[key] = _Shown(view)
+        extras = {key: value for key, value in previous.items() if key not in OUR_KEYS}
+        is_ours = isinstance(previous, Entry) and previous.activity is self._activity  # the script may hold this dict
+        entry = previous if isinstance(previous, Entry) and is_ours else Entry(self._activity)
+        dict.clear(entry)
+        dict.update(entry, extras | {key: each.tensor for key, each in shown.items()})
+        entry.watch(self._on_edit, info.row)
+        dict.__setitem__(self.table, info.param, entry)
+        self._shown[info.row], self._seen = shown, None
+
+    def _step_view(self, row: int) -> Tensor:
+        """All counts share one allocation, which a script must not be able to resize or move through one of them."""
+        return with_own_storage(self.steps[row : row + 1]).view(())
+
+    def _free_replaced(self, row: int, entry: Entry) -> None:
+        """A script that moves the state to the host expects the old memory to be freed at once."""
+        info, shown = self._infos[row], self._shown[row]
+        if peek(self.table, info.param) is entry and not self._stays_put:
+            for key in [key for key in info.state if entry.get(key) is not shown[key].tensor]:
+                del info.state[key], shown[key]
+                self.launches = self._seen = None
+
+
+def _extents(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
+    return [(tensor.data_ptr(), tensor.untyped_storage().nbytes()) for tensor in tensors]
+
+
+def _is_same_view(first: Tensor, second: Tensor) -> bool:
+    alike = (first.dtype, first.shape, first.stride()) == (second.dtype, second.shape, second.stride())
+    return alike and not torch_private.is_dtensor(first) and first.data_ptr() == second.data_ptr()
+
+
+def _length(info: ParamInfo, key: str) -> int:
+    return sum(info.field_lengths(info.fields[key]))
+
+
+def _new_field(info: ParamInfo, key: str) -> Tensor:
+    return torch.empty(_length(info, key), dtype=info.fields[key].dtype, device=info.device)
 
 
 def _reset(info: ParamInfo, key: str) -> None:
@@ -127,8 +241,5 @@ def _reset(info: ParamInfo, key: str) -> None:
 def _fits(info: ParamInfo, key: str, value: object) -> bool:
     if not isinstance(value, Tensor):
         return False
-    return value.shape == info.state[key].shape or (not info.fields[key].length and value.shape == info.shape)
-
-
-def _as_owned(info: ParamInfo, key: str, value: Tensor) -> Tensor:
-    return value if value.shape == info.state[key].shape else info.owned_part(info.flatten(value))
+    shape = torch_private.local_tensor(value).shape
+    return shape == (_length(info, key),) or (not info.fields[key].length and shape == info.shape)

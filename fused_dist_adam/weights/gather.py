@@ -22,7 +22,7 @@ class Gathers:
         self._bucket_of = sharding.placement.bucket_of
         self.pending: dict[Bucket, list[Wait]] = {}
         self._versions: dict[Bucket, list[int]] = {}
-        self._may_outlast_step = sharding.options.overlap_param_sync and not sharding.options.capturable
+        self.may_outlast_step = sharding.options.overlap_param_sync and not sharding.options.capturable
         self._problem = 0
         self._waits = SharedWaits(sharding.device)
 
@@ -38,7 +38,7 @@ class Gathers:
         for bucket, message in messages:
             if bucket.precision.rounding != bucket.precision.param:
                 wait = self._start_narrow(bucket, message, coefficients[:, Column.ACTIVE] != 0)
-            elif self._may_outlast_step or len(messages) == 1:
+            elif self.may_outlast_step or len(messages) == 1:
                 wait = transport.gather(message.weights, message.own, bucket.name)
             else:
                 together.setdefault(bucket.precision.param, []).append(message)
@@ -69,8 +69,8 @@ class Gathers:
         self._waits.follow()
         if self.pending:
             with torch.no_grad():
-                for bucket in list(self.pending):
-                    self._wait(bucket)
+                while self.pending:
+                    self._wait(next(iter(self.pending)))
 
     def _wait(self, bucket: Bucket) -> None:
         if versions := self._versions.pop(bucket, None):
@@ -78,8 +78,11 @@ class Gathers:
                 if info.param._version != version:
                     self._problem = Problem.STALE_WEIGHTS.code(info.row)
         with torch_private.profiled("gather", bucket.name):
-            for wait in self.pending.pop(bucket, ()):
-                wait()
+            waits = self.pending[bucket]
+            while waits:  # a wait that is interrupted stays pending
+                waits[0]()
+                del waits[0]
+            del self.pending[bucket]
 
     def _start_narrow(self, bucket: Bucket, message: Message, active: Tensor) -> Wait:
         """Gather in `param_sync_dtype`. Updated weights are already rounded to it; the others must keep their bits."""

@@ -44,8 +44,8 @@ class MegatronPlacement(Placement):
             info.weight = info.param.data.view(-1)
             info.fragments = [Fragment(0, start, stop, 0)] if start < stop else []
 
-    def follow(self, info: ParamInfo) -> bool:
-        return False  # the buffer is Megatron's
+    def follow(self, moved: Sequence[ParamInfo]) -> ParamInfo | None:
+        return next(iter(moved), None)  # the buffer is Megatron's
 
     def gather(self) -> None:
         for chunk in self._gathering:

@@ -1,0 +1,87 @@
+"""The dicts behind `optimizer.state`. They report what a script does, so that a step need not search them."""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+_EDITS = ("__setitem__", "__delitem__", "__ior__", "clear", "pop", "popitem", "setdefault", "update")
+_READS = ("__getitem__", "__iter__", "__or__", "__ror__", "copy", "get", "items", "values")
+
+
+class Activity:
+    was_edited = False  # since the edits were last taken over
+    was_read = False  # ever: from then on the script may hold the tensors, and move their memory
+
+
+class Entry(dict[str, Any]):
+    """`optimizer.state[param]`."""
+
+    def __init__(self, activity: Activity) -> None:
+        self.activity = activity
+        self._on_edit: weakref.WeakMethod[Any] | None = None
+        self._row = -1
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+    def watch(self, on_edit: weakref.WeakMethod[Any], row: int) -> None:
+        """Have `on_edit(row, entry)` called after each edit."""
+        self._on_edit, self._row = on_edit, row
+
+    def edited(self) -> None:
+        self.activity.was_edited = True
+        if self._on_edit is not None and (call := self._on_edit()) is not None:
+            call(self._row, self)
+
+
+class Table(dict[Any, Any]):
+    """`optimizer.state`. Besides parameters, a script may use any other key, as it can in torch."""
+
+    def __init__(self, activity: Activity) -> None:
+        self.activity = activity
+
+    def __missing__(self, param: Tensor) -> Entry:
+        if not isinstance(param, Tensor):
+            raise KeyError(f"optimizer.state is keyed by parameter, not by {param!r}; try state[param][{param!r}]")
+        dict.__setitem__(self, param, entry := Entry(self.activity))
+        return entry
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return defaultdict, (dict, dict(self.items()))
+
+    def edited(self) -> None:
+        self.activity.was_edited = self.activity.was_read = True
+
+
+def peek(table: Mapping[Any, Any], key: object) -> Any:
+    """Our own look at an entry, which does not count as the script's."""
+    return dict.get(table, key, {}) if isinstance(table, dict) else table.get(key, {})
+
+
+def _noting_edit(name: str) -> Callable[..., Any]:
+    def method(self: Entry | Table, *args: Any, **kwargs: Any) -> Any:
+        result = getattr(dict, name)(self, *args, **kwargs)
+        self.edited()
+        return result
+
+    return method
+
+
+def _noting_read(name: str) -> Callable[..., Any]:
+    def method(self: Table, *args: Any) -> Any:
+        self.activity.was_read = True
+        return getattr(dict, name)(self, *args)
+
+    return method
+
+
+for _name in _EDITS:
+    setattr(Entry, _name, _noting_edit(_name))
+    setattr(Table, _name, _noting_edit(_name))
+for _name in _READS:
+    setattr(Table, _name, _noting_read(_name))

@@ -1,0 +1,261 @@
+"""Weights, gradients and state whose memory a script moves, resizes or replaces, on all ranks or on one."""
+
+import copy
+import io
+import warnings
+import weakref
+
+import pytest
+import torch
+
+import fused_dist_adam
+from tests.harness import attached, batch, compare, new_model, rank, train
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def moments(run):
+    return [run.optimizer.state[param][key] for param in run.model.parameters() for key in MOMENTS]
+
+
+def free_and_refill(tensors):
+    saved = [tensor.clone() for tensor in tensors]
+    for tensor in tensors:
+        tensor.untyped_storage().resize_(0)
+    decoys = [torch.full_like(values, 7) for values in saved]  # they take the memory that was freed
+    for tensor, values in zip(tensors, saved, strict=True):
+        tensor.untyped_storage().resize_(values.nbytes)
+        tensor.copy_(values)
+    return decoys
+
+
+def clone_data(run):
+    for entry in run.optimizer.state.values():
+        for tensor in entry.values():
+            tensor.data = tensor.data.clone()
+
+
+def round_trip(run):
+    for entry in run.optimizer.state.values():
+        for key in entry:
+            entry[key] = entry[key].to("cpu", torch.float64, copy=True)
+        for key in entry:
+            entry[key] = entry[key].float()
+
+
+def clone_weights(run):
+    for param in run.model.parameters():
+        param.data = param.data.clone()
+
+
+MOVES = {
+    "resized": lambda run: free_and_refill(moments(run)),
+    "data cloned": clone_data,
+    "replaced": round_trip,
+    "state shared": lambda run: [t.share_memory_() for e in run.optimizer.state.values() for t in e.values()] and None,
+    "model shared": lambda run: run.model.share_memory() and None,
+    "weights cloned": clone_weights,
+}
+
+
+@pytest.mark.parametrize("name", MOVES)
+@pytest.mark.parametrize(("world", "movers"), [(1, [0]), (2, [0, 1]), (2, [1])], ids=["alone", "all", "one rank"])
+def test_training_goes_on_in_the_new_memory(check, name, world, movers):
+    def script(run):
+        norms, held = train(run, 2), None
+        for _ in range(2):
+            decoys = MOVES[name](run) if rank() in movers else None
+            held = held or moments(run)
+            norms += train(run, 2)
+            assert all(bool((decoy == 7).all()) for decoy in decoys or ())
+            (moments(run) if name == "replaced" else held)[2].zero_()  # a later edit must not be lost
+        return norms + train(run, 1)
+
+    check(script, world=world)
+
+
+@pytest.mark.parametrize("world", [1, 2])
+@pytest.mark.parametrize("options", [{}, {"capturable": True}], ids=str)
+def test_entries_that_are_swapped_or_share_a_tensor(check, world, options):
+    def script(run):
+        train(run, 2)
+        first, second, third = (run.optimizer.state[layer.weight] for layer in run.model.layers[:3])
+        ones = torch.ones(13, 13)
+        ours = hasattr(run.optimizer, "no_sync")
+        first["exp_avg"], second["exp_avg"] = (ones, ones) if ours else (ones, ones.clone())
+        third["exp_avg"], third["exp_avg_sq"] = third["exp_avg_sq"], third["exp_avg"].abs_()
+        return train(run, 2)
+
+    check(script, world=world, **options)
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_state_that_is_moved_to_the_host_is_freed_at_once(ranks, world):
+    def script():
+        run = compare(train)
+        storages = [weakref.ref(tensor.untyped_storage()) for tensor in moments(run)]
+        for entry in run.optimizer.state.values():
+            for key in entry:
+                entry[key] = entry[key].to("cpu", copy=True)
+        assert not any(storage() is not None for storage in storages)
+        assert run.optimizer.memory_report()["moments"] == 0
+
+    ranks(world).run(script)
+
+
+@pytest.mark.parametrize("world", [1, 2])
+@pytest.mark.parametrize("what", ["state", "gradient"])
+def test_a_step_on_freed_memory_is_refused_on_all_ranks(ranks, world, what):
+    def script():
+        run = compare(train, grad_mode="full")
+        run.backward(run.model(batch(0)))
+        weight = run.model.layers[1].weight
+        tensor = run.optimizer.state[weight]["exp_avg"] if what == "state" else weight.grad
+        before, values = weight.detach().clone(), tensor.clone()
+        if rank() == 0:
+            tensor.untyped_storage().resize_(0)
+        with pytest.raises(RuntimeError, match=r"parameter 2 .* has been freed"):
+            run.optimizer.step()
+        assert torch.equal(weight, before)
+        tensor.untyped_storage().resize_(values.nbytes)
+        tensor.copy_(values)
+        run.optimizer.step()
+        assert not torch.equal(weight, before)
+
+    ranks(world).run(script)
+
+
+def test_weights_that_are_freed_and_refilled_in_one_process():
+    def script(run):
+        norms = train(run, 2)
+        decoys = free_and_refill([param.data for param in run.model.parameters()])
+        norms += train(run, 2)
+        return norms, decoys
+
+    run = compare(script)
+    run.backward(run.model(batch(0)))
+    run.model.layers[0].bias.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="has been freed"):
+        run.optimizer.step()
+
+
+@pytest.mark.parametrize("world", [1, 2])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_saving_and_loading_while_an_ema_is_swapped_in(ranks, world, dtype):
+    def script():
+        results = []
+        for swaps in (False, True):
+            model = new_model().to(dtype)
+            optimizer = fused_dist_adam.AdamW(model.parameters())
+            ema = [torch.full_like(param, 3) for param in model.parameters()]
+            for step in range(3):
+                model(batch(step)).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                trained = [param.data for param in model.parameters()]
+                for param, data in zip(model.parameters(), ema if swaps else trained, strict=True):
+                    param.data = data
+                saved = optimizer.state_dict()
+                optimizer.load_state_dict(saved)
+                for param, data in zip(model.parameters(), trained, strict=True):
+                    param.data = data
+            assert all(bool((data == 3).all()) for data in ema)
+            results.append((model.state_dict(), saved["state"] if world > 1 or dtype == torch.float32 else {}))
+        torch.testing.assert_close(*results, rtol=0, atol=0)
+
+    ranks(world).run(script)
+
+
+@pytest.mark.parametrize("world", [1, 2])
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_step_updates_the_tensor_that_was_swapped_in_and_leaves_the_other(check, world, overlap):
+    def script(run):
+        train(run, 1)
+        weight = run.model.layers[1].weight
+        aside, other = weight.data, weight.data * 2
+        weight.data = other
+        train(run, 2)
+        seen = [aside.clone(), other.clone()]
+        weight.data = aside
+        train(run, 1)
+        del aside
+        train(run, 1)
+        return seen, other
+
+    if not hasattr(torch.UntypedStorage, "_swap_data_ptr_") and world > 1:  # this torch cannot, and we say so
+        with pytest.raises(pytest.fail.Exception, match="is now overwritten"):
+            check(lambda run: warnings.simplefilter("error", UserWarning) or script(run), world=world)
+    else:
+        check(attached(script), world=world, overlap_param_sync=overlap)
+
+
+def test_weights_in_shared_memory_stay_there(ranks):
+    def script(run):
+        train(run, 1)
+        run.model.share_memory()
+        train(run, 2)
+        assert all(param.is_shared() for param in run.model.parameters())
+
+    ranks(2).run(lambda: compare(script) and None)
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_key_of_the_scripts_own_stays_in_the_state(check, world):
+    def script(run):
+        run.optimizer.state["samples"] = 30
+        train(run, 1)
+        run.optimizer.state[run.model.layers[0].bias].clear()
+        train(run, 1)
+        return run.optimizer.state["samples"]
+
+    check(script, world=world)
+
+
+WHOLE_USES = {
+    "indexing": lambda part: part[:1],
+    "resetting rows": lambda part: part.__setitem__([0], 0),
+    "index_fill_": lambda part: part.index_fill_(0, torch.tensor([0]), 0),
+    "a norm": lambda part: part.norm(),
+    "norms of a list": lambda part: torch._foreach_norm([part]),
+    "a mean of roots": lambda part: part.data.abs().sqrt().mean(),
+    "a reshape": lambda part: part.view(1, -1),
+    "numpy": lambda part: part.numpy(),
+    "saving": lambda part: torch.save({"part": part}, io.BytesIO()),
+}
+
+
+@pytest.mark.parametrize("use", WHOLE_USES)
+def test_taking_a_part_for_the_whole_warns_once_and_computes_as_ever(ranks, use):
+    def script():
+        run = compare(train)
+        part = run.optimizer.state[run.model.layers[0].weight]["exp_avg"]
+        plain = torch.zeros(part.shape).copy_(part)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            results = [WHOLE_USES[use](tensor) for tensor in (part, part, plain)]
+        assert ["full_state" in str(warning.message) for warning in caught] == [True]
+        torch.testing.assert_close(results[0], results[2], rtol=0, atol=0)
+        torch.testing.assert_close(torch.zeros(part.shape).copy_(part), plain, rtol=0, atol=0)
+
+    ranks(2).run(script)
+
+
+def test_elementwise_work_on_a_part_is_silent_and_a_saved_part_is_a_plain_tensor(ranks):
+    def script():
+        run = compare(train)
+        entry = run.optimizer.state[run.model.layers[0].weight]
+        part = entry["exp_avg"]
+        with warnings.catch_warnings(action="error"):
+            part.mul_(0.5).clamp_(-1, 1).add_(entry["exp_avg_sq"].sqrt())
+            torch._foreach_mul_([part], 2)
+            entry["exp_avg"] = torch.zeros_like(part).to("cpu", copy=True)
+            assert len(part) == part.numel() == part.shape[0] and part.nbytes and f"{part!r}" and part.new_zeros(3).ndim
+            copy.deepcopy(entry), float(entry["step"])
+            train(run, 1)
+            run.optimizer.load_state_dict(run.optimizer.state_dict())
+            run.optimizer.state_dict(sharded=True)
+        with pytest.warns(UserWarning, match="full_state"):
+            torch.save(part, file := io.BytesIO())
+        assert type(torch.load(io.BytesIO(file.getvalue()), weights_only=True)) is torch.Tensor
+
+    ranks(2).run(script)
