@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
-import math
 import platform
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from importlib import metadata
@@ -13,6 +12,7 @@ from importlib import metadata
 import torch
 
 from . import planning
+from ._platform import spellings
 from .kernels import backend_status
 
 
@@ -22,20 +22,37 @@ def main(arguments: Sequence[str] | None = None) -> None:
     )
     parser.set_defaults(run=_print_status)
     _add_plan(parser.add_subparsers(title="commands").add_parser("plan", help="choose a distributed_size"))
-    options = parser.parse_args(arguments)
+    options = parser.parse_args(spellings.join_units(sys.argv[1:] if arguments is None else arguments))
     options.run(options)
 
 
 def _add_plan(parser: argparse.ArgumentParser) -> None:
     parser.description = "Calculate memory and traffic for each distributed_size, and recommend one."
     add = parser.add_argument
-    add("--parameters", type=_parameters, required=True, help="in the whole model, such as 8B, 125M or 1.5e9")
-    add("--precision", choices=planning.PRECISIONS, default="bf16", help="of the weights (default: bf16)")
-    add("--world-size", type=_count, required=True, help="ranks in the job")
-    add("--ranks-per-node", type=_count, default=8, help="(default: 8)")
-    add("--memory-gb", type=_positive, required=True, help="what a rank can spare for weights, gradients and state")
-    add("--model-parallel", type=_count, default=1, help="consecutive ranks that split the model (default: 1)")
-    add("--backend", choices=planning.BACKENDS, default="nccl", help="of torch.distributed (default: nccl)")
+    add("--parameters", type=spellings.parameters, required=True, help="in the whole model, such as 8B, 125M or 1.5e9")
+    add(
+        "--precision",
+        type=spellings.precision,
+        choices=planning.PRECISIONS,
+        default="bf16",
+        help="of the weights (default: bf16)",
+    )
+    add("--world-size", type=spellings.count, required=True, help="ranks in the job")
+    add("--ranks-per-node", type=spellings.count, default=8, help="(default: 8)")
+    add(
+        "--memory-gb",
+        type=spellings.gigabytes,
+        required=True,
+        help="what a rank can spare for weights, gradients and state, such as 40, 40GB or 40GiB",
+    )
+    add("--model-parallel", type=spellings.count, default=1, help="consecutive ranks that split the model (default: 1)")
+    add(
+        "--backend",
+        type=spellings.name,
+        choices=planning.BACKENDS,
+        default="nccl",
+        help="of torch.distributed (default: nccl)",
+    )
 
     def run(options: argparse.Namespace) -> None:
         try:
@@ -50,27 +67,6 @@ def _add_plan(parser: argparse.ArgumentParser) -> None:
             parser.exit(1)
 
     parser.set_defaults(run=run)
-
-
-def _parameters(text: str) -> float:
-    unit = {"K": 1e3, "M": 1e6, "B": 1e9, "T": 1e12}.get(text[-1:].upper())
-    count = _positive(text) if unit is None else _positive(text[:-1]) * unit
-    if count > 1e18:
-        raise argparse.ArgumentTypeError(f"{text!r} is too many parameters")
-    return count
-
-
-def _positive(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < float(text) < math.inf:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)
 
 
 def _print_status(options: argparse.Namespace) -> None:

@@ -1,5 +1,6 @@
 """`python -m fused_dist_adam plan`, against the bytes that the real optimizer holds and sends."""
 
+import contextlib
 import itertools
 from collections import Counter
 
@@ -123,3 +124,50 @@ def test_an_impossible_request_fails_with_its_cause(arguments, code, message, ca
         main(["plan", *arguments.split()])
     assert stopped.value.code == code
     assert message in "".join(capsys.readouterr())
+
+
+CLEAN = ["plan", "--parameters", "7B", "--world-size", "16", "--memory-gb", "80"]
+
+
+@pytest.mark.parametrize(
+    ("option", "clean", "spellings"),
+    [
+        ("--memory-gb", "8", [["8GB"], [" 8 gb "], ["8", "GB"], ["8G"], ["8000MB"], ["8e9B"]]),
+        ("--memory-gb", "8.589934592", [["8GiB"], ["8192MiB"], ["8,192", "MiB"]]),
+        ("--parameters", "7B", [["7,000,000,000"], ["7_000_000_000"], ["7 b"], ["7", "billion"], ["7", *["000"] * 3]]),
+        ("--parameters", "1000", [["1K"], ["0.001M"], ["1,000"]]),
+        ("--parameters", "0.007K", [["0.000007M"]]),
+        ("--precision", "bf16", [["BF16"], ["bfloat16"], ["torch.bfloat16"], [" bf16 "]]),
+        ("--precision", "fp16", [["half"], ["torch.float16"]]),
+        ("--backend", "nccl", [["NCCL"]]),
+        ("--world-size", "1024", [["1,024"], ["1_024"], [" 1024"]]),
+    ],
+)
+def test_other_spellings_give_the_same_table(option, clean, spellings, capsys):
+    def table(words):
+        with contextlib.suppress(SystemExit):  # when no size fits, the advice shows the budget
+            main([*CLEAN, option, *words])
+        return capsys.readouterr().out
+
+    expected = table([clean])
+    assert "distributed_size" in expected
+    assert [table(words) for words in spellings] == [expected] * len(spellings)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--parameters 7", "write 7B"),
+        ("--parameters 1,5B", "ambiguous"),
+        ("--parameters 1,500B", "ambiguous"),
+        ("--parameters 7GB", "such as 7B"),
+        ("--memory-gb 80e9", "looks like bytes: write 80GB"),
+        ("--memory-gb 81920", "write 81920MiB"),
+        ("--memory-gb 79,5", "ambiguous"),
+        ("--precision fp8", "invalid choice"),
+    ],
+)
+def test_a_doubtful_number_is_refused_with_its_likely_meaning(arguments, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main([*CLEAN, *arguments.split()])
+    assert message in capsys.readouterr().err

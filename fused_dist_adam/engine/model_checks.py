@@ -1,7 +1,7 @@
 """The models around an optimizer's parameters, and the mistakes that only they reveal.
 
-An optimizer is given bare tensors, but DDP's guarantees cover a whole model. So the models are looked up through the
-garbage collector. One that is not found only loses these checks.
+An optimizer is given bare tensors, but DDP's guarantees cover a whole model. So the models are looked up by
+_platform/discovery.py. One that is not found only loses these checks.
 """
 
 from __future__ import annotations
@@ -35,15 +35,16 @@ class ModelChecks:
         self, everyone: Topology, infos: Sequence[ParamInfo], wrappers: Sequence[DistributedDataParallel]
     ) -> None:
         """Call this on all ranks before the first rank's weights are broadcast."""
-        ours = {id(info.param) for info in infos}
-        models: Sequence[nn.Module] = wrappers or _models_of(ours)
+        params = [info.param for info in infos]
+        ours = set(map(id, params))
+        models: Sequence[nn.Module] = wrappers or discovery.models_of(params)
         tensors = dict(sorted(_named_tensors(models), key=lambda item: item[0]))
         name_of = {id(tensor): name for name, tensor in tensors.items()}
         names = [info.name or name_of.get(id(info.param), "") for info in infos]
         others = {name: tensor for name, tensor in tensors.items() if id(tensor) not in ours}
         mine = (
             names,
-            _samples([info.param for info in infos]),
+            _samples(params),
             dict(zip(others, _samples([*others.values()]), strict=True)),
         )
         first = everyone.broadcast_object(mine)
@@ -59,7 +60,7 @@ class ModelChecks:
                     self._warn_of_overwriting()
                     break
         if any(is_asynchronous(info.device) for info in infos):
-            self._warn_of_moving_on_a_gpu(models, ours)
+            self._warn_of_moving_on_a_gpu(models, params)
 
     def warn_without_ddp(self) -> None:
         """Call this at a step whose gradients we have reduced ourselves, and so no wrapper has."""
@@ -78,18 +79,21 @@ class ModelChecks:
                     "parameters are broadcast. Build the model from the same seed or file on all ranks"
                 )
                 break
-        if self._overwritten is not None and discovery.ddp_wrappers():
-            self._warn_of_overwriting()
+        if self._overwritten is not None:
+            params = [param for model in self._models for param in model.parameters()]
+            if discovery.still_in_use(lambda: discovery.ddp_wrappers(params)):
+                self._warn_of_overwriting()
         self._models, self._unequal, self._overwritten = weakref.WeakSet(), {}, None
 
-    def _warn_of_moving_on_a_gpu(self, models: Sequence[nn.Module], ours: set[int]) -> None:
+    def _warn_of_moving_on_a_gpu(self, models: Sequence[nn.Module], params: Sequence[Tensor]) -> None:
         """The weights are about to move into buckets, and two users of a GPU depend on where they are."""
-        if discovery.captured_cuda_graph_exists():  # torch does not tell which memory a graph reads
+        if discovery.captured_cuda_graph_exists(params):  # torch does not tell which memory a graph reads
             self._warnings.once(
                 "a CUDA graph was captured before this optimizer got its parameters, which now move into buckets. If "
                 "the graph uses them, a replay reads freed memory: capture it, or call make_graphed_callables, after "
                 "building the optimizer. A graph of another model is not affected"
             )
+        ours = set(map(id, params))
         rnns = (module for model in models for module in model.modules() if isinstance(module, nn.RNNBase))
         if any(id(param) in ours and param.requires_grad for rnn in rnns for param in rnn.parameters()):
             self._warnings.once(
@@ -115,29 +119,6 @@ def _check_order(names: list[str], first: list[str], must_match: bool) -> None:
             f"the optimizer got {ours!r} where the first rank's got {theirs!r}. Pass the same parameters in the same "
             "order on all ranks; a set has a different order in each process"
         )
-
-
-def _models_of(params: set[int]) -> list[nn.Module]:
-    """The outermost modules that hold any of these parameters."""
-    modules = [module for module in discovery.instances_of(nn.Module) if type(vars(module).get("_modules")) is dict]
-    parents: dict[int, list[nn.Module]] = {}
-    for module in modules:
-        for child in module._modules.values():
-            parents.setdefault(id(child), []).append(module)
-    tables = ((module, vars(module).get("_parameters")) for module in modules)
-    rising = [
-        module
-        for module, table in tables
-        if isinstance(table, dict) and not params.isdisjoint(map(id, dict.values(table)))
-    ]
-    seen, roots = set(), []
-    while rising:
-        module = rising.pop()
-        if id(module) not in seen:
-            seen.add(id(module))
-            rising += parents.get(id(module), [])
-            roots += [] if id(module) in parents else [module]
-    return roots
 
 
 def _named_tensors(models: Sequence[nn.Module] | weakref.WeakSet[nn.Module]) -> Iterator[tuple[str, Tensor]]:

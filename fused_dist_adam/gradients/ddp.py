@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import weakref
 from collections.abc import Sequence
 
@@ -19,17 +18,14 @@ from .plain import PlainGradients
 
 def find_wrappers(infos: Sequence[ParamInfo]) -> list[DistributedDataParallel]:
     """The live wrappers that reduce any of these parameters."""
-    ours = {id(info.param) for info in infos}
+    params = [info.param for info in infos]
+    ours = set(map(id, params))
 
-    def scan() -> list[DistributedDataParallel]:
-        return [
-            ddp for ddp in discovery.ddp_wrappers() if not ours.isdisjoint(map(id, torch_private.ddp_parameters(ddp)))
-        ]
+    def search() -> list[DistributedDataParallel]:
+        wrappers = discovery.ddp_wrappers(params)
+        return [ddp for ddp in wrappers if not ours.isdisjoint(map(id, torch_private.ddp_parameters(ddp)))]
 
-    if not scan():
-        return []
-    gc.collect()  # a wrapper that the script has dropped may linger in a reference cycle
-    return scan()
+    return discovery.still_in_use(search)
 
 
 def check_groups(wrappers: Sequence[DistributedDataParallel], ranks: Sequence[int]) -> None:

@@ -1,6 +1,6 @@
 """What `p.grad` is while gradients are sharded: a tensor without storage that stands for the reduced gradient.
 
-No operation on it communicates, so any rank may use it alone.
+No operation on it communicates, so any rank may use it alone. Expressions such as `g.abs().max()` are in derived.py.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from torch import Tensor
 from .._platform import torch_private
 from ..comm.agreement import Problem
 from ..storage.param_info import ParamInfo
+from .derived import Form, Numbers, Unreadable, covers_all, refuse
 
 _aten = torch.ops.aten
 
@@ -40,15 +41,17 @@ class Address:
         self.label = info.label
 
 
-class GradHandle(Tensor):
+class GradHandle(Unreadable):
     """It stands for one gradient of one parameter, from the first backward until `.grad` is reset."""
 
     address: Address
-    alias_of: GradHandle | None = None  # set on the result of `detach()`
-    __torch_function__ = torch_private.PLAIN_TORCH_FUNCTION
+    alias_of: GradHandle | None = None  # set on a view, which follows the gradient and may scale or zero it
 
-    def __new__(cls, address: Address, like: Tensor, dtype: torch.dtype) -> GradHandle:
-        handle = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=dtype, device=like.device)
+    def __new__(
+        cls, address: Address, like: Tensor, dtype: torch.dtype, device: torch.device | None = None
+    ) -> GradHandle:
+        device = device or like.device
+        handle = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=dtype, device=device)
         handle.address = address
         torch_private.forbid_data_pointer(handle)
         return handle
@@ -60,40 +63,31 @@ class GradHandle(Tensor):
         """A handle for the parameter's next gradient."""
         return GradHandle(self.address, self, self.dtype)
 
+    def known(self) -> Numbers:
+        squares, largest = _owner_of(self).row_statistics([self.address.row])[:, 0]
+        return Numbers(Form.SIGNED, squares, largest.to(self.dtype))
+
+    def origin(self) -> object:
+        return self.original()
+
+    def viewed_as(self, like: Tensor) -> GradHandle:
+        view = GradHandle(self.address, like, self.dtype, self.device)
+        view.alias_of = self.original()
+        return view
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         operation = _OPERATIONS.get(func.overloadpacket)
-        result = NotImplemented if operation is None else operation(*args, **(kwargs or {}))
-        return _refuse(func.overloadpacket.__name__) if result is NotImplemented else result
-
-    @property
-    def data(self) -> Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        if not isinstance(value, GradHandle) or value.original() is not self.original():  # `/=` assigns an alias
-            _refuse("assigning to .data")
+        if operation is None:
+            return super().__torch_dispatch__(func, types, args, kwargs)
+        result = operation(*args, **(kwargs or {}))
+        return refuse(func.overloadpacket.__name__) if result is NotImplemented else result
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<sharded gradient of {self.address.label}; optimizer.full_grad(param) reads it>"
 
-    def _needs_elements(self, *args: object, **kwargs: object) -> NoReturn:
-        _refuse("reading or copying the elements")
-
-    data_ptr = numpy = tolist = __dlpack__ = __reduce_ex__ = __deepcopy__ = _needs_elements
-
 
 torch_private.allow_foreach(GradHandle)
-
-
-def _refuse(what: str) -> NoReturn:
-    raise RuntimeError(
-        f"{what} cannot work on a sharded gradient, since each rank holds only a part of it. Its 2-norm and inf-norm, "
-        "scaling by a scalar and zeroing do work. Read the elements with optimizer.full_grad(param), or pass "
-        'grad_mode="full" to get plain .grad tensors. (With DistributedDataParallel, wrap the model before the first '
-        'backward, or pass grad_mode="external". To move or copy the model, call zero_grad() first.)'
-    )
 
 
 def _owner_of(handle: GradHandle) -> Owner:
@@ -125,9 +119,10 @@ def _sort(tensors: Sequence[Tensor]) -> tuple[list[int], list[tuple[Owner, list[
 
 
 def _alias(handle: GradHandle) -> GradHandle:
-    alias = handle.successor()
-    alias.alias_of = handle.original()
-    return alias
+    if torch.is_inference_mode_enabled() and not handle.is_inference():  # a view shares its base's version counter
+        with torch.inference_mode(False):
+            return handle.viewed_as(handle)
+    return handle.viewed_as(handle)
 
 
 def _add(handle: Tensor, grad: Any, alpha: float = 1) -> Any:
@@ -177,7 +172,7 @@ def _divide_all(tensors: Sequence[Tensor], divisor: Any, rounding_mode: str | No
 
 def _norm_all(tensors: Sequence[Tensor], ord: float = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
     if ord not in (2, math.inf):
-        _refuse(f"the {ord}-norm")
+        refuse(f"the {ord}-norm")
     plain, owned = _sort(tensors)
     norms = {position: torch.linalg.vector_norm(tensors[position], ord, dtype=dtype) for position in plain}
     for owner, positions, rows in owned:
@@ -191,7 +186,7 @@ def _norm_all(tensors: Sequence[Tensor], ord: float = 2, dtype: torch.dtype | No
 def _norm(
     handle: Tensor, ord: float | None = 2, dim: Any = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
 ) -> Any:
-    if dim and len(dim) < handle.ndim:
+    if not covers_all(handle, dim):
         return NotImplemented
     norm = _norm_all([handle], 2 if ord is None else ord, dtype)[0].clone()
     return norm.reshape([1] * handle.ndim) if keepdim else norm

@@ -75,7 +75,9 @@ class Rounds:
         self._reducer = reducer
         self._status = status
         self._position = position
-        has_sync_batch_norm = not sharding.options.is_static and bool(discovery.instances_of(nn.SyncBatchNorm))
+        has_sync_batch_norm = not sharding.options.is_static and discovery.uses_layer(
+            [info.param for info in sharding.infos], nn.SyncBatchNorm
+        )
         self._schedule = Schedule(never_wait=has_sync_batch_norm)
         self._buckets: list[Bucket] = []  # by their numbers in the schedule
         self._ordered = 0  # how many there were when their order was last agreed

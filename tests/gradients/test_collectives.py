@@ -1,7 +1,5 @@
 """Other collectives in backward, while the ranks take different paths through the model."""
 
-import gc
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -84,15 +82,19 @@ class CpuSyncBatchNorm(nn.SyncBatchNorm):
 @pytest.mark.parametrize("transport", ["shared", "gloo", "native"])
 @pytest.mark.parametrize("head", [False, True], ids=["the branch ends the model", "the head is registered before it"])
 def test_sync_batch_norm_beside_a_long_branch_that_one_rank_skips(ranks, mode, transport, head):
-    def loss(run, step, norm):
+    def make():
+        model = Net(depth=20)
+        model.norm = CpuSyncBatchNorm(13, affine=False)
+        return model
+
+    def loss(run, step):
         x = run.model.layers[0](batch(step))
-        x = x if head else norm(x)
+        x = x if head else run.model.norm(x)
         for layer in run.model.layers[5:] if rank() != step else ():
             x = x + layer(x).tanh()
-        return run.model(norm(x) if head else x, range(1, 5) if head else ())
+        return run.model(run.model.norm(x) if head else x, range(1, 5) if head else ())
 
     def script():
-        norm = CpuSyncBatchNorm(13)
-        compare(lambda run: train(run, loss=lambda *at: loss(*at, norm)), lambda: Net(depth=20), grad_mode=mode)
+        compare(lambda run: train(run, loss=loss), make, grad_mode=mode)
 
-    ranks(2).run(lambda: (script(), gc.collect()), env={"FUSED_DIST_ADAM_TRANSPORT": transport}, timeout=60)
+    ranks(2).run(script, env={"FUSED_DIST_ADAM_TRANSPORT": transport}, timeout=60)

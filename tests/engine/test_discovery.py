@@ -1,0 +1,123 @@
+"""Looking for the model keeps nothing alive, misses nothing, and mistakes nothing for it."""
+
+import contextlib
+import copy
+import gc
+import sys
+import types
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+from fused_dist_adam import AdamW
+from tests.harness import HYPER, assert_same_training, batch, new_model, rank
+
+
+@contextlib.contextmanager
+def collector_off():
+    gc.disable()
+    try:
+        yield
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("wrap", [False, True])
+def test_del_frees_an_object_while_the_collector_is_off(ranks, frozen, wrap):
+    def script():
+        with collector_off():
+            model, other = DDP(new_model()) if wrap else new_model(), nn.Linear(1, 1)
+            reference = weakref.ref(other)
+            if frozen:
+                gc.freeze()
+            young = nn.Identity()
+            optimizer = AdamW(model.parameters())
+            model(batch(0)).backward()
+            optimizer.step()
+            del other
+            assert reference() is None
+            listed = set(map(id, gc.get_objects()))
+            assert id(young) in listed and (id(model) in listed) != frozen
+
+    ranks(2).run(script)
+
+
+@pytest.mark.parametrize("kept_in", ["a variable", "a module"])
+def test_a_wrapper_that_is_frozen_before_the_optimizer_is_built(ranks, kept_in):
+    def script():
+        model = new_model()
+        reference = DDP(copy.deepcopy(model))
+        expected = torch.optim.AdamW(reference.parameters(), **HYPER)
+        with pytest.MonkeyPatch.context() as patch:
+            holder = types.ModuleType("the_script")
+            holder.wrapper = DDP(model)
+            if kept_in == "a module":
+                patch.setitem(sys.modules, "the_script", holder)
+                holder = weakref.proxy(holder)
+            gc.freeze()
+            optimizer = AdamW(model.parameters(), **HYPER)
+            holder.wrapper(batch(0)).backward()
+            optimizer.step()
+        reference(batch(0)).backward()
+        expected.step()
+        assert_same_training(model, optimizer, reference, expected)
+
+    ranks(2).run(script)
+
+
+def test_a_frozen_model_is_checked_and_its_dropped_wrapper_is_not_used(ranks):
+    def script():
+        model = new_model()
+        wrapper = DDP(model)
+        wrapper.cycle = [wrapper]
+        gc.freeze()
+        del wrapper
+        biases = [param for param in model.parameters() if param.ndim == 1]
+        with pytest.raises(ValueError, match="same order"):
+            AdamW(biases[::-1] if rank() else biases)
+        optimizer = AdamW(model.parameters())
+        model(batch(0)).backward()
+        optimizer.step()
+        assert "sharded" in repr(biases[0].grad)
+
+    ranks(2).run(script)
+
+
+class SyncBatchNorm(torch.autograd.Function):
+    """Its node has the name of torch's, which runs only on a GPU."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+@pytest.mark.parametrize("where", ["our model", "our frozen model", "our graph", "another model", "a dropped parent"])
+def test_only_our_own_sync_batch_norm_lifts_the_memory_bound(ranks, where):
+    def script():
+        model, norm = new_model(), nn.SyncBatchNorm(13, affine=False)
+        _other_graph = SyncBatchNorm.apply(torch.ones(1, requires_grad=True))
+        with collector_off():
+            if where in ("our model", "our frozen model"):
+                model.norm = norm
+            if where == "a dropped parent":
+                parent = nn.Sequential(model, norm)
+                parent.cycle = [parent]
+                del parent
+            if where == "our frozen model":
+                gc.freeze()
+            optimizer = AdamW(model.parameters(), grad_mode="sharded")
+            optimizer.zero_grad()
+            loss = model(batch(0))
+            (SyncBatchNorm.apply(loss) if where == "our graph" else loss).mul(2).backward()
+        return bool(optimizer._engine.router.chosen._rounds._schedule._never_wait)
+
+    assert ranks(2).run(script) == [where.startswith("our")] * 2
