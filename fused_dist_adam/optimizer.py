@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -19,15 +20,17 @@ from ._platform.torch_private import in_backward, outside_dynamo, profiled
 from .apex import arguments as apex_arguments
 from .apex import dtypes, loss_scaling
 from .apex.grad_buffer import GradBuffer
+from .checkpoint import extras, live
 from .checkpoint.calls import Checkpoints
 from .comm.groups import GroupArguments
 from .engine import build
 from .engine.lifecycle import Lifecycle
 from .engine.memory import memory_report
 from .engine.step import Engine
+from .errors import Problem
 from .gradients.base import Gradients
 from .gradients.norms import total_norm
-from .options import Options
+from .options import KERNEL_CHOICES, Options, validate_flags
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -66,7 +69,7 @@ class DistributedFusedAdam(Optimizer):
         pipeline_size: How many buckets may be in flight at once.
         dtype: The type of the moments.
         grad_sync_dtype: The type in which gradients travel. The default gives the results of fp32.
-        param_sync_dtype: The type in which weights travel. A narrower one rounds them, and keeps an fp32 master.
+        param_sync_dtype: The type in which weights travel. A narrower one rounds them, and by default keeps a master.
         store_params: Keep an fp32 copy of 16-bit weights. `False` keeps no master weight.
         store_param_remainders: Keep the master of a bf16 weight as its low 16 bits, which is the default.
         with_scaled_states: Give 16-bit moments a scale factor for every 128 elements, so that they do not underflow.
@@ -85,6 +88,7 @@ class DistributedFusedAdam(Optimizer):
     _always_shard = False  # use buckets and collectives even in a group of one, to test them on one GPU
     _always_decoupled = False  # as torch's AdamW, whatever a checkpoint says
     _replaces_apex = True  # warn where Apex would have done something else
+    _kernel_choices: Mapping[str, Any] = {}  # torch's `foreach` and the like, if a subclass takes them
     _offers_grad_buffer = False
     _grad_buffer: GradBuffer | None = None
 
@@ -131,8 +135,10 @@ class DistributedFusedAdam(Optimizer):
         given = locals()
         options = Options(**{name: given[name] for name in Options.__dataclass_fields__})
         groups = GroupArguments(process_group, distributed_process_group, redundant_process_group, device_mesh)
+        defaults: dict[str, Any]
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad}
         defaults |= {"maximize": maximize, "decoupled_weight_decay": adam_w_mode, "bias_correction": bias_correction}
+        defaults |= {**KERNEL_CHOICES, "capturable": capturable, **self._kernel_choices}
 
         def make_param_groups() -> build.Groups:
             Optimizer.__init__(self, params, defaults)
@@ -142,9 +148,12 @@ class DistributedFusedAdam(Optimizer):
 
         self._offers_grad_buffer = contiguous_grad_buffer
         self._start(build.Recipe(options, groups, self._standalone, self._always_shard), make_param_groups)
-        apex_arguments.warn_without_effect(
-            self._engine.warnings, contiguous_param_buffer=contiguous_param_buffer, nccl_ub=nccl_ub
+        warnings = self._engine.warnings
+        apex_arguments.warn_without_effect(warnings, contiguous_param_buffer=contiguous_param_buffer, nccl_ub=nccl_ub)
+        apex_arguments.warn_of_none(
+            warnings, average_grad_sync=average_grad_sync, adam_w_mode=adam_w_mode, bias_correction=bias_correction
         )
+        dtypes.warn_of_lost_updates(self._engine)
 
     @property
     def backend(self) -> str:
@@ -177,6 +186,7 @@ class DistributedFusedAdam(Optimizer):
         self._flush_grad_buffer()
         self._check_step_is_allowed()
         with torch.no_grad():
+            self._check_flags()
             problem = self._lifecycle.follow_changes()
             self._engine.step(problem, grad_scale, found_inf)
         self._checkpoints.after_step()
@@ -205,6 +215,7 @@ class DistributedFusedAdam(Optimizer):
 
         if "_lifecycle" in vars(self):
             build.add_group(self._lifecycle.checked(), append)
+            dtypes.warn_of_lost_updates(self._engine)
         else:  # torch's constructor is calling
             append()
 
@@ -212,7 +223,8 @@ class DistributedFusedAdam(Optimizer):
     def no_sync(self, greedy_grad_copy: bool = False) -> Iterator[None]:
         """Backward passes inside this context accumulate on each rank, and do not communicate.
 
-        Apex's `greedy_grad_copy` asks for what always holds: gradients move to fp32 at once.
+        Sharded gradients accumulate in fp32, which is what Apex's `greedy_grad_copy` asks for. Plain ones accumulate
+        in `.grad`, in its own type.
         """
         router = self._engine.router
         with router.not_syncing():
@@ -294,6 +306,25 @@ class DistributedFusedAdam(Optimizer):
         """Return the bytes that this rank holds, by use."""
         return memory_report(self._engine, 0 if self._grad_buffer is None else self._grad_buffer.nbytes)
 
+    # Reading and editing the state
+
+    def full_state(self, param: Tensor) -> AbstractContextManager[dict[str, Any]]:
+        """A context that gives `step` and the whole moments of `param`, in its shape. All ranks enter it.
+
+        Edits, in place or by assignment, must be the same on all ranks. They are written back at the end of the block,
+        unless it raised.
+        """
+        return live.full_state(self._checkpoints, param)
+
+    @outside_dynamo
+    def state_norms(self, parameters: Tensor | Iterable[Tensor] | None = None) -> dict[Tensor, dict[str, Tensor]]:
+        """Return the 2-norm of each whole moment, as `norms[param]["exp_avg"]`, without gathering. All ranks call it.
+
+        Args:
+            parameters: Default: all.
+        """
+        return live.state_norms(self._checkpoints, parameters)
+
     # Checkpoints
 
     @outside_dynamo
@@ -326,7 +357,13 @@ class DistributedFusedAdam(Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if (recipe := vars(self).pop("_recipe", None)) is not None:
+            for settings in (self.defaults, *self.param_groups):  # those of earlier releases lack these
+                for key, value in (KERNEL_CHOICES | {"capturable": recipe.options.capturable}).items():
+                    settings.setdefault(key, value)
+            own = extras.of(self.state)
+            self.state = defaultdict(dict, {key: entry for key, entry in self.state.items() if key not in own})
             self._start(recipe, lambda: self.param_groups)
+            extras.replace(self.state, own)
 
     # For Apex's scripts
 
@@ -382,6 +419,7 @@ class DistributedFusedAdam(Optimizer):
     def _start(self, recipe: build.Recipe, get_groups: Callable[[], build.Groups]) -> None:
         self._lifecycle = Lifecycle(self, recipe, get_groups)
         self._checkpoints = Checkpoints(self._lifecycle)
+        self.register_state_dict_post_hook(extras.save, prepend=True)  # first, so that the script's hooks see them
         if recipe.options.capturable:  # GradScaler then leaves the skip to the device; Lightning then refuses to clip
             self._step_supports_amp_scaling = True
 
@@ -393,6 +431,16 @@ class DistributedFusedAdam(Optimizer):
             raise RuntimeError("step() is being captured in a CUDA graph; build the optimizer with capturable=True")
         if self._engine.topology.is_distributed and in_backward():
             raise RuntimeError("step() was called inside backward, where gradients are not reduced yet; call it after")
+
+    def _check_flags(self) -> None:
+        """A script may have set one in `param_groups` since the last step."""
+        try:
+            for group in self.param_groups:
+                validate_flags(group)
+        except ValueError:
+            with suppress(RuntimeError):  # ranks with valid flags are in this step, and must raise too
+                self._engine.step(Problem.DISAGREE.code(), None, None)
+            raise
 
     def _flush_grad_buffer(self) -> None:
         if self._grad_buffer is not None:

@@ -15,6 +15,10 @@ from torch import Tensor
 from .kernels import Master, Precision
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_FLAGS = ("amsgrad", "maximize", "decoupled_weight_decay", "bias_correction")
+HYPERPARAMETERS = ("lr", "betas", "eps", "weight_decay", *_FLAGS)  # of each group
+# Torch's groups have these too, to choose among its kernels. Ours show them for the scripts that look.
+KERNEL_CHOICES = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
 _GRAD_MODES = ("auto", "sharded", "full", "external")
 _BACKENDS = ("auto", "triton", "cuda", "cpu", "torch")
 _MIB = 2**20
@@ -51,9 +55,8 @@ class Options:
 
     def validate(self) -> None:
         for field in fields(self):
-            value = getattr(self, field.name)
-            if str(field.type).startswith("bool") and value not in (True, False, None):
-                raise ValueError(f"{field.name}={value!r} must be True or False")
+            if str(field.type).startswith("bool"):
+                _require_flag(field.name, getattr(self, field.name))
         if self.distributed_size is not None:
             _require_count("distributed_size", self.distributed_size)
         _require_count("pipeline_size", self.pipeline_size)
@@ -94,12 +97,7 @@ class Options:
 
     def _master(self, param: torch.dtype, rounding: torch.dtype) -> Master:
         refused = self.store_params is False and not self.store_param_remainders
-        if rounding != param:
-            if refused:
-                raise ValueError(
-                    f"param_sync_dtype={rounding} rounds the {param} weights, so small updates would be lost "
-                    "without a master weight; drop store_params=False"
-                )
+        if rounding != param and not refused:
             return Master.COPY
         if param.itemsize > 2 or refused:
             return Master.NONE
@@ -129,8 +127,19 @@ def validate_hyperparameters(group: Mapping[str, Any]) -> None:
         raise ValueError(f"betas={betas!r} must be a pair, such as (0.9, 0.999)")
     if not all(0 <= _number("betas", beta) < 1 for beta in betas):
         raise ValueError(f"betas={betas} must both be at least 0 and below 1")
+    validate_flags(group)
     if group.get("differentiable"):
         raise ValueError("differentiable=True cannot work, since the update is not traced by autograd; use torch.optim")
+
+
+def validate_flags(group: Mapping[str, Any]) -> None:
+    for name in _FLAGS:
+        _require_flag(name, group.get(name))
+
+
+def _require_flag(name: str, value: object) -> None:
+    if value not in (False, True, None):  # text such as "false" would count as true
+        raise ValueError(f"{name}={value!r} must be True or False")
 
 
 def _number(name: str, value: object) -> float:

@@ -35,18 +35,13 @@ class Adam(DistributedFusedAdam):
         decoupled_weight_decay: bool = False,
         **options: Any,
     ) -> None:
-        self._differentiable = differentiable
+        self._kernel_choices = {"foreach": foreach, "fused": fused, "differentiable": differentiable}
+        decoupled_weight_decay = decoupled_weight_decay or False  # `None` is torch's default too, and needs no warning
         options = {"adam_w_mode": decoupled_weight_decay, "maximize": maximize, "capturable": capturable} | options
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
         if foreach is False or fused is False:
             self._engine.warnings.once(
                 'foreach=False and fused=False have no effect here; backend="torch" selects the unfused update'
-            )
-
-    def _check_arguments(self) -> None:
-        if self._differentiable:
-            raise ValueError(
-                "differentiable=True cannot work, since autograd does not trace the update; use torch.optim"
             )
 
 

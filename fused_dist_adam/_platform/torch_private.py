@@ -261,6 +261,12 @@ def _through(hooks: Any, optimizer: torch.optim.Optimizer, state: dict[str, Any]
     return state
 
 
+def checkpoint_helper_flattens() -> bool:
+    """Whether `get_optimizer_state_dict` is the caller, with `flatten_optimizer_state_dict=True`."""
+    options = _checkpoint_locals("state_dict", "_get_optim_state_dict").get("info")
+    return bool(getattr(options, "flatten_optimizer_state_dict", False))
+
+
 def checkpoint_has_one_writer() -> bool:
     """Whether this is inside a `dcp.save` that takes this rank for the only one, and then accepts half a tensor."""
     found = _checkpoint_locals("state_dict_saver", "_save_state_dict")

@@ -49,6 +49,13 @@ def check_device(device: torch.device | str | int | None, params: Iterable[Tenso
             )
 
 
+def warn_of_none(warnings: Warnings, **given: bool | None) -> None:
+    """For flags that are true by default and change the result. A config's `None` is often meant as the default."""
+    for name, value in given.items():
+        if value is None:
+            warnings.once(f"{name}=None counts as False, although the default is True; pass True or False")
+
+
 def warn_without_effect(warnings: Warnings, **given: bool) -> None:
     for name, value in given.items():
         if value:

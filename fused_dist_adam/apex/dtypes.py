@@ -1,4 +1,4 @@
-"""Apex's `init_params`, which gives single parameters dtypes of their own."""
+"""Apex's choices of dtypes, and its `init_params`, which gives single parameters dtypes of their own."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..engine.lifecycle import Lifecycle
 from ..engine.step import Engine
+from ..kernels import Master
 from ..options import Options
 from ..storage.param_info import ParamInfo
 
@@ -28,6 +29,17 @@ def set_dtypes(
         infos = [engine.infos[row] for row in engine.rows_of(params) if row not in recipe.overrides]
     _retype(engine, infos, options, is_in_use)
     recipe.overrides.update((info.row, options) for info in infos)
+    warn_of_lost_updates(engine)
+
+
+def warn_of_lost_updates(engine: Engine) -> None:
+    """Apex allows weights to be rounded for their gather with no master weight to keep the rest."""
+    for precision in (info.precision for info in engine.infos):
+        if precision.rounding != precision.param and precision.master == Master.NONE:
+            engine.warnings.once(
+                f"param_sync_dtype={precision.rounding} rounds the {precision.param} weights in every step, and with "
+                "store_params=False an update smaller than that rounding is lost. Drop store_params=False to keep it"
+            )
 
 
 def _retype(engine: Engine, infos: list[ParamInfo], options: Options, is_in_use: bool) -> None:

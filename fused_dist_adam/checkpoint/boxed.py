@@ -16,6 +16,10 @@ Offsets = tuple[int, ...]
 
 _aten = torch.ops.aten
 _USE = "Pass the dict to torch.distributed.checkpoint on all ranks, or get whole tensors from state_dict(sharded=False)"
+MERGE = (
+    "One that was saved with use_collectives=False loads only into the layout that saved it, until its metadata files "
+    "are merged: run merge_metadata() from docs/checkpoints.md on the folder"
+)
 
 
 class BoxedTensor(Tensor):
@@ -64,9 +68,7 @@ class BoxedTensor(Tensor):
         chunks, saved = self._chunks(), torch_private.checkpoint_chunks()
         if saved is not None and any(sum(_overlap(c, part) for part in saved) < c.sizes.numel() for c in chunks):
             raise RuntimeError(
-                f"the checkpoint holds only a part of an optimizer tensor of shape {list(self.shape)}. One that was "
-                "saved with use_collectives=False loads only on the same ranks, with the same distributed_size and "
-                "bucket size"
+                f"the checkpoint holds only a part of an optimizer tensor of shape {list(self.shape)}. {MERGE}"
             )
         self.was_filled = True
         return chunks

@@ -1,11 +1,11 @@
-"""Loading in two steps: `check` may raise and changes nothing, and `apply` cannot fail."""
+"""Loading in two steps: `check` may raise and changes nothing, and `apply` cannot fail once it has begun to write."""
 
 from __future__ import annotations
 
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -15,16 +15,21 @@ from torch import Tensor
 
 from .._platform import torch_private
 from ..engine.step import Engine
-from ..options import validate_hyperparameters
+from ..options import HYPERPARAMETERS, KERNEL_CHOICES, validate_hyperparameters
 from ..storage.formats import ENCODED_KEYS, MASTER, MOMENTS, OUR_KEYS, REMAINDER
 from ..storage.layout import Fragment
 from ..storage.param_info import ParamInfo
 from ..update.coefficients import Settings
-from . import schema, sharded, tensor_parallel
-from .boxed import BoxedTensor
+from . import extras, schema, sharded, tensor_parallel
+from .boxed import MERGE, BoxedTensor
+from .meeting import raising_together
 from .ties import TieTable
-from .values import write
+from .values import check_sign, write
 from .whole import Blank, Entries
+
+# What a group keeps if the checkpoint lacks it. All else is replaced, as in torch: a scheduler's `initial_lr` that
+# stayed behind would set the rate of the next scheduler.
+_KEPT = (*HYPERPARAMETERS, *KERNEL_CHOICES, "param_names")
 
 
 @dataclass
@@ -32,6 +37,7 @@ class Checked:
     settings: list[dict[str, Any]]  # of each group
     entries: Entries
     dropped: list[ParamInfo]  # frozen parameters whose state was lost on the way here
+    extras: dict[Any, Any]  # the script's own items of `optimizer.state`
 
     def fingerprint(self) -> tuple[int, bytes]:
         steps = [(row, entry["step"]) for row, entry in self.entries.items()]
@@ -41,7 +47,7 @@ class Checked:
 
 def check(engine: Engine, saved: Mapping[str, Any]) -> Checked:
     groups = engine.sharding.groups
-    settings, entries, lost = schema.unpack(saved, groups, engine.infos)
+    settings, entries, lost, own = schema.unpack(saved, groups, engine.infos)
     for info in lost:
         if info.param.requires_grad:
             raise ValueError(
@@ -50,19 +56,24 @@ def check(engine: Engine, saved: Mapping[str, Any]) -> Checked:
             )
     entries = {row: entry for row, entry in entries.items() if entry}
     for index, group in enumerate(groups):
-        settings[index] = {key: value for key, value in group.items() if key != "params"} | settings[index]
+        settings[index] = {key: value for key, value in group.items() if key in _KEPT} | settings[index]
         validate_hyperparameters(settings[index])
     for row, entry in entries.items():
         info = engine.infos[row]
         _check_entry(info, entry, settings[info.group])
-    return Checked(settings, entries, lost)
+    if torch_private.called_by_checkpoint_helper():  # which cannot pass them on
+        own = extras.of(engine.sharding.state.table)
+    return Checked(settings, entries, lost, {key: _copied(value) for key, value in own.items()})
 
 
 def apply(engine: Engine, checked: Checked) -> TieTable:
-    """It is collective if a frozen parameter gets state."""
+    """It is collective."""
+    _check_no_rank_was_skipped(engine, checked.entries)
     sharding = engine.sharding
     filled: dict[int, float] = {}
     for group, settings in zip(sharding.groups, checked.settings, strict=True):
+        for key in group.keys() - settings.keys() - {"params"}:
+            del group[key]
         for key, value in settings.items():
             group[key] = _assigned(filled, group.get(key), value)
     sharding.place([engine.infos[row] for row, entry in checked.entries.items() if entry["step"]])
@@ -74,16 +85,31 @@ def apply(engine: Engine, checked: Checked) -> TieTable:
         if not info.is_placed:
             continue
         keys = [key for key in info.formats.value_keys(sharding.has_amsgrad(info)) if key in entry]
-        ties |= write(info, {key: _fragments_of(info, entry[key]) for key in keys})
+        ties |= write(info, {key: fragments_of(info, entry[key]) for key in keys})
         written = {info.formats.holding(key) for key in keys}
         kept = {key: field for key, field in info.state.items() if info.formats.holding(key) in written}
-        extras = {key: _copied(value) for key, value in entry.items() if key not in OUR_KEYS}
-        table[info.param] = {"step": entry["step"]} | kept | extras
+        own = {key: _copied(value) for key, value in entry.items() if key not in OUR_KEYS}
+        table[info.param] = {"step": entry["step"]} | kept | own
     sharding.state.adopt(table)  # resets whatever the checkpoint lacks
+    extras.replace(sharding.state.table, checked.extras)
     return ties
 
 
-def _fragments_of(info: ParamInfo, value: Tensor) -> Callable[[Fragment], Tensor]:
+def _check_no_rank_was_skipped(engine: Engine, entries: Entries) -> None:
+    """With `allow_partial_load`, `dcp.load` passes over a tensor that is not in the metadata that this rank reads.
+
+    After a save with `use_collectives=False`, that is any tensor of which the rank held nothing then.
+    """
+    moments = {row: entry["exp_avg"] for row, entry in entries.items() if isinstance(entry["exp_avg"], BoxedTensor)}
+    filled = set().union(*engine.topology.gather_objects({row for row in moments if moments[row].was_filled}))
+    with raising_together(engine.topology.groups + tensor_parallel.split_groups(engine.infos), engine.sharding.device):
+        for row, moment in moments.items():
+            if row in filled and moment.boxes and not moment.was_filled:
+                raise ValueError(f"the checkpoint lacks this rank's part of {engine.infos[row].label}. {MERGE}")
+
+
+def fragments_of(info: ParamInfo, value: Tensor) -> Callable[[Fragment], Tensor]:
+    """A function that cuts a fragment's flat part out of a value in the parameter's shape."""
     if isinstance(value, BoxedTensor):
         return functools.partial(sharded.flat_values, info, value)
     flat = info.flatten(tensor_parallel.local_part(info, value.detach()))
@@ -104,19 +130,31 @@ def _check_entry(info: ParamInfo, entry: dict[str, Any], settings: Mapping[str, 
         )
     if any(isinstance(entry.get(key), Tensor) for key in ENCODED_KEYS):
         raise ValueError(f"the state of {info.label} was taken from optimizer.state; pass optimizer.state_dict()")
-    entry["step"] = _step(info, entry["step"])
+    entry["step"] = step_count(f"the checkpoint's 'step' of {info.label}", entry["step"])
     for key in (*MOMENTS, MASTER):
         if key in entry:
-            _check_tensor(info, f"the checkpoint's {key!r} of {info.label}", entry[key])
+            label = f"the checkpoint's {key!r} of {info.label}"
+            _check_tensor(info, label, entry[key])
+            check_sign(key, label, _own_parts(info, entry[key]))
     if not entry["step"] and type(entry.get(MASTER)) in (Tensor, Blank) and not entry[MASTER].count_nonzero():
         del entry[MASTER]  # from a new optimizer, whose master is the model's weight
 
 
-def _step(info: ParamInfo, value: object) -> float:
+def _own_parts(info: ParamInfo, value: Tensor) -> Iterator[Tensor]:
+    """Only what this rank stores, so that it need not read all of a memory-mapped file."""
+    if isinstance(value, BoxedTensor):
+        yield from value.boxes.values()
+    elif info.is_placed:
+        yield from map(fragments_of(info, value), info.fragments)
+    else:
+        yield tensor_parallel.local_part(info, value.detach())
+
+
+def step_count(label: str, value: object) -> float:
     if isinstance(value, Tensor) and value.numel() == 1 and not value.is_meta:
         value = torch_private.local_tensor(value).item()
     if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
-        raise ValueError(f"the checkpoint's 'step' of {info.label} is {value!r}, which is not a count")
+        raise ValueError(f"{label} is {value!r}, which is not a count")
     return float(value)
 
 

@@ -9,10 +9,13 @@ from typing import Any
 import numpy
 from torch import Tensor
 
+from .._platform import torch_private
 from ..errors import warn_caller
+from ..options import KERNEL_CHOICES
 from ..storage.formats import MASTER
 from ..storage.param_info import ParamInfo
 from .boxed import BoxedTensor
+from .extras import is_extra
 from .whole import Entries
 
 VERSION = 1
@@ -21,8 +24,7 @@ VERSION_KEY = "fused_dist_adam_format"
 GROUPS_KEY = "fused_dist_adam_groups"  # `dcp.load` reads only as many groups as it is given
 STATELESS_KEY = "fused_dist_adam_stateless"  # a string, since those helpers merge lists item by item
 
-_TORCH_KERNEL_CHOICES = ("foreach", "fused", "capturable", "differentiable")
-_NOT_SETTINGS = ("params", "param_names", VERSION_KEY, GROUPS_KEY, STATELESS_KEY, *_TORCH_KERNEL_CHOICES)
+_NOT_SETTINGS = ("params", "param_names", VERSION_KEY, GROUPS_KEY, STATELESS_KEY, *KERNEL_CHOICES)
 _WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module")
 
 Groups = Sequence[Mapping[str, Any]]
@@ -30,10 +32,14 @@ Groups = Sequence[Mapping[str, Any]]
 
 def pack(groups: Groups, infos: Sequence[ParamInfo], entries: Entries, by_name: bool) -> dict[str, Any]:
     keys: Sequence[Any] = (by_name and _bare_names(infos)) or range(len(infos))
+    # The kernel choices are not saved: `dcp.load` would ask older checkpoints for them, and fail. Torch's flattened
+    # form must have every key of the live group, so there they are empty dicts, which `dcp` passes over.
+    is_flattened = torch_private.checkpoint_helper_flattens()
     packed = []
     for index, group in enumerate(groups):
         rows = [info.row for info in infos if info.group == index]
-        packed.append({key: _plain(value) for key, value in group.items() if key != "params"})
+        packed.append({key: _plain(value) for key, value in group.items() if key not in ("params", *KERNEL_CHOICES)})
+        packed[-1] |= {key: {} for key in KERNEL_CHOICES if is_flattened}
         packed[-1][VERSION_KEY] = VERSION
         packed[-1][GROUPS_KEY] = len(groups)
         packed[-1][STATELESS_KEY] = " ".join(str(place) for place, row in enumerate(rows) if row not in entries)
@@ -43,9 +49,9 @@ def pack(groups: Groups, infos: Sequence[ParamInfo], entries: Entries, by_name: 
 
 def unpack(
     saved: Mapping[str, Any], groups: Groups, infos: Sequence[ParamInfo]
-) -> tuple[list[dict[str, Any]], Entries, list[ParamInfo]]:
-    """Return each group's settings, the parameters' entries, and the parameters whose entry has gone missing."""
-    state, saved_groups = _state_of(saved), saved["param_groups"]
+) -> tuple[list[dict[str, Any]], Entries, list[ParamInfo], dict[Any, Any]]:
+    """Return the groups' settings, the parameters' entries, those whose entry has gone missing, and the extras."""
+    (state, extras), saved_groups = _state_of(saved), saved["param_groups"]
     for count in (len(saved_groups), *(max(group.get(GROUPS_KEY, 0), len(groups)) for group in saved_groups)):
         if count != len(groups):
             raise ValueError(
@@ -75,7 +81,25 @@ def unpack(
             )
             break
     settings = [{key: copy.deepcopy(group[key]) for key in group if key not in _NOT_SETTINGS} for group in saved_groups]
-    return settings, entries, lost
+    for index, group in enumerate(saved_groups):
+        members = [info for info in infos if info.group == index]
+        if _counts_steps(group, state):
+            step = settings[index].pop("step")
+            for info in members:
+                if entries.get(info.row):
+                    entries[info.row]["step"] = step
+        # Names that the optimizer was built with stay, since the checkpoint may list them in another order.
+        names = group.get("param_names")
+        if isinstance(names, list | tuple) and len(names) == len(members) and not any(info.name for info in infos):
+            settings[index]["param_names"] = list(names)
+    return settings, entries, lost, extras
+
+
+def _counts_steps(group: Mapping[str, Any], state: Mapping[str, Any]) -> bool:
+    """Whether a saved group has one step count for all its parameters, as those of Apex's `FusedAdam` do."""
+    entries = (state.get(str(key)) for key in group["params"])
+    has_own_counts = any(isinstance(entry, Mapping) and "step" in entry for entry in entries)
+    return "step" in group and VERSION_KEY not in group and not has_own_counts
 
 
 def _at(keys: Sequence[Any], places: str) -> list[Any]:
@@ -83,10 +107,12 @@ def _at(keys: Sequence[Any], places: str) -> list[Any]:
     return [key for place, key in enumerate(keys) if str(place) in wanted]
 
 
-def _state_of(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """The entries in our form. Their keys are strings, as `torch.distributed.checkpoint` may have left them."""
+def _state_of(saved: Mapping[str, Any]) -> tuple[dict[str, Any], dict[Any, Any]]:
+    """The entries in our form, and the script's extras. The entries' keys are strings, as `dcp` may have left them."""
     state, groups = saved.get("state"), saved.get("param_groups")
-    if "gathered_states" in saved or saved.get("format") == 1 or (isinstance(state, Mapping) and "buckets" in state):
+    is_ours = isinstance(groups, Sequence) and any(isinstance(each, Mapping) and VERSION_KEY in each for each in groups)
+    has_buckets = isinstance(state, Mapping) and "buckets" in state and not is_ours
+    if "gathered_states" in saved or saved.get("format") == 1 or has_buckets:
         raise ValueError(
             "this is Apex's format 1, which holds Apex's own buckets. Load it with Apex on the same number of ranks, "
             "and save state_dict(state_dict_format=2)"
@@ -101,7 +127,8 @@ def _state_of(saved: Mapping[str, Any]) -> dict[str, Any]:
     for index, group in enumerate(groups):
         if not isinstance(group, Mapping) or not isinstance(group.get("params"), Sequence):
             raise ValueError(f'group {index} of the checkpoint has no list of "params"')
-        if "foreach" in group and "amsgrad" not in group:  # of torch's optimizers, only Adam and AdamW have both
+        # Of torch's optimizers, only Adam and AdamW have both keys. Apex's LAMB and NovoGrad name their moments alike.
+        if ("foreach" in group and "amsgrad" not in group) or ("grad_averaging" in group and not is_ours):
             raise ValueError(
                 f"this is the state of another kind of optimizer than Adam or AdamW: group {index} has {list(group)}"
             )
@@ -111,10 +138,12 @@ def _state_of(saved: Mapping[str, Any]) -> dict[str, Any]:
                 "fused_dist_adam"
             )
     if "format" not in saved:
-        return {str(key): entry for key, entry in state.items()}
+        listed = {str(key) for group in groups for key in group["params"]}
+        extras = {key: value for key, value in state.items() if is_extra(key, value, listed)}
+        return {str(key): entry for key, entry in state.items() if key not in extras}, extras
     if "step" not in state:
         raise ValueError('the checkpoint is in Apex\'s format 2, but its state has no "step"')
-    return {str(key): _from_apex(entry, state["step"]) for key, entry in state.items() if key != "step"}
+    return {str(key): _from_apex(entry, state["step"]) for key, entry in state.items() if key != "step"}, {}
 
 
 def _from_apex(entry: Any, step: Any) -> Any:

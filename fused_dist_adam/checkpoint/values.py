@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch import Tensor
 
 from .._platform.downloads import Downloads
-from ..storage.formats import MASTER, REMAINDER, Stored
+from ..storage.formats import MASTER, MOMENTS, REMAINDER, Stored
 from ..storage.layout import Fragment
 from ..storage.param_info import ParamInfo
 from .ties import TieTable, find_ties
@@ -16,6 +16,15 @@ from .ties import TieTable, find_ties
 
 def saved_dtype(info: ParamInfo, key: str) -> torch.dtype:
     return info.formats.holding(key).value_dtype
+
+
+def check_sign(key: str, label: str, parts: Iterable[Tensor]) -> None:
+    """Refuse a negative second moment. `parts` are those of the value under `key` that this rank is about to store."""
+    if key in MOMENTS[1:] and any((part < 0).any() for part in parts):
+        raise ValueError(
+            f"{label} has negative elements, but it is a mean of squares: its root would make the weights NaN. Was it "
+            "damaged, or swapped with 'exp_avg'? To go on with it, take clamp(min=0)"
+        )
 
 
 def read(

@@ -98,6 +98,16 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
             )
         return super().step(closure, **apex)
 
+    def __getstate__(self) -> dict[str, Any]:
+        ours = {"_is_placeholder": self._is_placeholder, "_has_model_parallel": self._model_parallel is not None}
+        return super().__getstate__() | ours
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # A process group cannot be pickled, so the copy asks Megatron for it again.
+        if vars(self).pop("_has_model_parallel", False) and (megatron := _model_parallel_state()) is not None:
+            self._model_parallel = megatron.get_model_parallel_group()
+
     def _check_arguments(self) -> None:
         if _parallel_state() is not None:
             for param in self.parameters():

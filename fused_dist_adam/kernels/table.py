@@ -95,7 +95,7 @@ def _chunks(owners: Sequence[int], numels: Sequence[int], size: int) -> Tensor:
 
 def _check_precision(precision: Precision) -> None:
     known = {precision.param, precision.grad, precision.state, precision.rounding} <= DTYPE_CODES.keys()
-    narrows = precision.param == torch.float32 and precision.master == Master.COPY
+    narrows = precision.param == torch.float32
     splits = precision.param == torch.bfloat16 or precision.master != Master.REMAINDER
     if not (known and splits and (narrows or precision.rounding == precision.param)):
         raise ValueError(f"the fused kernels do not support {precision}")

@@ -3,6 +3,8 @@
 Format 1 was saved on two ranks, after two steps of `train`. The expected values come from torch's AdamW.
 """
 
+import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -54,3 +56,54 @@ def test_a_checkpoint_of_an_earlier_release_resumes(version, kind):
         weight = entry.pop("master_param", list(model.values())[index])
         torch.testing.assert_close(weight, list(reference.values())[index])
         torch.testing.assert_close(entry, theirs.state_dict()["state"][index])
+
+
+def resume_per_rank(folder, partial=False, **options):
+    """The folder was saved with `use_collectives=False`, from an fp32 model with a group for each parameter."""
+    model, reference = new_model(torch.float32), new_model(torch.float32)
+    groups = [{"params": [named]} for named in model.named_parameters()]
+    optimizer = fused_dist_adam.AdamW(groups, lr=1.0, amsgrad=True, **options)
+    saved = {"model": model.state_dict(), "optimizer": optimizer.state_dict(sharded=True)}
+    dcp.load(saved, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(allow_partial_load=partial))
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    train(model, optimizer, [2])
+
+    theirs = torch.optim.AdamW(reference.parameters(), **SETTINGS)
+    train(reference, theirs, range(3))
+    torch.testing.assert_close(model.state_dict(), reference.state_dict())
+    torch.testing.assert_close(optimizer.state_dict()["state"], theirs.state_dict()["state"])
+
+
+def test_a_save_without_collectives_resumes_in_its_own_layout(ranks):
+    ranks(2).run(resume_per_rank, FIXTURES / "format-1" / "per-rank", partial=True)  # rank 1 has nothing of the bias
+
+
+def test_a_partial_load_that_skips_one_ranks_part_is_refused(ranks):
+    def script():
+        optimizer = fused_dist_adam.AdamW([("bias", new_model()["bias"])], amsgrad=True, distributed_size=1)
+        saved = {"optimizer": optimizer.state_dict(sharded=True)}
+        planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+        dcp.load({"optimizer": {"state": saved["optimizer"]["state"]}}, checkpoint_id=folder, planner=planner)
+        with pytest.raises(ValueError, match=r"lacks this rank's part of parameter 'bias'.*merge_metadata"):
+            optimizer.load_state_dict(saved["optimizer"])
+
+    folder = FIXTURES / "format-1" / "per-rank"
+    ranks(2).run(script)
+
+
+def test_the_docs_recipe_makes_a_save_without_collectives_load_into_any_layout(ranks, tmp_path):
+    folder = shutil.copytree(FIXTURES / "format-1" / "per-rank", tmp_path / "saved")
+
+    def refused():
+        with pytest.raises(dcp.CheckpointException, match=r"merge_metadata\(\) from docs/checkpoints.md"):
+            resume_per_rank(folder, partial=True, distributed_size=1)
+
+    ranks(2).run(refused)
+    page = (Path(__file__).parents[2] / "docs" / "checkpoints.md").read_text()
+    (recipe,) = [code for code in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "def merge_metadata" in code]
+    exec(recipe, names := {})
+    names["merge_metadata"](folder, 2)
+    resume_per_rank(folder)
+    for options in ({"distributed_size": 1}, {"bucket_cap_mb": 1e-6}):
+        ranks(2).run(resume_per_rank, folder, **options)

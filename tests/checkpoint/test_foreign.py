@@ -5,11 +5,26 @@ import copy
 import numpy
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 
 import fused_dist_adam
-from tests.checkpoint.harness import Odd, assert_identical, build, from_bytes, snapshot, to_bytes, train, trained
+from fused_dist_adam.options import KERNEL_CHOICES
+from tests.checkpoint.harness import (
+    Odd,
+    assert_identical,
+    build,
+    from_bytes,
+    load_sharded,
+    save_sharded,
+    snapshot,
+    to_bytes,
+    train,
+    trained,
+)
 from tests.harness import HYPER
+from tests.harness import train as train_net
 
 
 def torch_run(kind=torch.optim.AdamW, steps=3, **options):
@@ -189,3 +204,89 @@ def test_a_parameter_with_gaps_keeps_its_state():
     loaded.load_state_dict(optimizer.state_dict())
     other.data.copy_(param)
     assert_identical(loaded.state_dict(), optimizer.state_dict())
+
+
+def in_fused_adam_format(saved, step):
+    """As Apex's `FusedAdam` saves: a step count in each group, and none for a parameter."""
+    keys = ("lr", "betas", "eps", "weight_decay", "params")
+    groups = [{"bias_correction": True, "step": step} | {key: g[key] for key in keys} for g in saved["param_groups"]]
+    state = {index: {key: entry[key] for key in ("exp_avg", "exp_avg_sq")} for index, entry in saved["state"].items()}
+    return {"state": state, "param_groups": groups}
+
+
+@pytest.mark.parametrize("step", [3, torch.tensor([3], dtype=torch.int32)], ids=["plain", "capturable"])
+def test_we_go_on_from_apexs_fused_adam_but_not_from_its_lamb(ranks, step):
+    def script():
+        reference, theirs = torch_run()
+        model, optimizer = build(seed=1, lr=1.0)
+        model.load_state_dict(reference.state_dict())
+        saved = in_fused_adam_format(theirs.state_dict(), step)
+        optimizer.load_state_dict(saved)
+        assert "step" not in optimizer.param_groups[0]
+        assert_follows(model, optimizer, reference, theirs)
+        saved["param_groups"][0] |= {"grad_averaging": True, "max_grad_norm": 1.0}
+        with pytest.raises(ValueError, match="another kind of optimizer"):
+            optimizer.load_state_dict(saved)
+
+    ranks(2).run(script)
+
+
+def test_loading_undoes_a_search_for_the_learning_rate(check):
+    def script(run):
+        saved = copy.deepcopy(run.optimizer.state_dict())
+        run.optimizer.param_groups[0]["lr"] = 1e-7
+        torch.optim.lr_scheduler.ExponentialLR(run.optimizer, 10)
+        run.optimizer.load_state_dict(saved)
+        torch.optim.lr_scheduler.LambdaLR(run.optimizer, lambda step: 0.5)
+        return train_net(run), run.optimizer.param_groups[0]["lr"]
+
+    check(script)
+
+
+def test_an_optimizer_without_names_adopts_the_checkpoints(ranks):
+    def script():
+        saved = torch.optim.AdamW(Odd().named_parameters()).state_dict()
+        _, optimizer = build()
+        optimizer.load_state_dict(saved)
+        assert optimizer.state_dict()["param_groups"][0]["param_names"] == saved["param_groups"][0]["param_names"]
+        assert list(optimizer.state_dict(sharded=True)["state"]) == list(range(7))  # as its next run will ask for
+
+    ranks(2).run(script)
+
+
+def test_items_that_belong_to_no_parameter_are_kept_as_in_torch(ranks, tmp_path):
+    def script():
+        items = {"samples": 30, "buckets": {"seen": torch.ones(2)}}
+        model, optimizer = trained(named=True)
+        optimizer.state.update(items)
+        theirs, (other, loaded) = torch_run()[1], build(named=True)
+        loaded.state["stale"] = 1
+        theirs.load_state_dict(from_bytes(to_bytes(optimizer.state_dict())))
+        loaded.load_state_dict(theirs.state_dict())
+        for each in (theirs, loaded):
+            assert_identical({key: value for key, value in each.state.items() if isinstance(key, str)}, items)
+        save_sharded(model, optimizer, tmp_path)
+        loaded.state.update(samples=0, buckets={"seen": torch.zeros(2)})
+        load_sharded(other, loaded, tmp_path)
+        assert_identical(loaded.state_dict(), optimizer.state_dict())
+        with pytest.warns(UserWarning, match="'samples'] is not saved"):
+            set_optimizer_state_dict(model, optimizer, get_optimizer_state_dict(model, optimizer))
+        assert optimizer.state["samples"] == 30
+
+    ranks(2).run(script)
+
+
+def test_torchs_flattened_form_asks_dcp_for_no_kernel_choice(ranks, tmp_path):
+    """Checkpoints of earlier releases lack `fused` and the like."""
+
+    def script():
+        options = StateDictOptions(flatten_optimizer_state_dict=True)
+        first, second = trained(sharded_checkpoints=True), build(sharded_checkpoints=True)
+        saved = get_optimizer_state_dict(*first, options=options)
+        dcp.save({key: saved[key] for key in saved if not key.endswith(tuple(KERNEL_CHOICES))}, checkpoint_id=tmp_path)
+        state = get_optimizer_state_dict(*second, options=options)
+        dcp.load(state, checkpoint_id=tmp_path)
+        set_optimizer_state_dict(*second, state, options=options)
+        assert_identical(second[1].state_dict(sharded=False), first[1].state_dict(sharded=False))
+
+    ranks(2).run(script)

@@ -3,6 +3,9 @@
 Each optimizer was pickled together with its model, after two steps of `train`. The expected values come from torch.
 """
 
+import copy
+import pickle
+
 import pytest
 import torch
 from torch import nn
@@ -27,7 +30,7 @@ PICKLES = FIXTURES / "format-1" / "pickles"
 )
 def test_a_pickled_optimizer_of_an_earlier_release_trains_on(name, kind, reference_kind, tolerance):
     model, optimizer = torch.load(PICKLES / f"{name}.pt", weights_only=False)
-    assert type(optimizer) is kind
+    assert type(optimizer) is kind and optimizer.param_groups[0]["fused"] is None
     train(model, optimizer, [2])
 
     reference = new_model(torch.float32)
@@ -52,3 +55,30 @@ def test_a_pickled_model_of_an_earlier_release_runs_and_trains():
         each(torch.ones(3)).sum().backward()
         optimizer.step()
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda both: pickle.loads(pickle.dumps(both))])
+@pytest.mark.parametrize("kind", [fused_dist_adam.Adam, MegatronDistributedFusedAdam])
+def test_a_copy_keeps_every_option_and_the_scripts_items(kind, clone):
+    options = {"dtype": torch.float16, "with_scaled_states": True, "store_params": True, "capturable": True}
+    options |= {"contiguous_grad_buffer": True, "bias_correction": False, "backend": "torch"}
+    model = new_model()
+    optimizer = kind(
+        model.parameters(), **SETTINGS | options | ({"fused": True} if kind is fused_dist_adam.Adam else {})
+    )
+    train(model, optimizer, [0])
+    optimizer.state["samples"] = 30
+    other, copied = clone((model, optimizer))
+    assert copied.defaults == optimizer.defaults and copied.state["samples"] == 30
+    assert copied._lifecycle.recipe.options == optimizer._lifecycle.recipe.options
+    for pair in ((model, optimizer), (other, copied)):
+        train(*pair, [1])
+    torch.testing.assert_close(copied.state_dict()["state"], optimizer.state_dict()["state"], rtol=0, atol=0)
+    copied.grad_buffer_view(other["bias"])
+
+
+def test_a_copy_of_nemos_placeholder_refuses_to_step_too():
+    optimizer = MegatronDistributedFusedAdam(new_model().parameters())
+    optimizer._is_placeholder = True
+    with pytest.raises(RuntimeError, match="before the ranks had started"):
+        copy.deepcopy(optimizer).step()

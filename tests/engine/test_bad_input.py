@@ -10,7 +10,7 @@ from torch import nn
 
 import fused_dist_adam
 from fused_dist_adam import DistributedFusedAdam
-from tests.harness import Net, compare, new_model, rank, train
+from tests.harness import Net, batch, compare, new_model, rank, train
 from tests.ranks import Ranks
 
 
@@ -24,6 +24,7 @@ from tests.ranks import Ranks
         ({"eps": float("nan")}, "eps=nan"),
         ({"betas": (0.9, 1.0)}, "below 1"),
         ({"weight_decay": -0.1}, "weight_decay"),
+        ({"maximize": "false"}, "maximize='false' must be True or False"),
         ({"grad_mode": "zero3"}, "grad_mode='zero3'"),
         ({"dtype": torch.int8}, "dtype=torch.int8"),
         ({"bucket_cap_mb": 0}, "bucket_cap_mb"),
@@ -74,6 +75,40 @@ def test_bad_parameters_on_one_rank(ranks, make, message):
     def script():
         with pytest.raises(ValueError, match=message):
             DistributedFusedAdam(make() if rank() else Net().parameters())
+
+    ranks(2).run(script)
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_text_for_a_flag_is_refused_in_a_new_group_and_in_a_step(check, world):
+    def script(run):
+        run.backward(run.model(batch(9)))
+        optimizer, is_last = run.optimizer, rank() == world - 1
+        flags = ("maximize", "amsgrad", "decoupled_weight_decay", "bias_correction")
+        for flag in flags if hasattr(optimizer, "no_sync") else ():
+            message = f"{flag}='false' must be True or False"
+            with pytest.raises(ValueError, match=message):
+                optimizer.add_param_group({"params": [nn.Parameter(torch.ones(2))], flag: "false"})
+            for is_bad in (True, is_last):
+                optimizer.param_groups[0][flag] = "false" if is_bad else optimizer.defaults[flag]
+                with pytest.raises(ValueError if is_bad else RuntimeError, match=message if is_bad else "disagree"):
+                    optimizer.step()
+            optimizer.param_groups[0][flag] = optimizer.defaults[flag]
+        optimizer.step()
+        optimizer.zero_grad()
+        return train(run)
+
+    check(script, world=world)
+
+
+def test_none_for_a_flag_that_is_true_by_default_counts_as_false_and_warns(ranks):
+    def script():
+        for name in ("adam_w_mode", "bias_correction", "average_grad_sync"):
+            param = nn.Parameter(torch.ones(3))
+            with pytest.warns(UserWarning, match=f"{name}=None counts as False"):
+                optimizer = DistributedFusedAdam([param], **{name: None})
+        param.sum().backward()
+        assert optimizer.full_grad(param).tolist() == [2.0] * 3
 
     ranks(2).run(script)
 

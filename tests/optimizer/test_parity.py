@@ -143,7 +143,17 @@ def test_narrow_weights_follow_an_fp32_master(ranks, world, dtype, options):
 @pytest.mark.parametrize("wire", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("mode", ["sharded", "full"])
 def test_gradients_on_a_narrow_wire_are_close(ranks, wire, mode):
-    ranks(3).run(lambda: compare(train, grad_sync_dtype=wire, grad_mode=mode, tolerance=1e-3) and None)
+    def script():
+        ours = compare(train, grad_sync_dtype=wire, grad_mode=mode, tolerance=1e-3)
+        params = list(ours.model.parameters())
+        exact = torch.cat([grad.flatten() for grad in torch.autograd.grad(ours.model(batch(0)), params)]).double()
+        dist.all_reduce(exact)
+        ours.model(batch(0)).backward()
+        reduced = torch.cat([ours.grad(param).flatten() for param in params])
+        error = (3 * reduced - exact).norm() / exact.norm()
+        assert 1 / 16 < error / torch.finfo(wire).eps < 1  # any other wire would be outside
+
+    ranks(3).run(script)
 
 
 @pytest.mark.parametrize("world", [1, 2])

@@ -115,8 +115,9 @@ def test_torchs_keywords_and_defaults(name):
     assert list(inspect.signature(ours).parameters)[:6] == list(theirs)[:6]
     expected = getattr(torch.optim, name)(new_model().parameters()).defaults
     for optimizer in (ours(new_model().parameters(), **defaults), ours(new_model().parameters(), fused=True)):
-        assert all(expected.get(key, True) == value for key, value in optimizer.defaults.items())
+        assert optimizer.defaults | {"fused": None} == expected | {"bias_correction": True}
         assert repr(optimizer).startswith(f"{name} (\nParameter Group 0")
+    assert optimizer.param_groups[0]["fused"] is True and "fused" in inspect.signature(ours).parameters
     with pytest.raises(ValueError, match="differentiable"):
         ours(new_model().parameters(), differentiable=True)
 

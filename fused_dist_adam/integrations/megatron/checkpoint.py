@@ -19,6 +19,7 @@ from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.optimizer.grad_scaler import DynamicGradScaler, MegatronGradScaler
 from torch import Tensor
 
+from ...checkpoint.values import check_sign
 from ...comm.topology import Topology
 from ...options import validate_hyperparameters
 from .boxes import Boxes
@@ -216,6 +217,7 @@ def _check_fragment(part: Owned, fragments: Mapping[str, Any]) -> None:
             f"the state holds nothing for this rank's fragment {part.label}. A state_dict() fits only the rank and "
             "the layout that saved it; to change them, use sharded_state_dict with dist_checkpointing"
         )
+    check_sign("exp_avg_sq", f"the checkpoint's 'exp_avg_sq' of {part.label}", [state["exp_avg_sq"]])
 
 
 def _warn_of_shifted_state(owned: Sequence[Owned], fragments: Mapping[str, Any]) -> None:

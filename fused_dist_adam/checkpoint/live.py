@@ -1,0 +1,226 @@
+"""`full_state` and `state_norms`: the state of a running optimizer, in a form that does not depend on its layout."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from .._platform.torch_private import is_dtensor, outside_dynamo
+from ..comm import collectives, mesh
+from ..comm.topology import Topology
+from ..engine.step import Engine
+from ..storage.formats import MOMENTS, runs
+from ..storage.param_info import ParamInfo
+from . import loading, tensor_parallel
+from .calls import Checkpoints
+from .meeting import raising_together
+from .values import check_sign, read, saved_dtype, write
+
+_LEAVING = "full_state().__exit__"  # its own name, so that a rank that leaves never meets one that enters
+
+
+@contextmanager
+def full_state(checkpoints: Checkpoints, param: Tensor) -> Iterator[dict[str, Any]]:
+    block = _Block(checkpoints, param)
+    try:
+        yield block.state
+    except Exception as error:
+        block.leave(error)
+        raise
+    block.leave(None)
+
+
+@torch.no_grad()
+def state_norms(
+    checkpoints: Checkpoints, parameters: Tensor | Iterable[Tensor] | None
+) -> dict[Tensor, dict[str, Tensor]]:
+    engine, infos = _meet_about(checkpoints, "state_norms", parameters)
+    squares = torch.zeros(len(infos), len(MOMENTS), dtype=torch.float64, device=engine.sharding.device)
+    for index, info in enumerate(infos):
+        for column, key in enumerate(_moment_keys(engine, info)):
+            for part in _own_values(info, key):
+                squares[index, column] += torch.linalg.vector_norm(part, dtype=torch.float64).square().to(squares)
+    _sum_over(engine.topology.shard_group, squares, "the state's norms")
+    for group in tensor_parallel.split_groups(infos):
+        split = [
+            index for index, info in enumerate(infos) if info.is_dtensor and group in mesh.split_groups(info.param)
+        ]
+        squares[split] = _sum_over(group, squares[split], "the state's norms")
+    return {
+        info.param: {
+            key: norms[column].to(info.device, torch.promote_types(saved_dtype(info, key), torch.float32))
+            for column, key in enumerate(_moment_keys(engine, info))
+        }
+        for info, norms in zip(infos, squares.sqrt(), strict=True)
+    }
+
+
+class _Block:
+    """One `with optimizer.full_state(param)`. It finds edits by their digests, so it holds no second copy."""
+
+    @outside_dynamo
+    def __init__(self, checkpoints: Checkpoints, param: Tensor) -> None:
+        self._checkpoints = checkpoints
+        engine, (info,) = _meet_about(checkpoints, "full_state", [param])
+        self._engine, self._info = engine, info
+        with torch.inference_mode(False), torch.no_grad():
+            self.state: dict[str, Any] = {"step": engine.sharding.state.steps[info.row].to("cpu", copy=True)}
+            self.state |= {key: _gather(engine, info, key) for key in _moment_keys(engine, info)}
+            self._given = {key: _digest(value) for key, value in self.state.items()}
+            self._stored = self._stored_digests()
+
+    @outside_dynamo
+    def leave(self, error: Exception | None) -> None:
+        """Write the edits back, if no rank has an `error` from its block and all made the same valid ones."""
+        checkpoints, info = self._checkpoints, self._info
+        engine = checkpoints._together(_LEAVING)
+        holders, device = checkpoints._holders(), engine.sharding.device
+        failure = None if error is None or not holders else f"rank {dist.get_rank()} raised {error!r}"
+        failures = list(filter(None, _distinct(failure, holders, device)))
+        if error is not None:
+            return
+        if failures:
+            raise RuntimeError(f"{failures[0]} inside full_state() of {info.label}, so no rank's edits were kept")
+        with torch.inference_mode(False), torch.no_grad():
+            with raising_together(holders, device):
+                edits, digests = self._edits(engine)
+            if len(_distinct(digests, _groups_with_copies(engine, info), device)) > 1:
+                raise ValueError(
+                    f"the ranks made different edits inside full_state() of {info.label}, so none was kept. Each rank "
+                    "stores a part of the result: make the same edit on all, with the same seed if it is random"
+                )
+            if edits:
+                self._write(engine, edits)
+
+    def _edits(self, engine: Engine) -> tuple[dict[str, Tensor], dict[str, bytes]]:
+        """The values that differ from those handed out, and their digests. It raises for a bad one."""
+        info = self._info
+        if self.state.keys() != self._given.keys():
+            raise ValueError(
+                f"full_state() of {info.label} must keep the keys {list(self._given)}, but has {list(self.state)}. "
+                "To reset a value, zero it; keep values of your own in optimizer.state[param]"
+            )
+        edits, digests = {}, {}
+        for key, given in self._given.items():
+            label = f"full_state()'s {key!r} of {info.label}"
+            value = _as_stored(info, key, label, self.state[key])
+            if (digest := _digest(value)) != given:
+                check_sign(key, label, [value])
+                edits[key], digests[key] = value, digest
+        if edits and not info.param.is_floating_point():
+            raise ValueError(f"{info.label} holds integers and is never trained, so its state cannot be edited")
+        if edits and (engine is not self._engine or self._stored_digests() != self._stored):
+            raise RuntimeError(
+                f"the optimizer's own state of {info.label} changed inside full_state(), and the edits would undo "
+                "that. Step, load and edit optimizer.state outside the block"
+            )
+        return edits, digests
+
+    def _write(self, engine: Engine, edits: dict[str, Tensor]) -> None:
+        info, sharding = self._info, engine.sharding
+        sharding.place([info])  # a frozen parameter has had no state so far
+        if "step" in edits:
+            sharding.state.steps[info.row] = edits.pop("step")
+        write(info, {key: loading.fragments_of(info, value) for key, value in edits.items()})
+        # As after a load, the state is no longer that of a new optimizer, nor the one that was consolidated.
+        recent = self._checkpoints._recent
+        recent.was_loaded, recent.consolidated = True, None
+
+    def _stored_digests(self) -> list[bytes]:
+        info = self._info
+        moments = [tensor for key, tensor in info.state.items() if info.formats.holding(key) is info.formats.moments]
+        return list(map(_digest, [self._engine.sharding.state.steps[info.row], *moments]))
+
+
+def _meet_about(
+    checkpoints: Checkpoints, method: str, parameters: Tensor | Iterable[Tensor] | None
+) -> tuple[Engine, list[ParamInfo]]:
+    """Meet the other ranks in `method`, and check that all ask about the same parameters."""
+    engine = checkpoints._together(method)
+    holders, device = checkpoints._holders(), engine.sharding.device
+    with raising_together(holders, device):
+        infos = [engine.infos[row] for row in sorted(engine.rows_of(parameters))]
+        if method == "full_state":
+            tensor_parallel.origin(infos[0])  # raises for a DTensor whose parts cannot be put back
+    rows = _distinct([info.row for info in infos], engine.topology.groups, device)
+    shapes = [tuple(info.param.shape) for info in infos if info.is_dtensor]
+    # Tensor-parallel ranks need to agree only on the DTensors.
+    verdicts = _distinct((len(rows), shapes), holders, device)
+    if verdicts != [(1, shapes)]:
+        raise ValueError(f"the ranks passed different parameters to {method}(); pass the same on all")
+    return engine, infos
+
+
+def _distinct(value: Any, groups: Sequence[ProcessGroup], device: torch.device) -> list[Any]:
+    """The different values that the ranks of `groups` have passed."""
+    values = [value]
+    for group in groups:
+        parts, values = Topology(group, None, group, device).gather_objects(values), []
+        for other in (other for part in parts for other in part):
+            if other not in values:
+                values.append(other)
+    return values
+
+
+def _groups_with_copies(engine: Engine, info: ParamInfo) -> list[ProcessGroup]:
+    """The groups whose ranks see the same whole state of a parameter."""
+    param: Any = info.param
+    axes = param.device_mesh.get_all_groups() if info.is_dtensor else []
+    return engine.topology.groups + [group for group in tensor_parallel.split_groups(engine.infos) if group in axes]
+
+
+def _moment_keys(engine: Engine, info: ParamInfo) -> tuple[str, ...]:
+    return info.formats.moments.value_keys(engine.sharding.has_amsgrad(info))
+
+
+def _own_values(info: ParamInfo, key: str) -> Iterator[Tensor]:
+    """This rank's part of a moment, decoded, in runs that are short enough to convert to fp64."""
+    for fragment, stored in zip(info.fragments, info.fragment_states(), strict=True):
+        values = stored[key]
+        if not info.formats.holding(key).is_plain:
+            values = torch.empty(fragment.numel, dtype=saved_dtype(info, key), device=info.device)
+            read(info, key, fragment, stored, values, {})
+        yield from (values[run] for run in runs(fragment.numel, info.device))
+
+
+def _gather(engine: Engine, info: ParamInfo, key: str) -> Tensor:
+    """Each rank fills its part into zeros, which are summed. A checkpoint's gather would send the whole bucket."""
+    flat = torch.zeros(info.numel, dtype=saved_dtype(info, key), device=info.device)
+    for fragment, stored in zip(info.fragments, info.fragment_states(), strict=True):
+        read(info, key, fragment, stored, flat[fragment.start : fragment.stop], {})
+    _sum_over(engine.topology.shard_group, flat.view(torch.uint8), "full_state")  # as bytes, to keep every bit
+    return tensor_parallel.joined(info, info.unflatten(flat)).to(info.device)
+
+
+def _sum_over(group: ProcessGroup | None, tensor: Tensor, label: str) -> Tensor:
+    if group is not None and tensor.numel():
+        collectives.all_reduce(tensor, dist.ReduceOp.SUM, group, label).wait()
+    return tensor
+
+
+def _as_stored(info: ParamInfo, key: str, label: str, value: Any) -> Tensor:
+    """What a script has left under `key`, in the type in which it was handed out."""
+    if key == "step":
+        return torch.tensor(loading.step_count(label, value), dtype=torch.float32, device="cpu")
+    if not isinstance(value, Tensor) or is_dtensor(value) or value.is_meta or value.layout != torch.strided:
+        raise ValueError(f"{label} must stay a plain, dense tensor, but is a {type(value).__name__}; edit it in place")
+    if value.shape != info.param.shape or not value.is_floating_point():
+        raise ValueError(
+            f"{label} must hold floats of the parameter's shape {list(info.param.shape)}, but is {value.dtype} of "
+            f"shape {list(value.shape)}"
+        )
+    return value.detach().to(saved_dtype(info, key))
+
+
+def _digest(tensor: Tensor) -> bytes:
+    if not tensor.numel():
+        return b""
+    flat = tensor.detach().resolve_neg().contiguous().cpu().as_strided((tensor.numel(),), (1,))
+    return hashlib.sha256(flat.view(torch.uint8).numpy().data).digest()
