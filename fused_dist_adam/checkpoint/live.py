@@ -14,13 +14,13 @@ from torch.distributed import ProcessGroup
 
 from .._platform.torch_private import is_dtensor, outside_dynamo
 from ..comm import collectives, mesh
-from ..comm.topology import Topology
 from ..engine.step import Engine
 from ..storage.formats import MOMENTS, runs
 from ..storage.param_info import ParamInfo
 from . import loading, tensor_parallel
 from .calls import Checkpoints
-from .meeting import raising_together
+from .meeting import distinct, raising_together
+from .rest import Together
 from .values import check_sign, read, saved_dtype, write
 
 _LEAVING = "full_state().__exit__"  # its own name, so that a rank that leaves never meets one that enters
@@ -41,7 +41,11 @@ def full_state(checkpoints: Checkpoints, param: Tensor) -> Iterator[dict[str, An
 def state_norms(
     checkpoints: Checkpoints, parameters: Tensor | Iterable[Tensor] | None
 ) -> dict[Tensor, dict[str, Tensor]]:
-    engine, infos = _meet_about(checkpoints, "state_norms", parameters)
+    with checkpoints.together("state_norms") as ranks:
+        return _norms(ranks.engine, _asked_about(ranks, "state_norms", parameters))
+
+
+def _norms(engine: Engine, infos: Sequence[ParamInfo]) -> dict[Tensor, dict[str, Tensor]]:
     squares = torch.zeros(len(infos), len(MOMENTS), dtype=torch.float64, device=engine.sharding.device)
     for index, info in enumerate(infos):
         for column, key in enumerate(_moment_keys(engine, info)):
@@ -68,9 +72,9 @@ class _Block:
     @outside_dynamo
     def __init__(self, checkpoints: Checkpoints, param: Tensor) -> None:
         self._checkpoints = checkpoints
-        engine, (info,) = _meet_about(checkpoints, "full_state", [param])
-        self._engine, self._info = engine, info
-        with torch.inference_mode(False), torch.no_grad():
+        with checkpoints.together("full_state") as ranks, torch.inference_mode(False), torch.no_grad():
+            engine, (info,) = ranks.engine, _asked_about(ranks, "full_state", [param])
+            self._engine, self._info = engine, info
             self.state: dict[str, Any] = {"step": engine.sharding.state.steps[info.row].to("cpu", copy=True)}
             self.state |= {key: _gather(engine, info, key) for key in _moment_keys(engine, info)}
             self._given = {key: _digest(value) for key, value in self.state.items()}
@@ -79,25 +83,26 @@ class _Block:
     @outside_dynamo
     def leave(self, error: Exception | None) -> None:
         """Write the edits back, if no rank has an `error` from its block and all made the same valid ones."""
-        checkpoints, info = self._checkpoints, self._info
-        engine = checkpoints._together(_LEAVING)
-        holders, device = checkpoints._holders(), engine.sharding.device
-        failure = None if error is None or not holders else f"rank {dist.get_rank()} raised {error!r}"
-        failures = list(filter(None, _distinct(failure, holders, device)))
-        if error is not None:
-            return
-        if failures:
-            raise RuntimeError(f"{failures[0]} inside full_state() of {info.label}, so no rank's edits were kept")
-        with torch.inference_mode(False), torch.no_grad():
-            with raising_together(holders, device):
+        info = self._info
+        with self._checkpoints.together(_LEAVING) as (engine, groups, device, _):
+            failure = None if error is None or not groups else f"rank {dist.get_rank()} raised {error!r}"
+            failures = list(filter(None, distinct(failure, groups, device)))
+            if error is not None:
+                return
+            if failures:
+                raise RuntimeError(f"{failures[0]} inside full_state() of {info.label}, so no rank's edits were kept")
+            with torch.inference_mode(False), torch.no_grad(), raising_together(groups, device):
                 edits, digests = self._edits(engine)
-            if len(_distinct(digests, _groups_with_copies(engine, info), device)) > 1:
+            if len(distinct(digests, _groups_with_copies(engine, info), device)) > 1:
                 raise ValueError(
                     f"the ranks made different edits inside full_state() of {info.label}, so none was kept. Each rank "
                     "stores a part of the result: make the same edit on all, with the same seed if it is random"
                 )
             if edits:
-                self._write(engine, edits)
+                engine.integrity.changing = "full_state()"  # see Note [Interruptions]
+                with torch.inference_mode(False), torch.no_grad():
+                    self._write(engine, edits)
+                engine.integrity.changing = None
 
     def _edits(self, engine: Engine) -> tuple[dict[str, Tensor], dict[str, bytes]]:
         """The values that differ from those handed out, and their digests. It raises for a bad one."""
@@ -129,9 +134,7 @@ class _Block:
         if "step" in edits:
             sharding.state.steps[info.row] = edits.pop("step")
         write(info, {key: loading.fragments_of(info, value) for key, value in edits.items()})
-        # As after a load, the state is no longer that of a new optimizer, nor the one that was consolidated.
-        recent = self._checkpoints._recent
-        recent.was_loaded, recent.consolidated = True, None
+        self._checkpoints.note_edit()
 
     def _stored_digests(self) -> list[bytes]:
         info = self._info
@@ -139,34 +142,20 @@ class _Block:
         return list(map(_digest, [self._engine.sharding.state.steps[info.row], *moments]))
 
 
-def _meet_about(
-    checkpoints: Checkpoints, method: str, parameters: Tensor | Iterable[Tensor] | None
-) -> tuple[Engine, list[ParamInfo]]:
-    """Meet the other ranks in `method`, and check that all ask about the same parameters."""
-    engine = checkpoints._together(method)
-    holders, device = checkpoints._holders(), engine.sharding.device
+def _asked_about(ranks: Together, method: str, parameters: Tensor | Iterable[Tensor] | None) -> list[ParamInfo]:
+    """Check that all ranks ask about the same parameters."""
+    engine, holders, device, _ = ranks
     with raising_together(holders, device):
         infos = [engine.infos[row] for row in sorted(engine.rows_of(parameters))]
         if method == "full_state":
             tensor_parallel.origin(infos[0])  # raises for a DTensor whose parts cannot be put back
-    rows = _distinct([info.row for info in infos], engine.topology.groups, device)
+    rows = distinct([info.row for info in infos], engine.topology.groups, device)
     shapes = [tuple(info.param.shape) for info in infos if info.is_dtensor]
     # Tensor-parallel ranks need to agree only on the DTensors.
-    verdicts = _distinct((len(rows), shapes), holders, device)
+    verdicts = distinct((len(rows), shapes), holders, device)
     if verdicts != [(1, shapes)]:
         raise ValueError(f"the ranks passed different parameters to {method}(); pass the same on all")
-    return engine, infos
-
-
-def _distinct(value: Any, groups: Sequence[ProcessGroup], device: torch.device) -> list[Any]:
-    """The different values that the ranks of `groups` have passed."""
-    values = [value]
-    for group in groups:
-        parts, values = Topology(group, None, group, device).gather_objects(values), []
-        for other in (other for part in parts for other in part):
-            if other not in values:
-                values.append(other)
-    return values
+    return infos
 
 
 def _groups_with_copies(engine: Engine, info: ParamInfo) -> list[ProcessGroup]:

@@ -6,12 +6,13 @@ from collections import deque
 from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from .._platform import torch_private
 from .._platform.cuda import download, is_asynchronous, is_capturing
 from ..errors import Labelled, Problem, error_for
+from .check_in import maximum_over_ranks
+from .stalls.report import START_OF_STEP
 from .topology import Topology
 
 _ROUNDING = 1e-3
@@ -43,7 +44,8 @@ class Agreement:
         # One MAX over the values and their negations gives both the highest and the lowest of each.
         mine = torch.cat([sample.new_full((1,), digest % 2**53), device_digest, sample])
         values = torch.cat([sample.new_full((1,), code), mine, -mine])
-        self._topology.all_reduce(values, dist.ReduceOp.MAX, "the start of step()")
+        values = maximum_over_ranks(self._topology, values, START_OF_STEP)
+        self._topology.count_step()
         highest, negated_lowest = values[1:].view(2, -1)
         spread = highest + negated_lowest
         shared = (spread[2:] > _ROUNDING * highest[2:]).any(0, keepdim=True) * Problem.NOT_REDUCED.code()

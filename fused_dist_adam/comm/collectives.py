@@ -12,6 +12,7 @@ from __future__ import annotations
 import functools
 import itertools
 import logging
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -22,6 +23,10 @@ from torch.distributed import ProcessGroup, Work
 from .._platform import torch_private
 from .._platform.cuda import selected
 from ..errors import logger
+from .interruptible import is_from_backend
+from .pending import Blocking, blocks_host, call_blocking, raise_explained
+from .pending import Pending as Pending
+from .stalls.watchdog import progress_of
 
 _T = TypeVar("_T")
 _log = logger.getChild("collectives")
@@ -29,76 +34,96 @@ _numbers = itertools.count(1)
 _options = functools.cache(torch_private.async_options)
 
 
-class Pending:
-    """An operation in flight. Its tensors must be left alone until `wait` has been called."""
-
-    __slots__ = ("_work", "label", "number")
-
-    def __init__(self, work: Work, operation: str, label: str, group: ProcessGroup) -> None:
-        self._work = work
-        self.label = label
-        self.number = _announce(operation, label, group)
-
-    def wait(self) -> None:
-        """On a GPU this orders the current stream after the operation, and does not block the host."""
-        self._work.wait()
-
-
 def all_reduce(tensor: Tensor, op: Any, group: ProcessGroup, label: str) -> Pending:
-    return Pending(group.allreduce([tensor], _options("Allreduce", reduceOp=op)), "all-reduce", label, group)
+    work = group.allreduce([tensor], _options("Allreduce", reduceOp=op))
+    return _launched(work, tensor, "all-reduce", label, group)
 
 
 def reduce_scatter(shard: Tensor, whole: Tensor, group: ProcessGroup, label: str) -> Pending:
     work = getattr(group, torch_private.REDUCE_SCATTER)(shard, whole, _options("ReduceScatter"))
-    return Pending(work, "reduce-scatter", label, group)
+    return _launched(work, shard, "reduce-scatter", label, group)
 
 
 def all_to_all(incoming: Tensor, outgoing: Tensor, group: ProcessGroup, label: str) -> Pending:
     """In equal parts."""
     work = getattr(group, torch_private.ALL_TO_ALL)(incoming, outgoing, [], [], _options("AllToAll"))
-    return Pending(work, "all-to-all", label, group)
+    return _launched(work, incoming, "all-to-all", label, group)
 
 
 def all_gather(whole: Tensor, shard: Tensor, group: ProcessGroup, label: str) -> Pending:
     work = getattr(group, torch_private.ALL_GATHER)(whole, shard, _options("Allgather"))
-    return Pending(work, "all-gather", label, group)
+    return _launched(work, whole, "all-gather", label, group)
 
 
 def all_gather_many(wholes: list[Tensor], shards: list[Tensor], group: ProcessGroup, label: str) -> Pending:
     """Several all-gathers of one dtype in one launch. Not every backend has it."""
     work = getattr(group, torch_private.ALL_GATHER_MANY)(wholes, shards, _options("Allgather"))
-    return Pending(work, "all-gather", label, group)
+    return _launched(work, wholes[0], "all-gather", label, group)
 
 
 def broadcast(tensor: Tensor, group: ProcessGroup, label: str) -> Pending:
     """From the group's first rank."""
-    return Pending(group.broadcast([tensor], _options("Broadcast", rootRank=0)), "broadcast", label, group)
+    return _launched(group.broadcast([tensor], _options("Broadcast", rootRank=0)), tensor, "broadcast", label, group)
 
 
-def send(tensor: Tensor, peer: int, tag: int, group: ProcessGroup, label: str) -> Pending:
-    return Pending(group.send([_as_bytes(tensor)], peer, tag), "send", label, group)
+def send(tensor: Tensor, peer: int, tag: int, group: ProcessGroup, label: str) -> Blocking:
+    """On gloo only, as is `receive`."""
+    return _between_two(group.send, "send", tensor, peer, tag, group, label)
 
 
-def receive(tensor: Tensor, peer: int, tag: int, group: ProcessGroup, label: str) -> Pending:
-    return Pending(group.recv([_as_bytes(tensor)], peer, tag), "receive", label, group)
+def receive(tensor: Tensor, peer: int, tag: int, group: ProcessGroup, label: str) -> Blocking:
+    return _between_two(group.recv, "receive", tensor, peer, tag, group, label)
 
 
 def gather_objects(value: _T, group: ProcessGroup, device: torch.device | None, label: str) -> list[_T]:
     """It blocks the host. NCCL sends objects through the current GPU, so `device` must be this rank's own."""
-    _announce("all-gather of objects", label, group)
     values: list[Any] = [None] * group.size()
-    with selected(device):
-        dist.all_gather_object(values, value, group)
+    _with_objects(lambda: dist.all_gather_object(values, value, group), "all-gather of objects", group, device, label)
     return values
 
 
 def broadcast_object(value: _T, group: ProcessGroup, device: torch.device | None, label: str) -> _T:
     """From the group's first rank, and otherwise as `gather_objects`."""
-    _announce("broadcast of an object", label, group)
-    box = [value]
-    with selected(device):
-        dist.broadcast_object_list(box, dist.get_global_rank(group, 0), group)
+    box, root = [value], dist.get_global_rank(group, 0)
+    _with_objects(lambda: dist.broadcast_object_list(box, root, group), "broadcast of an object", group, device, label)
     return box[0]
+
+
+def _launched(work: Work, tensor: Tensor, operation: str, label: str, group: ProcessGroup) -> Pending:
+    """`tensor` is one of the operation's. See Note [Seeing a stall] in stalls/progress.py."""
+    number = _announce(operation, label, group)
+    if tensor.is_cpu and blocks_host(group):
+        return Blocking(work, label, number, operation, group, is_ordinary=operation != "reduce-scatter")
+    if (progress := progress_of.get(id(group))) is not None and progress.tracks_launches:
+        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+            progress.launched.clear()  # nothing may be queried now, and a capture starts with an idle device
+        else:
+            progress.launched[progress.position, torch_private.backward_id() != -1, operation, label] = work
+    return Pending(work, label, number)
+
+
+def _between_two(
+    start: Callable[..., Work], operation: str, tensor: Tensor, peer: int, tag: int, group: ProcessGroup, label: str
+) -> Blocking:
+    data = tensor.view(torch.uint8)  # gloo refuses some dtypes, but never bytes
+    try:
+        work = start([data], peer, tag)
+    except RuntimeError as error:  # unlike a collective, this raises at once on a closed connection
+        if not is_from_backend(error):
+            raise
+        raise_explained(error, operation, label, group)
+    return Blocking(work, label, _announce(operation, label, group), operation, group, is_ordinary=False)
+
+
+def _with_objects(
+    exchange: Callable[[], object], operation: str, group: ProcessGroup, device: torch.device | None, label: str
+) -> None:
+    def on_device() -> None:  # perhaps in another thread, which has a current GPU of its own
+        with selected(device):
+            exchange()
+
+    _announce(operation, label, group)
+    call_blocking(on_device, operation, label, group)
 
 
 def _announce(operation: str, label: str, group: ProcessGroup) -> int:
@@ -106,7 +131,3 @@ def _announce(operation: str, label: str, group: ProcessGroup) -> int:
     if _log.isEnabledFor(logging.DEBUG):
         _log.debug("#%d: %s over %d ranks, for %s", number, operation, group.size(), label)
     return number
-
-
-def _as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.view(torch.uint8)  # gloo refuses some dtypes, but never bytes

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from . import collectives
+from .stalls.watchdog import progress_of
 
 _T = TypeVar("_T")
 _COMPARING = "comparing the ranks' settings"
@@ -64,6 +65,15 @@ class Topology:
         if self.whole_group is not None:
             return self.whole_group.rank()
         return self.replica_rank * self.shards + self.shard_rank
+
+    def count_step(self) -> None:
+        """For the report on a stall, which says how far each rank has come."""
+        if (groups := self.groups) and (progress := progress_of.get(id(groups[0]))):
+            progress.count_step()
+
+    def count_backward(self) -> None:
+        if (groups := self.groups) and (progress := progress_of.get(id(groups[0]))):
+            progress.count_backward()
 
     def all_reduce(self, tensor: Tensor, op: Any, label: str) -> None:
         for group in self.groups:

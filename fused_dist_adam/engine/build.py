@@ -14,6 +14,7 @@ import torch.distributed as dist
 from .._platform.cuda import selected
 from ..comm import mesh
 from ..comm.groups import GroupArguments
+from ..comm.stalls import watchdog
 from ..comm.topology import Topology
 from ..comm.warm_up import warm_up
 from ..errors import logger
@@ -76,6 +77,9 @@ def build(recipe: Recipe, user: object, get_groups: Callable[[], Groups]) -> Eng
     # A model that is yet to move to its GPU, as before Accelerate's prepare(), must not get unsharded state on the CPU.
     _admit(engine, infos, place=reachable)
     _warm_up(sharding)
+    if ranks:
+        groups_in_use = (topology.whole_group, topology.shard_group, topology.replica_group)
+        watchdog.watch(sharding, [group for group in groups_in_use if group is not None], device, ranks, engine.name)
     return engine
 
 

@@ -29,6 +29,7 @@ from torch import Tensor, nn
 
 from .._platform import discovery, torch_private
 from .._platform.cuda import Uploads, is_asynchronous
+from ..comm.check_in import GRAD_SYNC, maximum_over_ranks
 from ..errors import RESTART, Problem, SharedError, error_for, is_out_of_memory
 from ..storage.buckets import Bucket
 from ..storage.sharding import Sharding
@@ -176,9 +177,8 @@ class Rounds:
         if assigned:
             wanted = wanted or any(map(self._reducer.has_local, range(len(self._sharding.infos))))
             if not self._sharding.options.is_static:  # some ranks may have assigned nothing
-                anywhere = torch.full((1,), int(wanted), device=self._sharding.device)
-                self._sharding.topology.all_reduce(anywhere, dist.ReduceOp.MAX, "grad_sync()")
-                wanted = bool(anywhere)
+                here = torch.full((1,), int(wanted), dtype=torch.float64, device=self._sharding.device)
+                wanted = bool(maximum_over_ranks(self._sharding.topology, here, GRAD_SYNC))
         if wanted and self._status.phase is Phase.IDLE:
             self._begin()
             self._finish(Phase.CLOSING)
@@ -281,6 +281,7 @@ class Rounds:
         maxima = self._reducer.drain()
         if maxima is not None:
             self._sharding.topology.all_reduce(maxima, dist.ReduceOp.MAX, _END_OF_BACKWARD)
+        self._sharding.topology.count_backward()
         if self._status.has_failed:
             return
         if changed := self._schedule.late | (self._sent.used ^ used_here):
@@ -322,11 +323,14 @@ class Rounds:
         shared = flags.clone() if maxima is None else torch.cat([flags, maxima])
         self._sharding.topology.all_reduce(shared, dist.ReduceOp.MAX, _END_OF_BACKWARD)
         if status.has_failed:
+            self._sharding.topology.count_backward()
             return None
         failed, code, *anywhere = shared[: len(flags)].tolist()
         used, late, wide, kept, dropped = (
             set(itertools.compress(rows, anywhere[index * len(rows) :])) for index in range(len(sets))
         )
+        if failed or code or not late:  # else this backward has a second exchange
+            self._sharding.topology.count_backward()
         if failed:
             code = Problem.BACKWARD_FAILED.code()
         elif not code and kept & dropped:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from .. import collectives
+from ..pending import Blocking
 from ..sequencer import Wait, done, in_turn
 from .base import Then, Transport
 from .packing import Contents, Grads
@@ -56,10 +57,10 @@ class DirectTransport(Transport):
             contents.pack(grads, peer * numel, part)
             pending.append(collectives.send(part, peer, tag, group, label))
         contents.pack(grads, group.rank() * numel, shard)
+        arrived = Blocking.all_of(pending)
 
         def wait() -> None:
-            for operation in pending:
-                operation.wait()
+            arrived()
             for part in inbox:
                 shard.add_(part.to(shard.device))
             for buffer in buffers:
@@ -72,10 +73,10 @@ class DirectTransport(Transport):
         shards = host.view(group.size(), -1)
         pending = [collectives.receive(shards[peer], peer, tag, group, label) for peer in peers]
         pending += [collectives.send(shards[group.rank()], peer, tag, group, label) for peer in peers]
+        arrived = Blocking.all_of(pending)
 
         def wait() -> None:
-            for operation in pending:
-                operation.wait()
+            arrived()
             if host is not whole:
                 whole.copy_(host)
 

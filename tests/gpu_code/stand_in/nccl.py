@@ -70,7 +70,7 @@ class Job:
             finally:
                 self._turn.release()
 
-        clock = mock.Mock(wraps=time, sleep=self._sleep)
+        clock = mock.Mock(wraps=time, sleep=self.sleep)
         with _threads_as_ranks(), mock.patch("fused_dist_adam.checkpoint.meeting.time", clock):
             threads = [threading.Thread(target=serve, args=(rank,), daemon=True) for rank in range(self.size)]
             for thread in threads:
@@ -101,8 +101,8 @@ class Job:
         finally:
             self._turn.acquire()
 
-    def _sleep(self, seconds):
-        """A checkpoint polls the store for the other ranks."""
+    def sleep(self, seconds):
+        """Lets the other ranks run, as when a checkpoint polls the store for them."""
         if self._errors:
             raise _Abandoned
         self._between_turns(time.sleep, seconds)
@@ -131,6 +131,10 @@ class _Work:
     def wait(self):
         enqueue(self._finish)
         return True
+
+    def is_completed(self):
+        """As on a GPU, it is once all ranks have launched it."""
+        return hasattr(self, "_meeting") and self._meeting.result is not None
 
     def _start(self):
         values, own = self._source.detach().clone(), _read(self._source)
@@ -165,6 +169,9 @@ class _Works(list):
     def wait(self):
         for work in self:
             work.wait()
+
+    def is_completed(self):
+        return all(work.is_completed() for work in self)
 
 
 def _read(tensor):

@@ -1,0 +1,212 @@
+"""Real gloo ranks that fall out of step, are slow, exit, or get a signal while they wait."""
+
+import gc
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import fused_dist_adam
+from fused_dist_adam.comm import collectives
+from fused_dist_adam.comm.pending import Blocking
+from tests.harness import TINY_BUCKETS, batch, logged, new_model, rank
+from tests.ranks import Ranks
+
+TIMEOUT = 1.6  # seconds
+
+
+def short_group(seconds=TIMEOUT):
+    dist.barrier()
+    return dist.new_group(timeout=timedelta(seconds=seconds))
+
+
+def build(seconds=TIMEOUT, **options):
+    model = new_model()
+    fused_dist_adam.AdamW([nn.Parameter(torch.ones(1))])  # the slow imports, before the timeout is short
+    return model, fused_dist_adam.AdamW(
+        model.parameters(), process_group=short_group(seconds), **TINY_BUCKETS | options
+    )
+
+
+def train(model, optimizer, steps, skip=None):
+    for step in range(steps):
+        model(batch(step)).backward()
+        if step != skip:
+            optimizer.step()
+        optimizer.zero_grad()
+
+
+def outcome(script):
+    """The error of this rank, if any, and its warnings. It stays until all ranks have theirs."""
+    error = ""
+    with logged(logging.WARNING) as lines:
+        try:
+            script()
+        except RuntimeError as raised:
+            error = str(raised)
+        dist.barrier()
+    return error, lines
+
+
+@pytest.mark.parametrize("transport", ["shared", "gloo", "native"])
+def test_one_rank_skips_step(ranks, mode, transport):
+    def script():
+        model, optimizer = build(grad_mode=mode)
+        return outcome(lambda: train(model, optimizer, 4, skip=2 if rank() == 1 else None))
+
+    errors, logs = zip(*ranks(2).run(script, env={"FUSED_DIST_ADAM_TRANSPORT": transport}), strict=True)
+    (warning,) = logs[0] + logs[1]
+    for text in (warning, *errors):
+        assert "rank 0: at step 3, after 3 backward passes, waiting for the start of step()" in text
+        assert "rank 1: in backward 4, after 2 steps, waiting for" in text
+        assert "skipped backward() or step()" in text
+    assert any("Timed out" in error for error in errors)
+
+
+@pytest.mark.parametrize("steps", [[3, 3, 4, 3], [4, 4, 2, 4]], ids=["one batch more", "leaves early"])
+def test_ranks_with_different_numbers_of_batches(ranks, steps):
+    def script():
+        model, optimizer = build(distributed_size=2, seconds=3)
+        return outcome(lambda: train(model, optimizer, steps[rank()]))
+
+    errors, logs = zip(*ranks(4).run(script), strict=True)
+    (warning,) = [line for lines in logs for line in lines]
+    done, idle = min(steps), "ranks 0-1, 3" if steps[2] == 4 else "rank 2"
+    assert f"{idle}: after {done} steps and {done} backward passes, not waiting in the optimizer, but at" in warning
+    assert f"in backward {done + 1}, after {done} steps" in warning and "test_out_of_step.py:" in warning
+    assert [idle in error for error in errors] == [count > done for count in steps]
+
+
+def test_grad_sync_on_one_rank_raises_at_once(ranks):
+    def script():
+        model, optimizer = build()
+        model(batch(0)).backward()
+        return outcome(optimizer.grad_sync if rank() else optimizer.step)[0]
+
+    for error in ranks(2).run(script):
+        assert "rank 0: at the start of step()\n  rank 1: at grad_sync()" in error
+
+
+def test_a_slow_rank_is_reported_and_finishes_unharmed(ranks):
+    def script():
+        weights = []
+        for pause in (0, 1.8):
+            model, optimizer = build(seconds=3)
+            with logged(logging.WARNING) as lines:
+                train(model, optimizer, 2)
+                time.sleep(pause * rank())
+                train(model, optimizer, 2)
+            weights.append(list(model.parameters()))
+            assert len(lines) == (pause > 0 and rank() == 0)
+        torch.testing.assert_close(*weights, rtol=0, atol=0)
+        return lines
+
+    assert "rank 1: after 2 steps and 2 backward passes, not waiting" in ranks(2).run(script)[0][0]
+
+
+def test_a_rank_that_exits_is_named(tmp_path):
+    def script():
+        model, optimizer = build()
+        train(model, optimizer, 2)
+        if rank() == 1:
+            os._exit(0)
+        with pytest.raises(RuntimeError) as raised:
+            train(model, optimizer, 1)
+        (tmp_path / "error").write_text(str(raised.value))
+
+    with pytest.raises(pytest.fail.Exception, match="rank 1: its process died"):
+        Ranks(2).run(script)
+    error = (tmp_path / "error").read_text()
+    assert "rank 1: no answer" in error and "in backward 3" in error and "by peer" in error
+
+
+def test_the_watchdog_keeps_nothing_alive(ranks):
+    def script():
+        model, optimizer = build()
+        train(model, optimizer, 1)
+        group = list(dist.distributed_c10d._world.pg_map)[-1]
+        references = weakref.ref(optimizer), weakref.ref(group)
+        dist.barrier()
+        dist.destroy_process_group(group)
+        del model, optimizer, group
+        time.sleep(0.2)
+        gc.collect()
+        assert [reference() for reference in references] == [None, None]
+
+    ranks(2).run(script)
+
+
+def test_a_signal_handler_runs_in_each_kind_of_wait_which_can_then_go_on(ranks):
+    def interrupt(*_):
+        raise RuntimeError("from the handler")  # which must not be taken for the backend's
+
+    def script():
+        group, peer = short_group(20), 1 - rank()
+        mine, result = torch.ones(4), torch.zeros(4)
+        starts = {
+            "all-reduce": lambda: collectives.all_reduce(result.fill_(1), dist.ReduceOp.SUM, group, "a test").wait,
+            "reduce-scatter": lambda: collectives.reduce_scatter(result, torch.ones(8), group, "a test").wait,
+            "send and receive": lambda: Blocking.all_of(
+                [collectives.receive(result, peer, 1, group, "a"), collectives.send(mine * 2, peer, 1, group, "a")]
+            ),
+        }
+        previous = signal.signal(signal.SIGTERM, interrupt)
+        for start in starts.values():
+            result.zero_()
+            if rank() == 0:
+                wait = start()
+                threading.Timer(0.15, os.kill, (os.getpid(), signal.SIGTERM)).start()
+                with pytest.raises(RuntimeError, match=r"^from the handler$"):
+                    wait()
+            dist.barrier()  # the peer starts only after the handler has run
+            wait = wait if rank() == 0 else start()
+            wait()
+            wait()
+            assert result.tolist() == [2] * 4
+        signal.signal(signal.SIGTERM, previous)
+
+    ranks(2).run(script, timeout=30)
+
+
+INTERRUPTED = """
+import os, signal, sys, threading, time, torch, torch.distributed as dist, fused_dist_adam, torch._dynamo
+rank = int(os.fork() == 0)
+dist.init_process_group("gloo", init_method=f"file://{sys.argv[1]}", rank=rank, world_size=2)
+weight = torch.nn.Parameter(torch.ones(100))
+optimizer = fused_dist_adam.AdamW([weight])
+if rank == 1:
+    parent = os.getppid()
+    dist.barrier()
+    while os.getppid() == parent:
+        time.sleep(0.05)
+    os._exit(0)
+if (child := os.fork()) == 0:
+    os._exit(len(fused_dist_adam.comm.stalls.watchdog.progress_of))
+assert os.waitpid(child, 0)[1] == 0
+dist.barrier()
+signal.signal(signal.SIGINT, signal.default_int_handler)
+threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+try:
+    weight.sum().backward()
+except KeyboardInterrupt:
+    print("interrupted")
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.parametrize("transport", ["shared", "native"])
+def test_a_rank_exits_cleanly_after_ctrl_c_in_a_wait(tmp_path, transport):
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "FUSED_DIST_ADAM_TRANSPORT": transport}
+    command = [sys.executable, "-c", INTERRUPTED, tmp_path / "store"]
+    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
+    assert (result.returncode, result.stdout) == (0, "interrupted\n"), result.stderr
