@@ -148,9 +148,9 @@ def _instances(kinds: list[type[_T]]) -> list[_T]:
     if len(kinds) <= _FEW_KINDS:
         return [item for item in gc.get_referrers(*kinds) if type(item) in kinds] if kinds else []
     objects: list[Any] = []  # it comes to hold itself and these iterators, so only emptying it frees anything
-    fill = filter(None, map(objects.extend, map(gc.get_objects, [None])))
+    fill: Iterator[Any] = filter(None, map(objects.extend, map(gc.get_objects, [None])))
     select = itertools.compress(objects, map(set(kinds).__contains__, map(type, objects)))
-    empty = filter(None, map(list.clear, [objects]))
+    empty: Iterator[Any] = filter(None, map(list.clear, [objects]))
     try:
         return list(itertools.chain(fill, select, empty))
     finally:

@@ -61,7 +61,7 @@ class RollCall:
         return summary
 
     def _answer(self, store: Store, place: str) -> None:
-        store.append(self._key("answers"), json.dumps([self._rank, place]) + "\n")
+        store.append(self._key("answers"), json.dumps([self._rank, place]) + "\n")  # type: ignore[attr-defined]
 
     def _key(self, kind: str, ahead: int = 0) -> str:
         return f"fused_dist_adam/roll call/{self._name}/{self._number + ahead}/{kind}"

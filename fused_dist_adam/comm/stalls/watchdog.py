@@ -138,7 +138,7 @@ _watchdog = _Watchdog()
 
 
 def watch(owner: object, groups: Sequence[ProcessGroup], device: torch.device, ranks: Sequence[int], name: str) -> None:
-    """Report stalls on `groups` for as long as `owner` lives. All `ranks` pass one `name`, which is new to the store."""
+    """Report stalls on `groups` for as long as `owner` lives. All `ranks` pass one `name`, new to the store."""
     if len(ranks) > 1 and all(torch_private.backend_for(group, device) in WATCHED_BACKENDS for group in groups):
         _watchdog.add(_Watched(owner, groups, device, ranks, name))
 
