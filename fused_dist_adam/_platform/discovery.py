@@ -76,29 +76,19 @@ def models_of(params: Sequence[Tensor]) -> list[nn.Module]:
     return roots
 
 
-def uses_layer(params: Sequence[Tensor], kind: type[nn.Module]) -> Any:
-    """A truth value: whether such a layer is in a model that holds `params`, or in their first backward."""
+def holds_layer(params: Sequence[Tensor], kind: type[nn.Module]) -> bool:
+    """Whether such a layer is in a model that holds `params`."""
 
     def layers() -> list[nn.Module]:
         return [layer for model in models_of(params) for layer in model.modules() if isinstance(layer, kind)]
 
-    if not _instances_around(params, kind):
-        return False
-    return bool(still_in_use(layers)) or _InFirstBackward(f"{kind.__name__}Backward")
+    return bool(_instances_around(params, kind) and still_in_use(layers))
 
 
-class _InFirstBackward:
-    """Whether autograd runs a node of this name. It may be made before any backward, so it looks when asked in one."""
-
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._answer: bool | None = None
-
-    def __bool__(self) -> bool:
-        if self._answer is None and torch_private.in_backward():
-            nodes = _instances([kind for kind in _subclasses(BackwardCFunction) if kind.__name__ == self._name])
-            self._answer = any(map(_is_in_this_backward, nodes))
-        return bool(self._answer)
+def backward_runs(function: str) -> bool:
+    """Whether the running backward pass includes an `autograd.Function` of this name."""
+    kinds = [kind for kind in _subclasses(BackwardCFunction) if kind.__name__ == f"{function}Backward"]
+    return any(map(torch_private.is_in_this_backward, _instances(kinds)))
 
 
 def still_in_use(search: Callable[[], list[_T]]) -> list[_T]:
@@ -107,13 +97,6 @@ def still_in_use(search: Callable[[], list[_T]]) -> list[_T]:
         return []
     gc.collect()
     return search()
-
-
-def _is_in_this_backward(node: Any) -> bool:
-    try:
-        return torch._C._will_engine_execute_node(node)
-    except RuntimeError:  # its graph has been freed
-        return False
 
 
 def _instances_around(params: Sequence[Tensor], kind: type[_T]) -> list[_T]:

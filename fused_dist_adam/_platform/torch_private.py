@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -57,8 +58,13 @@ def async_options(kind: str, **fields: Any) -> Any:
     return options
 
 
+_unregistered: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()  # those of `new_gloo_group_like`
+
+
 def backend_for(group: ProcessGroup, device: torch.device) -> str | None:
     """The name of the backend that carries tensors of `device` in `group`, if any does."""
+    if group in _unregistered:
+        return "gloo" if device.type == "cpu" else None
     return dict(entry.split(":") for entry in dist.get_backend_config(group).split(",")).get(device.type)
 
 
@@ -99,6 +105,13 @@ def will_get_gradients(params: Iterable[Tensor]) -> list[bool]:
     with torch.enable_grad():
         views: list[Any] = [param.view_as(param) if param.requires_grad else None for param in params]
     return [view is not None and will_run(view.grad_fn.next_functions[0][0]) for view in views]
+
+
+def is_in_this_backward(node: Any) -> bool:
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # its graph has been freed
+        return False
 
 
 def will_accumulate(param: Tensor) -> bool:
@@ -201,7 +214,7 @@ def store_of(group: ProcessGroup) -> dist.Store:
 
 
 def collectives_launched(group: ProcessGroup) -> int:
-    """It is the same on all ranks that are in step, and 0 for a backend that does not count."""
+    """Gloo counts sends and receives too. It is 0 for a backend that does not count."""
     try:
         return group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     except RuntimeError:
@@ -214,6 +227,7 @@ def new_gloo_group_like(group: ProcessGroup, name: str, timeout: timedelta) -> P
     made = ProcessGroup(store, group.rank(), group.size())
     gloo = ProcessGroup.BackendType.GLOO
     made._set_default_backend(gloo)
+    _unregistered.add(made)
     made._register_backend(torch.device("cpu"), gloo, dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout))
     return made
 

@@ -172,7 +172,7 @@ class Checkpoints:
 
     def _sharded_entries(self) -> Entries:
         thawed = any(info.param.requires_grad and not info.is_placed for info in self._engine.infos)
-        if thawed or self._lifecycle.starts_late:
+        if thawed or self._lifecycle.starts_late or self._engine.resizing.resized():
             with self.together("state_dict") as ranks:
                 sharding = ranks.engine.sharding
         else:
@@ -185,6 +185,8 @@ class Checkpoints:
         """Whether the state is that of a new optimizer, which each rank can write down alone."""
         engine = self._engine
         if self._recent.was_loaded or engine.steps_taken or engine.integrity.changing or self._lifecycle.was_edited():
+            return False
+        if engine.resizing.resized():
             return False
         moments = (info.state[key] for info in engine.infos for key in MOMENTS if key in info.state)
         return not engine.sharding.state.steps.any() and not any(map(torch.count_nonzero, moments))

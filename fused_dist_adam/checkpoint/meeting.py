@@ -13,6 +13,7 @@ import torch
 from torch.distributed import ProcessGroup, Store
 
 from .._platform import torch_private
+from ..comm import collectives
 from ..comm.topology import Topology
 from ..errors import RESTART, warn_caller
 
@@ -34,6 +35,7 @@ class Standing(NamedTuple):
     changing: str | None  # the call that was interrupted while it changed the state
     is_at_rest: bool  # it has run the same collectives as the others, and owes none
     can_recover: bool  # it knows which it owes
+    may_be_ahead: bool = False  # the script's own collectives, or DDP's, may have been cut short on some ranks
 
 
 class Met(NamedTuple):
@@ -114,7 +116,7 @@ def _store_of(group: ProcessGroup, method: str) -> Store:
 
 def _pool(known: set[Standing], group: ProcessGroup, store: Store, key: str, timeout: timedelta) -> set[Standing]:
     """What all ranks of the meeting `key` know. Only the first rank with each different answer writes it out."""
-    answer = json.dumps([torch_private.collectives_launched(group), sorted(known, key=repr)])
+    answer = json.dumps([collectives.count_on(group), sorted(known, key=repr)])
     if store.add(f"{key}/{answer}", 1) == 1:
         store.append(f"{key}/answers", f"{answer}\n")  # type: ignore[attr-defined]
     count, start = store.add(f"{key}/answered", 1), time.monotonic()
@@ -125,8 +127,7 @@ def _pool(known: set[Standing], group: ProcessGroup, store: Store, key: str, tim
         count = int(store.get(f"{key}/answered"))
     launched, lists = zip(*map(json.loads, store.get(f"{key}/answers").splitlines()), strict=True)
     known = {Standing(*fields) for each in lists for fields in each}
-    # The script's own collectives, or DDP's, may have been cut short on this group too.
-    return known if len(set(launched)) == 1 else {each._replace(is_at_rest=False) for each in known}
+    return known if len(set(launched)) == 1 else {each._replace(may_be_ahead=True) for each in known}
 
 
 def _withdraw(store: Store, key: str, complete: int) -> int:

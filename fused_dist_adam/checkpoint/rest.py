@@ -58,15 +58,18 @@ def together(lifecycle: Lifecycle, method: str) -> Iterator[Together]:
         met = _meet(lifecycle, method)
     if not _are_at_rest(met.standings) and not can_reconnect:
         raise SharedError(f"optimizer.{method}() cannot run, since a rank was interrupted as it was sending. {RESTART}")
+    is_in_doubt = not _are_at_rest(met.standings) or any(each.may_be_ahead for each in met.standings)
     with engine.integrity.exchanging():
-        if _are_at_rest(met.standings):
-            ranks = Together(engine, _holders(lifecycle), engine.sharding.device)
-        else:
+        if is_in_doubt and can_reconnect:
             ranks = _reconnect(lifecycle, met.names)
+        else:
+            ranks = Together(engine, _holders(lifecycle), engine.sharding.device)
         engine.overlap.finish()
         if method == "load_state_dict":
             lifecycle.checked(may_move=False)
         else:
+            if not is_in_doubt:
+                lifecycle.follow_resizing()
             with raising_together(ranks.groups, ranks.device):
                 _follow_for_saving(lifecycle)
         yield ranks._replace(engine=lifecycle.engine)

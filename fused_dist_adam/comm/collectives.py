@@ -12,6 +12,7 @@ from __future__ import annotations
 import functools
 import itertools
 import logging
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -31,6 +32,7 @@ from .stalls.watchdog import progress_of
 _T = TypeVar("_T")
 _log = logger.getChild("collectives")
 _numbers = itertools.count(1)
+_between_two_ranks: weakref.WeakKeyDictionary[ProcessGroup, int] = weakref.WeakKeyDictionary()
 _options = functools.cache(torch_private.async_options)
 
 
@@ -89,6 +91,11 @@ def broadcast_object(value: _T, group: ProcessGroup, device: torch.device | None
     return box[0]
 
 
+def count_on(group: ProcessGroup) -> int:
+    """Its collectives, whoever launched them. Ranks in step agree, unless the script sends between two of them."""
+    return torch_private.collectives_launched(group) - _between_two_ranks.get(group, 0)
+
+
 def _launched(work: Work, tensor: Tensor, operation: str, label: str, group: ProcessGroup) -> Pending:
     """`tensor` is one of the operation's. See Note [Seeing a stall] in stalls/progress.py."""
     number = _announce(operation, label, group)
@@ -112,6 +119,7 @@ def _between_two(
         if not is_from_backend(error):
             raise
         raise_explained(error, operation, label, group)
+    _between_two_ranks[group] = _between_two_ranks.get(group, 0) + 1
     return Blocking(work, label, _announce(operation, label, group), operation, group, is_ordinary=False)
 
 

@@ -70,9 +70,16 @@ class Lifecycle:
 
     def checked(self, may_move: bool = True) -> Engine:
         """The engine, after following all changes. It is collective."""
+        self.follow_resizing()
         with self.engine.topology.raising_together():
             self.engine.agreement.raise_own(self.follow_changes(may_move))
         return self.engine
+
+    def follow_resizing(self) -> None:
+        """It is collective."""
+        engine = self.engine
+        if engine.topology.is_distributed and not engine.steps_taken and engine.resizing.follow_together():
+            engine.router.start_over()
 
     def was_edited(self) -> bool:
         """Whether the script has replaced entries of the state, or parameters, since they were last followed."""

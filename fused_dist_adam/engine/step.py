@@ -23,6 +23,7 @@ from ..weights.overlap import GatherOverlap
 from .changes import Changes
 from .integrity import Integrity
 from .model_checks import ModelChecks
+from .resizing import Resizing
 
 
 class Engine:
@@ -39,6 +40,8 @@ class Engine:
         self.warnings = Warnings()
         self.integrity = Integrity()
         self.name = self.topology.broadcast_object(secrets.token_hex(8))  # the same on all ranks, and new in each job
+        self.resizing = Resizing(sharding, self.name)
+        router.before_choosing = self.resizing.follow_at_first_gradient
         self.steps_taken = 0  # calls, whether or not they changed anything
         self._coefficients = Coefficients(sharding.device)
         self._bound_to: object = None

@@ -76,10 +76,7 @@ class Rounds:
         self._reducer = reducer
         self._status = status
         self._position = position
-        has_sync_batch_norm = not sharding.options.is_static and discovery.uses_layer(
-            [info.param for info in sharding.infos], nn.SyncBatchNorm
-        )
-        self._schedule = Schedule(never_wait=has_sync_batch_norm)
+        self._schedule = Schedule()
         self._buckets: list[Bucket] = []  # by their numbers in the schedule
         self._ordered = 0  # how many there were when their order was last agreed
         self._sent = Sent()
@@ -191,12 +188,17 @@ class Rounds:
     def _open(self, backward: int) -> None:
         if self._is_reentrant is None:
             self._is_reentrant = discovery.reentrant_checkpoint_exists()
+            self._schedule.never_wait = not self._sharding.options.is_static and self._uses_sync_batch_norm()
         self._begin()
         waiter = Waiter(self._end, self._position)
         at_end_of_backward(waiter)
         self._waiter = weakref.ref(waiter)
         self._status.enter(Phase.OPEN)
         self.backward = backward
+
+    def _uses_sync_batch_norm(self) -> bool:
+        params = [info.param for info in self._sharding.infos]
+        return discovery.holds_layer(params, nn.SyncBatchNorm) or discovery.backward_runs("SyncBatchNorm")
 
     def _begin(self) -> None:
         self._add_new_buckets()

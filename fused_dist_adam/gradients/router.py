@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -40,6 +40,7 @@ class Router:
         self.wants_sync = True  # false inside the script's no_sync()
         self._warned = False
         self._whole_graph = WholeGraphNotice(sharding)
+        self.before_choosing: Callable[[], None] = lambda: None
         self.chosen: Gradients | None = None
 
     def watch(self, infos: Sequence[ParamInfo]) -> None:
@@ -118,6 +119,7 @@ class Router:
         sharding = self._sharding
         if not sharding.topology.is_distributed:
             return self._plain
+        self.before_choosing()
         wrappers = [] if self._mode == "external" else ddp.find_wrappers(sharding.infos)
         ddp.check_groups(wrappers, self._ranks)
         if wrappers and self._mode != "auto":

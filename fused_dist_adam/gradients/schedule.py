@@ -20,11 +20,11 @@ _NOTHING = -1
 class Schedule:
     """Buckets are numbered as they are added, and parameters by their rows."""
 
-    def __init__(self, never_wait: bool) -> None:
+    def __init__(self) -> None:
         self.order: list[int] = []
         self.late: set[int] = set()  # rows that got a gradient after their bucket's launch, or have no bucket to launch
         self.counts_arrivals = False  # expect as many gradients of each parameter as the round before had
-        self._never_wait = never_wait
+        self.never_wait = False  # see Note [Running ahead]
         self._rows: list[Sequence[int]] = []
         self._is_split: list[bool] = []
         self._idle_rounds: list[int] = []
@@ -71,7 +71,7 @@ class Schedule:
         bucket that lacked a gradient. A rank may also sit in such a collective before its first gradient, where the
         peers must not wait for it. Only `never_wait` covers that, at the cost of memory.
         """
-        may_wait = not self._never_wait
+        may_wait = not self.never_wait
         while self._waiting and self._next_is_full(can_arrive):
             is_ahead = self._lacks_gradient
             bucket = self._take_next()

@@ -33,13 +33,8 @@ class ParamInfo:
             raise ValueError(f"parameter {name or row} is lazy; run one forward to materialize it before the optimizer")
         _check_kind(self.data, self.label, param.requires_grad)
         self.dtype = param.dtype
-        self.shape = self.data.shape
-        self.numel = self.data.numel()
         self.device = self.data.device
-        self.address = self.data.data_ptr()  # where the script last put it
-        self.is_dense = _is_dense(self.data)  # without gaps between its elements
-        self.strides = self.data.stride() if self.is_dense else torch.empty(self.shape, device="meta").stride()
-        self.order = sorted(range(len(self.shape)), key=lambda dim: -self.strides[dim])  # outermost dimension first
+        self.note_layout()
         self._widens = False
         self.set_dtypes(options)
         # A frozen parameter has none of the following until it first gets a gradient.
@@ -70,6 +65,15 @@ class ParamInfo:
     @property
     def owned(self) -> int:
         return sum(fragment.numel for fragment in self.fragments)
+
+    def note_layout(self) -> None:
+        self.shape = self.data.shape
+        self.numel = self.data.numel()
+        self.address = self.data.data_ptr()  # where the script last put it
+        self.is_dense = _is_dense(self.data)  # without gaps between its elements
+        self.strides = self.data.stride() if self.is_dense else torch.empty(self.shape, device="meta").stride()
+        self.order = sorted(range(len(self.shape)), key=lambda dim: -self.strides[dim])  # outermost dimension first
+        vars(self).pop("label", None)
 
     def set_dtypes(self, options: Options) -> None:
         self.precision, self.wire_dtype = options.dtypes(self.dtype if self.dtype in FLOAT_DTYPES else torch.float32)

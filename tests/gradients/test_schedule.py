@@ -13,7 +13,7 @@ SIZES = st.lists(st.integers(1, 4), min_size=1, max_size=8)
 
 
 def new_schedule(sizes):
-    schedule, start = Schedule(never_wait=False), 0
+    schedule, start = Schedule(), 0
     for size in sizes:
         schedule.add_bucket(list(range(start, start + size)), is_split=False)
         start += size

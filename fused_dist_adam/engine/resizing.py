@@ -1,0 +1,68 @@
+"""Follows parameters that got another shape before training began, as an embedding does when tokens are added.
+
+Their buckets are laid out again, which is only safe if all ranks have the same new shapes. If they have not, nothing is
+done here, and all ranks later raise that a parameter was converted.
+"""
+
+from __future__ import annotations
+
+import time
+
+import torch
+
+from .._platform import process_groups
+from ..storage.formats import MOMENTS
+from ..storage.param_info import ParamInfo
+from ..storage.sharding import Sharding
+
+_PAUSE = 0.01  # seconds
+
+
+class Resizing:
+    def __init__(self, sharding: Sharding, name: str) -> None:
+        """`name` is the same on all ranks, and new to the job's store."""
+        self._sharding = sharding
+        self._name = name
+        self._votes = 0
+
+    def resized(self) -> list[ParamInfo]:
+        """Those with a new shape and nothing else new, unless there is state that a new layout would lose."""
+        sharding = self._sharding
+        infos = [info for info in sharding.infos if info.was_converted()]
+        if not infos or any((info.data.dtype, info.data.device) != (info.dtype, info.device) for info in infos):
+            return []
+        moments = (info.state[key] for info in sharding.infos for key in MOMENTS if key in info.state)
+        return [] if sharding.state.steps.any() or any(map(torch.count_nonzero, moments)) else infos
+
+    def follow_together(self) -> bool:
+        """It is collective. Returns whether the layout has changed."""
+        infos = self.resized() if all(info.param.grad is None for info in self._sharding.infos) else []
+        if len(set(self._sharding.topology.gather_objects(_shapes(infos)))) > 1 or not infos:
+            return False
+        self._lay_out(infos)
+        return True
+
+    def follow_at_first_gradient(self) -> None:
+        """A collective could deadlock inside backward, so ranks vote in the store. Only those with a change wait."""
+        topology, infos = self._sharding.topology, self.resized()
+        self._votes += 1
+        store, key = process_groups.job_store(topology.groups[0]), f"fused_dist_adam/{self._name}/shapes/{self._votes}"
+        if infos:
+            store.add(f"{key}/{_shapes(infos)}", 1)
+        votes = store.add(key, 1)
+        deadline = time.monotonic() + self._sharding.options.checkpoint_timeout.total_seconds()
+        while infos and votes < topology.size and time.monotonic() < deadline:
+            time.sleep(_PAUSE)
+            votes = store.add(key, 0)
+        if infos and store.add(f"{key}/{_shapes(infos)}", 0) == topology.size:
+            self._lay_out(infos)
+
+    def _lay_out(self, infos: list[ParamInfo]) -> None:
+        homeless = self._sharding.unplace(infos)
+        for info in infos:
+            info.note_layout()
+        self._sharding.place(homeless)
+
+
+def _shapes(infos: list[ParamInfo]) -> int:
+    return hash(tuple((info.row, tuple(info.data.shape), info.data.stride()) for info in infos))
