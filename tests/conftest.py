@@ -39,6 +39,8 @@ MARKERS = {
         "gpu_code/test_ordering.py::test_late_collectives_give_the_same_bits_as_no_overlap[64-",
         "kernels/test_interpreter.py",
         "optimizer/test_random_scripts.py",
+        "optimizer/test_user_actions.py",
+        "checkpoint/test_interruptions.py",
     ),
 }
 

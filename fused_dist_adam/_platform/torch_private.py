@@ -182,10 +182,6 @@ def allow_foreach(kind: type[Tensor]) -> None:
     _foreach_utils._foreach_supported_types.append(kind)
 
 
-def forbid_data_pointer(tensor: Tensor) -> None:
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
-
-
 def found_overflow(scaler: Any, optimizer: object) -> Tensor | None:
     """What a `GradScaler` found when it unscaled this step's gradients, or None if it has not yet."""
     found = scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"]
@@ -205,8 +201,14 @@ as_plain_tensors: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass  # a
 PLAIN_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
-def without_storage(kind: type[_T], shape: Any, dtype: torch.dtype, device: torch.device) -> _T:
-    return cast(_T, Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device))  # type: ignore[type-var]
+def without_storage(kind: type[_T], shape: Any, dtype: torch.dtype, device: torch.device, strides: Any = None) -> _T:
+    """By default the storage has a size but a null pointer, on which `share_memory_()` or a copy would crash."""
+    tensor = Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=device, storage_size=0)  # type: ignore[type-var]
+    return cast(_T, tensor)
+
+
+def forbid_data_pointer(tensor: Tensor) -> None:
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
 
 
 def store_of(group: ProcessGroup) -> dist.Store:

@@ -50,8 +50,7 @@ class GradHandle(Unreadable):
     def __new__(
         cls, address: Address, like: Tensor, dtype: torch.dtype, device: torch.device | None = None
     ) -> GradHandle:
-        device = device or like.device
-        handle = Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=dtype, device=device)
+        handle = torch_private.without_storage(cls, like.shape, dtype, device or like.device, like.stride())
         handle.address = address
         torch_private.forbid_data_pointer(handle)
         return handle

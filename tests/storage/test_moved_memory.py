@@ -319,3 +319,13 @@ def test_an_embedding_that_grows_unevenly_or_too_late_is_refused_on_all_ranks(ra
             train(ours, 1)
 
     ranks(2).run(run)
+
+
+def test_the_model_is_shared_while_it_has_gradients(check):
+    def script(run):
+        train(run, 1)
+        run.backward(run.model(batch(0)))
+        run.model.share_memory()
+        return train(run)
+
+    check(script)

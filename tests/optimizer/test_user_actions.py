@@ -1,0 +1,240 @@
+"""A state machine draws what users do between and around steps, and compares 2 ranks with torch's AdamW.
+
+`ACTION_SCRIPTS=5000` draws that many new scripts, in place of the few fixed ones.
+"""
+
+import copy
+import os
+import sys
+import types
+
+import pytest
+import torch
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
+from torch import nn
+
+from tests.harness import Ours, Reference, assert_same_training, batch, new_model, rank
+from tests.storage.test_moved_memory import MOMENTS, clone_data, clone_weights, free_and_refill, round_trip
+
+FIRST_LAYERS, LAYERS = 2, 4
+CLOSE = {"rtol": 1e-3, "atol": 1e-4}
+
+
+def free_state(run):
+    free_and_refill([entry[key] for entry in run.optimizer.state.values() for key in MOMENTS if key in entry])
+
+
+def clone_gradients(run):
+    for param in run.model.parameters():
+        if type(param.grad) is torch.Tensor:
+            param.grad.data = param.grad.data.clone()
+
+
+MOVES = {
+    "state resized": free_state,
+    "state cloned": clone_data,
+    "state replaced": round_trip,
+    "weights cloned": clone_weights,
+    "weights shared": lambda run: run.model.share_memory(),
+    "gradients cloned": clone_gradients,
+}
+
+
+class Pair:
+    """Both trainings, on one rank. Each method does the same to both."""
+
+    def __init__(self, options):
+        model = new_model()
+        model.layers[FIRST_LAYERS:].requires_grad_(False)
+        self.reference = Reference(copy.deepcopy(model), lambda model: model.layers[:FIRST_LAYERS].parameters(), options)
+        self.ours = Ours(model, lambda model: model.layers[:FIRST_LAYERS].parameters(), options)
+        self.ours.optimizer.attach(model)
+        self.runs = self.ours, self.reference
+        self.batches = 0
+        self.saved = None
+
+    def backward(self, orders, sync):
+        self.batches += 1
+        for run in self.runs:
+            run.backward(run.model(batch(self.batches), orders[rank()]), sync)
+
+    def zero(self, through, set_to_none):
+        for run in self.runs:
+            getattr(run, through).zero_grad(set_to_none)
+
+    def clip(self, max_norm):
+        norms = [nn.utils.clip_grad_norm_(run.model.parameters(), max_norm) for run in self.runs]
+        torch.testing.assert_close(*norms, **CLOSE)
+
+    def step(self):
+        for run in self.runs:
+            run.optimizer.step()
+
+    def skip(self, culprit):
+        """One rank's loss overflows, and a GradScaler leaves the step out."""
+        for run in self.runs:
+            scaler = torch.amp.GradScaler("cpu")
+            run.backward(scaler.scale(run.model(batch(0)) * (torch.inf if rank() == culprit else 1)))
+            scaler.step(run.optimizer)
+            run.optimizer.zero_grad()
+
+    def interrupt(self, depths, then_save):
+        """Ctrl-C lands in backward, on each rank after so many layers, or not at all."""
+
+        def stop(_):
+            raise KeyboardInterrupt
+
+        model, x = self.ours.model, batch(0)
+        for depth in range(3, 0, -1):
+            if depth == depths[rank()]:
+                x.requires_grad_().register_hook(stop)
+            x = x + torch.tanh(model.layers[int(depth == 1)](x))  # each rank gets at least one gradient
+        with pytest.raises(KeyboardInterrupt if depths[rank()] else RuntimeError):
+            x.square().mean().backward()
+        if then_save:
+            self.save(sharded=False)
+        self.zero("optimizer", set_to_none=True)
+
+    def save(self, sharded):
+        ours, theirs = self.ours.optimizer.state_dict(sharded), self.reference.optimizer.state_dict()
+        for key, entry in () if sharded else theirs["state"].items():
+            torch.testing.assert_close({name: ours["state"][key][name] for name in entry}, entry, **CLOSE)
+        self.saved = copy.deepcopy([(ours, self.ours.model.state_dict()), (theirs, self.reference.model.state_dict())])
+
+    def load(self, from_torch):
+        for run, (state, weights) in zip(self.runs, self.saved, strict=True):
+            run.optimizer.load_state_dict(copy.deepcopy(self.saved[1][0] if from_torch else state))
+            run.model.load_state_dict(weights)
+
+    def edit(self, what, layer):
+        for run in self.runs:
+            weight = run.model.layers[layer].weight
+            if what == "weight":
+                weight.data.mul_(0.9)
+            elif what == "lr":
+                run.optimizer.param_groups[-1]["lr"] *= 0.7
+            elif what == "reset":
+                run.optimizer.state.pop(weight, None)
+            elif what == "rows" and run is self.ours:
+                with run.optimizer.full_state(weight) as state:
+                    state["exp_avg"][3:9] = 0
+            elif entry := run.optimizer.state.get(weight):
+                entry["exp_avg"][3:9].zero_() if what == "rows" else entry["exp_avg"].mul_(0.5)
+
+    def move(self, what, movers):
+        if rank() in movers:
+            MOVES[what](self.ours)
+
+    def add_group(self, layer):
+        for run in self.runs:
+            run.optimizer.add_param_group({"params": run.model.layers[layer].requires_grad_().parameters(), "lr": 0.02})
+
+    def verify(self):
+        self.save(sharded=False)
+        assert_same_training(self.ours.model, self.ours.optimizer, self.reference.model, self.reference.optimizer, 2e-4)
+
+
+def play(action, *args):
+    kept = sys.modules.setdefault("_kept_between_calls", types.ModuleType("kept"))
+    if action == "start":
+        kept.actions = Pair(*args)
+    else:
+        getattr(kept.actions, action)(*args)
+
+
+def test_drawn_actions_match_torch(ranks):
+    order = st.lists(st.integers(0, LAYERS - 1), max_size=3).map(lambda rest: [*rest, len(rest) % FIRST_LAYERS])
+
+    class Script(RuleBasedStateMachine):
+        transport = None
+        layers = FIRST_LAYERS
+        is_synced = True
+        saved_layers = None
+
+        def everywhere(self, *args):
+            ranks(2).run(play, *args, env={"FUSED_DIST_ADAM_TRANSPORT": self.transport}, timeout=20)
+
+        @initialize(
+            transport=st.sampled_from(["shared", "gloo", "native"]),
+            grad_mode=st.sampled_from(["sharded", "sharded", "full"]),
+            distributed_size=st.sampled_from([2, 2, 1]),
+            bucket_cap_mb=st.sampled_from([1 / 4096, 1 / 512, 1]),
+            overlap_param_sync=st.booleans(),
+            amsgrad=st.booleans(),
+        )
+        def start(self, transport, **options):
+            self.transport = transport
+            self.everywhere("start", options)
+
+        @rule(orders=st.tuples(order, order), sync=st.booleans())
+        def backward(self, orders, sync):
+            self.everywhere("backward", orders, sync)
+            self.is_synced = sync
+
+        @rule(layers=order, clip=st.booleans(), zero=st.booleans())
+        def train(self, layers, clip, zero):
+            self.backward((layers, layers), sync=True)
+            if clip:
+                self.clip(0.1)
+            self.step()
+            if zero:
+                self.zero("optimizer", set_to_none=True)
+
+        @precondition(lambda self: self.is_synced)
+        @rule(max_norm=st.sampled_from([0.1, 100.0]))
+        def clip(self, max_norm):
+            self.everywhere("clip", max_norm)
+
+        @precondition(lambda self: self.is_synced)
+        @rule()
+        def step(self):
+            self.everywhere("step")
+
+        @rule(through=st.sampled_from(["optimizer", "model"]), set_to_none=st.booleans())
+        def zero(self, through, set_to_none):
+            self.everywhere("zero", through, set_to_none)
+
+        @rule(culprit=st.integers(0, 1))
+        def skip(self, culprit):
+            self.everywhere("skip", culprit)
+            self.is_synced = True
+
+        @rule(depths=st.tuples(st.integers(0, 3), st.integers(0, 3)).filter(any), then_save=st.booleans())
+        def interrupt(self, depths, then_save):
+            then_save = then_save and all(depths)
+            self.everywhere("interrupt", depths, then_save)
+            self.is_synced, self.saved_layers = True, self.layers if then_save else self.saved_layers
+
+        @rule(sharded=st.booleans())
+        def save(self, sharded):
+            self.everywhere("save", sharded)
+            self.saved_layers = self.layers
+
+        @precondition(lambda self: self.saved_layers == self.layers)
+        @rule(from_torch=st.booleans())
+        def load(self, from_torch):
+            self.everywhere("load", from_torch)
+
+        @rule(what=st.sampled_from(["weight", "lr", "reset", "rows", "part"]), layer=st.integers(0, LAYERS - 1))
+        def edit(self, what, layer):
+            self.everywhere("edit", what, layer % self.layers)
+
+        @rule(what=st.sampled_from(list(MOVES)), movers=st.sampled_from([(0,), (1,), (0, 1)]))
+        def move_storage(self, what, movers):
+            self.everywhere("move", what, movers)
+
+        @precondition(lambda self: self.layers < LAYERS)
+        @rule()
+        def add_group(self):
+            self.everywhere("add_group", self.layers)
+            self.layers += 1
+
+        def teardown(self):
+            if self.transport and sys.exception() is None:
+                self.everywhere("verify")
+
+    scripts = int(os.environ.get("ACTION_SCRIPTS", 0))
+    chosen = settings(max_examples=scripts or 25, stateful_step_count=25, derandomize=not scripts, phases=[Phase.generate])
+    run_state_machine_as_test(Script, settings=chosen)
