@@ -87,6 +87,7 @@ class DistributedFusedAdam(Optimizer):
     _standalone = False  # ignore torch.distributed, for a subclass that does its own communication
     _always_shard = False  # use buckets and collectives even in a group of one, to test them on one GPU
     _always_decoupled = False  # as torch's AdamW, whatever a checkpoint says
+    _low_bit = False  # 8-bit moments and 24-bit master weights
     _replaces_apex = True  # warn where Apex would have done something else
     _kernel_choices: Mapping[str, Any] = {}  # torch's `foreach` and the like, if a subclass takes them
     _offers_grad_buffer = False
@@ -127,12 +128,13 @@ class DistributedFusedAdam(Optimizer):
         capturable: bool = False,
         sharded_checkpoints: bool = False,
         checkpoint_timeout: timedelta = timedelta(minutes=10),
+        offload_state: bool = False,
         device: torch.device | str | int | None = None,
         contiguous_param_buffer: bool = False,
         contiguous_grad_buffer: bool = False,
         nccl_ub: bool = False,
     ) -> None:
-        given = locals()
+        given = locals() | {"low_bit": self._low_bit}
         options = Options(**{name: given[name] for name in Options.__dataclass_fields__})
         groups = GroupArguments(process_group, distributed_process_group, redundant_process_group, device_mesh)
         defaults: dict[str, Any]

@@ -48,6 +48,8 @@ class Options:
     capturable: bool = False
     sharded_checkpoints: bool = False
     checkpoint_timeout: timedelta = timedelta(minutes=10)
+    offload_state: bool = False
+    low_bit: bool = False  # `AdamW8bit`'s formats; the class sets it, and it is no keyword
 
     @property
     def is_static(self) -> bool:
