@@ -74,6 +74,11 @@ class Options:
             raise ValueError(f"checkpoint_timeout={self.checkpoint_timeout!r} must be a positive datetime.timedelta")
         if self.store_params and self.store_param_remainders:
             raise ValueError("store_params and store_param_remainders are two forms of one master weight; set just one")
+        if self.offload_state and self.capturable:
+            raise ValueError(
+                "offload_state=True cannot be combined with capturable=True: the host would not know when a replayed "
+                "step is writing to its memory. Drop one; static_graph=True still allows capturing forward and backward"
+            )
         if self.with_scaled_states and self.dtype.itemsize != 2:
             raise ValueError(
                 f"with_scaled_states scales 16-bit state, but dtype={self.dtype}; pass dtype=torch.float16"

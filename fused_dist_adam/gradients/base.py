@@ -92,5 +92,9 @@ class Gradients(abc.ABC):
         """A newer optimizer has taken over the parameters."""
         return
 
+    def free(self) -> None:
+        """Free the memory that outlasts a gradient. No round is open, and every `.grad` is None."""
+        return
+
     def after_zeroing(self) -> None:
         return

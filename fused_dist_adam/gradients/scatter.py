@@ -115,6 +115,10 @@ class ScatterReducer:
         for record in self._records:
             record.apply(Event.FAILURE)
 
+    def free(self) -> None:
+        self._measured = -1, [], []
+        self.shards.free()
+
     def _bind_wire(self, bucket: Bucket) -> _Wire:
         wires = {info.narrow_wire for info in bucket.infos}
         can_narrow = self._sharding.transport.sums_at_owner and len(wires) == 1 and bucket.wire_dtype not in wires

@@ -135,6 +135,11 @@ class ShardedGradients(Gradients):
             if record.local is not None:  # frees it now
                 record.notice_reset()
 
+    def free(self) -> None:
+        for record in self._records:
+            record.notice_reset()
+        self._reducer.free()
+
     def nbytes(self) -> int:
         return self._shards.nbytes + sum(record.local.nbytes for record in self._records if record.local is not None)
 

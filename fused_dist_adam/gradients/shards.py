@@ -88,6 +88,10 @@ class Shards:
             self.of_bucket(self._sharding.placement.bucket_of[info.row])
         return self._of_row[info.row]
 
+    def free(self) -> None:
+        """Their next use allocates them again."""
+        self._of_bucket, self._of_message, self._of_row = {}, {}, {}
+
     def reduce(
         self,
         bucket: Bucket,

@@ -26,6 +26,7 @@ class Field(NamedTuple):
     dtype: torch.dtype
     operand: str  # the attribute of `kernels.Operands` that it is passed as
     length: Callable[[int], int] | None = None  # for a fragment of so many elements, if it is not one for each
+    planes: int = 1  # a fragment's part is so many equal runs, each of which covers all its elements
 
 
 class StateFormat(abc.ABC):

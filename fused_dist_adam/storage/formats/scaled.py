@@ -23,7 +23,7 @@ class ScaledMoments(StateFormat):
         return MOMENTS[: 2 + amsgrad]
 
     def fields(self, amsgrad: bool) -> dict[str, Field]:
-        scales = Field(torch.float32, "scales", lambda numel: len(MOMENTS) * scale_blocks(numel))
+        scales = Field(torch.float32, "scales", lambda numel: len(MOMENTS) * scale_blocks(numel), planes=len(MOMENTS))
         return {key: Field(self._dtype, key) for key in self.value_keys(amsgrad)} | {SCALES: scales}
 
     def reset(self, key: str, field: Tensor, weights: Callable[[], Tensor]) -> None:
