@@ -23,7 +23,7 @@ from .apex.grad_buffer import GradBuffer
 from .checkpoint import extras, live
 from .checkpoint.calls import Checkpoints
 from .comm.groups import GroupArguments
-from .engine import build
+from .engine import build, offload
 from .engine.lifecycle import Lifecycle
 from .engine.memory import memory_report
 from .engine.step import Engine
@@ -78,6 +78,8 @@ class DistributedFusedAdam(Optimizer):
         capturable: Allow `step()` in a CUDA graph. It implies `static_graph`.
         sharded_checkpoints: Make a bare `state_dict()` return this rank's part, for `torch.distributed.checkpoint`.
         checkpoint_timeout: How long a checkpoint call waits for the other ranks.
+        offload_state: Keep the moments and master weights in pinned host memory. Each step streams them through the
+            device, and gives the same bits.
         device: For Apex's scripts. It must be the parameters' device.
         contiguous_param_buffer: For Apex's scripts. It has no effect, and warns.
         contiguous_grad_buffer: For Apex's scripts. It allows `grad_buffer_view`.
@@ -134,7 +136,7 @@ class DistributedFusedAdam(Optimizer):
         contiguous_grad_buffer: bool = False,
         nccl_ub: bool = False,
     ) -> None:
-        given = locals() | {"low_bit": self._low_bit}
+        given: dict[str, Any] = locals() | {"low_bit": self._low_bit}
         options = Options(**{name: given[name] for name in Options.__dataclass_fields__})
         groups = GroupArguments(process_group, distributed_process_group, redundant_process_group, device_mesh)
         defaults: dict[str, Any]
@@ -305,8 +307,32 @@ class DistributedFusedAdam(Optimizer):
         return None if whole is None else info.as_gradient(info.flatten(whole))
 
     def memory_report(self) -> dict[str, int]:
-        """Return the bytes that this rank holds, by use."""
+        """Return the bytes that this rank holds on its device, by use, with their `total`; and those on the `host`."""
         return memory_report(self._engine, 0 if self._grad_buffer is None else self._grad_buffer.nbytes)
+
+    @outside_dynamo
+    def offload(self) -> None:
+        """Move the state to the host, and free the gradient shards and buffers. Call it after `zero_grad()`.
+
+        It does not communicate. It raises, and changes nothing, if there are gradients or a CUDA graph of the step.
+        """
+        if self._grad_buffer is not None:
+            raise RuntimeError(
+                "offload() cannot free the memory that grad_buffer_view() has handed out, which may hold gradients; "
+                "use offload_state=True, or drop the gradient buffer"
+            )
+        try:
+            offload.offload(self._lifecycle)
+        finally:
+            self._checkpoints.follow_state()
+
+    @outside_dynamo
+    def reload(self) -> None:
+        """Bring the state back after `offload()`, unless `offload_state=True` keeps it on the host."""
+        try:
+            offload.reload(self._lifecycle)
+        finally:
+            self._checkpoints.follow_state()
 
     # Reading and editing the state
 
@@ -429,8 +455,14 @@ class DistributedFusedAdam(Optimizer):
         """Subclasses validate their own arguments here, where an error reaches all ranks."""
 
     def _check_step_is_allowed(self) -> None:
-        if is_capturing(self._engine.sharding.device) and not self._lifecycle.recipe.options.capturable:
-            raise RuntimeError("step() is being captured in a CUDA graph; build the optimizer with capturable=True")
+        if is_capturing(self._engine.sharding.device):
+            if self._engine.sharding.state.memory.on_host:
+                raise RuntimeError(
+                    "step() cannot be captured in a CUDA graph while the state is on the host; call reload() after "
+                    "offload(), and drop offload_state=True"
+                )
+            if not self._lifecycle.recipe.options.capturable:
+                raise RuntimeError("step() is being captured in a CUDA graph; build the optimizer with capturable=True")
         if self._engine.topology.is_distributed and in_backward():
             raise RuntimeError("step() was called inside backward, where gradients are not reduced yet; call it after")
 

@@ -1,4 +1,4 @@
-"""The bytes that one rank holds."""
+"""The bytes that one rank holds on its device, and those that offloading keeps on the host."""
 
 from __future__ import annotations
 
@@ -14,12 +14,15 @@ def memory_report(engine: Engine, grad_buffer: int) -> dict[str, int]:
         for info in engine.infos
         for key, tensor in info.state.items()
     ]
+    memory = sharding.state.memory
+    on_device, on_host = ([], state) if memory.on_host else (state, [])
     report = {
         "weights": sum(bucket.weights.nbytes for bucket in sharding.placement.buckets)
         + sum(info.data.nbytes for info in loose),
         "gradients": engine.router.decide().nbytes() + grad_buffer,
-        "moments": sum(nbytes for is_master, nbytes in state if not is_master),
-        "master_weights": sum(nbytes for is_master, nbytes in state if is_master),
-        "buffers": sharding.transport.buffer_bytes(),
+        "moments": sum(nbytes for is_master, nbytes in on_device if not is_master),
+        "master_weights": sum(nbytes for is_master, nbytes in on_device if is_master),
+        "buffers": sharding.transport.buffer_bytes() + memory.staging_bytes,
     }
-    return report | {"total": sum(report.values())}
+    host = sum(nbytes for _, nbytes in on_host) + memory.spare_bytes
+    return report | {"total": sum(report.values()), "host": host}

@@ -145,6 +145,8 @@ class Engine:
         for batch in launches.batches:
             batch.update(ready.tensors, coefficients)
             self.gathers.start(batch.messages, coefficients)
+        if launches.is_staged:
+            self.sharding.state.finish_copies_if_held()
 
     def _bound_launches(self, gradients: Gradients, ready: Ready) -> Launches:
         sharding = self.sharding
@@ -152,6 +154,7 @@ class Engine:
         launches = sharding.state.launches
         if not isinstance(launches, Launches) or self._bound_to != self._launch_key(gradients, ready):
             sharding.steady.left_for("the update's tables")
+            launches = sharding.state.launches = None  # their staging buffers go before new ones are allocated
             sharding.place([info for info in self.infos if ready.has_grad[info.row]])
             self._unplaced = [info for info in self.infos if not info.is_placed]
             launches = sharding.state.launches = Launches(sharding, ready.dtypes, gradients.offset)
@@ -174,13 +177,28 @@ class Engine:
                 "step() found no gradients, and changed nothing. If the model's parameters were replaced after the "
                 "optimizer was built, as by load_state_dict(assign=True) or to_empty(), build the optimizer afterwards"
             )
-        elif options.overlap_param_sync and self.topology.is_distributed:
+            return
+        if self.sharding.state.memory.on_host:
+            self._warn_of_needless_copies()
+        if options.overlap_param_sync and self.topology.is_distributed:
             if options.capturable:
                 self.warnings.once(
                     "overlap_param_sync=True has no effect with capturable=True: a gather cannot outlast a graph"
                 )
             elif not self.overlap.models:
                 self.warnings.once("overlap_param_sync=True has no effect until optimizer.attach(model) is called")
+
+    def _warn_of_needless_copies(self) -> None:
+        if not self.sharding.options.offload_state:
+            self.warnings.once(
+                "step() was called after offload(), so it copies the state to the device and back, which is right but "
+                "slow. Call reload() first, or pass offload_state=True if the state is meant to stay on the host"
+            )
+        elif not is_asynchronous(self.sharding.device):
+            self.warnings.once(
+                f"offload_state=True saves no memory for parameters on {self.sharding.device}, and costs two copies of "
+                "the state in each step. It is for parameters on a GPU"
+            )
 
     def _gather_unchanged(self) -> None:
         """Take part in the gathers of a step that changes nothing."""

@@ -39,10 +39,17 @@ class Sharding:
             items_of = functools.partial(_items, options, topology.shards, self.infos)
             self.placement = BucketedPlacement(topology, self.transport, items_of)
         self.backends = Backends(options.backend, topology.gather_objects)
-        self.state = State(self.infos, device, shaped=topology.shards == 1, stays_put=options.capturable)
+        self.state = State(
+            self.infos, device, shaped=topology.shards == 1, stays_put=options.capturable, on_host=options.offload_state
+        )
         self.steady = SteadyPath()
         self.version = 0  # changes whenever what was bound to the parameters or their addresses has to be bound again
         self._in_graphs: list[object] = []
+
+    @property
+    def is_in_a_graph(self) -> bool:
+        """Whether a CUDA graph has ever been captured that uses the state, the gradient shards or the buffers."""
+        return bool(self._in_graphs) or self.transport.pool.is_in_a_graph
 
     def keep_for_graph(self, *parts: object) -> None:
         """A CUDA graph that is being captured uses these at every replay, even once they have been replaced."""

@@ -23,6 +23,7 @@ from ..errors import Problem, Warnings
 from ..steady import Guard, unbound
 from .formats import OUR_KEYS
 from .param_info import ParamInfo
+from .state_memory import StateMemory
 from .state_part import StatePart
 from .state_table import Activity, Entry, Table, peek
 
@@ -42,7 +43,9 @@ class _Shown:
 
 
 class State:
-    def __init__(self, infos: Sequence[ParamInfo], device: torch.device, shaped: bool, stays_put: bool) -> None:
+    def __init__(
+        self, infos: Sequence[ParamInfo], device: torch.device, shaped: bool, stays_put: bool, on_host: bool
+    ) -> None:
         """With `shaped`, every parameter has one owner, and its moments appear in its own shape.
 
         With `stays_put`, a CUDA graph may hold the addresses, so what the script replaces is copied into place.
@@ -50,7 +53,8 @@ class State:
         self._infos = infos
         self._shaped = shaped
         self._stays_put = stays_put
-        self._activity = Activity()
+        self.memory = StateMemory(on_host)
+        self._activity = Activity(self.memory.finish_copies)
         self._warnings = Warnings()
         self._on_edit = weakref.WeakMethod(self._free_replaced)
         self._shown: dict[int, dict[str, _Shown]] = {}  # by row and key
@@ -75,9 +79,27 @@ class State:
             if key in existing:
                 info.state[key] = existing[key]
             else:
-                info.state[key] = _new_field(info, key)
+                info.state[key] = self._new_field(info, key)
                 _reset(info, key)
         self._show(info, peek(self.table, info.param))
+
+    def unbind(self) -> None:
+        """Free what only an update needs. The next one makes it again."""
+        self.launches = None
+        self.memory.release_staging()
+
+    def switch_memory(self, others: Sequence[dict[str, Tensor]]) -> None:
+        """Go on with the result of `memory.copy_across`. The tensors of `optimizer.state` move along."""
+        self.launches = None
+        self.memory.switch(self._infos, others)
+        for info in self._infos:
+            if info.is_placed:
+                self._show(info, peek(self.table, info.param))
+
+    def finish_copies_if_held(self) -> None:
+        """A script that holds a tensor on the host may read it at any moment, and nothing would make that wait."""
+        if self._activity.was_read:
+            self.memory.finish_copies()
 
     def was_edited(self, table: Mapping[Tensor, Any]) -> bool:
         """Whether the script has changed the dicts, as opposed to the tensors in them."""
@@ -102,12 +124,14 @@ class State:
     def expect_moves(self) -> None:
         """The script has got hold of the tensors by some other way than `optimizer.state`."""
         self._activity.was_read = True
+        self.memory.finish_copies()
 
     def adopt(self, table: Mapping[Any, Any]) -> int:
         """Take over what the script left in `optimizer.state`, where a missing entry resets.
 
         Returns a problem's code, in which case nothing has changed.
         """
+        self.memory.finish_copies()
         entries = [(info, peek(table, info.param)) for info in self._infos if info.is_placed]
         with torch_private.as_plain_tensors(), torch.inference_mode(False), torch.no_grad():
             for info, entry in entries:
@@ -145,10 +169,10 @@ class State:
         else:
             flat = info.flatten(value) if info.owned == info.numel else info.owned_part(info.flatten(value))
         memory = flat.device, flat.data_ptr()
-        is_usable = (flat.dtype, flat.device) == (field.dtype, info.device) and flat.is_contiguous()
+        is_usable = flat.dtype == field.dtype and flat.is_contiguous() and self.memory.can_keep(flat, info.device)
         is_moving = self._stays_put and key in info.state and info.state[key].data_ptr() != flat.data_ptr()
         if not is_usable or memory in taken or is_moving or flat.is_inference():
-            return _new_field(info, key).copy_(flat)
+            return self._new_field(info, key).copy_(flat)
         taken.add(memory)
         return flat
 
@@ -172,7 +196,7 @@ class State:
                 info.state.pop(key, None)  # frees it first
                 if new is None:
                     shown.pop(key, None)
-                info.state[key] = _new_field(info, key) if new is None else new
+                info.state[key] = self._new_field(info, key) if new is None else new
             if new is None:
                 _reset(info, key)
             elif new.data_ptr() != info.state[key].data_ptr():
@@ -204,6 +228,9 @@ class State:
         dict.__setitem__(self.table, info.param, entry)
         self._shown[info.row], self._seen = shown, None
 
+    def _new_field(self, info: ParamInfo, key: str) -> Tensor:
+        return self.memory.empty(_length(info, key), info.fields[key].dtype, info.device)
+
     def _step_view(self, row: int) -> Tensor:
         """All counts share one allocation, which a script must not be able to resize or move through one of them."""
         return with_own_storage(self.steps[row : row + 1]).view(())
@@ -230,12 +257,16 @@ def _length(info: ParamInfo, key: str) -> int:
     return sum(info.field_lengths(info.fields[key]))
 
 
-def _new_field(info: ParamInfo, key: str) -> Tensor:
-    return torch.empty(_length(info, key), dtype=info.fields[key].dtype, device=info.device)
-
-
 def _reset(info: ParamInfo, key: str) -> None:
-    info.formats.holding(key).reset(key, info.state[key], lambda: info.owned_part(info.flatten(info.data.detach())))
+    field = info.state[key]
+
+    def weights() -> Tensor:
+        """They are joined where the state is, since the device may have no room for that."""
+        flat = info.flatten(info.data.detach())
+        parts = [flat[:0], *(flat[fragment.start : fragment.stop] for fragment in info.fragments)]
+        return torch.cat([part.to(field.device) for part in parts])
+
+    info.formats.holding(key).reset(key, field, weights)
 
 
 def _fits(info: ParamInfo, key: str, value: object) -> bool:

@@ -17,6 +17,9 @@ class Activity:
     was_edited = False  # since the edits were last taken over
     was_read = False  # ever: from then on the script may hold the tensors, and move their memory
 
+    def __init__(self, finish_copies: Callable[[], None]) -> None:
+        self.finish_copies = finish_copies  # makes state that is on its way to the host fit to be looked at
+
 
 class Entry(dict[str, Any]):
     """`optimizer.state[param]`."""
@@ -56,6 +59,7 @@ class Table(dict[Any, Any]):
 
     def edited(self) -> None:
         self.activity.was_edited = self.activity.was_read = True
+        self.activity.finish_copies()
 
 
 def peek(table: Mapping[Any, Any], key: object) -> Any:
@@ -75,6 +79,7 @@ def _noting_edit(name: str) -> Callable[..., Any]:
 def _noting_read(name: str) -> Callable[..., Any]:
     def method(self: Table, *args: Any) -> Any:
         self.activity.was_read = True
+        self.activity.finish_copies()
         return getattr(dict, name)(self, *args)
 
     return method

@@ -5,43 +5,37 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._platform import torch_private
-from ..kernels import Backend, Operands, Precision, Update
+from ..kernels import Backend, Operands, Precision
 from ..storage.formats import Stored
 from ..storage.layout import Fragment
 from ..storage.param_info import ParamInfo
 from ..storage.placement import Batch
 from ..storage.sharding import Sharding
-
-
-class _Launch(NamedTuple):
-    update: Update
-    rows: list[int] | None  # whose gradients it takes; None stands for all, in order
-    device: torch.device
+from .staged import Launch, Work, bind_staged
 
 
 class BoundBatch:
-    """Usually one launch. Parameters on several devices, or in fp64, need more."""
+    """Usually one launch. Parameters on several devices, or in fp64, and state on the host need more."""
 
-    def __init__(self, batch: Batch, launches: list[_Launch], staged: list[ParamInfo]) -> None:
+    def __init__(self, batch: Batch, launches: list[Launch], with_gaps: list[ParamInfo]) -> None:
         self.messages = batch.messages
         self._name = batch.name
         self._launches = launches
-        self._staged = staged  # parameters with gaps, which are updated in a dense copy
+        self._with_gaps = with_gaps  # parameters that are updated in a dense copy
 
     def update(self, grads: Sequence[Tensor | None], coefficients: Tensor) -> None:
-        staged = [(info.data, info.unflatten(info.weight)) for info in self._staged if info.weight is not None]
-        for data, copy in staged:
+        dense = [(info.data, info.unflatten(info.weight)) for info in self._with_gaps if info.weight is not None]
+        for data, copy in dense:
             copy.copy_(data)
         with torch_private.profiled("update", self._name):
             for update, rows, device in self._launches:
                 update(grads if rows is None else [grads[row] for row in rows], coefficients.to(device))
-        for data, copy in staged:
+        for data, copy in dense:
             data.copy_(copy)
 
 
@@ -56,20 +50,28 @@ class Launches:
         backends.prepare([(info.device, precisions[info.row]) for info in infos if info.is_placed])
         states = [info.fragment_states() for info in infos]
         self._is_wide = any(torch.float64 in (precision.param, precision.state) for precision in precisions)
-        self.batches: list[BoundBatch] = []
-        for batch in sharding.placement.batches(infos):
+        self.is_staged = sharding.state.memory.on_host
+
+        def bind(work: Work) -> list[Launch]:
             split: dict[tuple[torch.device, Backend], list[Operands]] = {}
-            for info, index in batch.fragments:
-                precision, fragment = precisions[info.row], info.fragments[index]
-                operands = _operands(info, fragment, states[info.row][index], precision, grad_offset(fragment))
+            for info, fragment, stored in work:
+                precision = precisions[info.row]
+                operands = _operands(info, fragment, stored, precision, grad_offset(fragment))
                 split.setdefault((info.device, backends.get(info.device, precision)), []).append(operands)
             launches = []
             for (device, backend), members in split.items():
                 rows = [member.row for member in members]
                 is_all = len(rows) == len(infos) and rows == list(range(len(infos)))
-                launches.append(_Launch(backend.prepare_update(members, device), None if is_all else rows, device))
-            staged = [] if batch.messages else [info for info, _ in batch.fragments if not info.is_dense]
-            self.batches.append(BoundBatch(batch, launches, staged))
+                launches.append(Launch(backend.prepare_update(members, device), None if is_all else rows, device))
+            return launches
+
+        batches = sharding.placement.batches(infos)
+        works = [[(info, info.fragments[at], states[info.row][at]) for info, at in each.fragments] for each in batches]
+        bound = bind_staged(sharding, works, bind) if self.is_staged else map(bind, works)
+        self.batches: list[BoundBatch] = []
+        for batch, launches in zip(batches, bound, strict=True):
+            with_gaps = [] if batch.messages else [info for info, _ in batch.fragments if not info.is_dense]
+            self.batches.append(BoundBatch(batch, launches, with_gaps))
 
     def narrow(self, coefficients: Tensor) -> Tensor:
         """Convert the fp64 coefficients to what the kernels take."""

@@ -46,6 +46,10 @@ class Pool:
         self._captured: set[Buffer] = set()  # a CUDA graph writes these at every replay, even once outgrown
         self.nbytes = 0
 
+    @property
+    def is_in_a_graph(self) -> bool:
+        return bool(self._captured)
+
     def take(self, nbytes: int) -> Buffer:
         """Lend the smallest free buffer that is large enough. Failing that, a new one replaces the largest."""
         index = bisect.bisect_left(self._free, nbytes, key=_size)
@@ -56,6 +60,11 @@ class Pool:
 
     def give_back(self, buffer: Buffer) -> None:
         bisect.insort(self._free, buffer, key=_size)
+
+    def release(self) -> None:
+        """Free the buffers that are not lent."""
+        self.nbytes -= sum(map(_size, self._free))
+        self._free.clear()
 
     def _replace_largest(self, nbytes: int) -> Buffer:
         if self._free:
