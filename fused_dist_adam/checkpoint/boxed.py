@@ -27,7 +27,8 @@ class BoxedTensor(Tensor):
 
     boxes: dict[Offsets, Tensor]
     is_written: bool  # by this rank
-    stamp: tuple[Tensor, Tensor] | None = None  # on a copy of the state: the live step count, and its value then
+    # A live counter and its value then: of steps on a copy of the state, and of offloads and reloads on a view of it.
+    stamp: tuple[Tensor, Tensor] | None = None
     was_filled = False  # from a checkpoint
 
     __torch_function__ = torch_private.PLAIN_TORCH_FUNCTION

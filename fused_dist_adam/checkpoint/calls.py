@@ -128,6 +128,11 @@ class Checkpoints:
     def together(self, method: str) -> AbstractContextManager[rest.Together]:
         return rest.together(self._lifecycle, method)
 
+    def follow_state(self) -> None:
+        """The state may have moved between the device and the host."""
+        for ties in self._recent.ties.values():
+            ties.follow_state()
+
     def note_edit(self) -> None:
         """The state is no longer that of a new optimizer, nor the one that was consolidated."""
         self._recent.was_loaded, self._recent.consolidated = True, None

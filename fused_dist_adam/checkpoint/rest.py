@@ -42,6 +42,7 @@ def alone(lifecycle: Lifecycle) -> Engine:
     _check_is_whole([_standing(lifecycle)])
     _release_peers(lifecycle)
     lifecycle.engine.overlap.finish()
+    lifecycle.engine.sharding.state.memory.finish_copies()
     _follow_for_saving(lifecycle)
     return lifecycle.engine
 
@@ -64,6 +65,7 @@ def together(lifecycle: Lifecycle, method: str) -> Iterator[Together]:
         else:
             ranks = _reconnect(lifecycle, met.names)
         engine.overlap.finish()
+        engine.sharding.state.memory.finish_copies()
         if method == "load_state_dict":
             lifecycle.checked(may_move=False)
         else:

@@ -13,6 +13,7 @@ from ..storage.formats import MASTER
 from ..storage.layout import Box, Fragment
 from ..storage.param_info import ParamInfo
 from ..storage.sharding import Sharding
+from ..storage.state_memory import StateMemory
 from . import tensor_parallel
 from .boxed import BoxedTensor
 from .ties import TieTable
@@ -33,7 +34,8 @@ def expose(sharding: Sharding, ties: TieTable) -> Entries:
             step = sharding.state.steps[info.row]
             entries[info.row] = {"step": step}
             entries[info.row] |= {
-                key: _expose(info, key, step, ties, info.row not in silent, downloads) for key in keys
+                key: _expose(info, key, step, sharding.state.memory, ties, info.row not in silent, downloads)
+                for key in keys
             }
     downloads.finish()
     return entries
@@ -48,9 +50,11 @@ def flat_values(info: ParamInfo, value: BoxedTensor, fragment: Fragment) -> Tens
     return flats[0] if len(flats) == 1 else torch.cat(flats)
 
 
-def _expose(info: ParamInfo, key: str, step: Tensor, ties: TieTable, is_written: bool, downloads: Downloads) -> Tensor:
+def _expose(
+    info: ParamInfo, key: str, step: Tensor, memory: StateMemory, ties: TieTable, is_written: bool, downloads: Downloads
+) -> Tensor:
     dtype, is_live = saved_dtype(info, key), info.formats.holding(key).is_plain
-    device = info.device if is_live else torch.device("cpu")
+    device = info.device if is_live and not memory.on_host else torch.device("cpu")
     if not info.param.numel():  # without a box, it would be missing from the checkpoint
         return torch.zeros(info.param.shape, dtype=dtype, device=device)
     views = {}
@@ -62,7 +66,7 @@ def _expose(info: ParamInfo, key: str, step: Tensor, ties: TieTable, is_written:
         for box, run in zip(boxes, flat.split([math.prod(box.sizes) for box in boxes]), strict=True):
             views[box.offsets] = run.view([box.sizes[dim] for dim in info.order]).permute(_places(info))
     boxed = BoxedTensor(info.param.shape, dtype, device, views, is_written)
-    boxed.stamp = None if is_live else (step, step.clone())
+    boxed.stamp = (memory.moves, memory.moves.clone()) if is_live else (step, step.clone())
     return boxed
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._platform.storage_views import has_memory
 from ..kernels.precision import split_master
-from ..storage.formats import runs
+from ..storage.formats import REMAINDER, runs
 from ..storage.layout import Fragment
 from ..storage.param_info import ParamInfo
 
@@ -34,14 +34,20 @@ class Ties:
         if not has_memory(self.remainders) or not has_memory(self.info.data):  # the script has freed it for now
             return
         weights = self.info.current_weights(self.fragment)[self.places]
-        current = self.remainders[self.places]
+        places = self.places.to(self.remainders.device)  # the state may be offloaded
+        current = self.remainders[places]
         wanted = torch.where(weights == self.masters.bfloat16(), _ALMOST_HALF_STEP_UP, _HALF_STEP_DOWN).to(current)
         untouched = (current == _ALMOST_HALF_STEP_UP) | (current == _HALF_STEP_DOWN)
-        self.remainders[self.places] = torch.where(untouched, wanted, current)
+        self.remainders[places] = torch.where(untouched, wanted, current)
+
+    def follow_state(self) -> None:
+        """The state may have moved to other memory."""
+        stored = self.info.fragment_states()[self.info.fragments.index(self.fragment)]
+        self.remainders = stored.get(REMAINDER, self.remainders)
 
     def restore(self, masters: Tensor) -> None:
         """Give the fragment's `masters` their last bit back."""
-        lost = (self.remainders[self.places] == _ALMOST_HALF_STEP_UP).to(masters.device)
+        lost = (self.remainders[self.places.to(self.remainders.device)] == _ALMOST_HALF_STEP_UP).to(masters.device)
         masters.view(torch.int32)[self.places.to(masters.device)] += lost
 
 

@@ -41,7 +41,8 @@ def read(
     An `out` on the host comes with `downloads`, and is complete when they have finished.
     """
     copy = Tensor.copy_ if downloads is None else downloads.copy
-    info.formats.holding(key).read(key, stored, lambda: info.current_weights(fragment), out, copy)
+    device = next(iter(stored.values())).device  # offloaded state is decoded on the host
+    info.formats.holding(key).read(key, stored, lambda: info.current_weights(fragment).to(device), out, copy)
     if key == MASTER and (found := ties.get((info.row, fragment))):
         if downloads is not None:
             downloads.finish()
