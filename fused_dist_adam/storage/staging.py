@@ -23,7 +23,7 @@ from torch import Tensor
 
 from .._platform import copies
 
-_BUFFERS = 3
+BUFFERS = 3
 
 
 class Staging:
@@ -46,8 +46,8 @@ class Staging:
         """Prepare for windows of so many bytes, in place of any earlier ones. Returns the buffer of each."""
         self.release()
         buffers = [
-            torch.empty(max(sizes[first::_BUFFERS]), dtype=torch.uint8, device=self._device)
-            for first in range(min(_BUFFERS, len(sizes)))
+            torch.empty(max(sizes[first::BUFFERS]), dtype=torch.uint8, device=self._device)
+            for first in range(min(BUFFERS, len(sizes)))
         ]
         for buffer in buffers:
             copies.keep_until_done(buffer, self._uploads)
@@ -55,7 +55,7 @@ class Staging:
         # The allocator hands out memory that work which is queued on the current stream may still use.
         self._vacated = [self._runtime.current_stream(self._device).record_event()] * len(buffers)
         self._buffers = buffers
-        return [buffers[window % _BUFFERS] for window in range(len(sizes))]
+        return [buffers[window % BUFFERS] for window in range(len(sizes))]
 
     def release(self) -> None:
         self.finish()
@@ -66,7 +66,7 @@ class Staging:
         if self._is_mid_window:  # the last step was interrupted
             self.finish()
         self._is_busy = self._is_mid_window = True
-        self._uploads.wait_event(self._vacated[window % _BUFFERS])
+        self._uploads.wait_event(self._vacated[window % BUFFERS])
         with self._runtime.stream(self._uploads):
             copies.start(staged, stored)
         self._runtime.current_stream(self._device).wait_event(self._uploads.record_event())
@@ -76,7 +76,7 @@ class Staging:
         self._downloads.wait_event(self._runtime.current_stream(self._device).record_event())
         with self._runtime.stream(self._downloads):
             copies.start(stored, staged)
-        self._vacated[window % _BUFFERS] = self._downloads.record_event()
+        self._vacated[window % BUFFERS] = self._downloads.record_event()
         self._is_mid_window = False
 
     def finish(self) -> None:

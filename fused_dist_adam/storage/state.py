@@ -216,8 +216,11 @@ class State:
                     view = earlier[key].tensor
                 elif isinstance(given, Tensor) and _is_same_view(given, view):
                     view = given
-                elif is_part:
-                    view = StatePart.of(view, self._warnings)
+                else:  # not the view itself, which would keep its base's memory even after its `.data` has moved
+                    empty = view.new_empty(0)
+                    standalone = StatePart.of(empty, self._warnings) if is_part else empty
+                    standalone.data = view
+                    view = standalone
                 shown[key] = _Shown(view)
         extras = {key: value for key, value in previous.items() if key not in OUR_KEYS}
         is_ours = isinstance(previous, Entry) and previous.activity is self._activity  # the script may hold this dict

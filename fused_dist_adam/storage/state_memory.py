@@ -69,7 +69,7 @@ class StateMemory:
         """Make the result of `copy_across` the state."""
         self.moves += 1
         leaving = [info for info in infos if self.on_host and is_asynchronous(info.device)]
-        self._spare = {(info.row, key): tensor for info in leaving for key, tensor in info.state.items()}
+        self._spare = {(info.row, key): tensor.detach() for info in leaving for key, tensor in info.state.items()}
         self.on_host = not self.on_host
         for info, other in zip(infos, others, strict=True):
             info.state = other

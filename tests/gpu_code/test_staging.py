@@ -233,10 +233,11 @@ def test_the_device_holds_three_windows_of_the_state_and_never_all_of_it(bus):
     }
 
 
-def test_a_second_offload_pins_no_more_memory(bus):
+def test_later_offloads_pin_no_more_memory(bus):
     run = Run()
-    for _ in range(2):
+    for _ in range(3):
         run.train().optimizer.offload()
+        run.optimizer.load_state_dict(run.optimizer.state_dict())
         run.optimizer.reload()
     report = run.optimizer.memory_report()
     assert bus.pinned_bytes == report["host"] == report["moments"] + report["master_weights"]
