@@ -10,7 +10,7 @@ from benchmarks.gpu import speed
 from benchmarks.gpu.stage import CannotRun, Stage
 from fused_dist_adam.kernels import select_backend
 
-from . import interop, kernels, parity, training
+from . import interop, kernels, offload, parity, training
 from .ranks import Ranks
 from .variants import MAIN, OTHERS
 
@@ -79,6 +79,8 @@ def plan(machine):
         speed.PEERS,
         stage("replicas", Ranks([0, 1, 2, 3], "nccl"), parity.WITH_REPLICAS, 120, cards=4),
         stage("gloo", shared_card, GROUPED + parity.WITH_DDP + training.WITH_PEERS, gigabytes=8),
+        stage("offload", Ranks([0]), offload.CHECKS + offload.IN_ONE_PROCESS),
+        stage("offload-nccl", Ranks(every_card, "nccl"), offload.CHECKS),
         stage("interop", Ranks([0], "nccl"), interop.CHECKS),
         stage("huge-tensor", last_card, [huge_tensor], 120, gigabytes=19),
         stage("no-set-device", Ranks(every_card, "nccl", select_device=False), [training.fp32], 120, cards=2),
