@@ -53,6 +53,15 @@ def _add_plan(parser: argparse.ArgumentParser) -> None:
         default="nccl",
         help="of torch.distributed (default: nccl)",
     )
+    add(
+        "--state",
+        type=spellings.name,
+        choices=planning.STATES,
+        default="fp32",
+        help="fp32 for AdamW, 8bit for AdamW8bit (default: fp32)",
+    )
+    add("--offload-state", action="store_true", help="keep the state on the host, as offload_state=True does")
+    add("--accumulate", action="store_true", help="several backward passes a step, without no_sync()")
 
     def run(options: argparse.Namespace) -> None:
         try:
@@ -61,8 +70,13 @@ def _add_plan(parser: argparse.ArgumentParser) -> None:
             )
         except ValueError as error:
             parser.error(str(error))
-        costs, budget = cluster.costs(options.parameters, options.precision), options.memory_gb * 1e9
-        print(planning.tabulate(costs, budget))
+        setup, budget = (
+            planning.Setup(options.state, options.offload_state, options.accumulate),
+            options.memory_gb * 1e9,
+        )
+        costs = cluster.costs(options.parameters, options.precision, setup)
+        leaner = {other: cluster.costs(options.parameters, options.precision, other) for other in setup.leaner()}
+        print(planning.tabulate(costs, budget, leaner))
         if planning.recommend(costs, budget) is None:
             parser.exit(1)
 

@@ -1,19 +1,56 @@
-"""The memory and traffic of each `distributed_size`, calculated for the default options."""
+"""The memory and traffic of each `distributed_size`, and what to try if none fits."""
 
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 import torch
 
 from .options import default_bucket_bytes
+from .storage.staging import BUFFERS
+from .update.windows import WINDOW_BYTES
 
 PRECISIONS = {"fp32": (4, 0), "bf16": (2, 2), "fp16": (2, 4)}  # bytes of a weight, and of its master
+STATES = ("fp32", "8bit")
 BACKENDS = ("nccl", "gloo")
 _GRADIENT = 4
 _MOMENTS = 8
+_MOMENTS_8BIT = 2 + 4 / 32  # with a header for each block
 _PIPELINE = 2
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The choices, other than the size, that change a rank's memory."""
+
+    state: str = "fp32"
+    offload_state: bool = False
+    accumulates: bool = False  # several backward passes a step, each of which is reduced
+
+    def state_bytes(self, precision: str) -> float:
+        """Of one parameter's moments and master weight."""
+        master = PRECISIONS[precision][1]
+        if self.state == "fp32":
+            return _MOMENTS + master
+        return _MOMENTS_8BIT + (1 if precision == "bf16" else master)
+
+    def gradient_bytes(self, precision: str) -> int:
+        """Of one element of the shard. A second backward must not be added in bf16."""
+        return 2 if (self.state, precision) == ("8bit", "bf16") and not self.accumulates else _GRADIENT
+
+    def leaner(self) -> list[Setup]:
+        """Those that add 8-bit state, offloading or both. Offloading is later, since it slows each step."""
+        others = (replace(self, state=state, offload_state=off) for off in (False, True) for state in STATES)
+        return [
+            other
+            for other in others
+            if other != self and other.offload_state >= self.offload_state and self.state in ("fp32", other.state)
+        ]
+
+
+_DEFAULTS = Setup()
 
 
 @dataclass(frozen=True)
@@ -28,6 +65,7 @@ class Cost:
     within_nodes: float
     between_nodes: float
     weights_between_nodes: float  # the part of `between_nodes` that cannot overlap backward
+    host: float = 0  # offloaded state, which is no part of `memory`
 
     @property
     def memory(self) -> float:
@@ -56,12 +94,12 @@ class Cluster:
     def data_parallel(self) -> int:
         return self.world_size // self.model_parallel
 
-    def costs(self, parameters: float, precision: str) -> list[Cost]:
+    def costs(self, parameters: float, precision: str, setup: Setup = _DEFAULTS) -> list[Cost]:
         sizes = (size for size in range(1, self.data_parallel + 1) if self.data_parallel % size == 0)
-        return [self._cost(parameters / self.model_parallel, precision, size) for size in sizes]
+        return [self._cost(parameters / self.model_parallel, precision, size, setup) for size in sizes]
 
-    def _cost(self, parameters: float, precision: str, size: int) -> Cost:
-        weight, master = PRECISIONS[precision]
+    def _cost(self, parameters: float, precision: str, size: int, setup: Setup) -> Cost:
+        weight = PRECISIONS[precision][0]
         ranks, owned = self.data_parallel, parameters / size
         replicas = ranks // size
         shard_groups = [range(first, first + size) for first in range(0, ranks, size)]
@@ -77,15 +115,20 @@ class Cluster:
 
         bucket = default_bucket_bytes(torch.device("cuda" if in_rings else "cpu"), size, parameters * _GRADIENT)
         in_flight = min(_PIPELINE * bucket, parameters * _GRADIENT) if size > 1 else 0
+        state = owned * setup.state_bytes(precision)
+        staging = min(BUFFERS * WINDOW_BYTES, state) if setup.offload_state else 0
+        # One rank alone has no shards, and keeps autograd's own gradients.
+        gradient = setup.gradient_bytes(precision) if ranks > 1 or precision != "bf16" else weight
         return Cost(
             size,
             weights=parameters * weight,
-            gradients=owned * _GRADIENT,
-            state=owned * (_MOMENTS + master),
-            buffers=in_flight if in_rings else 2 * in_flight * (size - 1) / size,
+            gradients=owned * gradient,
+            state=0 if setup.offload_state else state,
+            buffers=staging + (in_flight if in_rings else 2 * in_flight * (size - 1) / size),
             within_nodes=max(0.0, scattered + gathered + all_reduced - between),
             between_nodes=between,
             weights_between_nodes=gathered * shards_cross,
+            host=state if setup.offload_state else 0,
         )
 
     def _crossing(self, groups: list[range], in_rings: bool) -> float:
@@ -105,8 +148,8 @@ def recommend(costs: list[Cost], budget: float) -> Cost | None:
     return min(fitting, key=lambda c: (c.weights_between_nodes > 0, round(c.between_nodes), c.memory), default=None)
 
 
-def tabulate(costs: list[Cost], budget: float) -> str:
-    """A Markdown table in gigabytes, and the recommendation."""
+def tabulate(costs: list[Cost], budget: float, leaner: Mapping[Setup, list[Cost]] | None = None) -> str:
+    """A Markdown table in gigabytes, and the recommendation. `leaner` has the costs of what to try if nothing fits."""
     titles = ["distributed_size", "Memory", "Fits", "Sent within nodes", "Sent between nodes", "Of which weights"]
     rows = [titles, ["-" * (len(title) - 1) + ":" for title in titles]]
     for cost in costs:
@@ -114,17 +157,13 @@ def tabulate(costs: list[Cost], budget: float) -> str:
         rows.append([str(cost.size), _gigabytes(cost.memory), "yes" if cost.memory <= budget else "no", *sent])
     lines = ["| " + " | ".join(map(str.rjust, row, map(len, titles))) + " |" for row in rows]
     legend = "Calculated gigabytes for one rank; traffic is for one step. Memory leaves out the activations."
-    return "\n".join([legend, "", *lines, "", _advice(costs, budget)])
+    return "\n".join([legend, "", *lines, "", _advice(costs, budget, leaner or {})])
 
 
-def _advice(costs: list[Cost], budget: float) -> str:
+def _advice(costs: list[Cost], budget: float, leaner: Mapping[Setup, list[Cost]]) -> str:
     best = recommend(costs, budget)
     if best is None:
-        least = min(costs, key=lambda cost: cost.memory)
-        return (
-            f"No size fits in {budget / 1e9:g} GB. The least is {_gigabytes(least.memory)} GB, of which "
-            f"{_gigabytes(least.weights)} GB are weights, which only --model-parallel splits."
-        )
+        return _ways_to_fit(costs, budget, leaner)
     if best.weights_between_nodes:
         reason = "no size that keeps a shard group within a node fits, and this one sends least between nodes"
     elif best.between_nodes and best.size == 1:
@@ -133,7 +172,28 @@ def _advice(costs: list[Cost], budget: float) -> str:
         reason = "weights stay within nodes, and the gradients that cross them overlap backward"
     else:
         reason = "nothing leaves the node, and it needs the least memory"
-    return f"Use distributed_size={best.size}: {reason}."
+    pinning = f" Each rank pins {_gigabytes(best.host)} GB on the host." if best.host else ""
+    return f"Use distributed_size={best.size}: {reason}.{pinning}"
+
+
+def _ways_to_fit(costs: list[Cost], budget: float, leaner: Mapping[Setup, list[Cost]]) -> str:
+    ways = []
+    for setup, others in leaner.items():
+        if (best := recommend(others, budget)) is not None:
+            name = "AdamW8bit" if setup.state == "8bit" else "AdamW"
+            options = f"distributed_size={best.size}" + ", offload_state=True" * setup.offload_state
+            pinned = f", and {_gigabytes(best.host)} GB pinned on the host" if best.host else ""
+            ways.append(f"- {name}({options}): {_gigabytes(best.memory)} GB{pinned}")
+    if ways:
+        return "\n".join(
+            [f"No size fits in {budget / 1e9:g} GB as it is. Use the first of these that suits you:", *ways]
+        )
+    least = min((cost for each in (costs, *leaner.values()) for cost in each), key=lambda cost: cost.memory)
+    return (
+        f"No size fits in {budget / 1e9:g} GB, even with 8-bit state and offloading. The least is "
+        f"{_gigabytes(least.memory)} GB, of which {_gigabytes(least.weights)} GB are weights, which only "
+        "--model-parallel splits."
+    )
 
 
 def _gigabytes(nbytes: float) -> str:
