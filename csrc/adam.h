@@ -10,7 +10,7 @@
 //   leads_block()         whether it is the first of those
 #pragma once
 
-#include "formats.h"
+#include "rounding.h"
 
 namespace fda {
 
@@ -87,8 +87,14 @@ struct Moment {
     for (int i = 0; i < tile.size(); ++i) values[i] *= factor;
   }
 
-  // Leaves `values` scaled.
-  FDA_INLINE void write(float* values) const {
+  // Leaves `values` scaled. The first moment is rounded with the low half of `noise`, and the others with the high.
+  FDA_INLINE void write(float* values, const uint32_t* noise) const {
+    if (format.dithers()) {
+      tile.template write<uint16_t>(base, [&](int i) {
+        return dither_to_bf16(values[i], scale_row == 0 ? noise[i] & 0xFFFF : noise[i] >> 16);
+      });
+      return;
+    }
     if (format.scaled()) rescale(values);
     store(tile, base, format.state(), values);
   }
@@ -123,6 +129,7 @@ FDA_INLINE void update_tile(const Tile& tile, Format format, const Fragment& fra
   const Moment<Tile> exp_avg_sq{tile, format, fragment, fragment.exp_avg_sq, 1};
   const Moment<Tile> max_exp_avg_sq{tile, format, fragment, fragment.max_exp_avg_sq, 2};
   float g[Tile::kCapacity], w[Tile::kCapacity], m[Tile::kCapacity], v[Tile::kCapacity];
+  uint32_t noise[Tile::kCapacity];
 
   load(tile, grad, format.grad(), g);
   load(tile, fragment.param, format.param(), w);
@@ -131,6 +138,9 @@ FDA_INLINE void update_tile(const Tile& tile, Format format, const Fragment& fra
   extend_weights(tile, format, fragment.master, w);
 
   for (int i = 0; i < tile.size(); ++i) advance_moments(c, g[i], w[i], m[i], v[i]);
+  if (format.dithers()) {
+    for (int i = 0; i < tile.size(); ++i) noise[i] = Noise(fragment, tile.start, c)(i);
+  }
   if (fragment.max_exp_avg_sq) {
     float u[Tile::kCapacity];
     max_exp_avg_sq.read(u);
@@ -138,13 +148,13 @@ FDA_INLINE void update_tile(const Tile& tile, Format format, const Fragment& fra
       u[i] = max_or_nan(u[i], v[i]);
       w[i] = next_weight(c, w[i], m[i], u[i]);
     }
-    max_exp_avg_sq.write(u);
+    max_exp_avg_sq.write(u, noise);
   } else {
     for (int i = 0; i < tile.size(); ++i) w[i] = next_weight(c, w[i], m[i], v[i]);
   }
 
-  exp_avg.write(m);
-  exp_avg_sq.write(v);
+  exp_avg.write(m, noise);
+  exp_avg_sq.write(v, noise);
   store_weights(tile, format, fragment, w);
 }
 

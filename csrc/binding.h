@@ -47,8 +47,9 @@ PyObject* norm(PyObject*, PyObject* arguments) {
 }
 
 inline PyObject* layout(PyObject*, PyObject*) {
-  return Py_BuildValue("iiiiii", kUpdateChunk, kNormChunk, kScaleBlock, int(sizeof(Fragment) / sizeof(int64_t)),
-                       int(sizeof(Span) / sizeof(int64_t)), int(sizeof(Coefficients) / sizeof(float)));
+  return Py_BuildValue("iiiiiii", kUpdateChunk, kNormChunk, kScaleBlock, kCodeBlock,
+                       int(sizeof(Fragment) / sizeof(int64_t)), int(sizeof(Span) / sizeof(int64_t)),
+                       int(sizeof(Coefficients) / sizeof(float)));
 }
 
 template <class Target, class... Methods>

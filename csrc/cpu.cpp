@@ -5,6 +5,7 @@
 #include <cfenv>
 
 #include "cpu_kernels.h"
+#include "cpu_low_bit.h"
 #include "heap.h"
 #include "streaming.h"
 
@@ -88,6 +89,10 @@ struct Target {
   }
 
   const char* run(const UpdateArgs& args) const {
+    if (Format{args.format}.state() == kCodes) {
+      for_each_chunk(args, compiled_for<UpdateCodedChunk, UpdateArgs>(isa));
+      return nullptr;
+    }
     const auto general = compiled_for<UpdateChunk<kAnyFormat>, UpdateArgs>(isa);
     auto special = general;
     dispatch_format(args.format, [&](auto known) { special = compiled_for<UpdateChunk<known()>, UpdateArgs>(isa); });

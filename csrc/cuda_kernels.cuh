@@ -2,6 +2,7 @@
 #pragma once
 
 #include "adam.h"
+#include "cuda_low_bit.cuh"
 
 namespace fda::cuda {
 
@@ -31,8 +32,14 @@ struct Tile {
 
   FDA_INLINE int32_t block_max(int32_t largest) const {
     __syncwarp();  // every lane has read the old scale before the first writes the new one
-    for (int step = kWarp / 2; step > 0; step /= 2) largest = larger(largest, __shfl_xor_sync(kWholeWarp, largest, step));
-    return largest;
+    return max_among<kWarp>(largest);
+  }
+
+  // The largest value in each group of `kLanes` neighbouring lanes.
+  template <int kLanes>
+  FDA_INLINE int32_t max_among(int32_t value) const {
+    for (int step = kLanes / 2; step > 0; step /= 2) value = larger(value, __shfl_xor_sync(kWholeWarp, value, step));
+    return value;
   }
 
   template <class T, class Take>
@@ -92,7 +99,7 @@ template <int kFormat>
 __global__ void __launch_bounds__(kThreads)
     update_kernel(const Fragment* fragments, const Chunk* chunks, const char* const* grads,
                   const Coefficients* coefficients, int any_format) {
-  const Format format{kFormat == kAnyFormat ? any_format : kFormat};
+  const Format format{kFormat < 0 ? any_format : kFormat};
   const Chunk chunk = chunks[blockIdx.x];
   const Fragment fragment = fragments[chunk.owner];
   const Coefficients c = coefficients[fragment.row];
@@ -101,8 +108,13 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t start = int64_t(chunk.index) * kUpdateChunk;
   const bool is_aligned =
       aligned(grad, fragment.param, fragment.master, fragment.exp_avg, fragment.exp_avg_sq, fragment.max_exp_avg_sq);
-  for_each_tile(start, at_most(fragment.numel - start, kUpdateChunk), is_aligned,
-                [&](const auto& tile) { update_tile(tile, format, fragment, grad, c); });
+  for_each_tile(start, at_most(fragment.numel - start, kUpdateChunk), is_aligned, [&](const auto& tile) {
+    if constexpr (kFormat < 0 ? kFormat == kAnyCodedFormat : Format{kFormat}.state() == kCodes) {
+      update_coded_tile(tile, format, fragment, grad, c);
+    } else {
+      update_tile(tile, format, fragment, grad, c);
+    }
+  });
 }
 
 // Combines one value from each thread, in a fixed order. Thread 0 gets the result.
@@ -163,10 +175,15 @@ __global__ void __launch_bounds__(kThreads)
 // `launch(kernel, blocks, arguments...)` runs a kernel with `kThreads` threads a block.
 template <class Launch>
 void launch_kernels(const UpdateArgs& args, Launch launch) {
-  dispatch_format(args.format, [&](auto known) {
+  const auto launch_for = [&](auto known) {
     launch(update_kernel<decltype(known)::value>, args.chunk_count, args.fragments, args.chunks, args.grads,
            args.coefficients, args.format);
-  });
+  };
+  if (Format{args.format}.state() == kCodes) {
+    dispatch_coded_format(args.format, launch_for);
+  } else {
+    dispatch_format(args.format, launch_for);
+  }
 }
 
 template <class Launch>

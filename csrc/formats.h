@@ -22,6 +22,7 @@ constexpr uint32_t kHighHalf = 0xFFFF0000;
 
 FDA_INLINE uint32_t to_bits(float value) { return __float_as_uint(value); }
 FDA_INLINE float from_bits(uint32_t bits) { return __uint_as_float(bits); }
+FDA_INLINE int32_t floor_to_int(float value) { return __float2int_rd(value); }
 
 #else
 
@@ -35,6 +36,12 @@ FDA_INLINE float from_bits(uint32_t bits) {
   float value;
   memcpy(&value, &bits, sizeof value);
   return value;
+}
+
+// GCC does not vectorise `floorf` for every instruction set.
+FDA_INLINE int32_t floor_to_int(float value) {
+  const int32_t truncated = int32_t(value);
+  return float(truncated) > value ? truncated - 1 : truncated;
 }
 
 #endif
@@ -86,7 +93,7 @@ FDA_INLINE uint16_t to_fp16(float value) {
 // The bf16 part of a master weight, with ties away from zero. The remainder is the low half of `roundable_bits`.
 FDA_INLINE float split_weight(float master) { return from_bits((roundable_bits(master) + 0x8000) & kHighHalf); }
 
-FDA_INLINE float join_master(float weight, int16_t remainder) {
+FDA_INLINE float join_master(float weight, int32_t remainder) {
   const bool in_range = uint32_t(magnitude_bits(weight)) + remainder <= uint32_t(kInfinity);
   return from_bits(to_bits(weight) + (in_range ? remainder : 0));
 }

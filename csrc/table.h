@@ -17,9 +17,10 @@ namespace fda {
 constexpr int kUpdateChunk = 4096;
 constexpr int kNormChunk = 16384;
 constexpr int kScaleBlock = 128;
+constexpr int kCodeBlock = 32;
 
-enum Dtype : int { kFloat32, kBfloat16, kFloat16 };
-enum Master : int { kNoMaster, kCopy, kRemainder };
+enum Dtype : int { kFloat32, kBfloat16, kFloat16, kCodes };  // the last is for moments only
+enum Master : int { kNoMaster, kCopy, kRemainder, kByteRemainder };
 
 struct Chunk {
   int32_t owner;  // a fragment or a span
@@ -36,6 +37,8 @@ struct Fragment {
   void* exp_avg_sq;
   void* max_exp_avg_sq;  // null without amsgrad
   float* scales;
+  uint32_t* headers;
+  int64_t first_index;  // in the parameter
 };
 
 struct Span {
@@ -48,6 +51,7 @@ struct Span {
 
 struct Coefficients {
   float active, grad_scale, l2, decay, one_minus_beta1, beta2, one_minus_beta2, step_size, inv_sqrt_correction, eps;
+  float step;
 };
 
 // The norm of one chunk, or of several.
@@ -86,27 +90,41 @@ struct Format {
   FDA_CONSTEXPR Master master() const { return Master(code >> 6 & 3); }
   FDA_CONSTEXPR Dtype rounding() const { return Dtype(code >> 8 & 3); }
   FDA_CONSTEXPR bool scaled() const { return code >> 10 & 1; }
+  FDA_CONSTEXPR bool dithers() const { return state() == kBfloat16 && !scaled(); }
 };
 
-constexpr int kAnyFormat = -1;
+constexpr int kAnyFormat = -1;  // whose moments are floats
+constexpr int kAnyCodedFormat = -2;
 
 constexpr int with_fp32_state(Dtype param, Dtype grad, Master master) {
   return param | grad << 2 | kFloat32 << 4 | master << 6 | param << 8;
 }
 
-template <int... kCodes, class Run>
+constexpr int with_coded_state(Dtype param, Dtype grad, Master master) {
+  return with_fp32_state(param, grad, master) | kCodes << 4;
+}
+
+template <int kOtherwise, int... kKnown, class Run>
 void dispatch_among(int code, Run run) {
-  const bool found = ((code == kCodes && (run(std::integral_constant<int, kCodes>{}), true)) || ...);
-  if (!found) run(std::integral_constant<int, kAnyFormat>{});
+  const bool found = ((code == kKnown && (run(std::integral_constant<int, kKnown>{}), true)) || ...);
+  if (!found) run(std::integral_constant<int, kOtherwise>{});
 }
 
 // Calls `run` with the format as a constant. Only the main ones get code of their own, to keep the build short.
 template <class Run>
 void dispatch_format(int code, Run run) {
-  dispatch_among<with_fp32_state(kFloat32, kFloat32, kNoMaster), with_fp32_state(kFloat32, kBfloat16, kNoMaster),
+  dispatch_among<kAnyFormat, with_fp32_state(kFloat32, kFloat32, kNoMaster), with_fp32_state(kFloat32, kBfloat16, kNoMaster),
                  with_fp32_state(kBfloat16, kFloat32, kRemainder), with_fp32_state(kBfloat16, kBfloat16, kRemainder),
                  with_fp32_state(kBfloat16, kFloat32, kCopy), with_fp32_state(kBfloat16, kBfloat16, kCopy),
                  with_fp32_state(kFloat16, kFloat32, kCopy), with_fp32_state(kFloat16, kFloat16, kCopy)>(code, run);
+}
+
+// The same for 8-bit moments.
+template <class Run>
+void dispatch_coded_format(int code, Run run) {
+  dispatch_among<kAnyCodedFormat, with_coded_state(kFloat32, kFloat32, kNoMaster),
+                 with_coded_state(kBfloat16, kFloat32, kByteRemainder),
+                 with_coded_state(kBfloat16, kBfloat16, kByteRemainder)>(code, run);
 }
 
 FDA_CONSTEXPR int64_t blocks_of(int64_t numel, int size) { return (numel + size - 1) / size; }

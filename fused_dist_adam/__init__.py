@@ -3,8 +3,8 @@
 from . import _legacy
 from .comm.groups import new_shard_groups
 from .optimizer import DistributedFusedAdam
-from .torch_like import Adam, AdamW
+from .torch_like import Adam, AdamW, AdamW8bit
 
-__all__ = ["Adam", "AdamW", "DistributedFusedAdam", "new_shard_groups"]
+__all__ = ["Adam", "AdamW", "AdamW8bit", "DistributedFusedAdam", "new_shard_groups"]
 
 _legacy.register()

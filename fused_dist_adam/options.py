@@ -74,9 +74,19 @@ class Options:
             raise ValueError(f"checkpoint_timeout={self.checkpoint_timeout!r} must be a positive datetime.timedelta")
         if self.store_params and self.store_param_remainders:
             raise ValueError("store_params and store_param_remainders are two forms of one master weight; set just one")
+        if self.low_bit and (self.with_scaled_states or self.dtype != torch.float32):
+            raise low_bit_conflict("with_scaled_states" if self.with_scaled_states else "dtype")
         if self.with_scaled_states and self.dtype.itemsize != 2:
             raise ValueError(
                 f"with_scaled_states scales 16-bit state, but dtype={self.dtype}; pass dtype=torch.float16"
+            )
+
+    def check_group(self, group: Mapping[str, Any]) -> None:
+        """Refuse the settings of a parameter group that these options rule out."""
+        if self.low_bit and group["amsgrad"]:
+            raise ValueError(
+                "amsgrad=True is not supported with 8-bit state, which has no format for the largest second moment; "
+                "drop it, or use AdamW with dtype=torch.bfloat16"
             )
 
     def precision(self, param: torch.dtype) -> Precision:
@@ -84,7 +94,7 @@ class Options:
         wide = torch.promote_types(param, torch.float32)
         wire = self.param_sync_dtype
         rounding = wire if wire is not None and wire.is_floating_point and wire.itemsize < param.itemsize else param
-        state = wide if self.dtype == torch.float32 else self.dtype
+        state = torch.int8 if self.low_bit else wide if self.dtype == torch.float32 else self.dtype
         return Precision(param, wide, state, self._master(param, rounding), rounding, self.with_scaled_states)
 
     def dtypes(self, param: torch.dtype) -> tuple[Precision, torch.dtype]:
@@ -104,8 +114,12 @@ class Options:
         if param.itemsize > 2 or refused:
             return Master.NONE
         if param == torch.bfloat16 and not self.store_params and self.store_param_remainders is not False:
-            return Master.REMAINDER
+            return Master.BYTE_REMAINDER if self.low_bit else Master.REMAINDER
         return Master.COPY
+
+
+def low_bit_conflict(option: str) -> ValueError:
+    return ValueError(f"{option} chooses a format for the moments, but AdamW8bit has its own; drop it, or use AdamW")
 
 
 def default_bucket_bytes(device: torch.device, shards: int, gradient_bytes: float = math.inf) -> int:

@@ -16,7 +16,7 @@ from torch import Tensor
 from .._platform import torch_private
 from ..engine.step import Engine
 from ..options import HYPERPARAMETERS, KERNEL_CHOICES, validate_hyperparameters
-from ..storage.formats import ENCODED_KEYS, MASTER, MOMENTS, OUR_KEYS, REMAINDER
+from ..storage.formats import CODED_KEYS, ENCODED_KEYS, MASTER, MOMENTS, OUR_KEYS, REMAINDER
 from ..storage.layout import Fragment
 from ..storage.param_info import ParamInfo
 from ..update.coefficients import Settings
@@ -58,6 +58,7 @@ def check(engine: Engine, saved: Mapping[str, Any]) -> Checked:
     for index, group in enumerate(groups):
         settings[index] = {key: value for key, value in group.items() if key in _KEPT} | settings[index]
         validate_hyperparameters(settings[index])
+        engine.sharding.options.check_group(settings[index])
     for row, entry in entries.items():
         info = engine.infos[row]
         _check_entry(info, entry, settings[info.group])
@@ -117,6 +118,12 @@ def fragments_of(info: ParamInfo, value: Tensor) -> Callable[[Fragment], Tensor]
 
 
 def _check_entry(info: ParamInfo, entry: dict[str, Any], settings: Mapping[str, Any]) -> None:
+    if any(isinstance(entry.get(key), Tensor) for key in ENCODED_KEYS):
+        raise ValueError(f"the state of {info.label} was taken from optimizer.state; pass optimizer.state_dict()")
+    if MOMENTS[0] not in entry and isinstance(entry.get(CODED_KEYS[0]), Mapping):
+        raise ValueError(
+            f"flatten_optimizer_state_dict=True has dropped the 8-bit moments of {info.label}; turn it off"
+        )
     for key in ("step", *MOMENTS[: 2 + bool(settings["amsgrad"])]):
         if key not in entry:
             raise ValueError(
@@ -128,8 +135,6 @@ def _check_entry(info: ParamInfo, entry: dict[str, Any], settings: Mapping[str, 
             f"flatten_optimizer_state_dict=True has dropped the master weight of {info.label}; turn it off, or build "
             "the optimizer with store_params=True"
         )
-    if any(isinstance(entry.get(key), Tensor) for key in ENCODED_KEYS):
-        raise ValueError(f"the state of {info.label} was taken from optimizer.state; pass optimizer.state_dict()")
     entry["step"] = step_count(f"the checkpoint's 'step' of {info.label}", entry["step"])
     for key in (*MOMENTS, MASTER):
         if key in entry:

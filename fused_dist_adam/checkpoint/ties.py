@@ -1,4 +1,4 @@
-"""The one case in which a bf16 weight and its remainder cannot hold an fp32 master weight exactly."""
+"""The one case in which a bf16 weight and its remainder cannot hold a master weight exactly."""
 
 from __future__ import annotations
 
@@ -13,15 +13,13 @@ from ..storage.formats import runs
 from ..storage.layout import Fragment
 from ..storage.param_info import ParamInfo
 
-_HALF_STEP_DOWN, _ALMOST_HALF_STEP_UP = -0x8000, 0x7FFF
-
 
 @dataclass
 class Ties:
     """Loaded master weights of one fragment that lie halfway between two bf16 values, the nearer to zero being even.
 
     The remainder depends on how the model's weight was rounded, which is known only when that has been loaded too.
-    Half a step up does not fit into 16 bits, so a weight that was rounded to even loses the master's last bit.
+    Half a step up does not fit into a remainder, so a weight that was rounded to even loses the master's last bit.
     """
 
     info: ParamInfo
@@ -35,14 +33,16 @@ class Ties:
             return
         weights = self.info.current_weights(self.fragment)[self.places]
         current = self.remainders[self.places]
-        wanted = torch.where(weights == self.masters.bfloat16(), _ALMOST_HALF_STEP_UP, _HALF_STEP_DOWN).to(current)
-        untouched = (current == _ALMOST_HALF_STEP_UP) | (current == _HALF_STEP_DOWN)
+        half_step_down, almost_half_step_up = torch.iinfo(current.dtype).min, torch.iinfo(current.dtype).max
+        wanted = torch.where(weights == self.masters.bfloat16(), almost_half_step_up, half_step_down).to(current)
+        untouched = (current == almost_half_step_up) | (current == half_step_down)
         self.remainders[self.places] = torch.where(untouched, wanted, current)
 
     def restore(self, masters: Tensor) -> None:
         """Give the fragment's `masters` their last bit back."""
-        lost = (self.remainders[self.places] == _ALMOST_HALF_STEP_UP).to(masters.device)
-        masters.view(torch.int32)[self.places.to(masters.device)] += lost
+        limits = torch.iinfo(self.remainders.dtype)
+        lost = (self.remainders[self.places] == limits.max).to(masters.device, torch.int32)
+        masters.view(torch.int32)[self.places.to(masters.device)] += lost << (16 - limits.bits)
 
 
 TieTable = dict[tuple[int, Fragment], Ties]  # by row and fragment

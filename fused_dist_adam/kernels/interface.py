@@ -8,6 +8,8 @@ For each element of an active parameter, with `c` its row of coefficients:
     v = v * c[BETA2] + g * g * c[ONE_MINUS_BETA2]
     u = max_v = max(max_v, v) under amsgrad, else v
     w = w * c[DECAY] - c[STEP_SIZE] * m / (sqrt(u) * c[INV_SQRT_CORRECTION] + c[EPS])
+
+The last line uses the moments as they are before they are rounded for storage.
 """
 
 from __future__ import annotations
@@ -34,6 +36,7 @@ class Column(enum.IntEnum):
     STEP_SIZE = 7
     INV_SQRT_CORRECTION = 8
     EPS = 9
+    STEP = 10  # the number of this update, from 1 to 2^30. It seeds the stochastic rounding of `rounding.py`
 
 
 class Master(enum.IntEnum):
@@ -42,6 +45,7 @@ class Master(enum.IntEnum):
     NONE = 0  # the model's weight itself
     COPY = 1  # an fp32 copy, used while it still rounds to the model's weight
     REMAINDER = 2  # int16 low halves that extend a bf16 weight to fp32
+    BYTE_REMAINDER = 3  # int8 that extend a bf16 weight to 24 bits, rounded stochastically; only with 8-bit moments
 
 
 @dataclass(frozen=True)
@@ -50,10 +54,19 @@ class Precision:
 
     param: torch.dtype
     grad: torch.dtype
-    state: torch.dtype
+    state: torch.dtype  # of the moments; int8 stands for the codes of `low_bit.py`
     master: Master
     rounding: torch.dtype  # the weight is written through this type: `param`, or a narrower one with Master.COPY
     scaled: bool = False  # 16-bit moments with a scale factor per block; see `precision.py`
+
+    @property
+    def is_coded(self) -> bool:
+        return self.state == torch.int8
+
+    @property
+    def dithers(self) -> bool:
+        """Whether the moments are plain bf16, which is rounded stochastically."""
+        return self.state == torch.bfloat16 and not self.scaled
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +82,8 @@ class Operands:
     max_exp_avg_sq: Tensor | None = None
     master: Tensor | None = None
     scales: Tensor | None = None  # as from `precision.new_scales`, or flat, when `precision.scaled`
+    headers: Tensor | None = None  # one for each block of codes, when `precision.is_coded`
+    first_index: int = 0  # of the fragment's first element in its parameter, for the noise of `rounding.py`
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,6 +11,7 @@ import torch
 from . import gpu, table
 from .fused import FusedBackend, NormLaunch, UpdateLaunch
 from .interface import Column
+from .low_bit import CODE_BLOCK
 from .precision import SCALE_BLOCK
 
 ISAS = ("portable", "avx2", "avx512")  # each runs wherever a later one does
@@ -18,6 +19,7 @@ LAYOUT = (
     table.UPDATE_CHUNK,
     table.NORM_CHUNK,
     SCALE_BLOCK,
+    CODE_BLOCK,
     len(table.FragmentField),
     len(table.SpanField),
     len(Column),

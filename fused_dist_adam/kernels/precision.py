@@ -8,6 +8,7 @@ from torch import Tensor
 from .interface import Master, Precision
 
 SCALE_BLOCK = 128  # elements that share a scale, counted from the start of the fragment
+REMAINDER_DTYPES = {Master.REMAINDER: torch.int16, Master.BYTE_REMAINDER: torch.int8}
 
 _MAGNITUDE = 0x7FFFFFFF
 _INFINITY = 0x7F800000
@@ -18,15 +19,27 @@ _SCALED_EXPONENT = 14  # a block's largest element is stored in [2^14, 2^15), ju
 _FP16_SUBNORMAL_STEP = 2.0**-24
 
 
+def roundable_bits(values: Tensor) -> Tensor:
+    """The bits of fp32 values. Rounding them could wrap some NaNs around to zero, so those are replaced."""
+    return values.view(torch.int32).masked_fill(values.isnan(), _QUIET_NAN)
+
+
 def split_master(master: Tensor) -> tuple[Tensor, Tensor]:
     """Split fp32 into the nearest bf16, with ties away from zero, and the signed int16 rest of its bits."""
-    bits = master.view(torch.int32).masked_fill(master.isnan(), _QUIET_NAN)  # rounding could wrap a NaN to zero
+    bits = roundable_bits(master)
     high = (bits + _HALF_BF16_STEP) >> 16
     return high.to(torch.int16).view(torch.bfloat16), (bits - (high << 16)).to(torch.int16)
 
 
+def narrow_remainder(remainder: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return the nearest remainder of type `dtype`, int16 or int8, that goes with the same weight."""
+    return remainder if dtype == torch.int16 else ((remainder.int() + 0x80) >> 8).clamp_(max=0x7F).to(dtype)
+
+
 def join_master(weight: Tensor, remainder: Tensor) -> Tensor:
     """Undo `split_master`. A stale remainder that would carry an edited weight past zero or infinity is dropped."""
+    if remainder.dtype == torch.int8:
+        remainder = remainder.int() << 8
     bits = weight.view(torch.int16).to(torch.int32) << 16
     magnitude = (bits & _MAGNITUDE) + remainder
     in_range = (magnitude >= 0) & (magnitude <= _INFINITY)
@@ -39,7 +52,7 @@ def read_master(param: Tensor, master: Tensor | None, precision: Precision) -> T
     if precision.master == Master.NONE:
         return weight
     assert master is not None
-    if precision.master == Master.REMAINDER:
+    if precision.master in REMAINDER_DTYPES:
         return join_master(param, master)
     unedited = master.to(precision.rounding) == weight
     if precision.rounding == torch.bfloat16:  # the weight may come from a run that kept remainders

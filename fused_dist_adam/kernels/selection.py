@@ -10,6 +10,7 @@ import torch
 from .interface import Backend, Column, Master, Operands, Precision, Span
 from .native import CpuBackend, CudaBackend
 from .precision import new_scales
+from .table import MASTER_DTYPES
 from .torch_backend import TorchBackend
 
 _NAMES = ("triton", "cuda", "cpu", "torch")
@@ -87,16 +88,17 @@ def _probe(backend: Backend, device: torch.device, precision: Precision) -> None
     def filled(value: float, dtype: torch.dtype) -> torch.Tensor:
         return torch.full((1,), value, dtype=dtype, device=device)
 
-    master_dtype = torch.int16 if precision.master == Master.REMAINDER else torch.float32
+    master_dtype = MASTER_DTYPES[precision.master]
     fragment = Operands(
         row=0,
         precision=precision,
         grad_offset=0,
         param=filled(3, precision.param),
         exp_avg=filled(0, precision.state),
-        exp_avg_sq=filled(0, precision.state),
-        master=None if precision.master == Master.NONE else filled(0, master_dtype),
+        exp_avg_sq=filled(0, torch.uint8 if precision.is_coded else precision.state),
+        master=None if master_dtype is None else filled(0, master_dtype),
         scales=new_scales(1, device) if precision.scaled else None,
+        headers=filled(0, torch.int32) if precision.is_coded else None,
     )
     grad = filled(2, precision.grad)
     ones = torch.ones(1, len(Column), dtype=torch.float32, device=device)

@@ -15,25 +15,28 @@ import torch
 from torch import Tensor
 
 from .interface import Master, Operands, Precision, Span
-from .precision import scale_blocks
+from .low_bit import code_blocks
+from .precision import REMAINDER_DTYPES, scale_blocks
 
 UPDATE_CHUNK = 4096
 NORM_CHUNK = 16384
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-
-_MASTER_DTYPES = {Master.NONE: None, Master.COPY: torch.float32, Master.REMAINDER: torch.int16}
+STATE_CODES = DTYPE_CODES | {torch.int8: 3}
+MASTER_DTYPES = {Master.NONE: None, Master.COPY: torch.float32, **REMAINDER_DTYPES}
 
 
 class FragmentField(enum.IntEnum):
     NUMEL = 0
     ROW = 1
     GRAD_OFFSET = 2  # in bytes
-    PARAM = 3  # this and the rest are addresses, or 0
+    PARAM = 3  # from here to HEADERS they are addresses, or 0
     MASTER = 4
     EXP_AVG = 5
     EXP_AVG_SQ = 6
     MAX_EXP_AVG_SQ = 7
     SCALES = 8
+    HEADERS = 9
+    FIRST_INDEX = 10
 
 
 class SpanField(enum.IntEnum):
@@ -47,9 +50,8 @@ class SpanField(enum.IntEnum):
 @functools.cache
 def format_code(precision: Precision) -> int:
     """Pack a dtype combination as `Format` in `csrc/table.h` reads it."""
-    param, grad, state, rounding = (
-        DTYPE_CODES[dtype] for dtype in (precision.param, precision.grad, precision.state, precision.rounding)
-    )
+    param, grad, rounding = (DTYPE_CODES[dtype] for dtype in (precision.param, precision.grad, precision.rounding))
+    state = STATE_CODES[precision.state]
     return param | grad << 2 | state << 4 | precision.master << 6 | rounding << 8 | precision.scaled << 10
 
 
@@ -94,10 +96,14 @@ def _chunks(owners: Sequence[int], numels: Sequence[int], size: int) -> Tensor:
 
 
 def _check_precision(precision: Precision) -> None:
-    known = {precision.param, precision.grad, precision.state, precision.rounding} <= DTYPE_CODES.keys()
+    known = {precision.param, precision.grad, precision.rounding} <= DTYPE_CODES.keys()
     narrows = precision.param == torch.float32
-    splits = precision.param == torch.bfloat16 or precision.master != Master.REMAINDER
-    if not (known and splits and (narrows or precision.rounding == precision.param)):
+    splits = precision.param == torch.bfloat16 or precision.master not in REMAINDER_DTYPES
+    if precision.is_coded:
+        fits = precision.master != Master.REMAINDER and not precision.scaled
+    else:
+        fits = precision.master != Master.BYTE_REMAINDER and precision.state in DTYPE_CODES
+    if not (known and splits and fits and (narrows or precision.rounding == precision.param)):
         raise ValueError(f"the fused kernels do not support {precision}")
 
 
@@ -117,14 +123,18 @@ def _fragment_row(fragment: Operands, device: torch.device) -> tuple[int, ...]:
             raise ValueError(f"{name} of row {fragment.row} must be {length} contiguous {dtype} elements on {device}")
         return tensor.data_ptr()
 
+    if precision.is_coded and fragment.max_exp_avg_sq is not None:
+        raise ValueError(f"row {fragment.row} has 8-bit moments, which have no max_exp_avg_sq")
     return (
         numel,
         fragment.row,
         fragment.grad_offset * precision.grad.itemsize,
         address("param", precision.param),
-        address("master", _MASTER_DTYPES[precision.master]),
+        address("master", MASTER_DTYPES[precision.master]),
         address("exp_avg", precision.state),
-        address("exp_avg_sq", precision.state),
+        address("exp_avg_sq", torch.uint8 if precision.is_coded else precision.state),
         address("max_exp_avg_sq", None if fragment.max_exp_avg_sq is None else precision.state),
         address("scales", torch.float32 if precision.scaled else None, 3 * scale_blocks(numel)),
+        address("headers", torch.int32 if precision.is_coded else None, code_blocks(numel)),
+        fragment.first_index,
     )

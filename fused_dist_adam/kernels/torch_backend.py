@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from .interface import Column, Master, Norm, Operands, Span, Update
+from .low_bit import Codes, decode_moments, encode_moments
 from .precision import SCALE_BLOCK, decode_moment, encode_moment, read_master, scale_blocks, split_master
+from .rounding import dither_master, dither_to_bf16, noise
 
 _CHUNK = 8192 * SCALE_BLOCK  # bounds the temporaries, whatever the size of a tensor
 
@@ -44,47 +46,87 @@ def _update_chunk(fragment: Operands, chunk: slice, grad: Tensor, coefficients: 
     dtype = torch.float64 if torch.float64 in (precision.param, precision.state) else torch.float32
     c = coefficients.to(dtype).unbind()
     active = c[Column.ACTIVE] != 0
-    exp_avg = _Moment(fragment.exp_avg, fragment.scales, 0, chunk)
-    exp_avg_sq = _Moment(fragment.exp_avg_sq, fragment.scales, 1, chunk)
+    moments = (_CodedMoments if precision.is_coded else _FloatMoments)(fragment, chunk, c[Column.STEP])
 
     w = read_master(param, master, precision).to(dtype)
     g = grad.to(dtype) * c[Column.GRAD_SCALE] + torch.where(c[Column.L2] != 0, w * c[Column.L2], 0.0)
-    m = exp_avg.read().to(dtype)
+    m, v, *largest = (values.to(dtype) for values in moments.read())
     m = m + (g - m) * c[Column.ONE_MINUS_BETA1]
-    v = exp_avg_sq.read().to(dtype) * c[Column.BETA2] + g * c[Column.ONE_MINUS_BETA2] * g
-    exp_avg.write(m, active)
-    exp_avg_sq.write(v, active)
-    if fragment.max_exp_avg_sq is not None:
-        max_exp_avg_sq = _Moment(fragment.max_exp_avg_sq, fragment.scales, 2, chunk)
-        v = torch.maximum(max_exp_avg_sq.read().to(dtype), v)
-        max_exp_avg_sq.write(v, active)
-    w = w * c[Column.DECAY] - c[Column.STEP_SIZE] * m / (v.sqrt() * c[Column.INV_SQRT_CORRECTION] + c[Column.EPS])
+    v = v * c[Column.BETA2] + g * c[Column.ONE_MINUS_BETA2] * g
+    largest = [torch.maximum(earlier, v) for earlier in largest]  # under amsgrad
+    moments.write([m, v, *largest], active)
+    root = moments.root(largest[0] if largest else v)
+    w = w * c[Column.DECAY] - c[Column.STEP_SIZE] * m / (root * c[Column.INV_SQRT_CORRECTION] + c[Column.EPS])
 
-    weight, rest = split_master(w.float()) if precision.master == Master.REMAINDER else (w.to(precision.rounding), w)
+    if precision.master == Master.BYTE_REMAINDER:
+        weight, rest = dither_master(w, moments.noise)
+    elif precision.master == Master.REMAINDER:
+        weight, rest = split_master(w.float())
+    else:
+        weight, rest = w.to(precision.rounding), w
     _write(param, weight, active)
     if master is not None:
         _write(master, rest, active)
 
 
-class _Moment:
-    """One chunk of a moment, plain or scaled."""
+class _Moments:
+    """The moments of one chunk."""
 
-    def __init__(self, stored: Tensor, scales: Tensor | None, row: int, chunk: slice) -> None:
-        self._stored = stored[chunk]
+    def __init__(self, fragment: Operands, chunk: slice, step: Tensor) -> None:
+        self._fragment = fragment
+        self._chunk = chunk
+        self._step = step
+
+    @cached_property
+    def noise(self) -> Tensor:
+        chunk = self._chunk
+        return noise(self._fragment.first_index + chunk.start, chunk.stop - chunk.start, self._step)
+
+
+class _FloatMoments(_Moments):
+    """Plain or scaled."""
+
+    def read(self) -> list[Tensor]:
+        return [stored if scales is None else decode_moment(stored, scales) for stored, scales in self._stored()]
+
+    def write(self, moments: Sequence[Tensor], active: Tensor) -> None:
+        for index, (values, (stored, scales)) in enumerate(zip(moments, self._stored(), strict=True)):
+            if scales is not None:
+                encoded, new_scales = torch.empty_like(stored), torch.empty_like(scales)
+                encode_moment(values.float(), encoded, new_scales)
+                _write(scales, new_scales, active)
+                values = encoded
+            elif self._fragment.precision.dithers:
+                values = dither_to_bf16(values.float(), self.noise >> 16 if index else self.noise)
+            _write(stored, values, active)
+
+    def root(self, values: Tensor) -> Tensor:
+        return values.sqrt()
+
+    def _stored(self) -> Iterator[tuple[Tensor, Tensor | None]]:
+        fragment, chunk = self._fragment, self._chunk
         blocks = slice(scale_blocks(chunk.start), scale_blocks(chunk.stop))
-        self._scales = None if scales is None else scales.view(3, -1)[row, blocks]
+        for row, stored in enumerate((fragment.exp_avg, fragment.exp_avg_sq, fragment.max_exp_avg_sq)):
+            if stored is not None:
+                yield stored[chunk], None if fragment.scales is None else fragment.scales.view(3, -1)[row, blocks]
 
-    def read(self) -> Tensor:
-        return self._stored if self._scales is None else decode_moment(self._stored, self._scales)
 
-    def write(self, values: Tensor, active: Tensor) -> None:
-        if self._scales is None:
-            _write(self._stored, values, active)
-            return
-        stored, scales = torch.empty_like(self._stored), torch.empty_like(self._scales)
-        encode_moment(values.float(), stored, scales)
-        _write(self._stored, stored, active)
-        _write(self._scales, scales, active)
+class _CodedMoments(_Moments):
+    def read(self) -> list[Tensor]:
+        return list(decode_moments(self._stored()))
+
+    def write(self, moments: Sequence[Tensor], active: Tensor) -> None:
+        for stored, codes in zip(self._stored(), encode_moments(moments[0], moments[1], self.noise), strict=True):
+            _write(stored, codes, active)
+
+    def root(self, values: Tensor) -> Tensor:
+        """Correctly rounded, as in the fused kernels. Torch's fp32 root on a CPU is not always."""
+        return values.double().sqrt().float()
+
+    def _stored(self) -> Codes:
+        fragment = self._fragment
+        assert fragment.headers is not None
+        return Codes(fragment.exp_avg, fragment.exp_avg_sq, fragment.headers).part(self._chunk.start, self._chunk.stop)
 
 
 def _write(target: Tensor, values: Tensor, active: Tensor) -> None:

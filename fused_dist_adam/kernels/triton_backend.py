@@ -7,7 +7,7 @@ import triton
 
 from . import gpu
 from .fused import FusedBackend, NormLaunch, UpdateLaunch
-from .table import DTYPE_CODES
+from .table import DTYPE_CODES, STATE_CODES
 from .triton_norm import finish_norm_kernel, norm_kernel
 from .triton_update import update_kernel
 
@@ -38,7 +38,7 @@ class TritonBackend(FusedBackend):
             launch.coefficients,
             PARAM=DTYPE_CODES[precision.param],
             GRAD=DTYPE_CODES[precision.grad],
-            STATE=DTYPE_CODES[precision.state],
+            STATE=STATE_CODES[precision.state],
             MASTER=precision.master.value,
             ROUNDING=DTYPE_CODES[precision.rounding],
             SCALED=precision.scaled,

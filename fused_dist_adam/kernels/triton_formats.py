@@ -12,7 +12,8 @@ from . import precision, table
 FP32 = tl.constexpr(table.DTYPE_CODES[torch.float32])
 BF16 = tl.constexpr(table.DTYPE_CODES[torch.bfloat16])
 FP16 = tl.constexpr(table.DTYPE_CODES[torch.float16])
-INT16 = tl.constexpr(len(table.DTYPE_CODES))
+INT8 = tl.constexpr(table.STATE_CODES[torch.int8])
+INT16 = tl.constexpr(len(table.STATE_CODES))
 
 SCALE_BLOCK = tl.constexpr(precision.SCALE_BLOCK)
 TILE = tl.constexpr(1024)  # elements that a program holds at a time, as rows of one scale block each
@@ -26,14 +27,14 @@ _QUIET_NAN = tl.constexpr(0x7FC00000)
 
 
 @triton.jit
-def _offsets(SIZE: tl.constexpr) -> tl.tensor:
+def tile_offsets(SIZE: tl.constexpr) -> tl.tensor:
     return tl.arange(0, SIZE // SCALE_BLOCK)[:, None] * SCALE_BLOCK + tl.arange(0, SCALE_BLOCK)[None, :]
 
 
 @triton.jit
 def tile_mask(start: tl.tensor, end: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """For a tile of SIZE elements that may be incomplete or misaligned."""
-    return _offsets(SIZE) < (end - start).to(tl.int32)
+    return tile_offsets(SIZE) < (end - start).to(tl.int32)
 
 
 @triton.jit
@@ -42,20 +43,22 @@ def _pointers(address: tl.tensor, start: tl.tensor, mask: tl.tensor | None, DTYP
     # the hint into the path for misaligned tensors.
     if DTYPE == FP32:
         first = (address + start * 4).to(tl.pointer_type(tl.float32))
+    elif DTYPE == INT8:
+        first = (address + start).to(tl.pointer_type(tl.int8))
     else:
         first = (address + start * 2).to(tl.pointer_type(tl.int16))
     if mask is None:
         # Promising four elements of every type gives all tensors one layout, so no data moves between threads.
-        first = tl.multiple_of(first, 16 if DTYPE == FP32 else 8)
-        offsets = _offsets(TILE)
+        first = tl.multiple_of(first, 16 if DTYPE == FP32 else 4 if DTYPE == INT8 else 8)
+        offsets = tile_offsets(TILE)
     else:
-        offsets = _offsets(mask.shape[0] * SCALE_BLOCK)
+        offsets = tile_offsets(mask.shape[0] * SCALE_BLOCK)
     return first + offsets
 
 
 @triton.jit
 def load(address: tl.tensor, start: tl.tensor, mask: tl.tensor | None, DTYPE: tl.constexpr) -> tl.tensor:
-    """Read the tile at element `start` as fp32 (int32 for INT16). No mask means that it is whole and aligned."""
+    """Read the tile at element `start` as fp32 (integers as int32). No mask means that it is whole and aligned."""
     if mask is None:
         stored = tl.load(_pointers(address, start, mask, DTYPE))
     else:
@@ -79,6 +82,8 @@ def store(address: tl.tensor, start: tl.tensor, mask: tl.tensor | None, DTYPE: t
         stored = (to_bits(round_to(values, BF16)) >> 16).to(tl.int16)
     elif DTYPE == FP16:
         stored = values.to(tl.float16).to(tl.int16, bitcast=True)
+    elif DTYPE == INT8:
+        stored = values.to(tl.int8)
     else:
         stored = values.to(tl.int16)
     tl.store(_pointers(address, start, mask, DTYPE), stored, mask)

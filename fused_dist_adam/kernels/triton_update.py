@@ -10,6 +10,7 @@ from .triton_formats import (
     ALIGNMENT,
     BF16,
     FP32,
+    INT8,
     INT16,
     SCALE_BLOCK,
     TILE,
@@ -23,6 +24,7 @@ from .triton_formats import (
     tile_mask,
     to_bits,
 )
+from .triton_low_bit import noise_seed, read_codes, tile_noise, write_codes
 
 _CHUNK = tl.constexpr(table.UPDATE_CHUNK)
 # One element a thread. At the size of a whole tile, Triton would give the loads the vector layout and the stores a
@@ -30,6 +32,7 @@ _CHUNK = tl.constexpr(table.UPDATE_CHUNK)
 _MASKED_TILE = tl.constexpr(256)
 _COPY = tl.constexpr(Master.COPY.value)
 _REMAINDER = tl.constexpr(Master.REMAINDER.value)
+_BYTE_REMAINDER = tl.constexpr(Master.BYTE_REMAINDER.value)
 
 _FIELDS = tl.constexpr(len(FragmentField))
 _NUMEL = tl.constexpr(FragmentField.NUMEL.value)
@@ -41,6 +44,8 @@ _EXP_AVG = tl.constexpr(FragmentField.EXP_AVG.value)
 _EXP_AVG_SQ = tl.constexpr(FragmentField.EXP_AVG_SQ.value)
 _MAX_EXP_AVG_SQ = tl.constexpr(FragmentField.MAX_EXP_AVG_SQ.value)
 _SCALES = tl.constexpr(FragmentField.SCALES.value)
+_HEADERS = tl.constexpr(FragmentField.HEADERS.value)
+_FIRST_INDEX = tl.constexpr(FragmentField.FIRST_INDEX.value)
 
 _COLUMNS = tl.constexpr(len(Column))
 _ACTIVE = tl.constexpr(Column.ACTIVE.value)
@@ -53,6 +58,7 @@ _ONE_MINUS_BETA2 = tl.constexpr(Column.ONE_MINUS_BETA2.value)
 _STEP_SIZE = tl.constexpr(Column.STEP_SIZE.value)
 _INV_SQRT_CORRECTION = tl.constexpr(Column.INV_SQRT_CORRECTION.value)
 _EPS = tl.constexpr(Column.EPS.value)
+_STEP = tl.constexpr(Column.STEP.value)
 
 
 # Otherwise a slice of a table at a new alignment would compile the kernel again.
@@ -83,7 +89,9 @@ def update_kernel(
     param, master = tl.load(fragment + _PARAM), tl.load(fragment + _MASTER)
     exp_avg, exp_avg_sq = tl.load(fragment + _EXP_AVG), tl.load(fragment + _EXP_AVG_SQ)
     max_exp_avg_sq = tl.load(fragment + _MAX_EXP_AVG_SQ)
-    operands = (numel, grad, param, master, exp_avg, exp_avg_sq, max_exp_avg_sq, tl.load(fragment + _SCALES))
+    scales, headers = tl.load(fragment + _SCALES), tl.load(fragment + _HEADERS)
+    seed = noise_seed(tl.load(fragment + _FIRST_INDEX), tl.load(row + _STEP))
+    operands = (numel, grad, param, master, exp_avg, exp_avg_sq, max_exp_avg_sq, scales, headers, seed)
     c = (
         tl.load(row + _GRAD_SCALE),
         tl.load(row + _L2),
@@ -122,27 +130,35 @@ def _update_tile(
     SCALED: tl.constexpr,
 ) -> None:
     """The operations and their order are those of `csrc/adam.h`, so that all fused backends give the same bits."""
-    numel, grad, param, master, exp_avg, exp_avg_sq, max_exp_avg_sq, scales = operands
+    numel, grad, param, master, exp_avg, exp_avg_sq, max_exp_avg_sq, scales, headers, seed = operands
     grad_scale, l2, decay, one_minus_beta1, beta2, one_minus_beta2, step_size, inv_sqrt_correction, eps = c
 
     g = load(grad, start, mask, GRAD)
     w = _read_weights(param, master, start, mask, PARAM, MASTER, ROUNDING)
-    m = _read_moment(exp_avg, scales, 0, numel, start, mask, STATE, SCALED)
-    v = _read_moment(exp_avg_sq, scales, 1, numel, start, mask, STATE, SCALED)
+    if STATE == INT8:
+        m, v = read_codes((exp_avg, exp_avg_sq, headers), numel, start, mask)
+    else:
+        m = _read_moment(exp_avg, scales, 0, numel, start, mask, STATE, SCALED)
+        v = _read_moment(exp_avg_sq, scales, 1, numel, start, mask, STATE, SCALED)
+    noise = tile_noise(seed, start, g.numel)  # the compiler drops it for formats that round to nearest
 
     g = g * grad_scale + tl.where(l2 != 0, w, 0.0) * l2  # an infinite weight times 0 would be NaN
     m = m + (g - m) * one_minus_beta1
     v = v * beta2 + g * one_minus_beta2 * g
     u = v
-    if max_exp_avg_sq != 0:
-        u = _read_moment(max_exp_avg_sq, scales, 2, numel, start, mask, STATE, SCALED)
-        u = tl.where((u > v) | (u != u), u, v)
-        _write_moment(max_exp_avg_sq, scales, 2, numel, start, mask, STATE, SCALED, u)
+    if STATE != INT8:  # noqa: SIM102, since this test is made at compile time and the next at run time
+        if max_exp_avg_sq != 0:
+            u = _read_moment(max_exp_avg_sq, scales, 2, numel, start, mask, STATE, SCALED)
+            u = tl.where((u > v) | (u != u), u, v)
+            _write_moment(max_exp_avg_sq, scales, 2, numel, start, mask, STATE, SCALED, u, noise >> 16)
     w = w * decay - tl.div_rn(step_size * m, tl.sqrt_rn(u) * inv_sqrt_correction + eps)
 
-    _write_moment(exp_avg, scales, 0, numel, start, mask, STATE, SCALED, m)
-    _write_moment(exp_avg_sq, scales, 1, numel, start, mask, STATE, SCALED, v)
-    _write_weights(param, master, start, mask, PARAM, MASTER, ROUNDING, w)
+    if STATE == INT8:
+        write_codes((exp_avg, exp_avg_sq, headers), numel, start, mask, m, v, noise)
+    else:
+        _write_moment(exp_avg, scales, 0, numel, start, mask, STATE, SCALED, m, noise)
+        _write_moment(exp_avg_sq, scales, 1, numel, start, mask, STATE, SCALED, v, noise >> 16)
+    _write_weights(param, master, start, mask, PARAM, MASTER, ROUNDING, w, noise)
 
 
 @triton.jit
@@ -158,6 +174,8 @@ def _read_weights(
     w = load(param, start, mask, PARAM)
     if MASTER == _REMAINDER:
         w = join_master(w, load(master, start, mask, INT16))
+    elif MASTER == _BYTE_REMAINDER:
+        w = join_master(w, load(master, start, mask, INT8) << 8)
     elif MASTER == _COPY and ROUNDING != FP32:
         copy = load(master, start, mask, FP32)
         unedited = round_to(copy, ROUNDING) == w
@@ -177,10 +195,15 @@ def _write_weights(
     MASTER: tl.constexpr,
     ROUNDING: tl.constexpr,
     w: tl.tensor,
+    noise: tl.tensor,
 ) -> None:
     if MASTER == _REMAINDER:
         store(master, start, mask, INT16, roundable_bits(w))
         store(param, start, mask, INT16, to_bits(split_weight(w)) >> 16)
+    elif MASTER == _BYTE_REMAINDER:
+        bits = roundable_bits(w) + (noise & 0xFF)
+        store(master, start, mask, INT8, bits >> 8)
+        store(param, start, mask, INT16, (bits + 0x8000) >> 16)
     else:
         if MASTER == _COPY:
             store(master, start, mask, FP32, w)
@@ -228,10 +251,15 @@ def _write_moment(
     STATE: tl.constexpr,
     SCALED: tl.constexpr,
     values: tl.tensor,
+    dither: tl.tensor,
 ) -> None:
+    """Plain bf16 is rounded with the low 16 bits of `dither`."""
     if SCALED:
         values, factors = encode_moment(values, STATE)
         pointers, present = _tile_scales(scales, SCALE_ROW, numel, start, values.shape[0])
         tl.debug_barrier()  # many threads read a scale, and one overwrites it
         tl.store(pointers, factors, present)
-    store(moment, start, mask, STATE, values)
+    if STATE == BF16 and not SCALED:
+        store(moment, start, mask, INT16, (roundable_bits(values) + (dither & 0xFFFF)) >> 16)
+    else:
+        store(moment, start, mask, STATE, values)

@@ -6,7 +6,8 @@ import functools
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -40,6 +41,7 @@ class ParamInfo:
         self.is_dense = _is_dense(self.data)  # without gaps between its elements
         self.strides = self.data.stride() if self.is_dense else torch.empty(self.shape, device="meta").stride()
         self.order = sorted(range(len(self.shape)), key=lambda dim: -self.strides[dim])  # outermost dimension first
+        self.first_index = 0  # if it is a slice of a larger parameter, where it starts there
         self._widens = False
         self.set_dtypes(options)
         # A frozen parameter has none of the following until it first gets a gradient.
@@ -72,6 +74,8 @@ class ParamInfo:
         return sum(fragment.numel for fragment in self.fragments)
 
     def set_dtypes(self, options: Options) -> None:
+        if options.low_bit and self.dtype == torch.float64:
+            raise ValueError(f"{self.label} is float64, but 8-bit state is computed in fp32; give it to an AdamW")
         self.precision, self.wire_dtype = options.dtypes(self.dtype if self.dtype in FLOAT_DTYPES else torch.float32)
         # What a gradient can travel as with no loss, when it is still as autograd made it. See Note [Narrow wire].
         is_free = options.grad_sync_dtype is None and self.dtype == torch.bfloat16
@@ -117,6 +121,15 @@ class ParamInfo:
             return [dict(self.state) for _ in self.fragments]
         parts = {key: tensor.split(self.field_lengths(self.fields[key])) for key, tensor in self.state.items()}
         return [{key: split[index] for key, split in parts.items()} for index in range(len(self.fragments))]
+
+    def can_adopt(self, entry: Mapping[str, Any]) -> bool:
+        """Whether the formats can take over what a script has left in `optimizer.state[param]`."""
+
+        def is_in_order(value: Tensor) -> bool:
+            local = torch_private.local_tensor(value)
+            return local.shape != self.shape or self.lies_like_weight(local)
+
+        return all(format.can_adopt(entry, is_in_order) for format in self.formats)
 
     def field_lengths(self, field: Field) -> list[int]:
         return [field.length(part.numel) if field.length else part.numel for part in self.fragments]

@@ -68,7 +68,7 @@ class Coefficients:
         if skip is not None:
             active = active & ~skip
         steps += active
-        count = steps.clamp(min=1)
+        count = steps.double().clamp_(1, 2**30)  # the kernels convert it to int32
         sign = 1 - 2 * maximize
         columns = {
             Column.ACTIVE: active.double(),
@@ -81,8 +81,9 @@ class Coefficients:
             Column.STEP_SIZE: lr / (1 - corrected * beta1**count),
             Column.INV_SQRT_CORRECTION: (1 - corrected * beta2**count).rsqrt(),
             Column.EPS: eps,
+            Column.STEP: count,
         }
-        return torch.stack([columns[column].expand_as(steps) for column in Column]).t()
+        return torch.stack(torch.broadcast_tensors(*[columns[column] for column in Column])).t()
 
     def idle(self, rows: int) -> Tensor:
         """The matrix of a step that changes nothing."""

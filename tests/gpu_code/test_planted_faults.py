@@ -41,7 +41,7 @@ TRITON_FAULTS = {
     "overlapping chunks": ("triton_update.py", "tl.minimum(start + _CHUNK, numel)", "numel", update),
     "approximate root": ("triton_update.py", "tl.sqrt_rn(", "tl.sqrt(", update),
     "wrong formula": ("triton_update.py", "w * decay - ", "w - ", update),
-    "lost hint": ("triton_formats.py", "16 if DTYPE == FP32 else 8", "2", update),
+    "lost hint": ("triton_formats.py", "16 if DTYPE == FP32 else 4 if DTYPE == INT8 else 8", "2", update),
 }
 EXECUTOR_FINDS = {
     "false alignment": ptx.Misaligned,

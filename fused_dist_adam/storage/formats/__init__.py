@@ -6,12 +6,15 @@ import functools
 from typing import NamedTuple
 
 from ...kernels import Master, Precision
+from ...kernels.precision import REMAINDER_DTYPES
 from .base import MASTER, MOMENTS, Field, StateFormat, Stored, runs
+from .coded import CODED_KEYS, CodedMoments
 from .masters import REMAINDER, MasterCopy, MasterRemainder, NoMaster
 from .plain import PlainMoments
 from .scaled import SCALES, ScaledMoments
 
 __all__ = [
+    "CODED_KEYS",
     "ENCODED_KEYS",
     "MASTER",
     "MOMENTS",
@@ -25,7 +28,7 @@ __all__ = [
     "runs",
 ]
 
-ENCODED_KEYS = (REMAINDER, SCALES)  # in `optimizer.state`, but never in a checkpoint
+ENCODED_KEYS = (REMAINDER, SCALES, *CODED_KEYS)  # in `optimizer.state`, but never in a checkpoint
 OUR_KEYS = ("step", *MOMENTS, MASTER, *ENCODED_KEYS)  # any other key of `optimizer.state[p]` is the script's
 
 
@@ -48,6 +51,7 @@ class Formats(NamedTuple):
 
 @functools.cache
 def formats_for(precision: Precision) -> Formats:
-    moments = ScaledMoments(precision.state) if precision.scaled else PlainMoments(precision.state)
-    masters = {Master.NONE: NoMaster(precision.param), Master.COPY: MasterCopy(), Master.REMAINDER: MasterRemainder()}
-    return Formats(moments, masters[precision.master])
+    floats = ScaledMoments if precision.scaled else PlainMoments
+    masters: dict[Master, StateFormat] = {Master.NONE: NoMaster(precision.param), Master.COPY: MasterCopy()}
+    masters |= {master: MasterRemainder(dtype) for master, dtype in REMAINDER_DTYPES.items()}
+    return Formats(CodedMoments() if precision.is_coded else floats(precision.state), masters[precision.master])

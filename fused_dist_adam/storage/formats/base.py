@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,6 +44,13 @@ class StateFormat(abc.ABC):
     @abc.abstractmethod
     def fields(self, amsgrad: bool) -> dict[str, Field]: ...
 
+    def can_adopt(self, entry: Mapping[str, Any], is_in_order: Callable[[Tensor], bool]) -> bool:
+        """Whether what a script has left in `optimizer.state[p]` keeps its meaning when it is copied into the fields.
+
+        `is_in_order` says whether a tensor's elements lie in the order of the weight's.
+        """
+        return True
+
     def reset(self, key: str, field: Tensor, weights: Callable[[], Tensor]) -> None:
         """Put a field into its state before the first step. `weights` returns this rank's elements of the weight."""
         field.zero_()
@@ -53,7 +60,7 @@ class StateFormat(abc.ABC):
         copy(out, stored[key])
 
     def write(self, values: Mapping[str, Tensor], stored: Stored) -> None:
-        """Encode all values of a fragment. They may be on any device, or be the stored tensors themselves."""
+        """Encode some or all values of a fragment. They may be on any device, or be the stored tensors themselves."""
         for key, value in values.items():
             stored[key].copy_(value)
 

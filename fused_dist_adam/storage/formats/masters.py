@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...kernels.precision import join_master, split_master
+from ...kernels.precision import join_master, narrow_remainder, split_master
 from .base import MASTER, Copy, Field, StateFormat, Stored, runs
 
 REMAINDER = "param_remainder"
@@ -46,15 +47,23 @@ class MasterCopy(StateFormat):
 
 
 class MasterRemainder(StateFormat):
-    """The low 16 bits that extend a bf16 weight to fp32."""
+    """The low bits that extend a bf16 weight: an int16 makes it fp32, and an int8 gives it 24 bits."""
 
     value_dtype = torch.float32
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
 
     def value_keys(self, amsgrad: bool) -> tuple[str, ...]:
         return (MASTER,)
 
     def fields(self, amsgrad: bool) -> dict[str, Field]:
-        return {REMAINDER: Field(torch.int16, "master")}
+        return {REMAINDER: Field(self._dtype, "master")}
+
+    def can_adopt(self, entry: Mapping[str, Any], is_in_order: Callable[[Tensor], bool]) -> bool:
+        """The two widths count in different units."""
+        other = torch.int8 if self._dtype == torch.int16 else torch.int16
+        return getattr(entry.get(REMAINDER), "dtype", None) != other
 
     def read(self, key: str, stored: Stored, weights: Callable[[], Tensor], out: Tensor, copy: Copy) -> None:
         high = weights()
@@ -64,4 +73,5 @@ class MasterRemainder(StateFormat):
     def write(self, values: Mapping[str, Tensor], stored: Stored) -> None:
         remainders = stored[REMAINDER]
         for run in runs(len(remainders), remainders.device):
-            remainders[run] = split_master(values[MASTER][run].to(remainders.device, torch.float32))[1]
+            _, exact = split_master(values[MASTER][run].to(remainders.device, torch.float32))
+            remainders[run] = narrow_remainder(exact, self._dtype)
