@@ -56,6 +56,11 @@ class Problem(enum.Enum):
         "optimizer.state of {} holds a tensor that has neither the parameter's shape nor the size of this rank's part. "
         "Edit the tensors in place, or use load_state_dict()"
     )
+    BAD_CODES = (
+        "optimizer.state of {} was edited in a way that its 8-bit codes cannot follow: they must stay together, in "
+        "their dtypes and in the weight's memory order, and cannot be mixed with another optimizer's state. Edit the "
+        "moments inside optimizer.full_state(param), or use load_state_dict()"
+    )
     UNREDUCED_BY_DDP = (
         "{} got a gradient that DistributedDataParallel does not reduce, so the ranks would drift apart. Wrap the "
         "model after adding or unfreezing parameters, or drop the wrapper"

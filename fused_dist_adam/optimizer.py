@@ -439,6 +439,8 @@ class DistributedFusedAdam(Optimizer):
         try:
             for group in self.param_groups:
                 validate_flags(group)
+                if self._low_bit:
+                    self._lifecycle.recipe.options.check_group(group)
         except ValueError:
             with suppress(RuntimeError):  # ranks with valid flags are in this step, and must raise too
                 self._engine.step(Problem.DISAGREE.code(), None, None)

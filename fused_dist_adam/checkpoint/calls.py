@@ -15,7 +15,7 @@ from .._platform.cuda import is_capturing
 from ..engine.lifecycle import Lifecycle
 from ..engine.step import Engine
 from ..errors import warn_caller
-from ..storage.formats import MOMENTS, OUR_KEYS
+from ..storage.formats import CODED_KEYS, MOMENTS, OUR_KEYS
 from ..storage.state_table import peek
 from . import loading, rest, schema, tensor_parallel, whole
 from .meeting import distinct, raising_together
@@ -186,5 +186,5 @@ class Checkpoints:
         engine = self._engine
         if self._recent.was_loaded or engine.steps_taken or engine.integrity.changing or self._lifecycle.was_edited():
             return False
-        moments = (info.state[key] for info in engine.infos for key in MOMENTS if key in info.state)
+        moments = (info.state[key] for info in engine.infos for key in MOMENTS + CODED_KEYS if key in info.state)
         return not engine.sharding.state.steps.any() and not any(map(torch.count_nonzero, moments))

@@ -31,6 +31,7 @@ def new_infos(
     seen = {id(info.param) for info in existing}
     for index, group in enumerate(groups[first_group:], first_group):
         validate_hyperparameters(group)
+        options.check_group(group)
         for param, name in zip(group["params"], group.get("param_names") or itertools.repeat(None), strict=False):
             infos.append(ParamInfo(len(existing) + len(infos), index, name, param, options))
             if id(param) in seen:

@@ -111,6 +111,8 @@ class State:
         entries = [(info, peek(table, info.param)) for info in self._infos if info.is_placed]
         with torch_private.as_plain_tensors(), torch.inference_mode(False), torch.no_grad():
             for info, entry in entries:
+                if not info.can_adopt(entry):
+                    return Problem.BAD_CODES.code(info.row)
                 if any(key in entry and not _fits(info, key, entry[key]) for key in info.fields):
                     return Problem.BAD_STATE.code(info.row)
                 if not all(has_memory(torch_private.local_tensor(entry[key])) for key in info.fields if key in entry):

@@ -85,4 +85,5 @@ def _with_gradient(precision: Precision, dtype: torch.dtype) -> Precision:
 def _operands(info: ParamInfo, fragment: Fragment, stored: Stored, precision: Precision, grad_offset: int) -> Operands:
     assert info.weight is not None
     fields = {info.fields[key].operand: tensor for key, tensor in stored.items()}
-    return Operands(info.row, precision, grad_offset, info.weight[fragment.start : fragment.stop], **fields)
+    weights, first_index = info.weight[fragment.start : fragment.stop], info.first_index + fragment.start
+    return Operands(info.row, precision, grad_offset, weights, first_index=first_index, **fields)
