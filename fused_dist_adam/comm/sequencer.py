@@ -40,7 +40,7 @@ class Sequencer:
 
 
 class _OnStream(Sequencer):
-    """The host launches at once, and only a side stream waits. It is the one stream that the package creates."""
+    """The host launches at once, and only a side stream waits."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
