@@ -8,10 +8,10 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from fused_dist_adam import DistributedFusedAdam
+from fused_dist_adam import AdamW, AdamW8bit, DistributedFusedAdam
 from fused_dist_adam.__main__ import main
 from fused_dist_adam.options import default_bucket_bytes
-from fused_dist_adam.planning import Cluster, recommend
+from fused_dist_adam.planning import Cluster, Setup, recommend
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -98,12 +98,66 @@ def test_recommendation(world, budget, size):
     assert recommend(Cluster(world, 8).costs(8e9, "bf16"), budget * 1e9).size == size
 
 
-def test_the_tables_in_the_docs_are_what_the_commands_print(request, capsys):
-    page = (request.config.rootpath / "docs/sharding.md").read_text()
+@pytest.mark.parametrize("world", [1, 2])
+def test_8_bit_and_offloaded_state_are_those_of_the_real_optimizer(ranks, world):
+    def count(precision, setup):
+        params = [torch.nn.Parameter(torch.ones(4096, dtype=DTYPES[precision]))]
+        optimizer = (AdamW8bit if setup.state == "8bit" else AdamW)(params, offload_state=setup.offload_state)
+        for _ in range(2):
+            params[0].float().mean().backward()
+        optimizer.step()
+        return optimizer.memory_report()
+
+    cases = [(precision, setup) for precision in DTYPES for setup in Setup(accumulates=True).leaner()]
+    reports = ranks(world).run(lambda: [count(*case) for case in cases])[0]
+    for (precision, setup), report in zip(cases, reports, strict=True):
+        cost = Cluster(world, 8).costs(4096, precision, setup)[-1]
+        counted = report["gradients"], report["moments"] + report["master_weights"], report["host"]
+        assert counted == (cost.gradients, cost.state, cost.host)
+        assert world > 1 or report["buffers"] == cost.buffers
+
+
+@pytest.mark.parametrize(
+    ("precision", "setup", "whole", "sharded"),
+    [
+        ("bf16", Setup("8bit"), 2, 5.125),
+        ("bf16", Setup("8bit", accumulates=True), 2, 7.125),
+        ("fp32", Setup("8bit"), 4, 6.125),
+        ("bf16", Setup("8bit", offload_state=True), 2, 2),
+        ("bf16", Setup(offload_state=True), 2, 4),
+    ],
+)
+def test_bytes_a_parameter_follow_the_documented_formulas(precision, setup, whole, sharded):
+    for cost in Cluster(8, 8).costs(8e9, precision, setup):
+        assert (cost.memory - cost.buffers) / 8e9 == pytest.approx(whole + sharded / cost.size)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "offered"),
+    [
+        ("--memory-gb 20", ["AdamW8bit()", "AdamW(offload_state=True)", "AdamW8bit(offload_state=True)"]),
+        ("--memory-gb 20 --accumulate", ["AdamW(offload_state=True)", "AdamW8bit(offload_state=True)"]),
+        ("--memory-gb 17", ["AdamW8bit(offload_state=True)"]),
+        ("--memory-gb 18.5 --state 8bit", ["AdamW8bit(offload_state=True)"]),
+        ("--memory-gb 18 --offload-state", ["AdamW8bit(offload_state=True)"]),
+        ("--memory-gb 15", []),
+    ],
+)
+def test_leaner_options_are_offered_when_no_size_fits(arguments, offered, capsys):
+    with pytest.raises(SystemExit, match="1"):
+        main(["plan", "--parameters", "7B", "--world-size", "8", *arguments.split()])
+    lines = [line[2:].partition(":")[0] for line in capsys.readouterr().out.splitlines() if line.startswith("- ")]
+    assert [line.replace("distributed_size=8", "").replace("(, ", "(") for line in lines] == offered
+
+
+@pytest.mark.parametrize(("name", "count"), [("sharding", 2), ("memory", 1)])
+def test_the_tables_in_the_docs_are_what_the_commands_print(name, count, request, capsys):
+    page = (request.config.rootpath / f"docs/{name}.md").read_text()
     commands = [line.split()[3:] for line in page.splitlines() if line.startswith("python -m fused_dist_adam plan")]
-    assert len(commands) == 2
+    assert len(commands) == count
     for command in commands:
-        main(command)
+        with contextlib.suppress(SystemExit):  # when no size fits
+            main(command)
         assert capsys.readouterr().out in page
 
 

@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from fused_dist_adam import DistributedFusedAdam
+from fused_dist_adam import AdamW8bit, DistributedFusedAdam
 from fused_dist_adam._platform import copies
 
 from .training import Run, _delay, _host_may_not_wait
@@ -38,7 +38,7 @@ def _steps(run, indices):
 def offload_and_reload(device, backend):
     run = Run(device, backend, BF16)
     for index in range(3):
-        run.train([index])
+        _steps(run, [index])
         before, report = _allocated(device), run.optimizer.memory_report()
         run.optimizer.offload()
         left = run.optimizer.memory_report()
@@ -69,6 +69,15 @@ def staged_state(device, backend):
         with delayed(way):
             _steps(run, range(2))
         _assert_same_bits(run, plain)
+
+
+def staged_8_bit_state(device, backend):
+    runs = Run(device, backend, BF16), _staged_run(device, backend, BF16)
+    for run in runs:
+        run.optimizer = None
+        run.optimizer = AdamW8bit(run.model.parameters(), **run.options)
+        _steps(run, range(3))
+    _assert_same_bits(*runs)
 
 
 def staged_step_without_a_host_sync(device, backend):
@@ -111,5 +120,11 @@ def bounded_staging(device, backend):
     assert weight.min() == weight.max() == 0.75
 
 
-CHECKS = [offload_and_reload, staged_state, staged_step_without_a_host_sync, checkpoints_on_the_host]
+CHECKS = [
+    offload_and_reload,
+    staged_state,
+    staged_8_bit_state,
+    staged_step_without_a_host_sync,
+    checkpoints_on_the_host,
+]
 IN_ONE_PROCESS = [bounded_staging]

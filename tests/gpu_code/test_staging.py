@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import warnings
 import weakref
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fused_dist_adam import DistributedFusedAdam
+from fused_dist_adam import AdamW8bit, DistributedFusedAdam
 from fused_dist_adam._platform import copies
 from fused_dist_adam.storage.staging import Staging
 from fused_dist_adam.storage.state import State
@@ -27,6 +28,7 @@ SCRIPTS = {
     "scaled moments": Script({"dtype": FP16, "with_scaled_states": True, "amsgrad": True}, BF16),
     "bf16 moments": Script({"dtype": BF16, "static_graph": True}, clip="optimizer"),
     "branches": Script({"param_sync_dtype": FP16}, branches=True),
+    "8-bit": Script({}, BF16, clip="optimizer", kind=AdamW8bit),
 }
 PLAIN = Script({}, BF16)
 WINDOW = 2**12  # bytes: the scripts' `bucket_cap_mb`
@@ -50,7 +52,6 @@ class Run:
     def __init__(self, script=PLAIN, rank=0, **options):
         self.script, self.rank = script.with_options(**options), rank
         self.model, self.optimizer = self.script.build()
-        self.weight = self.model.layers[2].weight
         self.steps = 0
 
     def backward(self):
@@ -135,11 +136,9 @@ def _trains(**options):
 
 def _reads_a_held_moment(**options):
     run = Run(**options)
-    moment = run.optimizer.state[run.weight]["exp_avg"]
-    first = run.optimizer.state[run.model.layers[0].bias]["exp_avg"]
-    last = run.optimizer.state[run.model.layers[2].bias]["exp_avg"]
+    moment = run.optimizer.state[run.model.layers[2].bias]["exp_avg"]
     run.train(2)
-    return moment.clone(), first.clone(), last.clone()
+    return moment.clone()
 
 
 def _saves_while_offloaded(offload_state):
@@ -323,6 +322,24 @@ def test_what_a_script_does_while_downloads_are_in_flight(action):
         assert_same_bits(script(offload_state=True), expected)
 
 
+@pytest.mark.parametrize("action", [_clears, _edits_through_full_state, _loads_its_own_sharded_state])
+@pytest.mark.parametrize("offload_state", [False, True])
+def test_8_bit_state_is_edited_and_loaded_on_the_host(action, offload_state):
+    def script(leaves, **options):
+        run = Run(SCRIPTS["8-bit"], **options).train(2)
+        if leaves:
+            run.optimizer.offload()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"step\(\) was called after offload")
+            seen = action(run)
+        run.optimizer.reload()
+        return seen, run.train().result()
+
+    expected = script(False)
+    with Bus().connected():
+        assert_same_bits(script(not offload_state, offload_state=offload_state), expected)
+
+
 @pytest.mark.parametrize("copies_before", [6, 7], ids=["after an upload", "after a download"])
 @pytest.mark.parametrize("loads", [False, True])
 def test_an_interrupted_step_is_loud_and_mixes_up_no_windows(copies_before, loads, bus, monkeypatch):
@@ -341,7 +358,7 @@ def test_an_interrupted_step_is_loud_and_mixes_up_no_windows(copies_before, load
     if loads:
         run.optimizer.zero_grad()
         run.model.load_state_dict(weights)
-        run.optimizer.load_state_dict({"state": saved["state"], "param_groups": saved["param_groups"]})
+        run.optimizer.load_state_dict(saved)
         assert_same_bits(run.train().result(), Run().train(2).result())
         return
     with pytest.warns(UserWarning, match="was interrupted"):

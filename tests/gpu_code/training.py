@@ -41,6 +41,7 @@ class Script:
     synced: tuple = (True,)  # for each backward of a step, whether it is outside no_sync()
     clip: str | None = None  # "torch" or "optimizer"
     branches: bool = False  # some ranks skip a layer
+    kind: type = DistributedFusedAdam
 
     def with_options(self, **options):
         return dataclasses.replace(self, options=self.options | options)
@@ -56,7 +57,7 @@ class Script:
     def build(self):
         """Each layer gets a bucket of its own, and the last weight gets several."""
         model = new_model(self.dtype)
-        optimizer = DistributedFusedAdam(model.parameters(), **SETTINGS | {"bucket_cap_mb": 2**-8} | self.options)
+        optimizer = self.kind(model.parameters(), **SETTINGS | {"bucket_cap_mb": 2**-8} | self.options)
         if self.options.get("overlap_param_sync"):
             optimizer.attach(model)
         return model, optimizer
