@@ -26,6 +26,7 @@ from .param_info import ParamInfo
 from .state_memory import StateMemory
 from .state_part import StatePart
 from .state_table import Activity, Entry, Table, peek
+from .staying import staying
 
 
 class _Shown:
@@ -49,10 +50,13 @@ class State:
         """With `shaped`, every parameter has one owner, and its moments appear in its own shape.
 
         With `stays_put`, a CUDA graph may hold the addresses, so what the script replaces is copied into place.
+
+        With `on_host`, the moments and master weights stay in pinned host memory for the whole run.
         """
         self._infos = infos
         self._shaped = shaped
         self._stays_put = stays_put
+        self._stays_on_host = on_host
         self.memory = StateMemory(on_host)
         self._activity = Activity(self.memory.finish_copies)
         self._warnings = Warnings()
@@ -212,17 +216,14 @@ class State:
             views[key] = info.unflatten(flat) if self._shaped and not info.fields[key].length else flat.detach()
         with torch_private.as_plain_tensors():
             for key, view in views.items():  # the script may hold what is there, and edit or move it again
-                given, is_part = previous.get(key), key != "step" and not self._shaped
+                given = previous.get(key)
                 if key in earlier and given is earlier[key].tensor:
                     earlier[key].tensor.data = view
                     view = earlier[key].tensor
-                elif isinstance(given, Tensor) and _is_same_view(given, view):
+                elif isinstance(given, Tensor) and _is_same_view(given, view) and given is not info.state.get(key):
                     view = given
-                else:  # not the view itself, which would keep its base's memory even after its `.data` has moved
-                    empty = view.new_empty(0)
-                    standalone = StatePart.of(empty, self._warnings) if is_part else empty
-                    standalone.data = view
-                    view = standalone
+                else:
+                    view = self._for_the_script(key, view)
                 shown[key] = _Shown(view)
         extras = {key: value for key, value in previous.items() if key not in OUR_KEYS}
         is_ours = isinstance(previous, Entry) and previous.activity is self._activity  # the script may hold this dict
@@ -232,6 +233,16 @@ class State:
         entry.watch(self._on_edit, info.row)
         dict.__setitem__(self.table, info.param, entry)
         self._shown[info.row], self._seen = shown, None
+
+    def _for_the_script(self, key: str, view: Tensor) -> Tensor:
+        """A tensor on the memory of `view`. It is no view, which would keep that memory after its `.data` has moved."""
+        tensor = view.new_empty(0)
+        if key != "step" and self._stays_on_host:
+            tensor = staying(tensor, not self._shaped, self._warnings)
+        elif key != "step" and not self._shaped:
+            tensor = StatePart.of(tensor, self._warnings)
+        tensor.data = view
+        return tensor
 
     def _new_field(self, info: ParamInfo, key: str) -> Tensor:
         return self.memory.empty(_length(info, key), info.fields[key].dtype, info.device)

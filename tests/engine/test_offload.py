@@ -283,6 +283,23 @@ def test_a_moment_that_the_script_holds_follows_the_state():
         assert not run.optimizer.state_dict()["state"][0]["exp_avg"].any()
 
 
+@pytest.mark.parametrize("world", [1, 2])
+def test_a_trainer_that_moves_the_state_to_the_device_leaves_it_on_the_host(ranks, world):
+    def script():
+        run = Run(offload_state=True).train()
+        run.optimizer.load_state_dict(run.optimizer.state_dict())
+        with pytest.warns(UserWarning, match="leaves them there"):
+            for entry in run.optimizer.state.values():
+                for key in entry.keys() - {"step"}:
+                    entry[key] = entry[key].to(torch.device("meta"), non_blocking=True)
+        moment = run.optimizer.state[run.weight]["exp_avg"]
+        assert moment.to("meta", copy=True).is_meta and moment.abs().to("meta").is_meta
+        assert moment.to(torch.float64).dtype == torch.float64
+        assert_same_bits(run.train().result(), Run().train(2).result())
+
+    ranks(world).run(script)
+
+
 def test_apexs_gradient_buffer_is_refused():
     run = Run(contiguous_grad_buffer=True)
     run.optimizer.grad_buffer_view(run.weight)
