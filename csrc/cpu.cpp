@@ -9,6 +9,10 @@
 #include "heap.h"
 #include "streaming.h"
 
+#ifdef __x86_64__
+#include "cpu_low_bit_avx512.h"
+#endif
+
 namespace fda::cpu {
 namespace {
 
@@ -29,7 +33,7 @@ __attribute__((flatten, target("avx2"))) void run_avx2(const Args& args, int64_t
 }
 
 template <class Kernel, class Args>
-__attribute__((flatten, target("avx512f,avx512bw,avx512dq,avx512vl"))) void run_avx512(const Args& args, int64_t chunk) {
+__attribute__((flatten, FDA_AVX512_TARGET)) void run_avx512(const Args& args, int64_t chunk) {
   Kernel::run(args, chunk);
 }
 
@@ -45,6 +49,12 @@ auto compiled_for(int64_t isa) {
   return isa == kAvx512 ? run_avx512<Kernel, Args> : isa == kAvx2 ? run_avx2<Kernel, Args> : run_portable<Kernel, Args>;
 }
 
+auto coded_update_for(int64_t isa) {
+  using General = UpdateCodedChunk<NoShortcut>;
+  if (isa == kAvx512) return run_avx512<UpdateCodedChunk<avx512::Shortcut>, UpdateArgs>;
+  return isa == kAvx2 ? run_avx2<General, UpdateArgs> : run_portable<General, UpdateArgs>;
+}
+
 #else
 
 Isa best_isa() { return kPortable; }
@@ -53,6 +63,8 @@ template <class Kernel, class Args>
 auto compiled_for(int64_t) {
   return run_portable<Kernel, Args>;
 }
+
+auto coded_update_for(int64_t isa) { return compiled_for<UpdateCodedChunk<NoShortcut>, UpdateArgs>(isa); }
 
 #endif
 
@@ -90,7 +102,7 @@ struct Target {
 
   const char* run(const UpdateArgs& args) const {
     if (Format{args.format}.state() == kCodes) {
-      for_each_chunk(args, compiled_for<UpdateCodedChunk, UpdateArgs>(isa));
+      for_each_chunk(args, coded_update_for(isa));
       return nullptr;
     }
     const auto general = compiled_for<UpdateChunk<kAnyFormat>, UpdateArgs>(isa);

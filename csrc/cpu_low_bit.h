@@ -138,7 +138,13 @@ struct CodedStride {
   }
 };
 
-// The format is a run-time value, since its branches lie between the loops.
+struct NoShortcut {
+  FDA_INLINE static bool run(Format, const Fragment&, const void*, const Coefficients&, int64_t) { return false; }
+};
+
+// The format is a run-time value, since its branches lie between the loops. A whole stride is first offered to
+// `Shortcut`, which says whether it has updated it.
+template <class Shortcut>
 struct UpdateCodedChunk {
   FDA_INLINE static void run(const UpdateArgs& args, int64_t index) {
     const Chunk chunk = args.chunks[index];
@@ -152,6 +158,7 @@ struct UpdateCodedChunk {
     const int64_t end = start + at_most(fragment.numel - start, kUpdateChunk);
     for (; start < end; start += kCodedStride) {
       const Tile<kCodedStride> tile{start, at_most(end - start, kCodedStride)};
+      if (tile.count == kCodedStride && Shortcut::run(format, fragment, grad, c, start)) continue;
       const int64_t next = start + kCodedStride - kPrefetchDistance;  // `prefetch` adds its distance
       CodedStride stride;
       stride.read(tile, format, fragment, grad);

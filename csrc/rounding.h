@@ -15,9 +15,15 @@ struct Noise {
 
   FDA_INLINE uint32_t operator()(int i) const {
     uint32_t x = first + uint32_t(i);
+    hash(x);
+    return x;
+  }
+
+  template <class Words>  // a `uint32_t`, or a vector of them
+  FDA_INLINE static void hash(Words& x) {
     x = (x ^ x >> 16) * 0x85EBCA6Bu;
     x = (x ^ x >> 13) * 0xC2B2AE35u;
-    return x ^ x >> 16;
+    x ^= x >> 16;
   }
 };
 

@@ -5,10 +5,13 @@ import dataclasses
 import torch
 
 from fused_dist_adam.kernels import Column, Master, Operands, Precision, Span
+from fused_dist_adam.kernels.low_bit import CODE_BLOCK, Codes, decode_moments, encode_moments
 from fused_dist_adam.kernels.precision import (
+    REMAINDER_DTYPES,
     SCALE_BLOCK,
     decode_moment,
     encode_moment,
+    narrow_remainder,
     new_scales,
     read_master,
     split_master,
@@ -18,7 +21,7 @@ from fused_dist_adam.kernels.table import NORM_CHUNK, UPDATE_CHUNK
 from .variants import BF16, FP16, FP32
 
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
-TENSORS = ("param", "master", *MOMENTS, "scales")
+TENSORS = ("param", "master", *MOMENTS, "scales", "headers")
 _MARGIN, _UNTOUCHED = 64, 77  # elements on each side of every tensor, and their value
 _ROUNDING = 4 * torch.finfo(FP32).eps  # what fp32 arithmetic may lose, relative to the operands
 
@@ -27,7 +30,7 @@ _ROUNDING = 4 * torch.finfo(FP32).eps  # what fp32 arithmetic may lose, relative
 class Case:
     numel: int
     misaligned: tuple = ()  # the operands that start one element past a 16-byte boundary
-    amsgrad: bool = False
+    amsgrad: bool = False  # 8-bit moments go without
     active: bool = True
 
 
@@ -70,27 +73,46 @@ def _coefficients(row, active=True):
         Column.STEP_SIZE: 0.3,
         Column.INV_SQRT_CORRECTION: 1.7,
         Column.EPS: 1e-3,
+        Column.STEP: 1 + 1000 * row,
     }
     return torch.tensor([values[column] for column in Column], dtype=FP32)
 
 
-def _random_fragment(case, row, precision):
+def random_fragment(case, row, precision):
     """Return a fragment in mid-training and its gradient, on the CPU."""
     generator = torch.Generator().manual_seed(row)
     w, edit, grad, *moments = torch.randn(6, case.numel, generator=generator)
     moments[1:] = [moment.square() + 0.01 for moment in moments[1:]]
-    grad[5::500], grad[6::500], grad[7::500] = torch.nan, torch.inf, 0
+    grad[5::1500], grad[6::1500], grad[7::500] = torch.nan, torch.inf, 0
     if precision.scaled:  # far below the largest of their block
         grad[9::50], moments[0][9::50], moments[1][9::50] = 0, 1e-9, 1e-10
-    param, master = split_master(w) if precision.master == Master.REMAINDER else (w.to(precision.rounding), w)
+    param, master = split_master(w) if precision.master in REMAINDER_DTYPES else (w.to(precision.rounding), w)
     param = param.to(precision.param, copy=True)
     param[3::7] = edit[3::7]  # the user's edits win over the master weight
+    master = None if precision.master == Master.NONE else master
+    first_index = 2**32 - 1000 * row  # the noise's index wraps around within some fragments
+    if precision.is_coded:
+        codes = _random_codes(grad, *moments[:2], generator)
+        master = narrow_remainder(master, torch.int8) if precision.master == Master.BYTE_REMAINDER else master
+        others = {"master": master, "headers": codes.headers, "first_index": first_index}
+        return Operands(row, precision, 0, param, *codes[:2], **others), grad.to(precision.grad)
     scales = new_scales(case.numel, "cpu") if precision.scaled else None
     stored = [moment.to(precision.state, copy=True) for moment in moments[: 2 + case.amsgrad]]
     for index in range(len(stored) if precision.scaled else 0):
         encode_moment(moments[index], stored[index], scales[index])
-    master = None if precision.master == Master.NONE else master
-    return Operands(row, precision, 0, param, *stored, master=master, scales=scales), grad.to(precision.grad)
+    fragment = Operands(row, precision, 0, param, *stored, master=master, scales=scales, first_index=first_index)
+    return fragment, grad.to(precision.grad)
+
+
+def _random_codes(grad, m, v, generator):
+    """Spread the blocks over ever more powers of two, so that they need each size of level. It scales `grad` too."""
+    spread = torch.arange(len(m)) // CODE_BLOCK % 7
+    sizes = 2 ** -(torch.rand(len(m), generator=generator) * (2.0**spread - 1) / 3)
+    m, v = m * sizes, torch.where(spread < 3, 1, v) * sizes**2
+    grad *= sizes
+    grad[11::90], m[11::90], v[11::90] = 0, 0, 0
+    v[2100::3000] = torch.inf
+    return encode_moments(m, v, torch.zeros(len(m), dtype=torch.int32))
 
 
 def _map(fragment, function):
@@ -100,7 +122,9 @@ def _map(fragment, function):
 
 def _decoded(fragment):
     values = {"weight": read_master(fragment.param, fragment.master, fragment.precision)}
-    for index, name in enumerate(MOMENTS):
+    if fragment.headers is not None:
+        values |= zip(MOMENTS, decode_moments(Codes(fragment.exp_avg, fragment.exp_avg_sq, fragment.headers)), strict=False)
+    for index, name in enumerate(MOMENTS if fragment.headers is None else ()):
         if (stored := getattr(fragment, name)) is not None:
             values[name] = stored if fragment.scales is None else decode_moment(stored, fragment.scales[index])
     return {name: tensor.double() for name, tensor in values.items()}
@@ -122,16 +146,44 @@ def _adam(state, grad, coefficients):
     return {**result, "weight": (w * c[Column.DECAY] - rate * m, w.abs() + rate * m_size)}
 
 
+def _storage_error(fragment, name, expected):
+    """What rounding may cost a value that is stored as a float: half a step, or a whole one if it is stochastic."""
+    precision = fragment.precision
+    if name == "weight":
+        storage = torch.finfo(precision.param if precision.master == Master.NONE else FP32)
+        steps = 2**8 if precision.master == Master.BYTE_REMAINDER else 0.5
+    else:
+        storage, steps = torch.finfo(precision.state), 1 if precision.dithers else 0.5
+    subnormal_step = storage.smallest_normal * storage.eps
+    if precision.scaled and name != "weight":
+        subnormal_step *= fragment.scales[MOMENTS.index(name)].double().repeat_interleave(SCALE_BLOCK)[: len(expected)]
+    return storage.eps * steps * expected.abs() + subnormal_step
+
+
+def _code_error(name, m, v):
+    """The same for 8-bit moments, given both in float64. It depends on the other elements of the block."""
+
+    def block_max(values):
+        padded = torch.nn.functional.pad(values.nan_to_num(0, 0), (0, -len(values) % CODE_BLOCK))
+        return padded.view(-1, CODE_BLOCK).amax(dim=1).repeat_interleave(CODE_BLOCK)[: len(values)]
+
+    v = v.nan_to_num(0, 0)
+    raised = torch.where(v > 0, v.maximum(block_max(v) * 2**-31), 0)
+    if name == "exp_avg_sq":
+        octaves = (block_max(v) * block_max(1 / v)).log2().clamp(2, 16)
+        return raised - v + v * octaves / 120
+    return block_max(m.abs() / v.sqrt()) * raised.sqrt() / 28  # a 64th of the largest ratio, and the roots are rough
+
+
 def _check_fragment(before, after, grad, coefficients):
-    precision, actual = before.precision, _decoded(after)
-    for name, (expected, size) in _adam(_decoded(before), grad, coefficients).items():
-        weight_type = precision.param if precision.master == Master.NONE else FP32
-        storage = torch.finfo(weight_type if name == "weight" else precision.state)
-        subnormal_step = storage.smallest_normal * storage.eps
-        if precision.scaled and name != "weight":
-            scales = after.scales[MOMENTS.index(name)].double()
-            subnormal_step *= scales.repeat_interleave(SCALE_BLOCK)[: len(expected)]
-        allowed = _ROUNDING * size + storage.eps / 2 * expected.abs() + subnormal_step
+    actual, results = _decoded(after), _adam(_decoded(before), grad, coefficients)
+    for name, (expected, size) in results.items():
+        if before.precision.is_coded and name != "weight":
+            error = _code_error(name, results["exp_avg"][0], results["exp_avg_sq"][0])
+            expected = expected.where(expected.isfinite(), torch.nan)
+        else:
+            error = _storage_error(after, name, expected)
+        allowed = _ROUNDING * size + error
         right = torch.where(
             expected.isfinite(),
             (actual[name] - expected).abs() <= allowed,
@@ -153,7 +205,7 @@ def assert_same_bits(fragments, others):
 def check_update(backend, device, precision, cases=EDGES):
     """Update all `cases` in one launch, and return the updated fragments on the CPU."""
     margins, fragments, grads = _Margins(device), [], []
-    originals = [_random_fragment(case, row, precision) for row, case in enumerate(cases)]
+    originals = [random_fragment(case, row, precision) for row, case in enumerate(cases)]
     for case, (fragment, grad) in zip(cases, originals, strict=True):
         placed = _map(fragment, lambda name, tensor, case=case: margins.place(tensor, name in case.misaligned))
         offset = 9 if "grad" in case.misaligned else 8
@@ -198,7 +250,7 @@ def check_norm(backend, device, long=NORM_CHUNK + 2048 + 131):
 def check_far_end(backend, device, numel, zeros=torch.zeros):
     """Update and measure one long tensor that is zero except for its last elements. Its length may pass 2^31."""
     precision = Precision(BF16, BF16, BF16, Master.NONE, BF16)  # eight bytes an element in all
-    before, tail_grad = _random_fragment(Case(UPDATE_CHUNK), 0, precision)
+    before, tail_grad = random_fragment(Case(UPDATE_CHUNK), 0, precision)
     tail_grad.nan_to_num_(0, 0)
 
     def extended(tail):

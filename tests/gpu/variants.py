@@ -43,9 +43,16 @@ OTHERS = [
     )
 ]
 
+# With 8-bit moments. The first three are what the default options give, and the last takes CUDA's general kernel.
+CODED = [
+    *(Precision(BF16, grad, torch.int8, Master.BYTE_REMAINDER, BF16) for grad in (BF16, FP32)),
+    Precision(FP32, FP32, torch.int8, Master.NONE, FP32),
+    Precision(FP16, FP16, torch.int8, Master.COPY, FP16),
+]
+
 
 def name(precision):
-    master = {Master.NONE: "", Master.COPY: "+copy", Master.REMAINDER: "+rest"}[precision.master]
+    master = {Master.NONE: "", Master.COPY: "+copy"}.get(precision.master, "+rest")
     rounding = "" if precision.rounding == precision.param else f"-as-{_NAMES[precision.rounding]}"
-    state = "scaled-" * precision.scaled + _NAMES[precision.state]
+    state = "8-bit" if precision.is_coded else "scaled-" * precision.scaled + _NAMES[precision.state]
     return f"w={_NAMES[precision.param]}{master}{rounding},g={_NAMES[precision.grad]},m={state}"

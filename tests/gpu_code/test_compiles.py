@@ -5,16 +5,17 @@ import re
 import pytest
 import torch
 
-from fused_dist_adam.kernels import Master, Operands, Span, table
-from fused_dist_adam.kernels.precision import new_scales
+from fused_dist_adam.kernels import Column, Master, Span, table
 from fused_dist_adam.kernels.triton_backend import TritonBackend
-from tests.gpu.variants import FP32, MAIN, name
+from tests.gpu.kernels import Case, random_fragment
+from tests.gpu.variants import CODED, FP32, MAIN, name
 
 from . import resources
 from .stand_in.triton_driver import TARGETS, Driver
 from .variants import CHECKED
 
 CPU = torch.device("cpu")
+USUAL = MAIN + CODED[:3]
 
 
 @pytest.fixture
@@ -26,16 +27,19 @@ def show(record_property):
 
 
 def assert_wide(used, precision):
+    if precision.is_coded:  # four elements an access, which are 32 bits of codes
+        assert used.stores[4 * 8 * precision.param.itemsize] and used.loads[4 * 8 * precision.grad.itemsize]
+        byte_tensors = 2 + (precision.master == Master.BYTE_REMAINDER)
+        assert used.stores[32] >= byte_tensors + 2  # and the headers, of a whole tile and of any other
+        return
     written = 3 + (precision.param == FP32) + (precision.master == Master.COPY)  # three moments, with amsgrad's
     assert used.stores[128] >= written
     assert used.loads[128] >= written + (precision.grad == FP32)
 
 
 def launch_update(precision):
-    param, grad, m, v = (torch.zeros(1, dtype=d) for d in (precision.param, precision.grad, *[precision.state] * 2))
-    master = torch.zeros(1, dtype=torch.int16 if precision.master == Master.REMAINDER else FP32)
-    fragment = Operands(0, precision, 0, param, m, v, master=master, scales=new_scales(1, CPU))
-    TritonBackend(CPU).prepare_update([fragment], CPU)([grad], torch.ones(1, 10))
+    fragment, grad = random_fragment(Case(1), 0, precision)
+    TritonBackend(CPU).prepare_update([fragment], CPU)([grad], torch.ones(1, len(Column)))
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -45,8 +49,8 @@ def test_triton_update(device, show, target, precision):
         launch_update(precision)
     (kernel,) = driver.compiled
     used = resources.of_triton(kernel)
-    assert used.spilled_bytes <= (0 if precision in MAIN else 16)  # ptxas may trade a register or two for occupancy
-    if precision in MAIN:
+    assert used.spilled_bytes <= (0 if precision in USUAL else 16)  # ptxas may trade a register or two for occupancy
+    if precision in USUAL:
         show("triton", target, name(precision), used)
         assert_wide(used, precision)
         assert kernel.metadata.shared == 0, "operands of different widths are being moved between threads"
@@ -70,10 +74,11 @@ def test_cuda(extension, show, target):
         kernel, code = re.search(r"\d([a-z_]+_kernel)(?:ILi(n?\d+))?", mangled).groups()
         kernels[int(code.replace("n", "-")) if code else kernel] = used
         assert used.spilled_bytes == 0, mangled
-    for precision in MAIN:
+    for precision in USUAL:
         show("cuda", target, name(precision), kernels[table.format_code(precision)])
         assert_wide(kernels[table.format_code(precision)], precision)
     show("cuda", target, "any other format", kernels[-1])
+    show("cuda", target, "any other format with 8-bit moments", kernels[-2])
     for kernel in ("norm_kernel", "finish_norm_kernel"):
         show("cuda", target, kernel, kernels[kernel])
     assert kernels["norm_kernel"].loads[128] > 0

@@ -8,7 +8,7 @@ import torch
 from fused_dist_adam.kernels import Master, Precision
 from fused_dist_adam.kernels.native import CpuBackend
 from tests.gpu import kernels
-from tests.gpu.variants import BF16, FP16, FP32, MAIN, OTHERS, name
+from tests.gpu.variants import BF16, CODED, FP16, FP32, MAIN, OTHERS, name
 
 from .variants import CHECKED
 
@@ -45,7 +45,7 @@ def test_norm_matches_float64(start, backend):
 @pytest.mark.parametrize(("backend", "target"), FURTHER_TARGETS)
 def test_code_for_other_gpus_computes_the_same(start, backend, target):
     backend = start(backend, target)
-    for precision in (MAIN[1], next(p for p in OTHERS if p.scaled and p.state == FP16)):
+    for precision in (MAIN[1], CODED[0], next(p for p in OTHERS if p.scaled and p.state == FP16)):
         check_update(backend, precision)
     kernels.check_norm(backend, CPU)
 

@@ -5,7 +5,7 @@ import torch
 
 from fused_dist_adam.kernels.native import CudaBackend
 from tests.gpu import kernels
-from tests.gpu.variants import MAIN, OTHERS, name
+from tests.gpu.variants import CODED, MAIN, OTHERS, name
 
 from .stand_in import cuda, host
 
@@ -23,8 +23,8 @@ def backend(program, device):
         yield CudaBackend(CPU)
 
 
-# The formats share their source, so these four reach every line of it.
-@pytest.mark.parametrize("precision", [MAIN[1], MAIN[4], OTHERS[0], OTHERS[4]], ids=name)
+# The formats share their source, so these five reach every line of it.
+@pytest.mark.parametrize("precision", [MAIN[1], MAIN[4], OTHERS[0], OTHERS[4], CODED[0]], ids=name)
 def test_update(backend, precision):
     kernels.check_update(backend, CPU, precision)
 

@@ -144,6 +144,7 @@ def coefficients_of(all_settings):
             Column.STEP_SIZE: s.lr / (1 - s.beta1**s.step),
             Column.INV_SQRT_CORRECTION: (1 - s.beta2**s.step) ** -0.5,
             Column.EPS: s.eps,
+            Column.STEP: s.step,
         }
         row.copy_(torch.tensor([float(columns[column]) for column in Column]))
     return matrix
@@ -183,7 +184,8 @@ def _assert_holds(parameter, results):
         smallest_step = info.smallest_normal * info.eps
         if precision.scaled and name != "weight" and parameter.numel:
             smallest_step *= exact.abs().max() / 2**13
-        allowed = 8 * torch.finfo(FP32).eps * size + info.eps / 2 * exact.abs() + smallest_step
+        steps = 1 if precision.dithers and name != "weight" else 0.5  # stochastic rounding may go either way
+        allowed = 8 * torch.finfo(FP32).eps * size + info.eps * steps * exact.abs() + smallest_step
         wrong = ~((actual - exact).abs() <= allowed)
         assert not wrong.any(), f"{name} of {describe(precision)}: {actual[wrong][:3]}, not {exact[wrong][:3]}"
 

@@ -32,11 +32,12 @@ def get_megatron_optimizer(
     dump_param_to_param_group_map: str | None = None,
     *,
     distributed_size: int | None = None,
+    low_bit: bool = False,
 ) -> MegatronOptimizer:
     """Megatron's function of this name, with a fused update and a choice of shard group. Every rank calls it.
 
     `distributed_size` consecutive ranks of the data-parallel group, with context parallelism, share one copy of the
-    optimizer's state. The default is the whole group.
+    optimizer's state. The default is the whole group. `low_bit` stores that state as `AdamW8bit` does.
     """
     return build_optimizer(
         config,
@@ -46,10 +47,11 @@ def get_megatron_optimizer(
         pg_collection,
         dump_param_to_param_group_map,
         distributed_size,
+        low_bit,
     )
 
 
-def enable(*, distributed_size: int | None = None) -> None:
+def enable(*, distributed_size: int | None = None, low_bit: bool = False) -> None:
     """Make `megatron.training.pretrain()` use this optimizer. Call it on every rank, before `pretrain()`."""
     try:
         training: Any = importlib.import_module("megatron.training.training")
@@ -68,7 +70,7 @@ def enable(*, distributed_size: int | None = None) -> None:
             raise ValueError(f"--ckpt-format {flags.ckpt_format}: {LEGACY_CHECKPOINTS}")
         # That is what we write. Unless its checkpoint says so, pretrain() refuses to resume at another TP or PP size.
         flags.dist_ckpt_optim_fully_reshardable = True
-        return get_megatron_optimizer(*args, **kwargs, distributed_size=distributed_size)
+        return get_megatron_optimizer(*args, **kwargs, distributed_size=distributed_size, low_bit=low_bit)
 
     def refuse_muon(*args: Any, **kwargs: Any) -> None:
         raise ValueError(f"--optimizer {training.get_args().optimizer} is not Adam; drop it, or the call of enable()")

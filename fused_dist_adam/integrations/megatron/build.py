@@ -29,12 +29,13 @@ def build_optimizer(
     pg_collection: Any,
     group_map_path: str | None,
     distributed_size: int | None,
+    low_bit: bool,
 ) -> megatron.MegatronOptimizer:
     if not dist.is_initialized():
         raise RuntimeError("initialize torch.distributed and Megatron's parallel state before building the optimizer")
     world = Topology(dist.group.WORLD, None, dist.group.WORLD)
     with world.raising_together():
-        check_settings(config, chunks, distributed_size)
+        check_settings(config, chunks, distributed_size, low_bit)
         counts = shard_counts(chunks[0], distributed_size)
         overrides = megatron.get_standard_config_overrides(config) if overrides is None else overrides
         megatron.check_config_overrides_consistency(config, overrides)
@@ -55,7 +56,7 @@ def build_optimizer(
     shards = Shards(chunks, grids, config.use_distributed_optimizer)
     device = next(param for chunk in chunks for param in chunk.parameters()).device
     with world.raising_together():
-        adam = LocalAdam(groups, shards.owned, device, **adam_arguments(config))
+        adam = LocalAdam(groups, shards.owned, device, low_bit, **adam_arguments(config))
     statistics = Statistics(shards.owned, device, process_groups, chunks[0], pg_collection)
     checkpoints = Checkpoints(adam, shards, config.overlap_param_gather_with_optimizer_step, with_experts)
     return Chain([ShardedAdam(adam, config, shards, statistics, checkpoints)])

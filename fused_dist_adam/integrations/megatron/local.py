@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._platform.downloads import Downloads
+from ...checkpoint import values
 from ...kernels import Master
-from ...kernels.precision import read_master, split_master
+from ...kernels.precision import REMAINDER_DTYPES, narrow_remainder, read_master, split_master
 from ...optimizer import DistributedFusedAdam
-from ...storage.formats import MASTER, REMAINDER
+from ...storage.formats import MASTER, MOMENTS, REMAINDER, runs
 from .shards import Owned
 
 STATE_KEYS = ("param", "exp_avg", "exp_avg_sq")  # Megatron's names
@@ -21,8 +23,14 @@ class LocalAdam(DistributedFusedAdam):
     _standalone = True
 
     def __init__(
-        self, groups: Sequence[Mapping[str, Any]], owned: Sequence[Owned], device: torch.device, **options: Any
+        self,
+        groups: Sequence[Mapping[str, Any]],
+        owned: Sequence[Owned],
+        device: torch.device,
+        low_bit: bool,
+        **options: Any,
     ) -> None:
+        self._low_bit = low_bit
         self.device = device
         self._views = {part: part.weight.detach().requires_grad_() for part in owned}
         views_of: dict[Tensor, list[Tensor]] = {}
@@ -35,6 +43,8 @@ class LocalAdam(DistributedFusedAdam):
         super().__init__(local, **options)
         infos = {info.param: info for info in self._engine.infos}
         self._infos = {part: infos[view] for part, view in self._views.items()}
+        for part, info in self._infos.items():
+            info.first_index = part.start
         self._sources: list[Tensor] = []
         self._gradients: list[Tensor] = []
 
@@ -62,8 +72,10 @@ class LocalAdam(DistributedFusedAdam):
             del self.grad_scale
 
     def read(self, part: Owned) -> dict[str, Tensor]:
-        """A fragment's state under `STATE_KEYS`. Only a master weight that is not stored whole is a copy."""
+        """A fragment's state under `STATE_KEYS`. Only what has to be decoded is a copy."""
         precision, state = self._infos[part].precision, self._state_of(part)
+        if precision.is_coded:
+            return self._decode_to_host(part)
         master = part.weight
         if precision.master != Master.NONE:
             master = read_master(
@@ -76,25 +88,35 @@ class LocalAdam(DistributedFusedAdam):
 
     def write(self, part: Owned, saved: Mapping[str, Tensor], steps: int) -> None:
         state = self._state_of(part)
-        state["exp_avg"].copy_(saved["exp_avg"])
-        state["exp_avg_sq"].copy_(saved["exp_avg_sq"])
+        self._infos[part].formats.moments.write({key: saved[key] for key in MOMENTS[:2]}, state)
         state["step"].fill_(steps)
         self.write_master(part, saved["param"])
 
     def write_master(self, part: Owned, master: Tensor) -> None:
         """Set a fragment's master weight, and its weight in the model to match."""
         kind, state = self._infos[part].precision.master, self._state_of(part)
-        master = master.detach().to(self.device, torch.float32)
-        if kind == Master.REMAINDER:
-            weight, remainder = split_master(master)
-            # Megatron rounds ties to even. Where the model has such a weight, keep it, and lose the master's last bit.
-            tie = (part.weight != weight) & (part.weight == master.bfloat16())
-            state[REMAINDER].copy_(remainder.masked_fill(tie, torch.iinfo(torch.int16).max))
-            part.weight.copy_(torch.where(tie, part.weight, weight))
-            return
-        if kind == Master.COPY:
-            state[MASTER].copy_(master)
-        part.weight.copy_(master)
+        for run in runs(len(master), self.device):
+            floats = master[run].detach().to(self.device, torch.float32)
+            if kind in REMAINDER_DTYPES:
+                _split_into(floats, part.weight[run], state[REMAINDER][run])
+                continue
+            if kind == Master.COPY:
+                state[MASTER][run] = floats
+            part.weight[run] = floats
+
+    def _decode_to_host(self, part: Owned) -> dict[str, Tensor]:
+        """In fp32 the state is four times as large, and might not fit on the device."""
+        info, downloads = self._infos[part], Downloads()
+        (fragment,), (stored,) = info.fragments, info.fragment_states()
+        decoded = {key: torch.empty(info.numel, dtype=torch.float32, device="cpu") for key in STATE_KEYS}
+        for key in MOMENTS[:2]:
+            values.read(info, key, fragment, stored, decoded[key], {}, downloads)
+        master = stored.get(REMAINDER, stored.get(MASTER))
+        for run in runs(info.numel, self.device):
+            rest = None if master is None else master[run]
+            downloads.copy(decoded["param"][run], read_master(part.weight[run], rest, info.precision))
+        downloads.finish()
+        return decoded
 
     def _state_of(self, part: Owned) -> Mapping[str, Tensor]:
         if self._engine.sharding.state.was_edited(self.state):  # a script that clears the state resets it, as in torch
@@ -104,3 +126,11 @@ class LocalAdam(DistributedFusedAdam):
     def _offer(self, chosen: Sequence[bool]) -> None:
         for view, grad, is_chosen in zip(self._views.values(), self.gradients(), chosen, strict=True):
             view.grad = grad if is_chosen else None
+
+
+def _split_into(master: Tensor, weights: Tensor, remainders: Tensor) -> None:
+    weight, remainder = split_master(master)
+    # Megatron rounds ties to even. Where the model has such a weight, keep it, and lose the master's last bit.
+    tie = (weights != weight) & (weights == master.bfloat16())
+    remainders.copy_(narrow_remainder(remainder.masked_fill(tie, torch.iinfo(torch.int16).max), remainders.dtype))
+    weights.copy_(torch.where(tie, weights, weight))

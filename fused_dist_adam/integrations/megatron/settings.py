@@ -26,7 +26,7 @@ _REFUSED = {
 }
 
 
-def check_settings(config: OptimizerConfig, chunks: Sequence[Any], distributed_size: object) -> None:
+def check_settings(config: OptimizerConfig, chunks: Sequence[Any], distributed_size: object, low_bit: object) -> None:
     if not isinstance(config, OptimizerConfig):
         raise TypeError(f"config is a {type(config).__name__}; pass Megatron's OptimizerConfig first, then the chunks")
     if not isinstance(chunks, Sequence) or not chunks:
@@ -43,6 +43,12 @@ def check_settings(config: OptimizerConfig, chunks: Sequence[Any], distributed_s
         raise ValueError(
             f"exp_avg_dtype={config.exp_avg_dtype} with exp_avg_sq_dtype={config.exp_avg_sq_dtype} is not supported; "
             "set both to torch.float32 or both to torch.bfloat16"
+        )
+    if type(low_bit) is not bool:
+        raise ValueError(f"low_bit={low_bit!r} must be True or False")
+    if low_bit and config.exp_avg_dtype != torch.float32:
+        raise ValueError(
+            f"exp_avg_dtype={config.exp_avg_dtype} and low_bit=True each choose a format for the moments; drop one"
         )
     _refuse_flags(config)
     for chunk in chunks:
