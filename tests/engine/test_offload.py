@@ -300,6 +300,28 @@ def test_a_trainer_that_moves_the_state_to_the_device_leaves_it_on_the_host(rank
     ranks(world).run(script)
 
 
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+def test_odd_parameters_are_staged_to_the_same_bits(backend):
+    def script(**options):
+        values = torch.randn(40, 50, generator=torch.Generator().manual_seed(0))
+        tensors = [values.clone()[:, ::2], values.clone().t(), values.double(), values.half(), values[0, 0], values[:0]]
+        params = [nn.Parameter(tensor) for tensor in tensors]
+        params[3].requires_grad_(False)
+        optimizer = fused_dist_adam.AdamW(params, backend=backend, **HYPER | TINY_BUCKETS | options)
+        for _ in range(3):
+            sum(param.float().sin().sum() for param in params).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            optimizer.offload()
+            optimizer.reload()
+            params[3].requires_grad_()
+        return params, optimizer.state_dict()["state"]
+
+    expected = script()
+    with Bus().connected():
+        assert_same_bits(script(offload_state=True), expected)
+
+
 def test_apexs_gradient_buffer_is_refused():
     run = Run(contiguous_grad_buffer=True)
     run.optimizer.grad_buffer_view(run.weight)
