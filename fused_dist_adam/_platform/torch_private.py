@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import weakref
 import sys
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta

@@ -15,7 +15,7 @@ from .._platform.cuda import is_capturing
 from ..engine.lifecycle import Lifecycle
 from ..engine.step import Engine
 from ..errors import warn_caller
-from ..storage.formats import MOMENTS, OUR_KEYS
+from ..storage.formats import OUR_KEYS
 from ..storage.state_table import peek
 from . import loading, rest, schema, tensor_parallel, whole
 from .meeting import distinct, raising_together
@@ -128,6 +128,11 @@ class Checkpoints:
     def together(self, method: str) -> AbstractContextManager[rest.Together]:
         return rest.together(self._lifecycle, method)
 
+    def follow_state(self) -> None:
+        """The state may have moved between the device and the host."""
+        for ties in self._recent.ties.values():
+            ties.follow_state()
+
     def note_edit(self) -> None:
         """The state is no longer that of a new optimizer, nor the one that was consolidated."""
         self._recent.was_loaded, self._recent.consolidated = True, None
@@ -186,7 +191,4 @@ class Checkpoints:
         engine = self._engine
         if self._recent.was_loaded or engine.steps_taken or engine.integrity.changing or self._lifecycle.was_edited():
             return False
-        if engine.resizing.resized():
-            return False
-        moments = (info.state[key] for info in engine.infos for key in MOMENTS if key in info.state)
-        return not engine.sharding.state.steps.any() and not any(map(torch.count_nonzero, moments))
+        return not engine.resizing.resized() and engine.sharding.state.is_blank()

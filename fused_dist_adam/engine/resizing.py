@@ -8,10 +8,7 @@ from __future__ import annotations
 
 import time
 
-import torch
-
 from .._platform import process_groups
-from ..storage.formats import MOMENTS
 from ..storage.param_info import ParamInfo
 from ..storage.sharding import Sharding
 
@@ -31,8 +28,7 @@ class Resizing:
         infos = [info for info in sharding.infos if info.was_converted()]
         if not infos or any((info.data.dtype, info.data.device) != (info.dtype, info.device) for info in infos):
             return []
-        moments = (info.state[key] for info in sharding.infos for key in MOMENTS if key in info.state)
-        return [] if sharding.state.steps.any() or any(map(torch.count_nonzero, moments)) else infos
+        return infos if sharding.state.is_blank() else []
 
     def follow_together(self) -> bool:
         """It is collective. Returns whether the layout has changed."""

@@ -21,10 +21,12 @@ from .._platform import torch_private
 from .._platform.storage_views import has_memory, with_own_storage
 from ..errors import Problem, Warnings
 from ..steady import Guard, unbound
-from .formats import OUR_KEYS
+from .formats import CODED_KEYS, MOMENTS, OUR_KEYS
 from .param_info import ParamInfo
+from .state_memory import StateMemory
 from .state_part import StatePart
 from .state_table import Activity, Entry, Table, peek
+from .staying import staying
 
 
 class _Shown:
@@ -42,15 +44,21 @@ class _Shown:
 
 
 class State:
-    def __init__(self, infos: Sequence[ParamInfo], device: torch.device, shaped: bool, stays_put: bool) -> None:
+    def __init__(
+        self, infos: Sequence[ParamInfo], device: torch.device, shaped: bool, stays_put: bool, on_host: bool
+    ) -> None:
         """With `shaped`, every parameter has one owner, and its moments appear in its own shape.
 
         With `stays_put`, a CUDA graph may hold the addresses, so what the script replaces is copied into place.
+
+        With `on_host`, the moments and master weights stay in pinned host memory for the whole run.
         """
         self._infos = infos
         self._shaped = shaped
         self._stays_put = stays_put
-        self._activity = Activity()
+        self._stays_on_host = on_host
+        self.memory = StateMemory(on_host)
+        self._activity = Activity(self.memory.finish_copies)
         self._warnings = Warnings()
         self._on_edit = weakref.WeakMethod(self._free_replaced)
         self._shown: dict[int, dict[str, _Shown]] = {}  # by row and key
@@ -75,9 +83,32 @@ class State:
             if key in existing:
                 info.state[key] = existing[key]
             else:
-                info.state[key] = _new_field(info, key)
+                info.state[key] = self._new_field(info, key)
                 _reset(info, key)
         self._show(info, peek(self.table, info.param))
+
+    def unbind(self) -> None:
+        """Free what only an update needs. The next one makes it again."""
+        self.launches = None
+        self.memory.release_staging()
+
+    def switch_memory(self, others: Sequence[dict[str, Tensor]]) -> None:
+        """Go on with the result of `memory.copy_across`. The tensors of `optimizer.state` move along."""
+        self.launches = None
+        self.memory.switch(self._infos, others)
+        for info in self._infos:
+            if info.is_placed:
+                self._show(info, peek(self.table, info.param))
+
+    def finish_copies_if_held(self) -> None:
+        """A script that holds a tensor on the host may read it at any moment, and nothing would make that wait."""
+        if self._activity.was_read:
+            self.memory.finish_copies()
+
+    def is_blank(self) -> bool:
+        """Whether all step counts and moments are zero."""
+        moments = (info.state[key] for info in self._infos for key in MOMENTS + CODED_KEYS if key in info.state)
+        return not self.steps.any() and not any(map(torch.count_nonzero, moments))
 
     def was_edited(self, table: Mapping[Tensor, Any]) -> bool:
         """Whether the script has changed the dicts, as opposed to the tensors in them."""
@@ -102,15 +133,19 @@ class State:
     def expect_moves(self) -> None:
         """The script has got hold of the tensors by some other way than `optimizer.state`."""
         self._activity.was_read = True
+        self.memory.finish_copies()
 
     def adopt(self, table: Mapping[Any, Any]) -> int:
         """Take over what the script left in `optimizer.state`, where a missing entry resets.
 
         Returns a problem's code, in which case nothing has changed.
         """
+        self.memory.finish_copies()
         entries = [(info, peek(table, info.param)) for info in self._infos if info.is_placed]
         with torch_private.as_plain_tensors(), torch.inference_mode(False), torch.no_grad():
             for info, entry in entries:
+                if not info.can_adopt(entry):
+                    return Problem.BAD_CODES.code(info.row)
                 if any(key in entry and not _fits(info, key, entry[key]) for key in info.fields):
                     return Problem.BAD_STATE.code(info.row)
                 if not all(has_memory(torch_private.local_tensor(entry[key])) for key in info.fields if key in entry):
@@ -145,10 +180,10 @@ class State:
         else:
             flat = info.flatten(value) if info.owned == info.numel else info.owned_part(info.flatten(value))
         memory = flat.device, flat.data_ptr()
-        is_usable = (flat.dtype, flat.device) == (field.dtype, info.device) and flat.is_contiguous()
+        is_usable = flat.dtype == field.dtype and flat.is_contiguous() and self.memory.can_keep(flat, info.device)
         is_moving = self._stays_put and key in info.state and info.state[key].data_ptr() != flat.data_ptr()
         if not is_usable or memory in taken or is_moving or flat.is_inference():
-            return _new_field(info, key).copy_(flat)
+            return self._new_field(info, key).copy_(flat)
         taken.add(memory)
         return flat
 
@@ -172,7 +207,7 @@ class State:
                 info.state.pop(key, None)  # frees it first
                 if new is None:
                     shown.pop(key, None)
-                info.state[key] = _new_field(info, key) if new is None else new
+                info.state[key] = self._new_field(info, key) if new is None else new
             if new is None:
                 _reset(info, key)
             elif new.data_ptr() != info.state[key].data_ptr():
@@ -186,14 +221,14 @@ class State:
             views[key] = info.unflatten(flat) if self._shaped and not info.fields[key].length else flat.detach()
         with torch_private.as_plain_tensors():
             for key, view in views.items():  # the script may hold what is there, and edit or move it again
-                given, is_part = previous.get(key), key != "step" and not self._shaped
+                given = previous.get(key)
                 if key in earlier and given is earlier[key].tensor:
                     earlier[key].tensor.data = view
                     view = earlier[key].tensor
-                elif isinstance(given, Tensor) and _is_same_view(given, view):
+                elif isinstance(given, Tensor) and _is_same_view(given, view) and given is not info.state.get(key):
                     view = given
-                elif is_part:
-                    view = StatePart.of(view, self._warnings)
+                else:
+                    view = self._for_the_script(key, view)
                 shown[key] = _Shown(view)
         extras = {key: value for key, value in previous.items() if key not in OUR_KEYS}
         is_ours = isinstance(previous, Entry) and previous.activity is self._activity  # the script may hold this dict
@@ -203,6 +238,19 @@ class State:
         entry.watch(self._on_edit, info.row)
         dict.__setitem__(self.table, info.param, entry)
         self._shown[info.row], self._seen = shown, None
+
+    def _for_the_script(self, key: str, view: Tensor) -> Tensor:
+        """A tensor on the memory of `view`. It is no view, which would keep that memory after its `.data` has moved."""
+        tensor = view.new_empty(0)
+        if key != "step" and self._stays_on_host:
+            tensor = staying(tensor, not self._shaped, self._warnings)
+        elif key != "step" and not self._shaped:
+            tensor = StatePart.of(tensor, self._warnings)
+        tensor.data = view
+        return tensor
+
+    def _new_field(self, info: ParamInfo, key: str) -> Tensor:
+        return self.memory.empty(_length(info, key), info.fields[key].dtype, info.device)
 
     def _step_view(self, row: int) -> Tensor:
         """All counts share one allocation, which a script must not be able to resize or move through one of them."""
@@ -230,12 +278,16 @@ def _length(info: ParamInfo, key: str) -> int:
     return sum(info.field_lengths(info.fields[key]))
 
 
-def _new_field(info: ParamInfo, key: str) -> Tensor:
-    return torch.empty(_length(info, key), dtype=info.fields[key].dtype, device=info.device)
-
-
 def _reset(info: ParamInfo, key: str) -> None:
-    info.formats.holding(key).reset(key, info.state[key], lambda: info.owned_part(info.flatten(info.data.detach())))
+    field = info.state[key]
+
+    def weights() -> Tensor:
+        """They are joined where the state is, since the device may have no room for that."""
+        flat = info.flatten(info.data.detach())
+        parts = [flat[:0], *(flat[fragment.start : fragment.stop] for fragment in info.fragments)]
+        return torch.cat([part.to(field.device) for part in parts])
+
+    info.formats.holding(key).reset(key, field, weights)
 
 
 def _fits(info: ParamInfo, key: str, value: object) -> bool:
