@@ -87,6 +87,7 @@ class Report:
     caption: str
     rows: list[dict[str, Any]]
     hardware: str = field(default_factory=lambda: hardware())
+    curves: dict[str, list[tuple[str, list[int], list[float]]]] = field(default_factory=dict)  # by panel: name, x, y
 
     def markdown(self) -> str:
         lines = [list(self.rows[0]), ["---"] * len(self.rows[0]), *(map(_cell, row.values()) for row in self.rows)]

@@ -1,4 +1,4 @@
-"""Write reports into docs/benchmarks.md, and draw the README's chart."""
+"""Write reports into docs/benchmarks.md, and draw the charts."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ def publish(reports: Sequence[Report], docs: Path) -> None:
         text = f"{before}{start}\n{report.markdown()}\n\nMeasured on {report.hardware}.\n{end}{after}"
         if report.name == "step":
             draw(report, docs / "step.svg")
+        if report.curves:
+            draw_curves(report, docs / f"{report.name}.svg")
     page.write_text(text)
 
 
@@ -44,4 +46,23 @@ def draw(report: Report, path: Path) -> None:
             axes.tick_params(length=0)
             axes.spines[:].set_visible(False)
         figure.supxlabel(f"{report.caption}\n{report.hardware}. Lower is better.", fontsize=8)
+        figure.savefig(path, metadata={"Date": None})
+
+
+def draw_curves(report: Report, path: Path) -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    with matplotlib.rc_context({"svg.hashsalt": report.name, "svg.fonttype": "none", "text.color": _TEXT}):
+        figure = Figure(figsize=(9, 3.2), layout="constrained")
+        panels = figure.subplots(1, len(report.curves), squeeze=False)[0]
+        for axes, (title, curves) in zip(panels, report.curves.items(), strict=True):
+            lines = {}
+            for name, steps, losses in curves:
+                color, width = (_PEER, 3) if name == curves[0][0] else (_OURS, 1)
+                (lines[name],) = axes.plot(steps, losses, color=color, linewidth=width)
+            axes.set_title(title, loc="left", fontsize=11, fontweight="bold")
+            axes.set(xlabel="Step", ylabel="Held-out loss")
+            axes.legend(lines.values(), [f"{name} state, each seed" for name in lines], frameon=False)
+            axes.spines[["top", "right"]].set_visible(False)
         figure.savefig(path, metadata={"Date": None})

@@ -30,7 +30,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 from tqdm import tqdm
 
-from fused_dist_adam import DistributedFusedAdam
+from fused_dist_adam import AdamW, AdamW8bit, DistributedFusedAdam
 
 BYTES = 256
 
@@ -110,6 +110,7 @@ def parse_arguments(ranks: int) -> argparse.Namespace:
     parser.add_argument("--width", type=positive, default=128, help="a multiple of 32")
     parser.add_argument("--lr", type=float, default=3e-3)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--state", choices=["fp32", "8bit"], default="fp32", help="of the optimizer")
     parser.add_argument("--compile", action="store_true", help="compile each block, and the head with its loss")
     parser.add_argument(
         "--log-level", type=str.upper, choices=["DEBUG", "INFO", "WARNING"], help="of the optimizer, on the first rank"
@@ -258,10 +259,10 @@ def main() -> None:
     torch.manual_seed(0)
     model = GPT(args.layers, args.width, args.context).to(device, getattr(torch, args.dtype))
     named = list(model.named_parameters())
-    optimizer = DistributedFusedAdam(
+    optimizer = (AdamW8bit if args.state == "8bit" else AdamW)(
         [
             {"params": [(name, p) for name, p in named if p.ndim > 1], "weight_decay": 0.1},
-            {"params": [(name, p) for name, p in named if p.ndim == 1]},
+            {"params": [(name, p) for name, p in named if p.ndim == 1], "weight_decay": 0.0},
         ],
         lr=args.lr,
         betas=(0.9, 0.95),

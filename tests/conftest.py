@@ -35,6 +35,7 @@ MARKERS = {
         "test_benchmarks.py",
         "test_examples.py",
         "checkpoint/test_demo.py",
+        "gradients/test_rounded_shards.py::test_the_process",
         "gpu_code/test_gpu_suite.py",
         "gpu_code/test_ordering.py::test_late_collectives_give_the_same_bits_as_no_overlap[64-",
         "kernels/test_interpreter.py",

@@ -42,6 +42,13 @@ def test_the_demo_settles_on_the_steady_path_and_logs_what_was_decided():
     assert int(re.match(r"\d+", decided["buckets"])[0]) > 1
 
 
+def test_the_demo_learns_with_8_bit_state():
+    result = run(2, "train_gpt.py", *SMALL, "--state", "8bit", "--dtype", "bfloat16")
+    [(first, last)] = losses(result)
+    assert last < 0.7 * first
+    assert "0.1 MiB, against 0.3 MiB" in result.stdout  # fp32 state would take 0.2
+
+
 def test_the_demo_explains_a_text_that_is_too_short(tmp_path):
     (tmp_path / "short.txt").write_text("too short")
     result = run(1, "train_gpt.py", "--text", tmp_path / "short.txt")

@@ -94,7 +94,7 @@ class ScatterReducer:
         self.streams.reset()
         if self._measured[0] != sharding.version:
             parts = [self.shards.of_param(info) if info.is_placed else None for info in sharding.infos]
-            self._measured = sharding.version, parts, [info.precision.grad for info in sharding.infos]
+            self._measured = sharding.version, parts, self.shards.dtypes()
         self._squares, largest = self._norms.measure(*self._measured[1:])
         if sharding.topology.replica_rank != 0:  # each element must count once
             self._squares.zero_()
@@ -136,6 +136,7 @@ class ScatterReducer:
 
     def _prepare_to_add(self, bucket: Bucket) -> None:
         """Make the shards hold plain sums, without factors, and zeros for the gradients that have none."""
+        self.shards.widen(bucket)
         for record in map(self._records.__getitem__, bucket.rows):
             if record.state not in WITH_SUM:
                 self.shards.of_param(record.info).zero_()

@@ -37,7 +37,6 @@ class ShardedGradients(Gradients):
         self._shards, self._factors = self._reducer.shards, self._reducer.factors
         self._streams = self._reducer.streams
         self.rounds = self._rounds = Rounds(sharding, self._reducer, self._status, position)
-        self._dtypes: list[torch.dtype] = []
         self.extend()
 
     # For the optimizer
@@ -45,7 +44,6 @@ class ShardedGradients(Gradients):
     def extend(self) -> None:
         infos = self.sharding.infos
         self._records += [GradRecord(info, self, self._status) for info in infos[len(self._records) :]]
-        self._dtypes = [info.precision.grad for info in infos]
         is_large = sum(info.numel * info.dtype.itemsize for info in infos) >= glibc.SMALL_MODEL
         for record in self._records:
             record.tends_heap = is_large and self.sharding.device.type == "cpu"
@@ -89,7 +87,7 @@ class ShardedGradients(Gradients):
                     self._shards.of_param(record.info).zero_()
             tensors.append(self._shards.of_bucket(bucket_of[record.row]))
         has_grad = tuple([tensor is not None for tensor in tensors])
-        return Ready(tensors, has_grad, self._dtypes, self._scale(), problem)
+        return Ready(tensors, has_grad, self._shards.dtypes(), self._scale(), problem)
 
     def statistics(self, rows: Sequence[int]) -> Tensor:
         self._raise_problems(rows)

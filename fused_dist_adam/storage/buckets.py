@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from .._platform.storage_views import with_own_storage
@@ -32,6 +33,8 @@ class Bucket:
         self.name = f"bucket of {self.infos[0].name or f'parameter {self.rows[0]}'}"  # for logs and the profiler
         self.precision = self.infos[0].precision
         self.wire_dtype = self.infos[0].wire_dtype
+        # See Note [Rounded shards] in gradients/shards.py.
+        self.rounds_gradients = (self.precision.param, self.precision.state) == (torch.bfloat16, torch.int8)
         self.weights = transport.new_weights(layout.numel, self.precision.param)
         self.messages = [
             Message(index, self._contents(index), weights, weights.view(layout.shards, -1)[rank])
