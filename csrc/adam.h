@@ -88,10 +88,10 @@ struct Moment {
   }
 
   // Leaves `values` scaled. The first moment is rounded with the low half of `noise`, and the others with the high.
-  FDA_INLINE void write(float* values, const uint32_t* noise) const {
+  FDA_INLINE void write(float* values, Noise noise) const {
     if (format.dithers()) {
       tile.template write<uint16_t>(base, [&](int i) {
-        return dither_to_bf16(values[i], scale_row == 0 ? noise[i] & 0xFFFF : noise[i] >> 16);
+        return dither_to_bf16(values[i], scale_row == 0 ? noise(i) & 0xFFFF : noise(i) >> 16);
       });
       return;
     }
@@ -129,7 +129,7 @@ FDA_INLINE void update_tile(const Tile& tile, Format format, const Fragment& fra
   const Moment<Tile> exp_avg_sq{tile, format, fragment, fragment.exp_avg_sq, 1};
   const Moment<Tile> max_exp_avg_sq{tile, format, fragment, fragment.max_exp_avg_sq, 2};
   float g[Tile::kCapacity], w[Tile::kCapacity], m[Tile::kCapacity], v[Tile::kCapacity];
-  uint32_t noise[Tile::kCapacity];
+  const Noise noise(fragment, tile.start, c);
 
   load(tile, grad, format.grad(), g);
   load(tile, fragment.param, format.param(), w);
@@ -138,9 +138,6 @@ FDA_INLINE void update_tile(const Tile& tile, Format format, const Fragment& fra
   extend_weights(tile, format, fragment.master, w);
 
   for (int i = 0; i < tile.size(); ++i) advance_moments(c, g[i], w[i], m[i], v[i]);
-  if (format.dithers()) {
-    for (int i = 0; i < tile.size(); ++i) noise[i] = Noise(fragment, tile.start, c)(i);
-  }
   if (fragment.max_exp_avg_sq) {
     float u[Tile::kCapacity];
     max_exp_avg_sq.read(u);

@@ -12,7 +12,7 @@ from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from ..optimizer import DistributedFusedAdam
-from ..torch_like import AdamW
+from ..torch_like import AdamW, AdamW8bit
 
 __all__ = ["ShardedTrainer"]
 
@@ -20,15 +20,27 @@ __all__ = ["ShardedTrainer"]
 class ShardedTrainer(Trainer):
     """A `Trainer` whose AdamW is sharded. `optimizer_options` are keywords of `fused_dist_adam.AdamW`.
 
+    With `low_bit=True` it builds an `AdamW8bit`.
+
     To extend another trainer, list this class first: `class MyTrainer(ShardedTrainer, Seq2SeqTrainer)`.
     """
 
-    def __init__(self, *args: Any, optimizer_options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, optimizer_options: Mapping[str, Any] | None = None, low_bit: bool = False, **kwargs: Any
+    ) -> None:
         super().__init__(*args, **kwargs)
         self._optimizer_options = dict(optimizer_options or {})
+        self._optimizer_class = AdamW8bit if low_bit else AdamW
+        if type(low_bit) is not bool:
+            raise ValueError(f"low_bit={low_bit!r} must be True or False")
         if self.is_deepspeed_enabled or self.is_fsdp_enabled:
             raise ValueError("DeepSpeed and FSDP shard the optimizer themselves; drop them, or use the plain Trainer")
-        if self._optimizer_options and (self.optimizer is not None or self.optimizer_cls_and_kwargs is not None):
+        has_own_optimizer = self.optimizer is not None or self.optimizer_cls_and_kwargs is not None
+        if low_bit and has_own_optimizer:
+            raise ValueError(
+                "low_bit=True is for the optimizer that the trainer builds; drop it, and pass an AdamW8bit"
+            )
+        if self._optimizer_options and has_own_optimizer:
             raise ValueError(
                 "optimizer_options are for the optimizer that the trainer builds, but it was given another; pass the "
                 "options to that one"
@@ -41,8 +53,11 @@ class ShardedTrainer(Trainer):
     def get_optimizer_cls_and_kwargs(self, args: Any, model: Any = None) -> tuple[Any, Any]:  # type: ignore[override]
         kind, keywords = super().get_optimizer_cls_and_kwargs(args, model)
         if kind is not torch.optim.AdamW:
-            raise ValueError(f'optim="{args.optim.value}" is not the AdamW that is sharded here; pass "adamw_torch"')
-        return AdamW, keywords | self._optimizer_options
+            raise ValueError(
+                f'optim="{args.optim.value}" is not the AdamW that is sharded here; pass "adamw_torch", and for 8-bit '
+                "state give the trainer low_bit=True"
+            )
+        return self._optimizer_class, keywords | self._optimizer_options
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
         is_new = self.optimizer is None

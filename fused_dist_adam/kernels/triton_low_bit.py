@@ -10,6 +10,7 @@ from . import low_bit
 from .triton_formats import INT8, from_bits, load, magnitude_bits, store, tile_offsets, to_bits
 
 _BLOCK = tl.constexpr(low_bit.CODE_BLOCK)
+_THREADS = tl.constexpr(256)  # of a program, as `TritonBackend` launches it
 _OVERFLOW = tl.constexpr(low_bit.OVERFLOW_CODE)
 _LARGEST_FIRST = tl.constexpr(0x5E800000)  # the bits of `low_bit.LARGEST_FIRST_MOMENT`
 _LARGEST_SECOND = tl.constexpr(low_bit.LARGEST_SECOND_MOMENT_BITS)
@@ -40,8 +41,7 @@ def read_codes(
     exp_avg, exp_avg_sq, headers = codes
     stored = load(exp_avg, start, mask, INT8)
     m_codes, v_codes = _as_blocks(stored), _as_blocks(load(exp_avg_sq, start, mask, INT8) & 0xFF)
-    pointers, present = _header_pointers(headers, numel, start, m_codes.shape[0])
-    header = tl.load(pointers, present, other=0)
+    header = _load_headers(headers, numel, start, m_codes.shape[0])
     top, shift, unit = header & 0xFFFF, (header >> 16) & 31, (header >> 24) & 0xFF
     bits = tl.where(v_codes != 0, (v_codes + (top - 255)) << shift, 0)
     m = m_codes.to(tl.float32) * _power_of_two(unit) * _power_of_two((bits >> 24) + 64)
@@ -81,9 +81,7 @@ def write_codes(
 
     store(exp_avg, start, mask, INT8, tl.reshape(m_codes, tile_of_noise.shape))
     store(exp_avg_sq, start, mask, INT8, tl.reshape(v_codes, tile_of_noise.shape))
-    pointers, present = _header_pointers(headers, numel, start, m.shape[0])
-    tl.debug_barrier()  # many threads read a header, and one overwrites it
-    tl.store(pointers, top | (shift << 16) | (unit << 24), present)
+    _store_headers(headers, numel, start, top | (shift << 16) | (unit << 24))
 
 
 @triton.jit
@@ -95,10 +93,30 @@ def _as_blocks(tile: tl.tensor) -> tl.tensor:
 def _header_pointers(
     headers: tl.tensor, numel: tl.tensor, start: tl.tensor, BLOCKS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Return a column of pointers to a tile's headers, and which of them exist."""
-    blocks = tl.arange(0, BLOCKS)[:, None]
+    """Return, for each thread, a pointer to the header of its elements, and whether that exists.
+
+    Given just one pointer for each block, Triton would move the headers between threads through shared memory.
+    """
+    blocks = tl.arange(0, _THREADS) // (_THREADS // BLOCKS)
     remaining = tl.minimum(numel - start, BLOCKS * _BLOCK).to(tl.int32)
     return headers.to(tl.pointer_type(tl.int32)) + start // _BLOCK + blocks, blocks * _BLOCK < remaining
+
+
+@triton.jit
+def _load_headers(headers: tl.tensor, numel: tl.tensor, start: tl.tensor, BLOCKS: tl.constexpr) -> tl.tensor:
+    """Return the header of each element, as a row for each block."""
+    pointers, present = _header_pointers(headers, numel, start, BLOCKS)
+    own = tl.load(pointers, present, other=0)[:, None]
+    return _as_blocks(tl.broadcast_to(own, (_THREADS, BLOCKS * _BLOCK // _THREADS)))
+
+
+@triton.jit
+def _store_headers(headers: tl.tensor, numel: tl.tensor, start: tl.tensor, column: tl.tensor) -> None:
+    """It needs no barrier: a new header depends on what each thread of its block has read of the old one."""
+    BLOCKS: tl.constexpr = column.shape[0]
+    pointers, present = _header_pointers(headers, numel, start, BLOCKS)
+    own = tl.reshape(tl.broadcast_to(column, (BLOCKS, _THREADS // BLOCKS)), (_THREADS,))
+    tl.store(pointers, own, present & (tl.arange(0, _THREADS) % (_THREADS // BLOCKS) == 0))
 
 
 @triton.jit

@@ -123,7 +123,9 @@ def _map(fragment, function):
 def _decoded(fragment):
     values = {"weight": read_master(fragment.param, fragment.master, fragment.precision)}
     if fragment.headers is not None:
-        values |= zip(MOMENTS, decode_moments(Codes(fragment.exp_avg, fragment.exp_avg_sq, fragment.headers)), strict=False)
+        values |= zip(
+            MOMENTS, decode_moments(Codes(fragment.exp_avg, fragment.exp_avg_sq, fragment.headers)), strict=False
+        )
     for index, name in enumerate(MOMENTS if fragment.headers is None else ()):
         if (stored := getattr(fragment, name)) is not None:
             values[name] = stored if fragment.scales is None else decode_moment(stored, fragment.scales[index])

@@ -79,6 +79,8 @@ for _pattern, _function in {
     rf"sqrt\.rn\.{FLOAT}": np.sqrt,
     r"cvt\.rpi\.f32\.(f32)": np.ceil,
     r"cvt\.rpi\.ftz\.f32\.(f32)": lambda a: np.ceil(np.where(np.abs(a) < 2.0**-126, a * 0, a)),
+    r"cvt\.rmi\.f32\.(f32)": np.floor,
+    r"cvt\.rmi\.ftz\.f32\.(f32)": lambda a: np.floor(np.where(np.abs(a) < 2.0**-126, a * 0, a)),
     rf"min\.{FLOAT}": np.fmin,
     rf"max\.{FLOAT}": np.fmax,
     r"min\.NaN\.(f32)": np.minimum,
@@ -169,14 +171,15 @@ def compare_nan(t, wanted, kind, d, a, b):
 
 @instruction(r"cvt\.([su]\d+)\.([su]\d+)")
 @instruction(r"cvt\.(f32|f64)\.(f16|f32)")
-@instruction(r"cvt\.rn\.(f16|f32|f64)\.([suf](?:32|64))")
+@instruction(r"cvt\.rn\.(f16|f32|f64)\.([su]16|[suf](?:32|64))")
 def convert(t, to, kind, d, a):
     t.set(d, t.get(a, kind).astype(TYPES[to]))
 
 
-@instruction(r"cvt\.rzi\.s32\.(f32|f64)")
-def truncate(t, kind, d, a):
-    t.set(d, np.nan_to_num(t.get(a, kind).astype(np.float64)).clip(-(2**31), 2**31 - 1).astype(np.int32))
+@instruction(r"cvt\.(rzi|rmi)\.s32\.(f32|f64)")
+def to_integer(t, rounding, kind, d, a):
+    whole = (np.trunc if rounding == "rzi" else np.floor)(t.get(a, kind).astype(np.float64))
+    t.set(d, np.nan_to_num(whole).clip(-(2**31), 2**31 - 1).astype(np.int32))
 
 
 @instruction(r"cvt\.f32\.bf16")
