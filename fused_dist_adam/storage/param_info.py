@@ -103,6 +103,13 @@ class ParamInfo:
         """Return a copy of this rank's elements of a flattened tensor."""
         return torch.cat([flat[:0], *(flat[fragment.start : fragment.stop] for fragment in self.fragments)])
 
+    def owned_entries(self, field: Field, value: Tensor) -> Tensor:
+        """If `value` is a sliceable field of the whole parameter, return this rank's part of it; otherwise `value`."""
+        length = field.length
+        if length is None or not field.is_sliceable or value.shape != (length(self.numel),) or self.owned == self.numel:
+            return value
+        return torch.cat([value[:0], *(value[length(part.start) : length(part.stop)] for part in self.fragments)])
+
     def is_set_aside(self) -> bool:
         """Whether the script has pointed the parameter elsewhere, but still holds a tensor on its place in a bucket."""
         lent = self.lent

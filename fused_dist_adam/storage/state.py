@@ -142,6 +142,7 @@ class State:
         if key not in entry:
             return None
         value, field = torch_private.local_tensor(entry[key]).detach(), info.fields[key]
+        value = info.owned_entries(field, value)
         if value.shape == (_length(info, key),):
             flat = value
         else:
@@ -243,5 +244,5 @@ def _reset(info: ParamInfo, key: str) -> None:
 def _fits(info: ParamInfo, key: str, value: object) -> bool:
     if not isinstance(value, Tensor):
         return False
-    shape = torch_private.local_tensor(value).shape
+    shape = info.owned_entries(info.fields[key], torch_private.local_tensor(value)).shape
     return shape == (_length(info, key),) or (not info.fields[key].length and shape == info.shape)

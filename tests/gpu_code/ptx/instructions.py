@@ -122,6 +122,14 @@ def extract_bits(t, kind, d, a, start, length):
     t.set(d, (bits_of(t.get(a, kind)) >> bits_of(t.get(start, "u8"))) & mask)
 
 
+@instruction(r"bfe\.s32")
+def extract_signed_bits(t, d, a, start, length):
+    start, length = (t.get(operand, "u8").astype(np.int32) for operand in (start, length))
+    if ((length == 0) | (start + length > 32)).any():
+        raise UnknownInstruction("a signed bit field that is empty or leaves its word")
+    t.set(d, t.get(a, "s32") << (32 - start - length) >> (32 - length))
+
+
 @instruction(r"prmt\.b32")
 def permute_bytes(t, d, a, b, selectors):
     source = bits_of(t.get(a, "u32")) | bits_of(t.get(b, "u32")) << 32
