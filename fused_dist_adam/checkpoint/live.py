@@ -172,9 +172,10 @@ def _moment_keys(engine: Engine, info: ParamInfo) -> tuple[str, ...]:
 def _own_values(info: ParamInfo, key: str) -> Iterator[Tensor]:
     """This rank's part of a moment, decoded, in runs that are short enough to convert to fp64."""
     for fragment, stored in zip(info.fragments, info.fragment_states(), strict=True):
-        values = stored[key]
-        if not info.formats.holding(key).is_plain:
-            values = torch.empty(fragment.numel, dtype=saved_dtype(info, key), device=info.device)
+        if info.formats.holding(key).is_plain:
+            values = stored[key]
+        else:
+            values = next(iter(stored.values())).new_empty(fragment.numel, dtype=saved_dtype(info, key))
             read(info, key, fragment, stored, values, {})
         yield from (values[run] for run in runs(fragment.numel, info.device))
 
