@@ -34,13 +34,8 @@ class ParamInfo:
             raise ValueError(f"parameter {name or row} is lazy; run one forward to materialize it before the optimizer")
         _check_kind(self.data, self.label, param.requires_grad)
         self.dtype = param.dtype
-        self.shape = self.data.shape
-        self.numel = self.data.numel()
         self.device = self.data.device
-        self.address = self.data.data_ptr()  # where the script last put it
-        self.is_dense = _is_dense(self.data)  # without gaps between its elements
-        self.strides = self.data.stride() if self.is_dense else torch.empty(self.shape, device="meta").stride()
-        self.order = sorted(range(len(self.shape)), key=lambda dim: -self.strides[dim])  # outermost dimension first
+        self.note_layout()
         self.first_index = 0  # if it is a slice of a larger parameter, where it starts there
         self._widens = False
         self.set_dtypes(options)
@@ -72,6 +67,15 @@ class ParamInfo:
     @property
     def owned(self) -> int:
         return sum(fragment.numel for fragment in self.fragments)
+
+    def note_layout(self) -> None:
+        self.shape = self.data.shape
+        self.numel = self.data.numel()
+        self.address = self.data.data_ptr()  # where the script last put it
+        self.is_dense = _is_dense(self.data)  # without gaps between its elements
+        self.strides = self.data.stride() if self.is_dense else torch.empty(self.shape, device="meta").stride()
+        self.order = sorted(range(len(self.shape)), key=lambda dim: -self.strides[dim])  # outermost dimension first
+        vars(self).pop("label", None)
 
     def set_dtypes(self, options: Options) -> None:
         if options.low_bit and self.dtype == torch.float64:
