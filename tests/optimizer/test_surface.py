@@ -183,7 +183,8 @@ def test_every_keyword_is_in_the_signature_and_the_docstring():
     parameters = inspect.signature(kind).parameters
     described = re.findall(r"^    (\w+): ", inspect.getdoc(kind), re.MULTILINE)
     assert list(parameters) == described
-    assert {field.name: field.default for field in dataclasses.fields(Options)}.items() <= {
+    options = [field for field in dataclasses.fields(Options) if field.name != "low_bit"]  # the class sets that
+    assert {field.name: field.default for field in options}.items() <= {
         name: parameter.default for name, parameter in parameters.items()
     }.items()
     assert list(inspect.signature(kind.step).parameters) == ["self", "closure", "apex"]
