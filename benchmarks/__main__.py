@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from . import host_cost, hosts, loss, megatron_step, overlap, scaling, step, update
+from . import host_cost, hosts, loss, low_bit, megatron_step, overlap, scaling, step, update
 from .common import new_parser
 from .gpu import command, speed
 from .publish import publish
@@ -18,6 +18,7 @@ from .publish import publish
 DOCS = Path(__file__).parents[1] / "docs"
 SCRIPTS = {
     "update": update.run,
+    "low_bit": low_bit.run,
     "step": step.run,
     "hosts": hosts.run,
     "overlap": overlap.run,

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import host_cost, hosts, loss, overlap, scaling, step, trainers, update
+from benchmarks import host_cost, hosts, loss, low_bit, overlap, scaling, step, trainers, update
 from benchmarks.common import Job, Timing, interleave, parse_arguments, require_agreement
 from benchmarks.gpt2 import GPT2, TINY, Shape
 from benchmarks.publish import publish
@@ -18,7 +18,7 @@ PAGE = Path(__file__).parents[1] / "docs/benchmarks.md"
 
 
 @pytest.mark.parametrize(
-    "script", [update, step, hosts, overlap, host_cost, scaling, loss], ids=lambda script: script.__name__
+    "script", [update, low_bit, step, hosts, overlap, host_cost, scaling, loss], ids=lambda script: script.__name__
 )
 def test_a_script_prints_its_reports_and_has_a_place_in_the_docs(script, tmp_path, capsys):
     reports = script.run("cpu", tiny=True)

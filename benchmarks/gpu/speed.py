@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .. import sharded_step, step, update
+from .. import low_bit, sharded_step, step, update
 from .stage import Findings, Machine, Stage, Target
 
 SHARE_OF_A_COPY = 0.9
@@ -32,6 +32,20 @@ def bandwidth(machine: Machine) -> Findings:
     return Findings(", ".join(machine.backends), [report.markdown()], update_targets(report.rows))
 
 
+def low_bit_targets(rows: Sequence[Mapping[str, Any]]) -> list[Target]:
+    """Judge the table of `benchmarks.low_bit`."""
+    leads = {row["Work"]: row["Time over 8-bit"] for row in rows if row["Contestant"] == low_bit.WIDE}
+    return [
+        Target(f"8-bit state, {work}: {lead:.2f}x as fast as fp32 moments (target: ahead)", lead > 1)
+        for work, lead in leads.items()
+    ]
+
+
+def low_bit_update(machine: Machine) -> Findings:
+    (report,) = low_bit.run(machine.device, machine.tiny, machine.backends)
+    return Findings(", ".join(machine.backends), [report.markdown()], low_bit_targets(report.rows))
+
+
 def step_on_one_card(machine: Machine) -> Findings:
     (report,) = sharded_step.run(machine.device, machine.tiny)
     return Findings("no traffic, and no target", [report.markdown()])
@@ -48,7 +62,8 @@ def step_on_all_cards(machine: Machine) -> Findings:
 
 
 BANDWIDTH = Stage("update", bandwidth, seconds=180, gigabytes=14)
+LOW_BIT = Stage("low-bit-update", low_bit_update, seconds=120, gigabytes=6)
 SHARDED_STEP = Stage("sharded-step", step_on_one_card, seconds=180, gigabytes=30)
 PEERS = Stage("step", step_against_peers, seconds=240, cards=2, gigabytes=20)
 SHARDED_STEP_ON_NCCL = Stage("sharded-step-nccl", step_on_all_cards, seconds=180, cards=2, gigabytes=38)
-STAGES = [BANDWIDTH, SHARDED_STEP, PEERS, SHARDED_STEP_ON_NCCL]
+STAGES = [BANDWIDTH, LOW_BIT, SHARDED_STEP, PEERS, SHARDED_STEP_ON_NCCL]

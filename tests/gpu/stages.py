@@ -9,10 +9,11 @@ import torch.distributed as dist
 from benchmarks.gpu import speed
 from benchmarks.gpu.stage import CannotRun, Stage
 from fused_dist_adam.kernels import select_backend
+from fused_dist_adam.kernels.torch_backend import TorchBackend
 
-from . import interop, kernels, parity, training
+from . import interop, kernels, low_bit, parity, training
 from .ranks import Ranks
-from .variants import MAIN, OTHERS
+from .variants import CODED, MAIN, OTHERS
 
 GROUPED = training.ANYWHERE + training.IN_A_GROUP
 
@@ -22,6 +23,13 @@ def update_kernel(device, name):
     for precision in MAIN + OTHERS:
         backend = select_backend(name, device, [precision])
         kernels.assert_same_bits(*(kernels.check_update(backend, device, precision, cases) for _ in range(2)))
+
+
+def low_bit_kernel(device, name):
+    cases = [*kernels.EDGES, kernels.Case(1_000_003 if device.type == "cuda" else 10_003)]
+    for precision in CODED:
+        ours = kernels.check_update(select_backend(name, device, [precision]), device, precision, cases)
+        kernels.assert_same_bits(ours, kernels.check_update(TorchBackend(), torch.device("cpu"), precision, cases))
 
 
 def norm_kernel(device, name):
@@ -45,7 +53,7 @@ def bare_all_reduce(device, name):
 
 
 def _kernels_of(backend, ranks, machine):
-    return ranks.run([update_kernel, norm_kernel], dataclasses.replace(machine, backends=(backend,)))
+    return ranks.run([update_kernel, low_bit_kernel, norm_kernel], dataclasses.replace(machine, backends=(backend,)))
 
 
 def nccl_on_one_card(machine):
@@ -74,6 +82,8 @@ def plan(machine):
         stage("no-group", Ranks([0]), training.ANYWHERE + training.WITHOUT_GLOO),
         stage("nccl", Ranks(every_card, "nccl"), GROUPED + training.WITHOUT_GLOO),
         speed.BANDWIDTH,
+        stage("low-bit", Ranks(every_card, "nccl"), low_bit.CHECKS, 120),
+        speed.LOW_BIT,
         speed.SHARDED_STEP,
         stage("ddp-parity", Ranks(every_card, "nccl"), parity.WITH_DDP + training.WITH_PEERS, 120, cards=2),
         speed.PEERS,

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
-from benchmarks import update
+from benchmarks import low_bit, update
 from benchmarks.common import Timing
 from benchmarks.gpu import build, report, speed
 from benchmarks.gpu.runner import run_stage
@@ -61,7 +61,7 @@ def test_a_stage_runs_alone_and_its_failure_fails_the_command(tmp_path):
     assert done.returncode == 1, done.stdout + done.stderr
     assert saved_verdicts(tmp_path / "out") == {"build": "passed", "update": "FAILED"}
     assert "ValueError: backend='misspelt'" in done.stdout
-    assert done.stdout.splitlines()[-1].startswith("FAILED: 1 of 2 stages passed; failed: update; 3 more were not")
+    assert done.stdout.splitlines()[-1].startswith("FAILED: 1 of 2 stages passed; failed: update; 4 more were not")
 
 
 def passes(machine):
@@ -162,6 +162,13 @@ def test_the_update_is_judged_against_a_copy_and_against_torch(ours, met):
     times = {"Ours, triton backend": ours, update.MOVER: 10, update.TORCH: 12}
     rows = [{"Work": "fp32", "Contestant": name, "ms": Timing(ms, 0, 1)} for name, ms in times.items()]
     assert [target.met for target in speed.update_targets(rows)] == met
+
+
+@pytest.mark.parametrize(("lead", "met"), [(1.2, True), (0.9, False)])
+def test_8_bit_state_is_judged_against_fp32_moments(lead, met):
+    leads = {low_bit.OURS: 1.0, low_bit.WIDE: lead}
+    rows = [{"Work": "bf16", "Contestant": name, "Time over 8-bit": each} for name, each in leads.items()]
+    assert [target.met for target in speed.low_bit_targets(rows)] == [met]
 
 
 def test_a_build_that_leaves_no_extension_fails(tmp_path, monkeypatch):

@@ -20,6 +20,7 @@ SCRIPTS = {
     "external": Script({"grad_mode": "external"}, clip="optimizer"),
     "narrow gathers": Script({"param_sync_dtype": BF16, "overlap_param_sync": True}, clip="torch"),
     "torch backend": Script({"backend": "torch", "dtype": FP16, "with_scaled_states": True, "amsgrad": True}, BF16),
+    "8-bit": Script({"backend": "torch"}, BF16, clip="optimizer", low_bit=True),
 }
 CASES = [*((4, name) for name in SCRIPTS), (1, "sharded"), (1, "torch backend")]
 

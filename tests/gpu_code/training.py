@@ -7,7 +7,7 @@ import dataclasses
 import torch
 from torch import nn
 
-from fused_dist_adam import DistributedFusedAdam
+from fused_dist_adam import AdamW8bit, DistributedFusedAdam
 
 SETTINGS = {"lr": 1e-2, "eps": 1e-4, "weight_decay": 0.1}
 MAX_NORM = 0.05  # low enough to clip every step
@@ -41,6 +41,7 @@ class Script:
     synced: tuple = (True,)  # for each backward of a step, whether it is outside no_sync()
     clip: str | None = None  # "torch" or "optimizer"
     branches: bool = False  # some ranks skip a layer
+    low_bit: bool = False
 
     def with_options(self, **options):
         return dataclasses.replace(self, options=self.options | options)
@@ -56,7 +57,8 @@ class Script:
     def build(self):
         """Each layer gets a bucket of its own, and the last weight gets several."""
         model = new_model(self.dtype)
-        optimizer = DistributedFusedAdam(model.parameters(), **SETTINGS | {"bucket_cap_mb": 2**-8} | self.options)
+        kind = AdamW8bit if self.low_bit else DistributedFusedAdam
+        optimizer = kind(model.parameters(), **SETTINGS | {"bucket_cap_mb": 2**-8} | self.options)
         if self.options.get("overlap_param_sync"):
             optimizer.attach(model)
         return model, optimizer

@@ -90,7 +90,9 @@ def test_an_update_matches_float64_and_the_reference_bit_for_bit(backend, precis
 
 @examples(40)
 @given(st.integers(0, 1000), st.integers(-85, 70), st.sampled_from([0, 2, 9, 40]), st.sampled_from([0.999, 0.5, 0.0]))
-def test_gradients_of_any_size_give_the_references_bits_which_survive_decoding(fused_backend, seed, size, spread, beta2):
+def test_gradients_of_any_size_give_the_references_bits_which_survive_decoding(
+    fused_backend, seed, size, spread, beta2
+):
     """From those whose squares underflow to those whose squares overflow, on weights with stale remainders."""
     generator = torch.Generator().manual_seed(seed)
     weights = torch.randn(530, generator=generator).to(BF16)

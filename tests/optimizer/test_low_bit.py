@@ -84,7 +84,9 @@ def test_accumulating_scaling_clipping_and_skipping_follow_torchs_adamw(ranks, w
                 reference.clip(0.05)
                 reference.optimizer.step()
                 reference.optimizer.zero_grad()
-        ours, exact, first = (nn.utils.parameters_to_vector(each.parameters()) for each in (net, reference.model, start))
+        ours, exact, first = (
+            nn.utils.parameters_to_vector(each.parameters()) for each in (net, reference.model, start)
+        )
         assert 0 < (ours - exact).norm() < 0.03 * (exact - first).norm() and scaler.get_scale() == 32
         assert_replicas_equal(net)
 

@@ -26,7 +26,9 @@ class Field(NamedTuple):
     dtype: torch.dtype
     operand: str  # the attribute of `kernels.Operands` that it is passed as
     length: Callable[[int], int] | None = None  # for a fragment of so many elements, if it is not one for each
-    is_sliceable: bool = False  # with `length`: elements `start:stop` have their entries at `length(start):length(stop)`
+    is_sliceable: bool = (
+        False  # with `length`: elements `start:stop` have their entries at `length(start):length(stop)`
+    )
 
 
 class StateFormat(abc.ABC):

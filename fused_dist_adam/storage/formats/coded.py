@@ -15,7 +15,11 @@ from .base import MOMENTS, Copy, Field, StateFormat, Stored, runs
 # These are not torch's keys, so that a script which reads `optimizer.state[p]["exp_avg"]` cannot take codes for values.
 CODED_KEYS = ("exp_avg_codes", "exp_avg_sq_codes", "moment_headers")
 _VALUE_KEYS = MOMENTS[:2]
-_FIELDS = (Field(torch.int8, "exp_avg"), Field(torch.uint8, "exp_avg_sq"), Field(torch.int32, "headers", code_blocks, is_sliceable=True),)
+_FIELDS = (
+    Field(torch.int8, "exp_avg"),
+    Field(torch.uint8, "exp_avg_sq"),
+    Field(torch.int32, "headers", code_blocks, is_sliceable=True),
+)
 
 
 class CodedMoments(StateFormat):
