@@ -9,7 +9,7 @@ from . import test_accelerate, test_huggingface, test_lightning
 from .harness import assert_identical
 
 
-def test_accelerate(pair, tmp_path):
+def test_under_accelerate(pair, tmp_path):
     def script():
         whole, _ = test_accelerate.fit(AdamW8bit, 2)
         test_accelerate.fit(AdamW8bit, 1, save=tmp_path)
@@ -18,7 +18,16 @@ def test_accelerate(pair, tmp_path):
     pair.run(script, timeout=280)
 
 
-def test_huggingface(pair, tmp_path):
+def test_under_lightning(pair, tmp_path):
+    def script():
+        whole, _ = test_lightning.fit(AdamW8bit, 2, tmp_path / "whole", precision="bf16-true")
+        resumed, _ = test_lightning.fit(AdamW8bit, 2, tmp_path / "again", tmp_path / "whole/epoch=0.ckpt", "bf16-true")
+        assert_identical(resumed, whole)
+
+    pair.run(script, env=test_lightning.AS_UNDER_TORCHRUN, timeout=280)
+
+
+def test_under_huggingfaces_trainer(pair, tmp_path):
     def script():
         whole, trainer = test_huggingface.fit(tmp_path / "whole", low_bit=True)
         assert type(trainer.optimizer.optimizer) is AdamW8bit
