@@ -7,17 +7,17 @@ An element has one byte, its *code*, for each moment. Every 32 elements, counted
 
 The bits of a positive float grow with its logarithm. Shifted right by `shift`, those of a second moment give its
 *level*, and codes 1 to 255 stand for the levels up to `top`. Code 0 stands for zero. Each block takes the finest levels
-that span its values: from 128 in each power of two to 8. A value below even the coarsest span is raised to code 1, which
-shortens its element's steps, where rounding it to zero would blow them up.
+that span its values: from 128 in each power of two to 8. A value below even the coarsest span is raised to code 1,
+which shortens its element's steps, where rounding it to zero would blow them up.
 
 The first moment is divided by a power of two near the root of the rounded second moment, so that a quiet element beside
 a loud one keeps its update. Its code counts that *ratio* in multiples of the power of two that `unit` names.
 
-A first-moment code of -128 marks an element that has overflowed or is NaN. Both its moments decode to NaN, and it has no
-say in its block's header.
+A first-moment code of -128 marks an element that has overflowed or is NaN. Both its moments decode to NaN, and it has
+no say in its block's header.
 
-Decoding is exact, and encoding what was decoded gives the same values, with any noise. That is why a checkpoint can hold
-plain fp32 moments and still resume bitwise.
+Decoding is exact, and encoding what was decoded gives the same values, with any noise. That is why a checkpoint can
+hold plain fp32 moments and still resume bitwise.
 """
 
 from __future__ import annotations
