@@ -48,7 +48,9 @@ class Pair:
     def __init__(self, options):
         model = new_model()
         model.layers[FIRST_LAYERS:].requires_grad_(False)
-        self.reference = Reference(copy.deepcopy(model), lambda model: model.layers[:FIRST_LAYERS].parameters(), options)
+        self.reference = Reference(
+            copy.deepcopy(model), lambda model: model.layers[:FIRST_LAYERS].parameters(), options
+        )
         self.ours = Ours(model, lambda model: model.layers[:FIRST_LAYERS].parameters(), options)
         self.ours.optimizer.attach(model)
         self.runs = self.ours, self.reference
@@ -236,5 +238,7 @@ def test_drawn_actions_match_torch(ranks):
                 self.everywhere("verify")
 
     scripts = int(os.environ.get("ACTION_SCRIPTS", 0))
-    chosen = settings(max_examples=scripts or 25, stateful_step_count=25, derandomize=not scripts, phases=[Phase.generate])
+    chosen = settings(
+        max_examples=scripts or 25, stateful_step_count=25, derandomize=not scripts, phases=[Phase.generate]
+    )
     run_state_machine_as_test(Script, settings=chosen)
