@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
+from fused_dist_adam import AdamW8bit
 from fused_dist_adam._platform.cuda import upload
 from fused_dist_adam.kernels import gpu
 

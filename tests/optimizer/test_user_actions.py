@@ -129,6 +129,12 @@ class Pair:
         if rank() in movers:
             MOVES[what](self.ours)
 
+    def offload(self, movers, come_back):
+        if rank() in movers:
+            self.ours.optimizer.offload()
+            if come_back:
+                self.ours.optimizer.reload()
+
     def add_group(self, layer):
         for run in self.runs:
             run.optimizer.add_param_group({"params": run.model.layers[layer].requires_grad_().parameters(), "lr": 0.02})
@@ -165,6 +171,7 @@ def test_drawn_actions_match_torch(ranks):
             bucket_cap_mb=st.sampled_from([1 / 4096, 1 / 512, 1]),
             overlap_param_sync=st.booleans(),
             amsgrad=st.booleans(),
+            offload_state=st.sampled_from([False, False, False, True]),
         )
         def start(self, transport, **options):
             self.transport = transport
@@ -226,6 +233,11 @@ def test_drawn_actions_match_torch(ranks):
         @rule(what=st.sampled_from(list(MOVES)), movers=st.sampled_from([(0,), (1,), (0, 1)]))
         def move_storage(self, what, movers):
             self.everywhere("move", what, movers)
+
+        @rule(movers=st.sampled_from([(0,), (0, 1)]), come_back=st.booleans())
+        def offload(self, movers, come_back):
+            self.zero("optimizer", set_to_none=True)
+            self.everywhere("offload", movers, come_back)
 
         @precondition(lambda self: self.layers < LAYERS)
         @rule()
