@@ -134,7 +134,7 @@ class DistributedFusedAdam(Optimizer):
         contiguous_grad_buffer: bool = False,
         nccl_ub: bool = False,
     ) -> None:
-        given = locals() | {"low_bit": self._low_bit}
+        given: dict[str, Any] = locals() | {"low_bit": self._low_bit}
         options = Options(**{name: given[name] for name in Options.__dataclass_fields__})
         groups = GroupArguments(process_group, distributed_process_group, redundant_process_group, device_mesh)
         defaults: dict[str, Any]
