@@ -20,6 +20,7 @@ FURTHER_TARGETS = [*((backend, target) for backend in BACKENDS for target in ("s
 CUDA_EXTRAS = [
     Precision(FP32, BF16, FP32, Master.NONE, FP32),
     *(Precision(BF16, grad, FP32, Master.COPY, BF16) for grad in (FP32, BF16)),
+    CODED[1],
 ]
 
 
