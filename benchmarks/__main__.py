@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from . import host_cost, hosts, loss, low_bit, megatron_step, overlap, scaling, step, update
+from . import curves, host_cost, hosts, loss, low_bit, megatron_step, memory, overlap, scaling, step, update
 from .common import new_parser
 from .gpu import command, speed
 from .publish import publish
@@ -19,6 +19,8 @@ DOCS = Path(__file__).parents[1] / "docs"
 SCRIPTS = {
     "update": update.run,
     "low_bit": low_bit.run,
+    "memory": memory.run,
+    "curves": curves.run,
     "step": step.run,
     "hosts": hosts.run,
     "overlap": overlap.run,

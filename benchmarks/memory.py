@@ -35,7 +35,7 @@ class Subject:
         figures = {
             "Counted": report["total"] - report["buffers"],
             "Buffers": report["buffers"],
-            "Real, after backward": held[1] - before,
+            "Real, after a step": held[1] - before,
             "Real peak": held[0] - before,
         }
         return {name: nbytes / count for name, nbytes in figures.items()}

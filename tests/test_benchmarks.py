@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import host_cost, hosts, loss, low_bit, overlap, scaling, step, trainers, update
+from benchmarks import curves, host_cost, hosts, loss, low_bit, memory, overlap, scaling, step, trainers, update
 from benchmarks.common import Job, Timing, interleave, parse_arguments, require_agreement
 from benchmarks.gpt2 import GPT2, TINY, Shape
 from benchmarks.publish import publish
@@ -18,13 +18,15 @@ PAGE = Path(__file__).parents[1] / "docs/benchmarks.md"
 
 
 @pytest.mark.parametrize(
-    "script", [update, low_bit, step, hosts, overlap, host_cost, scaling, loss], ids=lambda script: script.__name__
+    "script",
+    [update, low_bit, memory, curves, step, hosts, overlap, host_cost, scaling, loss],
+    ids=lambda script: script.__name__,
 )
 def test_a_script_prints_its_reports_and_has_a_place_in_the_docs(script, tmp_path, capsys):
     reports = script.run("cpu", tiny=True)
     printed = [json.loads(line) for line in capsys.readouterr().out.splitlines() if line.startswith("{")]
     assert [entry["name"] for entry in printed] == [report.name for report in reports]
-    assert all(len(entry["rows"]) >= (2 if script is host_cost else 3) for entry in printed)
+    assert all(len(entry["rows"]) >= {host_cost: 2, curves: 2, memory: 1}.get(script, 3) for entry in printed)
 
     page = Path(shutil.copy(PAGE, tmp_path))
     publish(reports, tmp_path)
@@ -34,6 +36,8 @@ def test_a_script_prints_its_reports_and_has_a_place_in_the_docs(script, tmp_pat
     assert all(report.markdown() in once for report in reports)
     if script is step:
         assert "FSDP2" in ElementTree.parse(tmp_path / "step.svg").getroot().itertext()
+    if script is curves:
+        assert "8-bit state, each seed" in ElementTree.parse(tmp_path / "curves.svg").getroot().itertext()
     if script is hosts:
         for row in reports[0].rows:  # at this size, headers and the small exchanges are a visible share
             assert 1 <= row["MB across the link"] / row["MB that `plan` calculates"] < 1.2

@@ -189,6 +189,9 @@ class Checkpoints:
     def _is_blank(self) -> bool:
         """Whether the state is that of a new optimizer, which each rank can write down alone."""
         engine = self._engine
-        if self._recent.was_loaded or engine.steps_taken or engine.integrity.changing or self._lifecycle.was_edited():
+        if self._recent.was_loaded or engine.steps_taken or engine.integrity.changing:
+            return False
+        # Only values may decide, since a script can move the state on some of the ranks.
+        if self._lifecycle.was_edited() and (self._lifecycle.follow_state() or self._lifecycle.was_edited()):
             return False
         return not engine.resizing.resized() and engine.sharding.state.is_blank()

@@ -100,4 +100,4 @@ def test_replicas_hold_few_fp32_buffers(ranks):
 def test_the_process_holds_what_is_counted():
     figures = memory.measure("AdamW8bit", layers=96, width=1024)
     assert figures["Counted"] == pytest.approx(2 + 5.125 / 2, abs=1e-3)
-    assert figures["Counted"] <= figures["Real, after backward"] <= figures["Real peak"] < figures["Counted"] + 0.9
+    assert figures["Counted"] <= figures["Real, after a step"] <= figures["Real peak"] < figures["Counted"] + 0.9

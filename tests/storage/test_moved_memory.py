@@ -4,6 +4,7 @@ import copy
 import io
 import warnings
 import weakref
+from datetime import timedelta
 
 import pytest
 import torch
@@ -329,3 +330,13 @@ def test_the_model_is_shared_while_it_has_gradients(check):
         return train(run)
 
     check(script)
+
+
+def test_a_new_optimizer_is_saved_after_one_rank_has_moved_its_state(check):
+    def script(run):
+        if rank():
+            round_trip(run)
+        run.optimizer.load_state_dict(run.optimizer.state_dict())
+        return train(run)
+
+    check(script, checkpoint_timeout=timedelta(seconds=5))
