@@ -9,12 +9,14 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
+from . import torch_private
+
 _THREAD_LOCAL_CAPTURE = 1  # the same number in CUDA and in HIP
 
 
 def job_store(group: ProcessGroup) -> dist.Store:
     """The store that all groups of the job share, without this group's prefix."""
-    store = group.get_group_store()
+    store = group.get_group_store() or torch_private.store_of(group)  # a group that is written in Python has none
     return getattr(store, "_underlying_non_prefix_store", store)
 
 

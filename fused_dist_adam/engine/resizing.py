@@ -40,7 +40,16 @@ class Resizing:
 
     def follow_at_first_gradient(self) -> None:
         """A collective could deadlock inside backward, so ranks vote in the store. Only those with a change wait."""
-        topology, infos = self._sharding.topology, self.resized()
+        infos = self.resized()
+        try:
+            is_unanimous = self._vote(infos)
+        except RuntimeError:  # training needs no store, and that of torch's fake group cannot count
+            return
+        if is_unanimous:
+            self._lay_out(infos)
+
+    def _vote(self, infos: list[ParamInfo]) -> bool:
+        topology = self._sharding.topology
         self._votes += 1
         store, key = process_groups.job_store(topology.groups[0]), f"fused_dist_adam/{self._name}/shapes/{self._votes}"
         if infos:
@@ -50,8 +59,7 @@ class Resizing:
         while infos and votes < topology.size and time.monotonic() < deadline:
             time.sleep(_PAUSE)
             votes = store.add(key, 0)
-        if infos and store.add(f"{key}/{_shapes(infos)}", 0) == topology.size:
-            self._lay_out(infos)
+        return bool(infos) and store.add(f"{key}/{_shapes(infos)}", 0) == topology.size
 
     def _lay_out(self, infos: list[ParamInfo]) -> None:
         homeless = self._sharding.unplace(infos)

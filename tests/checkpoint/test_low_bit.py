@@ -147,7 +147,7 @@ def test_a_pickled_or_copied_optimizer_goes_on_bitwise(clone):
 
 def test_the_codes_in_a_released_pickle_keep_their_meaning():
     """A pickle holds codes and not values. This one was written after two steps. Never write it again."""
-    model, optimizer = torch.load(fixtures.FIXTURES / "format-1/pickles/adamw8bit.pt", weights_only=False)
+    model, optimizer = torch.load(fixtures.FIXTURES / "8-bit/adamw8bit.pt", weights_only=False)
     fixtures.train(model, optimizer, [2])
     reference = fixtures.new_model(torch.float32)
     theirs = torch.optim.AdamW(reference.parameters(), **fixtures.SETTINGS | {"amsgrad": False})
