@@ -189,6 +189,7 @@ class DistributedFusedAdam(Optimizer):
             found_inf = loss_scaling.unscale_once(scaler, self)
         self._flush_grad_buffer()
         self._check_step_is_allowed()
+        self._checkpoints.before_step()
         with torch.no_grad():
             self._check_flags()
             problem = self._lifecycle.follow_changes()

@@ -19,7 +19,7 @@ from ..storage.formats import OUR_KEYS
 from ..storage.state_table import peek
 from . import loading, rest, schema, tensor_parallel, whole
 from .meeting import distinct, raising_together
-from .sharded import expose
+from .sharded import HalfLoad, expose
 from .ties import TieTable
 from .whole import Entries
 
@@ -38,6 +38,7 @@ class _UntilNextStep:
     was_loaded: bool = False
     ties: TieTable = field(default_factory=dict)
     consolidated: _Consolidated | None = None
+    half_loads: list[HalfLoad] = field(default_factory=list)
 
     def settle_ties(self) -> None:
         for ties in self.ties.values():
@@ -54,6 +55,13 @@ class Checkpoints:
     def __init__(self, lifecycle: Lifecycle) -> None:
         self._lifecycle = lifecycle
         self.after_step()
+
+    def before_step(self) -> None:
+        if any(map(HalfLoad.has_happened, self._recent.half_loads)):
+            raise RuntimeError(
+                "dcp.load has filled a sharded state dict whose moments are decoded copies, so only its step counts "
+                "have reached the optimizer. Pass that dict to optimizer.load_state_dict()"
+            )
 
     def after_step(self) -> None:
         self._recent = _UntilNextStep()
@@ -120,6 +128,7 @@ class Checkpoints:
             settings["decoupled_weight_decay"] = True
         with torch.no_grad(), torch.inference_mode(False):
             self.note_edit()
+            self._recent.half_loads.clear()
             self._recent.ties = loading.apply(engine, checked)
             self._recent.settle_ties()
         engine.integrity.changing = None
@@ -184,7 +193,9 @@ class Checkpoints:
             sharding = rest.alone(self._lifecycle).sharding
         sharding.place([info for info in sharding.infos if info.param.requires_grad])
         sharding.state.expect_moves()  # the script gets tensors on the state's memory
-        return expose(sharding, self._recent.ties)
+        entries = expose(sharding, self._recent.ties)
+        self._recent.half_loads.append(HalfLoad(sharding, entries))
+        return entries
 
     def _is_blank(self) -> bool:
         """Whether the state is that of a new optimizer, which each rank can write down alone."""

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._platform.downloads import Downloads
 from ..storage import layout
-from ..storage.formats import MASTER
+from ..storage.formats import MASTER, MOMENTS
 from ..storage.layout import Box, Fragment
 from ..storage.param_info import ParamInfo
 from ..storage.sharding import Sharding
@@ -39,6 +39,20 @@ def expose(sharding: Sharding, ties: TieTable) -> Entries:
             }
     downloads.finish()
     return entries
+
+
+class HalfLoad:
+    """Notices that `dcp.load` has written the live step counts, and moments that are only copies."""
+
+    def __init__(self, sharding: Sharding, entries: Entries) -> None:
+        self._fills: list[bool] = []
+        self._steps, self._steps_then = sharding.state.steps, sharding.state.steps.clone()
+        for row, entry in entries.items():
+            if isinstance(moment := entry[MOMENTS[0]], BoxedTensor):
+                moment.fills = None if sharding.infos[row].formats.holding(MOMENTS[0]).is_plain else self._fills
+
+    def has_happened(self) -> bool:
+        return bool(self._fills) and not self._steps.equal(self._steps_then)
 
 
 def fits(info: ParamInfo, value: BoxedTensor) -> bool:

@@ -7,7 +7,7 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from typing import NoReturn
 
@@ -120,6 +120,13 @@ def _noted(operation: str, label: str, group: ProcessGroup) -> Iterator[Stall]:
         yield stall
     finally:
         progress.blocked.pop(stall, None)
+
+
+def note_foreign_wait(operation: str, label: str, group: ProcessGroup) -> Callable[[], None]:
+    """Show the watchdog a wait in another party's code, until the result is called or dropped."""
+    notice = ExitStack()
+    notice.enter_context(_noted(operation, label, group))  # a generator that is dropped runs its `finally`
+    return notice.close
 
 
 def _raise_explained(error: BaseException, stall: Stall, group: ProcessGroup) -> NoReturn:

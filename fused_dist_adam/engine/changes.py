@@ -82,7 +82,7 @@ class Changes:
         if sharding.state.was_edited(table) or sharding.state.has_moved():
             sharding.steady.left_for("an edit of optimizer.state")
             sharding.state.expect_moves()  # the script may hold the tensors that it has put there
-            if problem := sharding.state.adopt(table):
+            if problem := sharding.state.adopt(table, is_scripts=True):
                 return problem
         amsgrad = [bool(group["amsgrad"]) for group in sharding.groups]
         if amsgrad != self._amsgrad:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from .._platform import discovery, torch_private
+from ..comm.pending import note_foreign_wait
 from ..errors import Problem
 from ..storage.param_info import ParamInfo
 from ..storage.sharding import Sharding
 from .base import Ready
+from .ending import Waiter, at_end_of_backward
 from .plain import PlainGradients
 
 
@@ -44,6 +46,21 @@ class DdpGradients(PlainGradients):
     def __init__(self, sharding: Sharding, wrappers: Sequence[DistributedDataParallel]) -> None:
         super().__init__(sharding)
         self._watch(wrappers)
+        self._waiter: Callable[[], Waiter | None] = lambda: None
+
+    def on_gradient(self, row: int) -> None:
+        if self._waiter() is None:
+            at_end_of_backward(waiter := Waiter(self._before_ddp_waits, position=0))
+            self._waiter = weakref.ref(waiter)
+
+    def on_usual_gradient(self, row: int) -> bool:
+        return self._waiter() is not None
+
+    def _before_ddp_waits(self, waiter: Waiter) -> None:
+        """For the report on a stall. DDP waits in a callback of its own, and one that is added now runs after it."""
+        topology = self.sharding.topology
+        torch_private.at_end_of_backward(note_foreign_wait("all-reduce", "DistributedDataParallel", topology.groups[0]))
+        torch_private.at_end_of_backward(topology.count_backward)
 
     def collect(self) -> Ready:
         ready = super().collect()

@@ -12,6 +12,7 @@ from torch import Tensor
 from .._platform import torch_private
 from .._platform.storage_views import has_memory
 from ..errors import Problem, error_for
+from ..kernels import Addressed
 from ..steady import Guard, unbound
 from ..storage.layout import Fragment
 from ..storage.param_info import ParamInfo
@@ -106,6 +107,9 @@ class PlainGradients(Gradients):
             present, absent = (list(itertools.compress(grads, mask)) for mask in (self._has_grad, self._lacks_grad))
         # See Note [The steady path].
         if self._are_as_before(*present) and all(grad is None for grad in absent) and self._have_memory(present):
+            if not absent:
+                grads = Addressed(grads)
+                grads.addresses = self._addresses
             return Ready(grads, self._has_grad, self._dtypes, None, 0)
         self.sharding.steady.left_for("a new kind of gradient")
         given = list(grads)

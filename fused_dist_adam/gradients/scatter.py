@@ -45,7 +45,6 @@ class ScatterReducer:
         self.shards = Shards(sharding, status, self.streams)
         self.factors = Factors(sharding, self._norms)
         self._wires: dict[Bucket, _Wire] = {}
-        self._measured: tuple[int, list[Tensor | None], list[torch.dtype]] = -1, [], []  # for a version of `sharding`
         self._squares = torch.empty(0)
 
     def has_local(self, row: int) -> bool:
@@ -92,10 +91,7 @@ class ScatterReducer:
         self.streams.follow()
         self.shards.drain()
         self.streams.reset()
-        if self._measured[0] != sharding.version:
-            parts = [self.shards.of_param(info) if info.is_placed else None for info in sharding.infos]
-            self._measured = sharding.version, parts, self.shards.dtypes()
-        self._squares, largest = self._norms.measure(*self._measured[1:])
+        self._squares, largest = self._norms.measure(self.shards.parts(), self.shards.dtypes())
         if sharding.topology.replica_rank != 0:  # each element must count once
             self._squares.zero_()
         sharding.topology.all_reduce(self._squares, dist.ReduceOp.SUM, "the end of backward")
@@ -114,10 +110,6 @@ class ScatterReducer:
     def spoil(self) -> None:
         for record in self._records:
             record.apply(Event.FAILURE)
-
-    def free(self) -> None:
-        self._measured = -1, [], []
-        self.shards.free()
 
     def _bind_wire(self, bucket: Bucket) -> _Wire:
         wires = {info.narrow_wire for info in bucket.infos}
@@ -139,6 +131,6 @@ class ScatterReducer:
         self.shards.widen(bucket)
         for record in map(self._records.__getitem__, bucket.rows):
             if record.state not in WITH_SUM:
-                self.shards.of_param(record.info).zero_()
+                self.shards.start_sum(bucket, record.info)
             elif record.was_rescaled or (record.state in WITH_HANDLE and is_capturing(self._sharding.device)):
                 self.shards.of_param(record.info).mul_(self.factors.pending(record.row))

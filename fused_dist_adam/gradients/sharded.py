@@ -136,7 +136,7 @@ class ShardedGradients(Gradients):
     def free(self) -> None:
         for record in self._records:
             record.notice_reset()
-        self._reducer.free()
+        self._shards.free()
 
     def nbytes(self) -> int:
         return self._shards.nbytes + sum(record.local.nbytes for record in self._records if record.local is not None)

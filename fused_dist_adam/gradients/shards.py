@@ -4,7 +4,7 @@ Note [Rounded shards]
 ---------------------
 With 8-bit state, the shard of a bf16 gradient is bf16. Each message is summed over all ranks in an fp32 buffer, and
 rounded once. A further backward must not be added in bf16, so the bucket's shard is then widened to fp32, until it has
-gone without that for a while. A gradient's first sum is rounded even then, so that no result depends on the past.
+gone without that for a while. A gradient's first sum is rounded even then, so that the width changes no result.
 """
 
 from __future__ import annotations
@@ -62,6 +62,8 @@ class Shards:
         self._of_row: dict[int, Tensor] = {}
         self._wide: dict[Bucket, int] = {}  # rounded shards that are fp32, and for how many more gradients
         self._dtypes: tuple[int, list[torch.dtype]] = -1, []  # for a version of `sharding`
+        self._parts: tuple[int, list[Tensor | None]] = -1, []  # the same
+        self._first_sums: list[ParamInfo] = []  # in buckets that are being added to, so they are rounded afterwards
         self._backlog = Backlog(self._depth)
         self._queued: deque[_Reduction] = deque()  # a reduction passes through these three in turn
         self._in_flight: deque[_Reduction] = deque()
@@ -84,6 +86,14 @@ class Shards:
             dtypes = [self.dtype_of(buckets[i.row]) if i.is_placed else i.precision.grad for i in sharding.infos]
             self._dtypes = sharding.version, dtypes
         return self._dtypes[1]
+
+    def parts(self) -> list[Tensor | None]:
+        """`of_param` by row."""
+        sharding = self._sharding
+        if self._parts[0] != sharding.version:
+            parts = [self.of_param(info) if info.is_placed else None for info in sharding.infos]
+            self._parts = sharding.version, parts
+        return self._parts[1]
 
     def of_bucket(self, bucket: Bucket) -> Tensor:
         """The shards of the bucket's messages, end to end."""
@@ -109,9 +119,15 @@ class Shards:
             self.of_bucket(self._sharding.placement.bucket_of[info.row])
         return self._of_row[info.row]
 
+    def start_sum(self, bucket: Bucket, info: ParamInfo) -> None:
+        """Prepare for a first gradient, in a bucket whose other members are added to."""
+        self.of_param(info).zero_()
+        if bucket.rounds_gradients:
+            self._first_sums.append(info)
+
     def free(self) -> None:
         """Their next use allocates them again."""
-        self._of_bucket, self._of_message, self._of_row = {}, {}, {}
+        self._of_bucket, self._of_message, self._of_row, self._parts = {}, {}, {}, (-1, [])
 
     def reduce(
         self,
@@ -145,12 +161,15 @@ class Shards:
             self._retire()
         while self._across_replicas:
             self._retire_across_replicas()
+        while self._first_sums:
+            part = self.of_param(self._first_sums.pop())
+            part.copy_(part.bfloat16())
 
     def _allocate(self, bucket: Bucket, dtype: torch.dtype) -> Tensor:
         layout = bucket.layout
         with torch.inference_mode(False):
             shards = glibc.lasting_zeros(layout.messages * layout.shard_numel, dtype, self._sharding.device)
-        self._of_bucket[bucket] = shards
+        self._of_bucket[bucket], self._parts = shards, (-1, [])
         self._of_message[bucket] = shards.split(layout.shard_numel)
         for info in bucket.infos:
             start = info.fragments[0].offset if info.fragments else 0

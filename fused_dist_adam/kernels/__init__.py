@@ -1,10 +1,11 @@
 """The one-pass update and the multi-tensor norm, on four backends behind one interface."""
 
 from .backends import Backends
-from .interface import Backend, Column, Master, Norm, Operands, Precision, Span, Update
+from .interface import Addressed, Backend, Column, Master, Norm, Operands, Precision, Span, Update
 from .selection import backend_status, select_backend
 
 __all__ = [
+    "Addressed",
     "Backend",
     "Backends",
     "Column",

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import gpu, table
-from .interface import Column, Norm, Operands, Precision, Span, Update
+from .interface import Addressed, Column, Norm, Operands, Precision, Span, Update
 
 
 class UpdateLaunch(NamedTuple):
@@ -107,13 +107,13 @@ class _Addresses:
 
     def of(self, tensors: Sequence[Tensor | None]) -> Tensor:
         try:  # the usual case, without a loop in Python
-            addresses = list(map(Tensor.data_ptr, tensors))  # type: ignore[arg-type]
+            addresses = tensors.addresses if type(tensors) is Addressed else list(map(Tensor.data_ptr, tensors))  # type: ignore[arg-type]
         except TypeError:
             addresses = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         if len(addresses) != self._count:
             raise ValueError(f"expected {self._count} tensors, got {len(addresses)}")
         capturing = gpu.is_capturing(self._device)
-        if self._latest is not None and self._latest[0] == addresses:
+        if self._latest is not None and (self._latest[0] is addresses or self._latest[0] == addresses):
             if capturing:
                 self._captured.append(self._latest[1])
             return self._latest[1]

@@ -96,6 +96,12 @@ class Span:
     numel: int
 
 
+class Addressed(list[Tensor | None]):
+    """Tensors whose addresses the caller has just read, which spares a kernel's launch a pass over them."""
+
+    addresses: list[int]
+
+
 class Update(Protocol):
     def __call__(self, grads: Sequence[Tensor | None], coefficients: Tensor) -> None:
         """Update every active fragment in place, on the current stream of its device, without a host sync.

@@ -22,6 +22,7 @@ from .._platform.storage_views import has_memory, with_own_storage
 from ..errors import Problem, Warnings
 from ..steady import Guard, unbound
 from .formats import CODED_KEYS, MOMENTS, OUR_KEYS
+from .originals import Originals
 from .param_info import ParamInfo
 from .state_memory import StateMemory
 from .state_part import StatePart
@@ -60,6 +61,7 @@ class State:
         self.memory = StateMemory(on_host)
         self._activity = Activity(self.memory.finish_copies)
         self._warnings = Warnings()
+        self._originals = Originals(self._warnings)
         self._on_edit = weakref.WeakMethod(self._free_replaced)
         self._shown: dict[int, dict[str, _Shown]] = {}  # by row and key
         self._seen: tuple[list[Tensor], list[tuple[int, int]], Guard] | None = None  # what `has_moved` compares with
@@ -112,6 +114,7 @@ class State:
 
     def was_edited(self, table: Mapping[Tensor, Any]) -> bool:
         """Whether the script has changed the dicts, as opposed to the tensors in them."""
+        self._originals.pull()
         return self._activity.was_edited or table is not self.table
 
     def has_moved(self) -> bool:
@@ -135,10 +138,11 @@ class State:
         self._activity.was_read = True
         self.memory.finish_copies()
 
-    def adopt(self, table: Mapping[Any, Any]) -> int:
+    def adopt(self, table: Mapping[Any, Any], is_scripts: bool = False) -> int:
         """Take over what the script left in `optimizer.state`, where a missing entry resets.
 
-        Returns a problem's code, in which case nothing has changed.
+        `is_scripts` is false for a table of our own making. Returns a problem's code, in which case nothing has
+        changed.
         """
         self.memory.finish_copies()
         entries = [(info, peek(table, info.param)) for info in self._infos if info.is_placed]
@@ -150,6 +154,13 @@ class State:
                     return Problem.BAD_STATE.code(info.row)
                 if not all(has_memory(torch_private.local_tensor(entry[key])) for key in info.fields if key in entry):
                     return Problem.FREED.code(info.row)
+            if is_scripts:
+                for info, entry in entries:
+                    self._let_go(info, entry)
+                if table is not self.table:  # the script may put the earlier one back
+                    is_ours = isinstance(table, Table) and table.activity is self._activity
+                    self.table = table if isinstance(table, Table) and is_ours else Table(self._activity)
+                    self._originals.note("table", table, self.table)
             # Every value is read before any memory is written, since entries may have been swapped or shared.
             taken: set[tuple[torch.device, int]] = set()
             fields = [{key: self._field(info, key, entry, taken) for key in info.fields} for info, entry in entries]
@@ -159,14 +170,40 @@ class State:
             for row, count in counts:
                 if count is not None:
                     self.steps[row] = count
+            counters: set[int] = set()
             for info, entry in entries:
-                self._show(info, entry)
+                if is_scripts:
+                    self._show_in_place_of(info, entry, counters)
+                else:
+                    self._show(info, entry)
         if table is not self.table:
             for key in [key for key in dict.keys(self.table) if not isinstance(key, Tensor)]:
                 dict.__delitem__(self.table, key)
             dict.update(self.table, {key: value for key, value in table.items() if not isinstance(key, Tensor)})
+        self._originals.push()
         self._activity.was_edited = False
         return 0
+
+    def _let_go(self, info: ParamInfo, entry: Mapping[str, Any]) -> None:
+        """A tensor that the script has taken out of its entry keeps its value, even if we go on using its memory."""
+        for key, shown in self._shown[info.row].items():
+            if entry.get(key) is not shown.tensor and (key == "step" or self._stays_put) and not shown.has_left():
+                shown.tensor.data = shown.tensor.clone()
+
+    def _show_in_place_of(self, info: ParamInfo, entry: Mapping[str, Any], counters: set[int]) -> None:
+        """As `_show`, for an entry that the script may hold. `counters` are the ids of the step counts so far."""
+        earlier, step, view = self._shown[info.row], entry.get("step"), self._step_view(info.row)
+        given = {key: value for key, value in entry.items() if key not in earlier or value is not earlier[key].tensor}
+        if "step" in given and type(step) is Tensor and id(step) not in counters and _can_point_at(step, view):
+            step.data = view
+        counters.add(id(step))
+        self._show(info, entry)
+        if (ours := peek(self.table, info.param)) is not entry:
+            self._originals.note(info.row, entry, ours)
+        for key in given.keys() & self._shown[info.row].keys():
+            shown = self._shown[info.row][key].tensor
+            is_live = type(given[key]) is Tensor and given[key].data_ptr() == shown.data_ptr()
+            self._originals.note((info.row, key), shown if is_live else given[key], shown, info.label)
 
     def _field(
         self, info: ParamInfo, key: str, entry: Mapping[str, Any], taken: set[tuple[torch.device, int]]
@@ -268,6 +305,11 @@ class State:
 
 def _extents(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
     return [(tensor.data_ptr(), tensor.untyped_storage().nbytes()) for tensor in tensors]
+
+
+def _can_point_at(tensor: Tensor, view: Tensor) -> bool:
+    alike = (tensor.dtype, tensor.shape, tensor.device) == (view.dtype, view.shape, view.device)
+    return alike and not (tensor.requires_grad or tensor.is_inference())
 
 
 def _is_same_view(first: Tensor, second: Tensor) -> bool:

@@ -130,6 +130,7 @@ def sweep(options, folder):
     return outcomes
 
 
+@pytest.mark.timeout(300 + 5 * TRIALS)
 @pytest.mark.parametrize(
     ("transport", "options"),
     [

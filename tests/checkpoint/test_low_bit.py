@@ -7,6 +7,7 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import state_dict as helpers
 
 from fused_dist_adam import AdamW, AdamW8bit
@@ -157,3 +158,17 @@ def test_the_codes_in_a_released_pickle_keep_their_meaning():
         torch.testing.assert_close(weight, list(reference.values())[index], rtol=0, atol=fixtures.SETTINGS["lr"] / 10)
         for key in "exp_avg", "exp_avg_sq":
             assert (entry[key] - exact[key]).norm() < 0.05 * exact[key].norm()
+
+
+def test_a_step_after_dcp_load_alone_is_refused(ranks, tmp_path):
+    def script():
+        dcp.save({"optimizer": trained(steps=2)[1].state_dict(sharded=True)}, checkpoint_id=tmp_path)
+        model, optimizer = build()
+        state = {"optimizer": optimizer.state_dict(sharded=True)}
+        dcp.load(state, checkpoint_id=tmp_path)
+        with pytest.raises(RuntimeError, match=r"Pass that dict to optimizer.load_state_dict"):
+            optimizer.step()
+        optimizer.load_state_dict(state["optimizer"])
+        train(model, optimizer, [2])
+
+    ranks(2).run(script)

@@ -87,6 +87,17 @@ def test_ranks_with_different_numbers_of_batches(ranks, steps):
     assert [idle in error for error in errors] == [count > done for count in steps]
 
 
+def test_a_rank_that_waits_in_a_kept_wrapper_is_reported(ranks):
+    def script():
+        model, optimizer = build(seconds=3)
+        wrapper = nn.parallel.DistributedDataParallel(model, process_group=short_group(3))
+        return outcome(lambda: train(wrapper, optimizer, 3 + rank()))[1]
+
+    (warning,) = [line for lines in ranks(2).run(script) for line in lines]
+    assert "rank 0: after 3 steps and 3 backward passes, not waiting" in warning
+    assert "rank 1: in backward 4, after 3 steps, waiting for DistributedDataParallel" in warning
+
+
 def test_grad_sync_on_one_rank_raises_at_once(ranks):
     def script():
         model, optimizer = build()
@@ -180,6 +191,7 @@ def test_a_signal_handler_runs_in_each_kind_of_wait_which_can_then_go_on(ranks):
 
 INTERRUPTED = """
 import os, signal, sys, threading, time, torch, torch.distributed as dist, fused_dist_adam, torch._dynamo
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background inherits SIG_IGN
 rank = int(os.fork() == 0)
 dist.init_process_group("gloo", init_method=f"file://{sys.argv[1]}", rank=rank, world_size=2)
 weight = torch.nn.Parameter(torch.ones(100))

@@ -1,5 +1,7 @@
 """With 8-bit state a bf16 gradient's shard is bf16: summed in fp32, rounded once, and widened to accumulate."""
 
+import weakref
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -82,6 +84,28 @@ def test_what_no_sync_has_accumulated_is_rounded_once(ranks):
                 run.backward(0)
             run.backward(1)
             assert run.step_on(rounded(summed(0, 1))) < 3 * sum(SIZES) / 2
+
+    ranks(2).run(script)
+
+
+def test_a_first_sum_is_rounded_beside_gradients_that_are_added_to(ranks):
+    def script():
+        run = Run(bucket_cap_mb=1)
+        for members in slice(1, None), slice(1):
+            torch.autograd.backward(run.params[members], gradients(0, rank())[members])
+        run.step_on(rounded(summed(0)))
+
+    ranks(2).run(script)
+
+
+def test_widening_frees_the_narrow_shard_at_once(ranks):
+    def script():
+        run, seen = Run(), []
+        sum(param.sum() for param in run.params).backward()
+        narrow = weakref.ref(run.optimizer._engine.router.chosen._shards.parts()[-1].untyped_storage())
+        run.params[0].register_hook(lambda _: seen.append(narrow()))
+        sum(param.sum() for param in run.params).backward()
+        assert seen == [None]
 
     ranks(2).run(script)
 

@@ -18,6 +18,7 @@ from torch import nn
 from tests.harness import Ours, Reference, assert_same_training, batch, new_model, rank
 from tests.storage.test_moved_memory import MOMENTS, clone_data, clone_weights, free_and_refill, round_trip
 
+SCRIPTS = int(os.environ.get("ACTION_SCRIPTS", 0))
 FIRST_LAYERS, LAYERS = 2, 4
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 
@@ -152,6 +153,7 @@ def play(action, *args):
         getattr(kept.actions, action)(*args)
 
 
+@pytest.mark.timeout(300 + 5 * SCRIPTS)
 def test_drawn_actions_match_torch(ranks):
     order = st.lists(st.integers(0, LAYERS - 1), max_size=3).map(lambda rest: [*rest, len(rest) % FIRST_LAYERS])
 
@@ -249,8 +251,7 @@ def test_drawn_actions_match_torch(ranks):
             if self.transport and sys.exception() is None:
                 self.everywhere("verify")
 
-    scripts = int(os.environ.get("ACTION_SCRIPTS", 0))
     chosen = settings(
-        max_examples=scripts or 25, stateful_step_count=25, derandomize=not scripts, phases=[Phase.generate]
+        max_examples=SCRIPTS or 25, stateful_step_count=25, derandomize=not SCRIPTS, phases=[Phase.generate]
     )
     run_state_machine_as_test(Script, settings=chosen)

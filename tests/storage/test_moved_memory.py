@@ -4,6 +4,7 @@ import copy
 import io
 import warnings
 import weakref
+from collections import defaultdict
 from datetime import timedelta
 
 import pytest
@@ -340,3 +341,70 @@ def test_a_new_optimizer_is_saved_after_one_rank_has_moved_its_state(check):
         return train(run)
 
     check(script, checkpoint_timeout=timedelta(seconds=5))
+
+
+def set_entries_aside(run):
+    saved = {param: run.optimizer.state.pop(param) for param in run.model.parameters()}
+    yield
+    run.optimizer.state.update(saved)
+
+
+def set_the_table_aside(run):
+    saved, run.optimizer.state = run.optimizer.state, defaultdict(dict)
+    yield
+    run.optimizer.state = saved
+
+
+def edit_an_entry_of_its_own(run):
+    param = run.model.layers[0].weight
+    run.optimizer.state[param] = entry = dict(run.optimizer.state[param])
+    yield
+    entry["exp_avg"] = torch.zeros_like(entry["exp_avg"])
+
+
+def clear_a_table_of_its_own(run):
+    run.optimizer.state = table = defaultdict(dict, run.optimizer.state)
+    yield
+    table.clear()
+
+
+def edit_a_count_of_its_own(run):
+    run.optimizer.state[run.model.layers[0].weight]["step"] = step = torch.tensor(7.0)
+    yield
+    assert step == 8
+    step.zero_()
+
+
+@pytest.mark.parametrize(
+    "habit",
+    [
+        set_entries_aside,
+        set_the_table_aside,
+        edit_an_entry_of_its_own,
+        clear_a_table_of_its_own,
+        edit_a_count_of_its_own,
+    ],
+)
+@pytest.mark.parametrize(("world", "stays_put"), [(1, False), (2, False), (2, True)])
+def test_what_the_script_holds_across_a_step_acts_as_in_torch(check, habit, world, stays_put):
+    def script(run):
+        norms = train(run)
+        for _ in habit(run):
+            norms += train(run, 1)
+        return norms + train(run, 2)
+
+    check(script, world, capturable=stays_put)
+
+
+def test_a_later_edit_of_a_tensor_that_had_to_be_copied_warns(ranks):
+    def script():
+        run = compare(train)
+        param = run.model.layers[0].weight
+        run.optimizer.state[param]["exp_avg"] = whole = torch.ones_like(param)
+        with warnings.catch_warnings(action="error"):
+            train(run, 2)
+        whole.zero_()
+        with pytest.warns(UserWarning, match="a later edit of it has no effect"):
+            train(run, 1)
+
+    ranks(2).run(script)
