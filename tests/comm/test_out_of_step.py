@@ -191,7 +191,6 @@ def test_a_signal_handler_runs_in_each_kind_of_wait_which_can_then_go_on(ranks):
 
 INTERRUPTED = """
 import os, signal, sys, threading, time, torch, torch.distributed as dist, fused_dist_adam, torch._dynamo
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background inherits SIG_IGN
 rank = int(os.fork() == 0)
 dist.init_process_group("gloo", init_method=f"file://{sys.argv[1]}", rank=rank, world_size=2)
 weight = torch.nn.Parameter(torch.ones(100))
