@@ -212,5 +212,6 @@ def _as_stored(info: ParamInfo, key: str, label: str, value: Any) -> Tensor:
 def _digest(tensor: Tensor) -> bytes:
     if not tensor.numel():
         return b""
-    flat = tensor.detach().resolve_neg().contiguous().cpu().as_strided((tensor.numel(),), (1,))
-    return hashlib.sha256(flat.view(torch.uint8).numpy().data).digest()
+    # A copy, since `numpy()` would make the state's own storage impossible to resize.
+    copy = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return hashlib.sha256(copy.as_strided((copy.numel(),), (1,)).view(torch.uint8).numpy().data).digest()

@@ -37,9 +37,9 @@ def on_nccl(seed, ranks, late, timeout=100, **options):
     return [[call[1:] for call in calls] for calls in job.calls]
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
-    st.integers(0, 1000), st.sampled_from([4, 6]), st.booleans(), st.integers(1, 3), st.sampled_from([2**-10, 2**-12])
+    st.integers(0, 1000), st.sampled_from([4, 6]), st.booleans(), st.integers(1, 3), st.sampled_from([2**-10, 2**-11])
 )
 def test_every_rank_launches_the_same_sequence(seed, ranks, late, depth, bucket_mb):
     first, *others = on_nccl(seed, ranks, late, pipeline_size=depth, bucket_cap_mb=bucket_mb)

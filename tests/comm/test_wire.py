@@ -148,7 +148,7 @@ def exposed_share(shrink=128):
     groups = [{"params": [p for p in params if p.ndim > 1]}, {"params": [p for p in params if p.ndim == 1]}]
     optimizer = fused_dist_adam.AdamW(groups, bucket_cap_mb=bucket / 2**20)
     computed, launches, exposed, held = [0], {}, [], []
-    scatter, wait = collectives.reduce_scatter, collectives.Pending.wait
+    scatter, wait = collectives.reduce_scatter, collectives.Blocking.wait
 
     def on_gradient(grad):
         computed[0] += grad.ndim > 1  # a norm's weight takes no time
@@ -167,7 +167,7 @@ def exposed_share(shrink=128):
         with pytest.MonkeyPatch.context() as patch:
             if step:
                 patch.setattr(collectives, "reduce_scatter", noted_scatter)
-                patch.setattr(collectives.Pending, "wait", noted_wait)
+                patch.setattr(collectives.Blocking, "wait", noted_wait)
                 for param in params:
                     param.register_hook(on_gradient)
             sum(param.mean() for param in params).backward()

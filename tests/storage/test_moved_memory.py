@@ -343,6 +343,18 @@ def test_a_new_optimizer_is_saved_after_one_rank_has_moved_its_state(check):
     check(script, checkpoint_timeout=timedelta(seconds=5))
 
 
+def test_state_can_be_freed_after_it_was_read_whole(check):
+    def script(run):
+        norms = train(run)
+        if isinstance(run, Ours):
+            with run.optimizer.full_state(run.model.layers[0].weight):
+                pass
+        free_and_refill(moments(run))
+        return norms + train(run)
+
+    check(script)
+
+
 def set_entries_aside(run):
     saved = {param: run.optimizer.state.pop(param) for param in run.model.parameters()}
     yield
