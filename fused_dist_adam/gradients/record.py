@@ -94,6 +94,9 @@ class GradRecord:
         self._is_borrowed = False  # `local` must be copied before it is edited: it is autograd's, or too narrow
         self._status = status
         self._address = Address(owner, info)
+        # Handles last, so one made during backward would split the heap's holes for good. See _platform/glibc.py.
+        with torch.inference_mode(False):
+            self._first_handle = GradHandle(self._address, info.param, info.dtype) if info.is_placed else None
         self._is_as_before: Guard = unbound
         self._usual_bytes = 0
         self._usual_is_narrow = False
@@ -160,7 +163,10 @@ class GradRecord:
         dtype = param.grad_dtype or param.dtype
         if self.handle is None or (self.handle.dtype, self.handle.shape) != (dtype, param.shape):
             self._is_as_before = unbound
-        param.grad = self.handle = GradHandle(self._address, param, dtype)
+        handle, self._first_handle = self._first_handle, None
+        if handle is None or _layout(handle, handle.dtype) != _layout(param, dtype):
+            handle = GradHandle(self._address, param, dtype)
+        param.grad = self.handle = handle
         self.state = _AFTER[Event.HANDLE][self.state]
 
     def hold(self, grad: Tensor, is_borrowed: bool, syncing: bool) -> None:
@@ -214,3 +220,7 @@ class GradRecord:
             return glibc.settle(grad)
         is_aliased = self._is_small_on_cpu and torch_private.storage_users(storage) > 1
         return grad.clone() if is_aliased else grad  # see Note [Aliased gradients]
+
+
+def _layout(tensor: Tensor, dtype: torch.dtype) -> object:
+    return tensor.shape, tensor.stride(), tensor.device, dtype
