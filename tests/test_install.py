@@ -14,17 +14,28 @@ SOURCES = ["pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE", 
 # The first test builds the kernels as users get them. The others test packaging, and this compiles ten times as fast.
 UNOPTIMISED = 'exec c++ "$@" -O0'
 TRAIN = """
-import torch
+import os, sys, tempfile
+import torch, torch._dynamo, torch.distributed as dist
 import fused_dist_adam
 
+store = os.path.join(tempfile.mkdtemp(dir="."), "store")
+rank = int(os.fork() == 0)  # after the imports, which take most of the time
+if rank:
+    sys.stderr = open(os.devnull, "w")
+dist.init_process_group("gloo", init_method=f"file://{os.path.abspath(store)}", rank=rank, world_size=2)
 for _ in range(2):
     ours, theirs = (torch.nn.Parameter(torch.linspace(-1, 1, 50_000)) for _ in range(2))
     optimizer = fused_dist_adam.AdamW([ours], lr=0.1)
-    for param, stepper in (ours, optimizer), (theirs, torch.optim.AdamW([theirs], lr=0.1)):
-        param.square().sum().backward()
+    for param, stepper, target in (ours, optimizer, 4 * rank), (theirs, torch.optim.AdamW([theirs], lr=0.1), 2):
+        (param - target).square().sum().backward()
         stepper.step()
     torch.testing.assert_close(ours, theirs)
-print(fused_dist_adam.__file__, optimizer.backend, sep="\\n")
+    assert optimizer.memory_report()["moments"] < 2 * ours.nbytes
+dist.barrier()
+if rank:
+    os._exit(0)
+assert os.wait()[1] == 0
+print(fused_dist_adam.__file__, fused_dist_adam.__version__, optimizer.backend, sep="\\n")
 """
 
 
@@ -63,10 +74,11 @@ class Site:
         return {path.name.split(".")[0] for path in self.folder.rglob("*.so")}
 
     def train(self):
-        """Return the backend that took the steps, and the warnings."""
+        """On 2 ranks. Return the backend that took the steps, and the first rank's warnings."""
         result = self.python("-W", "always::RuntimeWarning", "-c", TRAIN)
-        file, backend = result.stdout.splitlines()
+        file, version, backend = result.stdout.splitlines()
         assert Path(file).is_relative_to(self.folder)
+        assert (self.folder / f"fused_dist_adam-{version}.dist-info").is_dir()
         return backend, result.stderr
 
 
