@@ -36,6 +36,7 @@ class _Record:
     reduced: weakref.ref[Tensor] | None = None  # the `.grad` that is known to be equal on all ranks
     unclaimed: Tensor | None = None  # the result, while this rank has no `.grad` and does not know whether others had
     is_new: bool = False  # autograd has made `.grad` in this round, perhaps from memory that it still uses
+    was_zeroed_unsent: bool = False  # so the other ranks may not know that there is a gradient
     watched: Watched | None = None  # see Note [Aliased gradients]
 
 
@@ -90,7 +91,16 @@ class AllReducer:
             grad = record.info.param.grad
             record.reduced = None if grad is None else weakref.ref(grad)
 
+    def note_zeroing_of_unsent(self) -> None:
+        for row, record in enumerate(self._records):
+            record.was_zeroed_unsent = self.has_local(row)
+
     def has_local(self, row: int) -> bool:
+        record = self._records[row]
+        return self.may_differ(row) or (record.was_zeroed_unsent and record.info.param.grad is not None)
+
+    def may_differ(self, row: int) -> bool:
+        """Whether `.grad` may have other values on another rank."""
         record = self._records[row]
         grad = record.info.param.grad
         return grad is not None and not (record.reduced is not None and (self._awaits_step or record.reduced() is grad))
@@ -137,6 +147,7 @@ class AllReducer:
         record = self._records[row]
         info, grad = record.info, record.info.param.grad
         self._stop_watching(record)
+        record.was_zeroed_unsent = False
         if grad is None:
             counts = self._sharding.options.average_grad_sync or self._sharding.topology.rank == 0
             return record.unclaimed if counts else None

@@ -42,7 +42,7 @@ class FullGradients(PlainGradients):
 
     def collect(self) -> Ready:
         ready = super().collect()
-        local = next(filter(self._reducer.has_local, range(len(self.sharding.infos))), None)
+        local = next(filter(self._reducer.may_differ, range(len(self.sharding.infos))), None)
         assigned = 0 if local is None else Problem.ASSIGNED.code(local)
         return ready._replace(problem=self._status.take_problem() or ready.problem or assigned)
 
@@ -53,6 +53,8 @@ class FullGradients(PlainGradients):
     def before_zeroing(self) -> None:
         super().before_zeroing()
         self._rounds.recover()
+        if self._rounds.held_back:
+            self._reducer.note_zeroing_of_unsent()
         self._rounds.held_back = False
 
     def after_zeroing(self) -> None:

@@ -90,6 +90,7 @@ class GradRecord:
         self.local: Tensor | None = None  # in the weight's shape and memory order
         self.watched: Watched | None = None  # see Note [Aliased gradients]
         self.was_rescaled = False  # it has a factor that the next reduction has to apply to its sum
+        self.was_zeroed_unsent = False  # so the other ranks may not know that there is a gradient
         self.tends_heap = False  # see _platform/glibc.py
         self._is_borrowed = False  # `local` must be copied before it is edited: it is autograd's, or too narrow
         self._status = status
@@ -202,6 +203,7 @@ class GradRecord:
         return self.local
 
     def launched(self) -> None:
+        self.was_zeroed_unsent = False
         self.state, self.local, self.watched, self.was_rescaled = _AFTER_LAUNCH[self.state], None, None, False
 
     def held_over(self) -> None:
@@ -213,6 +215,7 @@ class GradRecord:
 
     def apply(self, event: Event) -> None:
         """For the events that discard the gradient."""
+        self.was_zeroed_unsent = event is Event.ZEROING and (self.was_zeroed_unsent or self.local is not None)
         self.state, self.local, self.watched, self.was_rescaled = _AFTER[event][self.state], None, None, False
 
     def _settled(self, grad: Tensor, storage: torch.UntypedStorage) -> Tensor:

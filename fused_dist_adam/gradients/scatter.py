@@ -50,7 +50,8 @@ class ScatterReducer:
     def has_local(self, row: int) -> bool:
         record = self._records[row]
         grad = record.notice_reset()
-        return record.local is not None or (record.state not in WITH_HANDLE and grad is not None)
+        is_assigned = record.state not in WITH_HANDLE and grad is not None
+        return record.local is not None or record.was_zeroed_unsent or is_assigned
 
     def launch(self, bucket: Bucket, sent: Sent, may_wait: bool, may_narrow: bool) -> None:
         if self.streams.is_gpu:
@@ -122,6 +123,8 @@ class ScatterReducer:
         record.take_over(True, self._sharding.steady)
         if record.state is SPOILED:
             self._status.report(Problem.SPOILED, record.row)
+        if record.was_zeroed_unsent:
+            sent.used.add(record.row)
         if record.state in WITH_SUM:
             sent.kept.add(record.row)
         return record.state in WITH_SUM

@@ -255,3 +255,14 @@ def test_drawn_actions_match_torch(ranks):
         max_examples=SCRIPTS or 25, stateful_step_count=25, derandomize=not SCRIPTS, phases=[Phase.generate]
     )
     run_state_machine_as_test(Script, settings=chosen)
+
+
+@pytest.mark.parametrize("grad_mode", ["sharded", "full"])
+@pytest.mark.parametrize("through", ["model", "optimizer"])
+@pytest.mark.parametrize("idle_steps", [0, 3])
+def test_a_gradient_that_one_rank_held_back_and_zeroed_is_zero_on_all(ranks, grad_mode, through, idle_steps):
+    first_layer = [("backward", ([0], [0]), True), ("step",), ("zero", "optimizer", True)]
+    held_back = [("backward", ([0], [1, 0]), False), ("zero", through, False)]
+    start = ("start", {"grad_mode": grad_mode, "bucket_cap_mb": 1 / 4096})
+    for action in [start, *first_layer * idle_steps, *held_back, *first_layer * 2, ("verify",)]:
+        ranks(2).run(play, *action, timeout=60)
