@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import importlib.util
 import inspect
-import itertools
 import math
 import os
-import socket
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from numbers import Real
@@ -22,8 +19,19 @@ from torch.optim.optimizer import ParamsT
 
 from ..comm.groups import GroupArguments, new_shard_groups
 from ..optimizer import DistributedFusedAdam
+from ._nemo_groups import (
+    are_ours,
+    check_data_parallel,
+    create_distribute_within_nodes_pgs,
+    create_distributed_pgs,
+    model_parallel_state,
+    parallel_state,
+    ranks_per_node,
+    take_prepared_group,
+    this_node,
+)
 
-__all__ = ["MegatronDistributedFusedAdam"]
+__all__ = ["MegatronDistributedFusedAdam", "create_distribute_within_nodes_pgs", "create_distributed_pgs"]
 
 _NAME = "distributed_fused_adam"
 _DTYPE_OPTIONS = ("dtype", "grad_sync_dtype", "param_sync_dtype")
@@ -33,7 +41,8 @@ _DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp6
 class MegatronDistributedFusedAdam(DistributedFusedAdam):
     """`DistributedFusedAdam` with NeMo's options, and with values as they come from YAML.
 
-    If Megatron's parallel state is initialized and no group is passed, every rank of the job must build it.
+    If Megatron's parallel state is initialized, and no groups are passed or those of `create_distributed_pgs`, every
+    rank of the job must build it.
     """
 
     _model_parallel: ProcessGroup | None = None
@@ -49,16 +58,19 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
         **options: Any,
     ) -> None:
         given = GroupArguments(**{name: options.get(name) for name in GroupArguments.__dataclass_fields__})
-        megatron = None if given.given else _model_parallel_state()
+        megatron = model_parallel_state() if not given.given or are_ours(given) else None
         if megatron is not None:
-            options["process_group"] = megatron.get_data_parallel_group(with_context_parallel=True)
             self._model_parallel = megatron.get_model_parallel_group()
-            given = GroupArguments(options["process_group"])
+            if not given.given:
+                options["process_group"] = megatron.get_data_parallel_group(with_context_parallel=True)
+                given = GroupArguments(options["process_group"])
         ranks = given.participants()
         everyone = ranks if megatron is None else GroupArguments().participants()
-        nodes = ranks.gather_objects(_node())
+        nodes = ranks.gather_objects(this_node())
         with everyone.raising_together():
             _check_options(disable_distributed_parameters, distribute_within_nodes, lock_timeout)
+            if megatron is not None and are_ours(given):
+                check_data_parallel(given, megatron)
             options = _from_yaml(options)
             if not dist.is_initialized() and _is_before_fit():
                 self._is_placeholder, distributed_size = True, None
@@ -66,7 +78,9 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
                 distributed_size = _size(
                     distributed_size, disable_distributed_parameters, distribute_within_nodes, nodes
                 )
-        if megatron is not None:
+        if not given.given:
+            options["process_group"] = take_prepared_group(distributed_size, ranks)
+        elif megatron is not None and not are_ours(given):
             new_shard_groups(options["process_group"], distributed_size)
         super().__init__(params, distributed_size=distributed_size, **options)
 
@@ -105,11 +119,11 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         # A process group cannot be pickled, so the copy asks Megatron for it again.
-        if vars(self).pop("_has_model_parallel", False) and (megatron := _model_parallel_state()) is not None:
+        if vars(self).pop("_has_model_parallel", False) and (megatron := model_parallel_state()) is not None:
             self._model_parallel = megatron.get_model_parallel_group()
 
     def _check_arguments(self) -> None:
-        if _parallel_state() is not None:
+        if parallel_state() is not None:
             for param in self.parameters():
                 if hasattr(param, "main_grad") or not getattr(param, "allreduce", True):
                     raise ValueError(
@@ -119,7 +133,7 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
 
     def _norm(self, rows: Sequence[int], norm_type: float, across: ProcessGroup | None) -> Tensor:
         across = self._model_parallel if across is None else across
-        if across is not None and (megatron := _model_parallel_state()) is not None:
+        if across is not None and (megatron := model_parallel_state()) is not None:
             from megatron.core.tensor_parallel import param_is_not_tensor_parallel_duplicate as is_original
 
             infos = self._engine.infos
@@ -134,26 +148,6 @@ def _includes(group: ProcessGroup, other: ProcessGroup) -> bool:
     return set(dist.get_process_group_ranks(other)) <= set(dist.get_process_group_ranks(group))
 
 
-def _parallel_state() -> Any:
-    module = sys.modules.get("megatron.core.parallel_state")  # slow to import, and loaded if it is in use
-    return module if module is not None and module.is_initialized() else None
-
-
-def _model_parallel_state() -> Any:
-    """Megatron's parallel state, if its data-parallel group is smaller than the job."""
-    state = _parallel_state()
-    return state if state is not None and state.get_model_parallel_group().size() > 1 else None
-
-
-def _node() -> tuple[object, ...]:
-    """This rank's host. Launchers that share one, as containers on its network do, count as a node each."""
-    per_launcher = os.environ.get("LOCAL_WORLD_SIZE", "")
-    launcher = None
-    if dist.is_initialized() and per_launcher.isdigit() and int(per_launcher):
-        launcher = dist.get_rank() // int(per_launcher)
-    return socket.gethostname(), os.environ.get("GROUP_RANK"), launcher
-
-
 def _size(size: int | None, undistributed: bool, within_nodes: bool, nodes: Sequence[object]) -> int | None:
     """`nodes` has an entry for each data-parallel rank."""
     implied, reason = size, ""
@@ -162,13 +156,8 @@ def _size(size: int | None, undistributed: bool, within_nodes: bool, nodes: Sequ
     if within_nodes:
         if not dist.is_initialized() and os.environ.get("WORLD_SIZE", "1") != "1":
             raise ValueError("distribute_within_nodes=True counts the ranks; call init_process_group() first")
-        counts = [len(list(run)) for _, run in itertools.groupby(nodes)]
-        if len(set(counts)) > 1 or len(counts) > len(set(nodes)):
-            raise ValueError(
-                "distribute_within_nodes=True needs equally many consecutive data-parallel ranks on each node, but "
-                f"they come in runs of {counts} on {len(set(nodes))} nodes; pass distributed_size instead"
-            )
-        implied, reason = counts[0], f"distribute_within_nodes=True: a node has {counts[0]} data-parallel ranks"
+        implied = ranks_per_node(nodes, "distribute_within_nodes=True", "pass distributed_size")
+        reason = f"distribute_within_nodes=True: a node has {implied} data-parallel ranks"
     if size not in (None, implied):
         raise ValueError(f"distributed_size={size!r} contradicts {reason}; drop one of the two")
     return implied

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.distributed import ProcessGroup
 
+from ...comm.group_of_one import group_of_one
 from ...comm.topology import Topology
 from ...comm.transport import open_transport
 from ...options import Options
@@ -20,7 +18,6 @@ from ...storage.placement import BucketedPlacement, Placement
 from .replicas import redirect
 
 _BUCKET_BYTES = 128 * 2**20
-_groups_of_one: weakref.WeakKeyDictionary[ProcessGroup, ProcessGroup] = weakref.WeakKeyDictionary()
 
 
 class Placed(NamedTuple):
@@ -60,7 +57,8 @@ def in_megatron_buffers(
     chunks: Sequence[Any], grids: Mapping[bool, Topology], names: Mapping[Tensor, str]
 ) -> Iterator[Placed]:
     """`grids` are those of the dense parameters (`False`) and of the experts (`True`). All ranks of the job call it."""
-    alone = _group_of_one(any(grid.shards == 1 < grid.replicas for grid in grids.values()))
+    # Megatron's buckets need a shard group even for one shard.
+    alone = group_of_one(any(grid.shards == 1 < grid.replicas for grid in grids.values()))
     first = chunks[0]
     instances = first.ddp_config.num_distributed_optimizer_instances
     for expert, grid in grids.items():
@@ -112,12 +110,3 @@ def _ranges(buffer: Any, grid: Topology) -> Iterator[tuple[Tensor, tuple[int, in
         size = bucket.grad_data.numel() // grid.shards
         first = bucket.offset + grid.shard_rank * size
         yield param, (max(first, begin) - begin, min(first + size, end) - begin)
-
-
-def _group_of_one(wanted: bool) -> ProcessGroup | None:
-    """Megatron's buckets need a shard group even for one shard. Every rank of the job calls this."""
-    world = dist.group.WORLD
-    assert world is not None
-    if any(Topology(world, None, world).gather_objects(wanted)) and world not in _groups_of_one:
-        _groups_of_one[world] = dist.new_subgroups(1)[0]
-    return _groups_of_one.get(world)

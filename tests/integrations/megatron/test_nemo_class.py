@@ -26,6 +26,110 @@ def arrange(**sizes):
     training.arrange(**sizes) if sizes else training.forget_arrangement()
 
 
+def create_groups(size):
+    from fused_dist_adam.integrations.nemo import create_distributed_pgs
+
+    return create_distributed_pgs(distributed_size=size)
+
+
+def both_groups(created):
+    return {name: created[name] for name in ("distributed_process_group", "redundant_process_group")}
+
+
+def described(created):
+    """With the ranks of each group in its place."""
+    return {**created, **{name: dist.get_process_group_ranks(group) for name, group in both_groups(created).items()}}
+
+
+def test_created_groups_have_nemos_form_and_train_as_adamw(ranks):
+    def run():
+        from fused_dist_adam import DistributedFusedAdam
+        from fused_dist_adam.integrations.nemo import MegatronDistributedFusedAdam
+
+        arrange()
+        rank = dist.get_rank()
+        inputs = torch.randn(4, 32, generator=torch.Generator().manual_seed(0))
+
+        def train(kind, batch, **groups):
+            torch.manual_seed(0)
+            model = nn.Linear(32, 32, bias=False)
+            optimizer = kind(model.parameters(), lr=1e-2, eps=1e-2, weight_decay=0, **groups)
+            model(batch).square().mean().backward()
+            optimizer.step()
+            return model.weight, optimizer.state[model.weight]["exp_avg"].numel()
+
+        expected, _ = train(torch.optim.AdamW, inputs)
+        for size in (1, 2, 4):
+            created = create_groups(size)
+            assert described(created) == {
+                "world_size": 4,
+                "rank": rank,
+                "devices": size,
+                "nodes": 4 // size,
+                "node_id": rank // size,
+                "device_id": rank % size,
+                "distributed_process_group": [other for other in range(4) if other // size == rank // size],
+                "redundant_process_group": list(range(rank % size, 4, size)),
+            }
+            assert create_groups(size) == created
+            for kind in (DistributedFusedAdam, MegatronDistributedFusedAdam):
+                weight, moments = train(kind, inputs[rank], **both_groups(created))
+                torch.testing.assert_close(weight, expected)
+                assert moments == 1024 // size
+
+    ranks(4).run(run)
+
+
+def test_the_next_optimizer_of_that_size_uses_the_created_groups(ranks):
+    def run():
+        arrange()
+        replicas = create_groups(2)["redundant_process_group"]
+        first, second = build(distributed_size=2), build(distributed_size=2)
+        assert first._engine.topology.replica_group is replicas
+        assert second._engine.topology.replica_group is not replicas  # two optimizers' collectives could interleave
+        arrange(tp=2)
+        assert create_groups(1)["redundant_process_group"] is build(distributed_size=1)._engine.topology.replica_group
+
+    ranks(4).run(run)
+
+
+def test_groups_are_cut_from_the_data_parallel_ranks_or_refused(ranks):
+    def on_hosts(hosts):
+        from fused_dist_adam.integrations.nemo import create_distribute_within_nodes_pgs
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(socket, "gethostname", lambda: hosts[dist.get_rank()])
+            patch.setattr(torch.cuda, "device_count", lambda: 8)
+            return described(create_distribute_within_nodes_pgs())
+
+    def run():
+        arrange()
+        rank = dist.get_rank()
+        assert on_hosts("aabb")["distributed_process_group"] == [[0, 1], [2, 3]][rank // 2]
+        with pytest.raises(ValueError, match="equally many consecutive"):
+            on_hosts("aaab")
+        for size, message in [(3, "does not divide the 4"), (None, "positive integer"), (4, "different values")]:
+            with pytest.raises(ValueError, match=message):
+                create_groups(size if rank == 1 else 2)
+        too_early = both_groups(create_groups(2))
+
+        arrange(tp=2)
+        created = on_hosts("aaaa")
+        assert created["distributed_process_group"] == [rank % 2, rank % 2 + 2]
+        assert (created["rank"], created["world_size"], created["nodes"]) == (rank // 2, 2, 1)
+        with pytest.raises(ValueError, match="does not divide the 2 data-parallel ranks"):
+            create_groups(4)
+        with pytest.raises(ValueError, match="after initialize_model_parallel"):
+            build(**too_early)
+
+    ranks(4).run(run)
+
+
+def test_creating_groups_before_the_ranks_have_started_is_refused():
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        create_groups(1)
+
+
 def test_distribute_within_nodes_counts_the_ranks_on_the_node(ranks):
     def on_hosts(hosts, **options):
         with pytest.MonkeyPatch.context() as patch:
@@ -89,7 +193,8 @@ def tensor_parallel_model():
     return Model()
 
 
-def test_under_tensor_parallelism_it_shards_over_data_parallel_ranks_and_clips_the_whole_model(ranks):
+@pytest.mark.parametrize("ready_made", [False, True])
+def test_under_tensor_parallelism_it_shards_over_data_parallel_ranks_and_clips_the_whole_model(ranks, ready_made):
     def run():
         inputs = torch.randn(3, 2, 5, 16, generator=torch.Generator().manual_seed(0))
         arrange(tp=1)
@@ -106,7 +211,8 @@ def test_under_tensor_parallelism_it_shards_over_data_parallel_ranks_and_clips_t
         from megatron.core import parallel_state
 
         model = tensor_parallel_model()
-        optimizer = build(model, lr=1e-2, eps=1e-2, distributed_size=2)
+        groups = both_groups(create_groups(2)) if ready_made else {"distributed_size": 2}
+        optimizer = build(model, lr=1e-2, eps=1e-2, **groups)
         for batch, norm in zip(inputs, norms, strict=True):
             optimizer.zero_grad()
             model(batch[dist.get_rank() // 2][None]).backward()
