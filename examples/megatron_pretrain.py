@@ -1,6 +1,6 @@
 """Megatron's `pretrain()` on a GPT and made-up tokens, with one line that swaps the optimizer.
 
-It needs megatron-core 0.19, and takes all of Megatron's flags:
+It needs megatron-core 0.19 or later, and takes all of Megatron's flags:
 
     torchrun --nproc-per-node 8 examples/megatron_pretrain.py --distributed-size 4 \\
         --num-layers 4 --hidden-size 256 --num-attention-heads 8 --seq-length 128 --max-position-embeddings 128 \\
@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 from megatron.core.enums import ModelType
-from megatron.training import get_args, pretrain
+from megatron.training import get_args, global_vars, pretrain
 from megatron.training.argument_utils import gpt_config_from_args, pretrain_cfg_container_from_args
 from megatron.training.arguments import parse_and_validate_args
 from torch import Tensor
@@ -66,6 +66,8 @@ def main() -> None:
     args = parse_and_validate_args(extra_args_provider=add_flags)
     fused_dist_adam.integrations.megatron.enable(distributed_size=args.distributed_size)
     config = pretrain_cfg_container_from_args(args, gpt_config_from_args(args))
+    if hasattr(global_vars, "set_run_config"):  # from 0.21, Megatron leaves this to the script
+        global_vars.set_run_config(config)
     pretrain(config, datasets, ModelType.encoder_or_decoder, forward_step)
 
 

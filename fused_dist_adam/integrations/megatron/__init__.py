@@ -6,6 +6,8 @@ import importlib
 from collections.abc import Sequence
 from typing import Any
 
+from torch.distributed import ProcessGroup
+
 try:
     from megatron.core.optimizer import MegatronOptimizer, OptimizerConfig
 except ModuleNotFoundError as error:
@@ -30,6 +32,7 @@ def get_megatron_optimizer(
     use_gloo_process_groups: bool = True,
     pg_collection: Any = None,
     dump_param_to_param_group_map: str | None = None,
+    param_group_process_group: ProcessGroup | None = None,
     *,
     distributed_size: int | None = None,
     low_bit: bool = False,
@@ -46,6 +49,7 @@ def get_megatron_optimizer(
         use_gloo_process_groups,
         pg_collection,
         dump_param_to_param_group_map,
+        param_group_process_group,
         distributed_size,
         low_bit,
     )
@@ -65,8 +69,13 @@ def enable(*, distributed_size: int | None = None, low_bit: bool = False) -> Non
         ) from None
 
     def provide(*args: Any, **kwargs: Any) -> MegatronOptimizer:
-        flags = training.get_args()
-        if flags.save and not flags.no_save_optim and flags.ckpt_format != "torch_dist":
+        if hasattr(training, "get_run_config"):  # from 0.21, pretrain() reads its config rather than the flags
+            flags = training.get_run_config().checkpoint
+            saves_optimizer = flags.save_optim
+        else:
+            flags = training.get_args()
+            saves_optimizer = not flags.no_save_optim
+        if flags.save and saves_optimizer and flags.ckpt_format != "torch_dist":
             raise ValueError(f"--ckpt-format {flags.ckpt_format}: {LEGACY_CHECKPOINTS}")
         # That is what we write. Unless its checkpoint says so, pretrain() refuses to resume at another TP or PP size.
         flags.dist_ckpt_optim_fully_reshardable = True

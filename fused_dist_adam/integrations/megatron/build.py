@@ -28,12 +28,19 @@ def build_optimizer(
     use_gloo_process_groups: bool,
     pg_collection: Any,
     group_map_path: str | None,
+    param_group_ranks: dist.ProcessGroup | None,
     distributed_size: int | None,
     low_bit: bool,
 ) -> megatron.MegatronOptimizer:
     if not dist.is_initialized():
         raise RuntimeError("initialize torch.distributed and Megatron's parallel state before building the optimizer")
     world = Topology(dist.group.WORLD, None, dist.group.WORLD)
+    # Not with the checks below: the ranks outside that group may never get here.
+    if param_group_ranks is not None and param_group_ranks.size() != world.size:
+        raise ValueError(
+            f"param_group_process_group has {param_group_ranks.size()} of the {world.size} ranks, but all ranks of "
+            "the job must build this optimizer together. Drop the argument, or use Megatron's own optimizer"
+        )
     with world.raising_together():
         check_settings(config, chunks, distributed_size, low_bit)
         counts = shard_counts(chunks[0], distributed_size)

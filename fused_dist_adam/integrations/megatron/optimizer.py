@@ -90,6 +90,7 @@ class ShardedAdam(MegatronOptimizer):
         raise NotImplementedError(_RAW_GRADIENTS)
 
     get_grads_for_grad_norm = get_main_grads_for_grad_norm  # its name in later versions
+    get_dsa_split_grad_norms = get_main_grads_for_grad_norm  # the inherited one would take the norms of such gradients
 
     def count_zeros(self) -> float:
         with self._timed("optimizer-count-zeros"):

@@ -19,6 +19,9 @@ from .shards import shards_of
 
 
 def without_fp32_copy(calc_params_l2_norm: Callable[..., float]) -> Callable[..., float]:
+    if hasattr(calc_params_l2_norm, "lends_norms"):  # wrapped before
+        return calc_params_l2_norm
+
     @functools.wraps(calc_params_l2_norm)
     def calculate(model: Any, *args: Any, **kwargs: Any) -> float:
         lent = _lend_norms(model if isinstance(model, list) else [model])
@@ -28,6 +31,7 @@ def without_fp32_copy(calc_params_l2_norm: Callable[..., float]) -> Callable[...
             for param in lent:  # other parts of Megatron would take them for the master weights
                 del param.main_param, param.main_param_sharded
 
+    vars(calculate)["lends_norms"] = True
     return calculate
 
 

@@ -21,8 +21,13 @@ _REFUSED = {
     "use_megatron_fsdp": _SHARDED,
     "use_custom_fsdp": _SHARDED,
     "optimizer_cpu_offload": "the state stays on the weights' device",
+    "chunked_optimizer_state_offload": "the state stays on the weights' device",
     "use_layer_wise_distributed_optimizer": "shards cut through layers",
     "optimizer_cuda_graph": "step() reads the gradient norm on the host",
+}
+_REFUSED_UNLESS_NONE = {
+    "embedding_min_norm": "shards cut through the embedding's rows",
+    "dsa_indexer_clip_grad": "the indexer is clipped together with the other parameters",
 }
 
 
@@ -51,6 +56,9 @@ def check_settings(config: OptimizerConfig, chunks: Sequence[Any], distributed_s
             f"exp_avg_dtype={config.exp_avg_dtype} and low_bit=True each choose a format for the moments; drop one"
         )
     _refuse_flags(config)
+    for name, reason in _REFUSED_UNLESS_NONE.items():
+        if (value := getattr(config, name, None)) is not None:
+            raise ValueError(f"{name}={value} is not supported: {reason}. Unset it, or use Megatron's own optimizer")
     for chunk in chunks:
         _check_chunk(config, chunk)
 

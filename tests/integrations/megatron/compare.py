@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-EXPERTS = {"num_moe_experts": 4, "add_bias_linear": False}
+# With tensor parallelism, the other dispatcher gathers tensors of unequal sizes, which gloo cannot.
+EXPERTS = {"num_moe_experts": 4, "add_bias_linear": False, "moe_token_dispatcher_type": "allgather"}
 SWIGLU = {"gated_linear_unit": True, "activation_func": torch.nn.functional.silu}
 
 

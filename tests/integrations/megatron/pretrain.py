@@ -1,4 +1,4 @@
-"""What needs megatron-core 0.19: the real `pretrain()`, and newer settings. Pytest runs this only when named."""
+"""What needs megatron-core 0.19 or later: the real `pretrain()`, and newer settings. Pytest runs it only when named."""
 
 import contextlib
 import runpy
@@ -42,9 +42,9 @@ def run_example(flags, ours):
         records.append((float(result[0].get("lm loss", 0)), float(result[5])))
         return result
 
-    def params_norm(model, calculate=training.calc_params_l2_norm):
+    def params_norm(model, calculate=training.calc_params_l2_norm, **kwargs):
         with mock.patch.object(torch.Tensor, "float", side_effect=AssertionError("a weight was copied to fp32")):
-            records[-1] += (calculate(model),)
+            records[-1] += (calculate(model, **kwargs),)
         return records[-1][-1]
 
     with pytest.MonkeyPatch.context() as patch, contextlib.suppress(SystemExit):

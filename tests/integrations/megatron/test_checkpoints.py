@@ -325,7 +325,8 @@ def test_fragments_of_split_and_transposed_parameters_land_in_their_places(ranks
             written = [torch.zeros(2, *part.shape) for part in transform(param)]
             for box in entry.build():
                 assert box.replica_id == (0, 0, 0)
-                written[int(box.key.removeprefix("state.weight."))][box.global_slice()] += box.data
+                place = tuple(slice(at, at + size) for at, size in zip(box.global_offset, box.local_shape, strict=True))
+                written[int(box.key.removeprefix("state.weight."))][place] += box.data
             owned = param * ((param > start) & (param <= stop))
             torch.testing.assert_close([tensor[1] for tensor in written], transform(owned))
             assert torch.equal(entry.merge_fn([box.data for box in entry.build()]), param[start:stop])

@@ -36,6 +36,9 @@ def build(*args, **kwargs):
         ("optimizer", "optimizer_cpu_offload", True),
         ("optimizer", "optimizer_cuda_graph", True),
         ("optimizer", "reuse_grad_buf_for_mxfp8_param_ag", True),
+        ("optimizer", "chunked_optimizer_state_offload", True),
+        ("optimizer", "embedding_min_norm", 0.1),
+        ("optimizer", "dsa_indexer_clip_grad", 0.0),
         ("optimizer", "main_params_dtype", torch.float16),
         ("optimizer", "exp_avg_dtype", torch.uint8),
         ("optimizer", "use_distributed_optimizer", False),
@@ -65,6 +68,8 @@ def test_wrong_arguments_name_their_fix(ranks):
         config, chunks = prepare(tp=2, freeze=lambda name: "final_layernorm" in name)
         with pytest.raises(ValueError, match=r"does not divide the 2 data-parallel ranks .* \[1, 2\]"):
             build(config, chunks, distributed_size=4)
+        with pytest.raises(ValueError, match="param_group_process_group has 2 of the 4 ranks"):
+            build(config, chunks, param_group_process_group=chunks[0].tp_group)
         for size in (0, 2.0, True, "2"):
             with pytest.raises(ValueError, match="must be a positive integer"):
                 build(config, chunks, distributed_size=size)

@@ -131,6 +131,7 @@ def optimizer_config(chunks, **fields):
             "fp16": config.fp16,
             "params_dtype": config.params_dtype,
             "use_distributed_optimizer": chunks[0].ddp_config.use_distributed_optimizer,
+            "overlap_param_gather": chunks[0].ddp_config.overlap_param_gather,
             "log_num_zeros_in_grad": True,
             **defaults,
             **fields,
