@@ -8,9 +8,12 @@ WORKERS ?= logical --maxprocesses 4
 NEMO_VENV := $(VENV)-nemo
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+UNPACK := $(PIP) --no-deps --ignore-requires-python --upgrade --target
+NEW_MEGATRON ?= 0.19.2 0.21.0
 PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS)
 
-.PHONY: demo setup test test-quick test-main test-nemo check-gpu-code test-gpu test-versions test-new-megatron lint bench bench-gpu
+.PHONY: demo setup test test-quick test-main test-nemo check-gpu-code test-gpu test-versions test-new-megatron \
+	test-bridge lint bench bench-gpu
 
 demo: $(VENV)/.package
 	$(BIN)/torchrun --standalone --nproc-per-node 2 examples/train_gpt.py $(ARGS)
@@ -36,13 +39,18 @@ test-gpu:
 
 test-versions:
 	$(MAKE) test-main VENV=.venv-oldest PYTHON=$(PYTHON_3_12) STACK="torch==2.11.0 triton==3.6.0"
-	$(MAKE) test-main test-new-megatron VENV=.venv-newest STACK="torch==2.14.1 triton==3.8.0"
+	$(MAKE) test-main test-new-megatron test-bridge VENV=.venv-newest STACK="torch==2.14.1 triton==3.8.0"
 
-# This release ships pretrain(). Its metadata asks for Python 3.12, but it runs on 3.11.
-test-new-megatron: $(VENV)/.dev
-	$(PIP) --no-deps --ignore-requires-python --upgrade --target $(VENV)/new-megatron megatron-core==0.19.2
-	PYTHONPATH=$(abspath $(VENV))/new-megatron $(BIN)/python -m pytest $(wildcard tests/integrations/megatron/test_*.py) \
-		tests/integrations/megatron/pretrain.py
+# These releases ship pretrain(). Their metadata asks for Python 3.12, but the tests make them run on 3.11.
+test-new-megatron: $(NEW_MEGATRON:%=$(VENV)/megatron-%/.unpacked)
+	for version in $(NEW_MEGATRON); do \
+		PYTHONPATH=$(abspath $(VENV))/megatron-$$version $(BIN)/python -m pytest \
+			$(wildcard tests/integrations/megatron/test_*.py) tests/integrations/megatron/pretrain.py || exit; \
+	done
+
+test-bridge: $(VENV)/megatron-0.21.0/.unpacked $(VENV)/bridge/.unpacked
+	PYTHONPATH=$(abspath $(VENV))/megatron-0.21.0:$(abspath $(VENV))/bridge $(BIN)/python -m pytest \
+		tests/integrations/megatron/bridge.py
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -63,6 +71,15 @@ $(VENV)/.package: pyproject.toml setup.py $(wildcard csrc/*)
 
 $(VENV)/.dev: $(VENV)/.package requirements-dev.txt
 	$(PIP) $(STACK) --requirement requirements-dev.txt
+	touch $@
+
+$(VENV)/megatron-%/.unpacked: $(VENV)/.dev
+	$(UNPACK) $(@D) megatron-core==$*
+	touch $@
+
+# Without Bridge's other requirements, several of which need CUDA. The tests stand in for those that it imports.
+$(VENV)/bridge/.unpacked: $(VENV)/.dev
+	$(UNPACK) $(@D) megatron-bridge==0.8.0 omegaconf==2.4.0 hydra-core==1.3.8 antlr4-python3-runtime==4.9.3
 	touch $@
 
 # NeMo needs an older Lightning, so it gets its own environment, which falls back on the first for torch.

@@ -1,5 +1,6 @@
 """Installing the package must leave a vendor's torch and Triton in place."""
 
+import re
 import tomllib
 from pathlib import Path
 
@@ -26,3 +27,14 @@ def test_an_unsupported_torch_is_not(version):
 def test_nothing_asks_for_triton():
     extras = [Requirement(line).name for lines in PROJECT["optional-dependencies"].values() for line in lines]
     assert not [name for name in [*REQUIRED, *extras] if "triton" in name]
+
+
+def test_the_extras_admit_the_megatron_releases_that_are_tested():
+    root = Path(__file__).parents[1]
+    makefile = (root / "Makefile").read_text()
+    (oldest,) = re.findall(r"megatron-core==(\S+)", (root / "requirements-dev.txt").read_text())
+    (newer,) = re.findall(r"NEW_MEGATRON \?= (.+)", makefile)
+    (bridge,) = re.findall(r"megatron-bridge==(\S+)", makefile)
+    extras = PROJECT["optional-dependencies"]
+    assert all(version in Requirement(extras["megatron"][0]).specifier for version in [oldest, *newer.split()])
+    assert bridge in Requirement(extras["bridge"][0]).specifier
