@@ -8,17 +8,19 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from .._platform import torch_private
 from .._platform.cuda import is_capturing
+from ..comm.topology import raising_together
 from ..engine.lifecycle import Lifecycle
 from ..engine.step import Engine
 from ..errors import warn_caller
 from ..storage.formats import OUR_KEYS
 from ..storage.state_table import peek
-from . import loading, rest, schema, tensor_parallel, whole
-from .meeting import distinct, raising_together
+from . import dtensors, loading, rest, schema, tensor_parallel, whole
+from .meeting import distinct
 from .sharded import HalfLoad, expose
 from .ties import TieTable
 from .whole import Entries
@@ -38,7 +40,7 @@ class _UntilNextStep:
     was_loaded: bool = False
     ties: TieTable = field(default_factory=dict)
     consolidated: _Consolidated | None = None
-    half_loads: list[HalfLoad] = field(default_factory=list)
+    half_loads: list[HalfLoad | dtensors.LostLoad] = field(default_factory=list)
 
     def settle_ties(self) -> None:
         for ties in self.ties.values():
@@ -57,10 +59,10 @@ class Checkpoints:
         self.after_step()
 
     def before_step(self) -> None:
-        if any(map(HalfLoad.has_happened, self._recent.half_loads)):
+        if self._recent.half_loads and any(each.has_happened() for each in self._recent.half_loads):
             raise RuntimeError(
-                "dcp.load has filled a sharded state dict whose moments are decoded copies, so only its step counts "
-                "have reached the optimizer. Pass that dict to optimizer.load_state_dict()"
+                "dcp.load has filled a sharded state dict whose moments are decoded copies, so they have not "
+                "reached the optimizer. Pass that dict to optimizer.load_state_dict()"
             )
 
     def after_step(self) -> None:
@@ -75,7 +77,9 @@ class Checkpoints:
         with torch.no_grad(), torch.inference_mode(False):
             consolidated = self._consolidated()
             if sharded is None:
-                sharded = self._lifecycle.recipe.options.sharded_checkpoints and consolidated is None
+                recipe = self._lifecycle.recipe
+                sharded = (recipe.options.sharded_checkpoints or recipe.is_presharded) and consolidated is None
+                sharded = sharded or (recipe.is_presharded and torch_private.called_by_checkpoint_helper())
             entries = self._sharded_entries() if sharded else self._whole_entries(consolidated)
         infos = self._engine.infos
         for row, entry in entries.items():
@@ -86,13 +90,15 @@ class Checkpoints:
 
     def consolidate(self, to: int) -> None:
         with self.together("consolidate_state_dict") as ranks:
-            topology = ranks.engine.topology
-            targets = distinct(to, ranks.groups[: len(topology.groups)], ranks.device)
-            if targets != [to] or to not in range(topology.size):
-                raise ValueError(
-                    f"to must be one rank below {topology.size}, the same on all, but the ranks passed {targets}"
-                )
-            self._consolidate(ranks, f"rank {to}", keep=topology.rank == to)
+            sharding = ranks.engine.sharding
+            rank, size = sharding.topology.rank, sharding.topology.size
+            if sharding.mesh_groups:
+                members = sorted(distinct(dist.get_rank(), ranks.groups, ranks.device))
+                rank, size = members.index(dist.get_rank()), len(members)
+            targets = distinct(to, ranks.groups[: len(sharding.peer_groups)], ranks.device)
+            if targets != [to] or to not in range(size):
+                raise ValueError(f"to must be one rank below {size}, the same on all, but the ranks passed {targets}")
+            self._consolidate(ranks, f"rank {to}", keep=rank == to)
 
     @contextmanager
     def consolidated_on(self, keep: bool) -> Iterator[None]:
@@ -113,7 +119,7 @@ class Checkpoints:
                         f"state_dict is a {type(saved).__name__}, not a dict; every rank must read the checkpoint"
                     )
                 checked = loading.check(engine, torch_private.before_load_state_dict(optimizer, dict(saved)))
-            if len(set(engine.topology.gather_objects(checked.fingerprint()))) > 1:
+            if len(distinct(checked.fingerprint(), engine.sharding.peer_groups, engine.sharding.device)) > 1:
                 raise ValueError(
                     "the ranks were given checkpoints with different step counts or hyperparameters; load the same on "
                     "all"
@@ -193,6 +199,10 @@ class Checkpoints:
             sharding = rest.alone(self._lifecycle).sharding
         sharding.place([info for info in sharding.infos if info.param.requires_grad])
         sharding.state.expect_moves()  # the script gets tensors on the state's memory
+        if sharding.is_presharded:
+            entries = dtensors.expose(sharding, self._recent.ties)
+            self._recent.half_loads.append(dtensors.LostLoad(sharding, entries))
+            return entries
         entries = expose(sharding, self._recent.ties)
         self._recent.half_loads.append(HalfLoad(sharding, entries))
         return entries

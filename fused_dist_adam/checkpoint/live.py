@@ -14,12 +14,13 @@ from torch.distributed import ProcessGroup
 
 from .._platform.torch_private import is_dtensor, outside_dynamo
 from ..comm import collectives, mesh
+from ..comm.topology import raising_together
 from ..engine.step import Engine
 from ..storage.formats import MOMENTS, runs
 from ..storage.param_info import ParamInfo
 from . import loading, tensor_parallel
 from .calls import Checkpoints
-from .meeting import distinct, raising_together
+from .meeting import distinct
 from .rest import Together
 from .values import check_sign, read, saved_dtype, write
 
@@ -149,7 +150,7 @@ def _asked_about(ranks: Together, method: str, parameters: Tensor | Iterable[Ten
         infos = [engine.infos[row] for row in sorted(engine.rows_of(parameters))]
         if method == "full_state":
             tensor_parallel.origin(infos[0])  # raises for a DTensor whose parts cannot be put back
-    rows = distinct([info.row for info in infos], engine.topology.groups, device)
+    rows = distinct([info.row for info in infos], engine.sharding.peer_groups, device)
     shapes = [tuple(info.param.shape) for info in infos if info.is_dtensor]
     # Tensor-parallel ranks need to agree only on the DTensors.
     verdicts = distinct((len(rows), shapes), holders, device)
@@ -162,7 +163,8 @@ def _groups_with_copies(engine: Engine, info: ParamInfo) -> list[ProcessGroup]:
     """The groups whose ranks see the same whole state of a parameter."""
     param: Any = info.param
     axes = param.device_mesh.get_all_groups() if info.is_dtensor else []
-    return engine.topology.groups + [group for group in tensor_parallel.split_groups(engine.infos) if group in axes]
+    others = engine.sharding.mesh_groups or tensor_parallel.split_groups(engine.infos)
+    return engine.topology.groups + [group for group in others if group in axes]
 
 
 def _moment_keys(engine: Engine, info: ParamInfo) -> tuple[str, ...]:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from .._platform import torch_private
+from ..comm.topology import raising_together
 from ..engine.step import Engine
 from ..options import HYPERPARAMETERS, KERNEL_CHOICES, validate_hyperparameters
 from ..storage.formats import CODED_KEYS, ENCODED_KEYS, MASTER, MOMENTS, OUR_KEYS, REMAINDER
@@ -22,7 +23,6 @@ from ..storage.param_info import ParamInfo
 from ..update.coefficients import Settings
 from . import extras, schema, sharded, tensor_parallel
 from .boxed import MERGE, BoxedTensor
-from .meeting import raising_together
 from .ties import TieTable
 from .values import check_sign, write
 from .whole import Blank, Entries

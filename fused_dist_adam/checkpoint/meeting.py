@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import NamedTuple, TypeVar
 
@@ -94,14 +93,6 @@ def distinct(value: _T, groups: Sequence[ProcessGroup], device: torch.device) ->
             if other not in values:
                 values.append(other)
     return values
-
-
-@contextmanager
-def raising_together(groups: Sequence[ProcessGroup], device: torch.device) -> Iterator[None]:
-    with ExitStack() as stack:
-        for group in groups:
-            stack.enter_context(Topology(group, None, group, device).raising_together())
-        yield
 
 
 def _store_of(group: ProcessGroup, method: str) -> Store:

@@ -12,6 +12,7 @@ from torch.distributed import ProcessGroup
 
 from .._platform import torch_private
 from .._platform.cuda import is_asynchronous
+from ..comm.topology import raising_together
 from ..comm.transport import Transport
 from ..comm.transport.direct import DirectTransport
 from ..engine.lifecycle import Lifecycle
@@ -20,7 +21,7 @@ from ..errors import RESTART, Problem, SharedError
 from ..gradients.rounds import Rounds
 from ..gradients.status import Phase
 from . import tensor_parallel
-from .meeting import Met, Standing, meet, raising_together
+from .meeting import Met, Standing, meet
 
 _SAVES = ("state_dict", "consolidate_state_dict")
 _SAVE_BETWEEN_STEPS = (
@@ -87,7 +88,8 @@ def _meet(lifecycle: Lifecycle, method: str) -> Met:
 
 def _holders(lifecycle: Lifecycle) -> list[ProcessGroup]:
     topology = lifecycle.recipe.participants() if lifecycle.starts_late else lifecycle.engine.topology
-    return topology.groups + tensor_parallel.split_groups(lifecycle.engine.infos)
+    sharding = lifecycle.engine.sharding
+    return sharding.mesh_groups or topology.groups + tensor_parallel.split_groups(sharding.infos)
 
 
 def _rounds(engine: Engine) -> Rounds | None:

@@ -28,17 +28,21 @@ def expose(sharding: Sharding, ties: TieTable) -> Entries:
     downloads = Downloads()
     for info in sharding.infos:
         if info.is_placed:
-            keys = list(info.formats.value_keys(sharding.has_amsgrad(info)))
-            if info.precision.param.itemsize == 2 and MASTER not in keys:
-                keys.append(MASTER)  # dcp.load fails on a missing key, and the next run may keep masters
             step = sharding.state.steps[info.row]
             entries[info.row] = {"step": step}
             entries[info.row] |= {
                 key: _expose(info, key, step, sharding.state.memory, ties, info.row not in silent, downloads)
-                for key in keys
+                for key in saved_keys(sharding, info)
             }
     downloads.finish()
     return entries
+
+
+def saved_keys(sharding: Sharding, info: ParamInfo) -> list[str]:
+    keys = list(info.formats.value_keys(sharding.has_amsgrad(info)))
+    if info.precision.param.itemsize == 2 and MASTER not in keys:
+        keys.append(MASTER)  # dcp.load fails on a missing key, and the next run may keep masters
+    return keys
 
 
 class HalfLoad:

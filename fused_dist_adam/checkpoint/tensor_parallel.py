@@ -28,7 +28,7 @@ def on_any_rank(flag: bool, infos: Sequence[ParamInfo]) -> bool:
 def origin(info: ParamInfo) -> tuple[int, ...]:
     if not info.is_dtensor:
         return (0,) * len(info.shape)
-    found = torch_private.local_origin(info.param)
+    found = mesh.origin(info.param)
     if found is None:
         raise ValueError(
             f"{info.label} is a DTensor whose local part is not one box of the whole, so a checkpoint cannot place it; "

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from .._platform import torch_private
+from .._platform import fsdp, torch_private
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -49,9 +50,8 @@ def check_placements(param: Any, name: str, data_parallel: set[int]) -> None:
             raise ValueError(f"{name} is a DTensor with a Partial placement; redistribute it first")
         if not placement.is_replicate() and len(_ranks(param.device_mesh, axis) & data_parallel) > 1:
             raise ValueError(
-                f"{name} is a DTensor that is already sharded over the data-parallel ranks. Under FSDP its state is "
-                "sharded with it, so drop fully_shard or use torch.optim. Under tensor parallelism, pass the "
-                "data-parallel axes as device_mesh or process_group"
+                f"{name} is a DTensor that is already sharded over the data-parallel ranks, and not by fully_shard. "
+                "Under tensor parallelism, pass the data-parallel axes as device_mesh or process_group"
             )
 
 
@@ -60,6 +60,39 @@ def split_groups(param: Any) -> list[ProcessGroup]:
     mesh = param.device_mesh
     axes = [axis for axis, placement in enumerate(param.placements) if not placement.is_replicate()]
     return [mesh.get_group(axis) for axis in axes if mesh.size(axis) > 1]
+
+
+def all_groups(params: Iterable[Any]) -> list[ProcessGroup]:
+    """A collective over each of these in turn reaches all ranks that hold a part or a copy of these DTensors."""
+    meshes = dict.fromkeys(param.device_mesh for param in params)
+    return list(dict.fromkeys(group for mesh in meshes for group in mesh.get_all_groups() if group.size() > 1))
+
+
+def spans(param: Any, group: ProcessGroup) -> bool:
+    """Whether the mesh of a DTensor includes all ranks of `group`."""
+    return set(dist.get_process_group_ranks(group)) <= set(param.device_mesh.mesh.flatten().tolist())
+
+
+def origin(param: Any) -> tuple[int, ...] | None:
+    """Where this rank's part of a DTensor starts in the whole tensor, if it is one box of it."""
+    mesh, placements = param.device_mesh, param.placements
+    if (found := torch_private.local_origin(param)) is not None:
+        return found
+    if any(placement.is_partial() for placement in placements):
+        return None
+    # FSDP2's axis comes first in the mesh, but makes the last cut: it divides what tensor parallelism has left.
+    axes = [axis for axis, placement in enumerate(placements) if not placement.is_replicate()]
+    starts, sizes = [0] * param.ndim, list(param.shape)
+    for axis in sorted(axes, key=lambda axis: fsdp.split_factor(placements[axis])):
+        dim = placements[axis].dim
+        later_cuts = math.prod(mesh.size(other) for other in axes if other > axis and placements[other].dim == dim)
+        if fsdp.split_factor(placements[axis]) not in (1, later_cuts):
+            return None
+        length = -(-sizes[dim] // mesh.size(axis))
+        skipped = min(sizes[dim], length * mesh.get_local_rank(axis))
+        starts[dim] += skipped
+        sizes[dim] = min(length, sizes[dim] - skipped)
+    return tuple(starts) if sizes == list(torch_private.local_tensor(param).shape) else None
 
 
 def local_gradient(param: Any, grad: Any) -> Tensor:

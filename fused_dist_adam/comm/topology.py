@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -113,6 +113,15 @@ class Topology:
 
     def _global_rank(self) -> int:
         return dist.get_rank() if self.is_distributed else 0
+
+
+@contextmanager
+def raising_together(groups: Sequence[ProcessGroup], device: torch.device | None) -> Iterator[None]:
+    """As `Topology.raising_together`, for the ranks that a collective over each of `groups` in turn reaches."""
+    with ExitStack() as stack:
+        for group in groups:
+            stack.enter_context(Topology(group, None, group, device).raising_together())
+        yield
 
 
 def _builtin_kind(error: Exception) -> type[Exception]:

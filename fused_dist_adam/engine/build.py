@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,10 +12,11 @@ import torch
 import torch.distributed as dist
 
 from .._platform.cuda import selected
+from .._platform.torch_private import local_tensor
 from ..comm import mesh
 from ..comm.groups import GroupArguments
 from ..comm.stalls import watchdog
-from ..comm.topology import Topology
+from ..comm.topology import Topology, raising_together
 from ..comm.warm_up import warm_up
 from ..errors import logger
 from ..gradients import ddp
@@ -25,7 +26,7 @@ from ..options import Options
 from ..storage.param_info import ParamInfo
 from ..storage.sharding import Sharding
 from ..weights.gather import Gathers
-from . import validate
+from . import presharded, validate
 from .model_checks import ModelChecks
 from .step import Engine
 
@@ -41,17 +42,31 @@ class Recipe:
     standalone: bool  # ignore torch.distributed
     always_shard: bool  # use buckets and collectives even in a group of one
     overrides: dict[int, Options] = field(default_factory=dict)  # rows that have their own dtypes
+    is_presharded: bool = False  # `build` has found parameters that FSDP2 has sharded
 
     def participants(self) -> Topology:
-        return Topology() if self.standalone else self.arguments.participants(self.always_shard)
+        return Topology() if self.standalone or self.is_presharded else self.arguments.participants(self.always_shard)
 
 
 def build(recipe: Recipe, user: object, get_groups: Callable[[], Groups]) -> Engine:
     """`get_groups` may raise. If the ranks cannot exchange the parameters where they are, the engine is a local one."""
     everyone, options = recipe.participants(), recipe.options
-    with ExitStack() as selection, everyone.raising_together():
+    try:
+        groups, failure = get_groups(), None
+    except Exception as error:  # the parameters tell which ranks to share it with
+        groups, failure = getattr(user, "param_groups", []), error
+    sharing: AbstractContextManager[None] = everyone.raising_together()
+    # A script that names a group of one rank has asked for an optimizer that ignores the others.
+    is_told_to_be_alone = recipe.standalone or (recipe.arguments.given and not everyone.is_distributed)
+    found = [] if recipe.is_presharded or is_told_to_be_alone else presharded.among(groups)
+    if found:
+        everyone, sharing = Topology(), raising_together(mesh.all_groups(found), local_tensor(found[0]).device)
+    with ExitStack() as selection, sharing:
         options.validate()
-        groups = get_groups()
+        if failure is not None:
+            raise failure
+        if found:
+            presharded.check_arguments(options, recipe.arguments)
         infos = validate.new_infos(groups, 0, [], options)
         if not infos:
             raise ValueError("the optimizer got no parameters; pass model.parameters()")
@@ -61,6 +76,10 @@ def build(recipe: Recipe, user: object, get_groups: Callable[[], Groups]) -> Eng
         selection.enter_context(selected(device))  # for the exchange at the end of this block
         if recipe.arguments.device_mesh is not None:
             mesh.check_axes(recipe.arguments.device_mesh, [info.param for info in infos])
+    if found:
+        recipe.is_presharded = True
+        if mesh.all_groups(found):
+            presharded.warn_of_unreduced(infos, options)
     everyone = replace(everyone, device=device)
     reachable = all(everyone.gather_objects(validate.can_carry(everyone, device)))
     model_checks = ModelChecks()
@@ -71,7 +90,7 @@ def build(recipe: Recipe, user: object, get_groups: Callable[[], Groups]) -> Eng
     else:
         size = options.distributed_size if reachable and not recipe.standalone else None
         ranks, topology = [], (recipe.arguments if reachable else GroupArguments()).resolve(Topology(), size, user, [])
-    sharding = Sharding(groups, options, replace(topology, device=device), device)
+    sharding = Sharding(groups, options, replace(topology, device=device), device, recipe.is_presharded)
     gathers = Gathers(sharding)
     engine = Engine(sharding, Router(sharding, gathers, ranks, user), gathers, model_checks)
     # A model that is yet to move to its GPU, as before Accelerate's prepare(), must not get unsharded state on the CPU.
@@ -88,7 +107,7 @@ def add_group(engine: Engine, append: Callable[[], None]) -> None:
     sharding, topology = engine.sharding, engine.topology
     count = len(sharding.groups)
     try:
-        with topology.raising_together():
+        with raising_together(sharding.peer_groups, sharding.device):
             append()
             infos = validate.new_infos(sharding.groups, count, engine.infos, sharding.options)
         if topology.is_distributed:
@@ -100,6 +119,8 @@ def add_group(engine: Engine, append: Callable[[], None]) -> None:
     except Exception:
         del sharding.groups[count:]
         raise
+    if sharding.mesh_groups:
+        presharded.warn_of_unreduced(infos, sharding.options)
     _admit(engine, infos, place=True)
 
 
@@ -130,6 +151,8 @@ def _admit(engine: Engine, infos: list[ParamInfo], place: bool) -> None:
         if not previous_users(infos):  # which hold aliases of their own
             validate.warn_of_aliases(infos)  # first, since the backend may keep a broadcast's tensor for a moment
         validate.broadcast_weights(engine.topology, infos)
+    if engine.sharding.is_presharded:
+        presharded.admit(infos)
     engine.extend(infos, place)
     if logger.isEnabledFor(logging.INFO):
         _log_decisions(engine.sharding)
@@ -151,6 +174,9 @@ def _log_decisions(sharding: Sharding) -> None:
     elements = sum(info.numel for info in sharding.infos)
     logger.info("parameters: %d tensors of %d elements, on %s", len(sharding.infos), elements, sharding.device)
     logger.info("kernel: %s", sharding.backends.name)
+    if sharding.is_presharded:
+        logger.info("groups: FSDP2's; this rank updates its shards where they are")
+        return
     if not topology.is_distributed:
         logger.info("groups: none; this process updates all parameters where they are")
         return

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._platform import torch_private
+from .._platform import fsdp
 from .._platform.storage_views import has_memory
 from ..errors import Problem
 from ..steady import Guard, unbound
@@ -42,7 +42,7 @@ class Changes:
 
     def weights(self) -> list[Tensor]:
         """The tensor that holds this rank's elements of each parameter."""
-        return list(map(torch_private.local_tensor, self._params)) if self._has_dtensors else self._params
+        return fsdp.local_tensors(self._params) if self._has_dtensors else self._params
 
     def follow_parameters(self, may_move: bool) -> int:
         """Without `may_move` it only looks. A script may have swapped other weights in just while it saves."""

@@ -1,7 +1,8 @@
 """Keeps an optimizer's engine current.
 
 In one process the optimizer follows any change to the model, as torch's does, by building a new engine. It does so too
-when `init_process_group` is called after it was built. An engine that is sharded is never replaced.
+when `init_process_group` is called after it was built. An engine that is sharded is replaced only if all ranks move the
+model to another device before there is any state.
 """
 
 from __future__ import annotations
@@ -51,7 +52,8 @@ class Lifecycle:
         engine = self.engine
         engine.sharding.groups = self.optimizer.param_groups
         problem = engine.changes.follow_parameters(may_move)
-        if self.starts_late or (problem and not engine.topology.is_distributed and not Problem.FREED.has(problem)):
+        is_outdated = problem and not engine.topology.is_distributed and not Problem.FREED.has(problem)
+        if is_outdated or self.starts_late or engine.resizing.needs_new_engine:
             self._rebuild()
             return 0
         return problem or self.follow_state()
@@ -64,7 +66,7 @@ class Lifecycle:
 
     def current(self) -> Engine:
         """The engine, rebuilt first if it is a local one and the model or the job has changed."""
-        if not self.engine.topology.is_distributed:
+        if not self.engine.topology.is_distributed or self.engine.resizing.needs_new_engine:
             self.engine.agreement.raise_own(self.follow_changes())
         return self.engine
 

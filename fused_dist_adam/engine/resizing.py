@@ -1,11 +1,14 @@
-"""Follows parameters that got another shape before training began, as an embedding does when tokens are added.
+"""Follows parameters that got another shape, dtype or device before training began.
 
-Their buckets are laid out again, which is only safe if all ranks have the same new shapes. If they have not, nothing is
-done here, and all ranks later raise that a parameter was converted.
+An embedding grows when tokens are added, and Lightning Fabric converts a model after its optimizer was built. Torch's
+optimizers have no state yet at that point, so they do not mind. We lay the buckets out again, or for another device ask
+for a new engine. Either is safe only if all ranks have made the same change. If they have not, nothing is done here,
+and all ranks later raise that a parameter was converted.
 """
 
 from __future__ import annotations
 
+import hashlib
 import time
 
 from .._platform import process_groups
@@ -21,19 +24,18 @@ class Resizing:
         self._sharding = sharding
         self._name = name
         self._votes = 0
+        self.needs_new_engine = False  # all ranks have moved parameters to another device
 
     def resized(self) -> list[ParamInfo]:
-        """Those with a new shape and nothing else new, unless there is state that a new layout would lose."""
+        """Those with a new shape, dtype or device, unless there is state that a new layout would lose."""
         sharding = self._sharding
         infos = [info for info in sharding.infos if info.was_converted()]
-        if not infos or any((info.data.dtype, info.data.device) != (info.dtype, info.device) for info in infos):
-            return []
-        return infos if sharding.state.is_blank() else []
+        return infos if infos and sharding.state.is_blank() else []
 
     def follow_together(self) -> bool:
         """It is collective. Returns whether the layout has changed."""
         infos = self.resized() if all(info.param.grad is None for info in self._sharding.infos) else []
-        if len(set(self._sharding.topology.gather_objects(_shapes(infos)))) > 1 or not infos:
+        if len(set(self._sharding.topology.gather_objects(_digest(infos)))) > 1 or not infos:
             return False
         self._lay_out(infos)
         return True
@@ -53,20 +55,34 @@ class Resizing:
         self._votes += 1
         store, key = process_groups.job_store(topology.groups[0]), f"fused_dist_adam/{self._name}/shapes/{self._votes}"
         if infos:
-            store.add(f"{key}/{_shapes(infos)}", 1)
+            store.add(f"{key}/{_digest(infos)}", 1)
         votes = store.add(key, 1)
         deadline = time.monotonic() + self._sharding.options.checkpoint_timeout.total_seconds()
         while infos and votes < topology.size and time.monotonic() < deadline:
             time.sleep(_PAUSE)
             votes = store.add(key, 0)
-        return bool(infos) and store.add(f"{key}/{_shapes(infos)}", 0) == topology.size
+        return bool(infos) and store.add(f"{key}/{_digest(infos)}", 0) == topology.size
 
     def _lay_out(self, infos: list[ParamInfo]) -> None:
-        homeless = self._sharding.unplace(infos)
+        sharding = self._sharding
         for info in infos:
-            info.note_layout()
-        self._sharding.place(homeless)
+            info.check_conversion()
+        if any(info.data.device != info.device for info in infos):
+            self.needs_new_engine = True
+            return
+        has_new_dtypes = any(info.data.dtype != info.dtype for info in infos)
+        homeless = sharding.unplace(infos)
+        for info in infos:
+            info.note_conversion()
+        sharding.place(homeless)
+        if has_new_dtypes:  # it may communicate, which is safe now that all ranks are known to be here
+            sharding.backends.prepare([(info.device, info.precision) for info in infos])
 
 
-def _shapes(infos: list[ParamInfo]) -> int:
-    return hash(tuple((info.row, tuple(info.data.shape), info.data.stride()) for info in infos))
+def _digest(infos: list[ParamInfo]) -> str:
+    """It is the same on ranks that have made the same changes."""
+    facts = [
+        (info.row, info.data.shape, info.data.stride(), info.data.dtype, info.data.device == info.device)
+        for info in infos
+    ]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()

@@ -18,6 +18,7 @@ from ..comm.topology import Topology
 from ..errors import warn_caller
 from ..options import Options, validate_hyperparameters
 from ..storage.param_info import ParamInfo, check_disjoint
+from . import presharded
 
 _BROADCAST_BYTES = 8 * 2**20
 _COMPARED = ("lr", "betas", "eps", "weight_decay", "amsgrad", "maximize", "decoupled_weight_decay", "bias_correction")
@@ -38,10 +39,12 @@ def new_infos(
                 raise ValueError(f"{infos[-1].label} was passed twice, and would be updated twice; pass it once")
             seen.add(id(param))
     check_disjoint([*existing, *infos])
+    presharded.check_not_gathered(infos)
     return infos
 
 
 def check_distributable(infos: Sequence[ParamInfo], device: torch.device, everyone: Topology) -> None:
+    presharded.check_none_among(infos)
     peers = {rank for group in everyone.groups for rank in dist.get_process_group_ranks(group)}
     for info in infos:
         if info.device != device:

@@ -6,11 +6,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from .._platform import fsdp
 from .._platform.cuda import Uploads
 from ..comm import collectives, mesh
 from ..kernels import Backend, Norm, Span
@@ -28,6 +30,7 @@ class Norms:
         self._bound_to: object = None
         self._launches: list[tuple[list[int], Norm]] = []
         self._split: dict[dist.ProcessGroup, list[int]] = {}  # the rows of DTensors, by the groups that divide them
+        self._averaged: dict[dist.ProcessGroup, int] = {}  # how many rows at the end of those are copies instead
 
     def indices(self, rows: Sequence[int]) -> Tensor:
         """`rows` on the device."""
@@ -43,10 +46,16 @@ class Norms:
         return sum(results[1:], results[0])
 
     def join_tensor_parallel(self, statistics: Tensor) -> None:
-        """After `measure`, extend the statistics of DTensor parameters from this rank's part to the whole."""
+        """After `measure`, extend the statistics of DTensor parameters from this rank's part to the whole.
+
+        Beside FSDP2, nothing makes the ranks' gradients of any other parameter equal. Their squares are averaged, so
+        that all ranks clip by one factor, and copies that are equal count once.
+        """
         for group, rows in self._split.items():
             indices = self.indices(rows)
             squares, largest = statistics[0, indices], without_nan(statistics[1, indices])
+            if averaged := self._averaged.get(group):
+                squares[-averaged:] /= group.size()
             collectives.all_reduce(squares, dist.ReduceOp.SUM, group, _LABEL).wait()
             collectives.all_reduce(largest, dist.ReduceOp.MAX, group, _LABEL).wait()
             statistics[:, indices] = with_nan(squares, largest)
@@ -61,11 +70,25 @@ class Norms:
             spans.setdefault(where, []).append(Span(info.row, dtypes[info.row], 0, self._numel_of(info)))
             for group in mesh.split_groups(info.param) if info.is_dtensor else ():
                 self._split.setdefault(group, []).append(info.row)
+        self._average_copies()
         self._launches = [
             ([span.row for span in members], backend.prepare_norm(members, len(sharding.infos), device))
             for (device, backend), members in spans.items()
         ]
         self._bound_to = sharding.version, dtypes
+
+    def _average_copies(self) -> None:
+        infos, self._averaged = self._sharding.infos, {}
+        if not self._sharding.mesh_groups:
+            return
+        params: list[Any] = [info.param for info in infos if info.is_dtensor]
+        widest = max(params, key=lambda param: param.device_mesh.size())
+        sharded = fsdp.sharded_ids()
+        others = [info for info in infos if id(info.param) not in sharded]
+        for group in mesh.all_groups([widest]):
+            if rows := [info.row for info in others if not (info.is_dtensor and mesh.spans(info.param, group))]:
+                self._split.setdefault(group, []).extend(rows)
+                self._averaged[group] = len(rows)
 
 
 def total_norm(statistics: Tensor, norm_type: float, across: dist.ProcessGroup | None) -> Tensor:

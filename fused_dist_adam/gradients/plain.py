@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Sequence
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._platform import torch_private
+from .._platform import fsdp, torch_private
 from .._platform.storage_views import has_memory
 from ..errors import Problem, error_for
 from ..kernels import Addressed
@@ -40,13 +42,16 @@ class PlainGradients(Gradients):
         self._dtypes: list[torch.dtype] = []
         self._has_grad: tuple[bool, ...] = ()
         self._lacks_grad: tuple[bool, ...] = ()  # empty if all have one
+        self._is_dtensor: list[bool] = []  # empty if none is
+        self._placements: list[Any] | None = None  # of the DTensors' gradients, when the guard was bound
+        self._local_versions: dict[int, int] = {}  # by row, of the local parts of DTensor gradients that were clipped
 
     def offset(self, fragment: Fragment) -> int:
         return fragment.start
 
     def collect(self) -> Ready:
         ready = self._read()
-        return ready._replace(scale=self.recorded_clip.factors, problem=ready.problem or self.recorded_clip.problem())
+        return ready._replace(scale=self.recorded_clip.factors, problem=ready.problem or self._edit_after_clip())
 
     def sample(self, ready: Ready, step: int) -> Tensor:
         """A stretch of a few gradients, and other ones at the next step, so that the check costs next to nothing."""
@@ -62,7 +67,7 @@ class PlainGradients(Gradients):
     def statistics(self, rows: Sequence[int]) -> Tensor:
         self.recorded_clip.forget_if_replaced()
         ready = self._read()
-        if problem := ready.problem or self.recorded_clip.problem():
+        if problem := ready.problem or self._edit_after_clip():
             raise error_for(problem, self.sharding.infos)
         statistics = self._norms.measure(ready.tensors, ready.dtypes)
         self._norms.join_tensor_parallel(statistics)
@@ -71,6 +76,8 @@ class PlainGradients(Gradients):
 
     def clip(self, rows: Sequence[int], factor: Tensor) -> None:
         self.recorded_clip.record(rows, self._norms.indices(rows), factor)
+        if self._is_dtensor:
+            self._local_versions = self._versions_now()
 
     def after_step(self) -> None:
         self.recorded_clip.forget()
@@ -79,7 +86,7 @@ class PlainGradients(Gradients):
         self.recorded_clip.forget()
 
     def nbytes(self) -> int:
-        grads = (info.param.grad for info in self.sharding.infos)
+        grads = fsdp.local_tensors([info.param.grad for info in self.sharding.infos])
         return sum(grad.numel() * grad.element_size() for grad in grads if grad is not None)
 
     def whole(self, row: int) -> Tensor | None:
@@ -98,21 +105,44 @@ class PlainGradients(Gradients):
         total = info.as_gradient(info.flatten(grad).to(info.precision.grad, copy=True))
         param.grad = total if earlier is None else total.add_(earlier)
 
+    def _edit_after_clip(self) -> int:
+        """FSDP2 accumulates into the local part of a gradient, which the DTensor's own version does not show."""
+        problem = self.recorded_clip.problem()
+        if problem or not self._is_dtensor or self.recorded_clip.factors is None:
+            return problem
+        if (now := self._versions_now()) == self._local_versions:
+            return 0
+        edited = (row for row in now if row in self.recorded_clip and now[row] != self._local_versions.get(row))
+        return next(map(Problem.EDITED_AFTER_CLIP.code, edited), 0)
+
+    def _versions_now(self) -> dict[int, int]:
+        grads = fsdp.local_tensors(list(map(_grad, self._params)))
+        rows = [row for row, grad in enumerate(grads) if grad is not None]
+        return dict(zip(rows, fsdp.versions([grads[row] for row in rows]), strict=True))
+
+    def _placements_of(self, tensors: Sequence[Tensor | None]) -> list[Any] | None:
+        """Given a tensor for each row, the placements in those rows of DTensors that had a gradient last time."""
+        return fsdp.placements(itertools.compress(tensors, map(operator.and_, self._is_dtensor, self._has_grad)))
+
     def _read(self) -> Ready:
         if self._version != self.sharding.version:
             self._refresh()
-        grads = list(map(_grad, self._params))
+        grads = given = list(map(_grad, self._params))
+        is_cut_as_before = True
+        if self._is_dtensor:  # an operation on a DTensor is slow, so the guard and the kernels get its local part
+            grads, is_cut_as_before = fsdp.local_tensors(given), self._placements_of(given) == self._placements
         present, absent = grads, []
         if self._lacks_grad:
             present, absent = (list(itertools.compress(grads, mask)) for mask in (self._has_grad, self._lacks_grad))
         # See Note [The steady path].
-        if self._are_as_before(*present) and all(grad is None for grad in absent) and self._have_memory(present):
+        is_usual = is_cut_as_before and self._are_as_before(*present)
+        if is_usual and all(grad is None for grad in absent) and self._have_memory(present):
             if not absent:
                 grads = Addressed(grads)
                 grads.addresses = self._addresses
             return Ready(grads, self._has_grad, self._dtypes, None, 0)
         self.sharding.steady.left_for("a new kind of gradient")
-        given = list(grads)
+        local, grads = grads, list(given)
         problem, dtypes = 0, list(self._dtypes)
         for info, grad in zip(self.sharding.infos, grads, strict=True):
             if grad is not None:
@@ -124,8 +154,10 @@ class PlainGradients(Gradients):
             self._dtypes = dtypes
         self._has_grad = tuple(grad is not None for grad in grads)
         self._lacks_grad = () if all(self._has_grad) else tuple(grad is None for grad in grads)
-        present = list(itertools.compress(given, self._has_grad))
+        present = list(itertools.compress(local, self._has_grad))
         in_place = not problem and all(map(_is_read_in_place, present, itertools.compress(grads, self._has_grad)))
+        if self._is_dtensor:  # a gradient that is cut unlike its parameter has to be redistributed in each step
+            self._placements = self._placements_of(self._params)
         self._are_as_before = self.sharding.steady.layout_guard(present) if in_place and present else unbound
         return Ready(grads, self._has_grad, self._dtypes, None, problem)
 
@@ -143,7 +175,11 @@ class PlainGradients(Gradients):
         self._version = self.sharding.version
         self._params = [info.param for info in infos]
         self._are_as_before = unbound
-        self._dtypes = self._dtypes + [info.precision.param for info in infos[len(self._dtypes) :]]
+        self._is_dtensor = [info.is_dtensor for info in infos] if any(info.is_dtensor for info in infos) else []
+        self._dtypes = [  # a parameter may have been added, or converted
+            dtype if dtype == info.precision.grad else info.precision.param
+            for info, dtype in itertools.zip_longest(infos, self._dtypes)
+        ]
 
 
 def _is_read_in_place(grad: Tensor | None, flat: Tensor | None) -> bool:

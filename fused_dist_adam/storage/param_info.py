@@ -37,6 +37,7 @@ class ParamInfo:
         self.device = self.data.device
         self.note_layout()
         self.first_index = 0  # if it is a slice of a larger parameter, where it starts there
+        self.may_widen = True  # see `widen_gradient`
         self._widens = False
         self.set_dtypes(options)
         # A frozen parameter has none of the following until it first gets a gradient.
@@ -78,13 +79,24 @@ class ParamInfo:
         vars(self).pop("label", None)
 
     def set_dtypes(self, options: Options) -> None:
-        if options.low_bit and self.dtype == torch.float64:
-            raise ValueError(f"{self.label} is float64, but 8-bit state is computed in fp32; give it to an AdamW")
+        _check_dtype(self.dtype, self.label, options)
+        self._options = options
         self.precision, self.wire_dtype = options.dtypes(self.dtype if self.dtype in FLOAT_DTYPES else torch.float32)
         # What a gradient can travel as with no loss, when it is still as autograd made it. See Note [Narrow wire].
         is_free = options.grad_sync_dtype is None and self.dtype == torch.bfloat16
         self.narrow_wire = self.dtype if is_free else self.wire_dtype
         self.formats = formats_for(self.precision)
+
+    def check_conversion(self) -> None:
+        """Refuse a parameter that has become one that the constructor would have refused."""
+        _check_kind(self.data, self.label, self.param.requires_grad)
+        _check_dtype(self.param.dtype, self.label, self._options)
+
+    def note_conversion(self) -> None:
+        """Take the dtype and the shape that the parameter has now. It must not be placed."""
+        self.dtype = self.param.dtype
+        self.set_dtypes(self._options)
+        self.note_layout()
 
     def flatten(self, tensor: Tensor) -> Tensor:
         """Return the elements of a tensor of this shape in the weight's memory order: a view, if its strides match."""
@@ -153,7 +165,7 @@ class ParamInfo:
 
     def widen_gradient(self) -> None:
         """`GradScaler` refuses fp16 gradients, so fp16 weights get fp32 ones."""
-        if self.has_fp16_gradient and self.param.grad is None:
+        if self.may_widen and self.has_fp16_gradient and self.param.grad is None:
             self.param.grad_dtype = torch.float32
             if not self._widens:
                 self._widens = True
@@ -199,6 +211,11 @@ def _narrow_gradient(param: Tensor) -> None:
         grad, param.grad = param.grad, None
         param.grad_dtype = param.dtype
         param.grad = grad.to(param.dtype) if type(grad) is Tensor else None
+
+
+def _check_dtype(dtype: torch.dtype, label: str, options: Options) -> None:
+    if options.low_bit and dtype == torch.float64:
+        raise ValueError(f"{label} is float64, but 8-bit state is computed in fp32; give it to an AdamW")
 
 
 def _check_kind(data: Tensor, label: str, trainable: bool) -> None:

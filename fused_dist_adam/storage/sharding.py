@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.distributed import ProcessGroup
 
 from .._platform.cuda import is_capturing
+from ..comm import mesh
 from ..comm.topology import Topology
 from ..comm.transport import open_transport
 from ..errors import warn_caller
@@ -25,12 +27,19 @@ class Sharding:
     """What the gradients, the update, the gathers and the checkpoints all work on."""
 
     def __init__(
-        self, groups: list[dict[str, Any]], options: Options, topology: Topology, device: torch.device
+        self,
+        groups: list[dict[str, Any]],
+        options: Options,
+        topology: Topology,
+        device: torch.device,
+        is_presharded: bool = False,
     ) -> None:
         self.groups = groups  # the optimizer's own `param_groups`
         self.options = options
         self.topology = topology
         self.device = device
+        self.is_presharded = is_presharded  # see Note [Pre-sharded parameters] in engine/presharded.py
+        self.mesh_groups: list[ProcessGroup] = []  # if so, those of the parameters' meshes
         self.infos: list[ParamInfo] = []  # by row
         self.row_of: dict[int, int] = {}  # by the parameter's id
         self.transport = open_transport(topology.shard_group, device, topology)
@@ -39,9 +48,8 @@ class Sharding:
             items_of = functools.partial(_items, options, topology.shards, self.infos)
             self.placement = BucketedPlacement(topology, self.transport, items_of)
         self.backends = Backends(options.backend, topology.gather_objects)
-        self.state = State(
-            self.infos, device, shaped=topology.shards == 1, stays_put=options.capturable, on_host=options.offload_state
-        )
+        shaped = topology.shards == 1 and not is_presharded
+        self.state = State(self.infos, device, shaped, stays_put=options.capturable, on_host=options.offload_state)
         self.steady = SteadyPath()
         self.version = 0  # changes whenever what was bound to the parameters or their addresses has to be bound again
         self._in_graphs: list[object] = []
@@ -50,6 +58,11 @@ class Sharding:
     def is_in_a_graph(self) -> bool:
         """Whether a CUDA graph has ever been captured that uses the state, the gradient shards or the buffers."""
         return bool(self._in_graphs) or self.transport.pool.is_in_a_graph
+
+    @property
+    def peer_groups(self) -> list[ProcessGroup]:
+        """A collective over each in turn reaches the ranks that have the same parameters, in the same order."""
+        return self.mesh_groups or self.topology.groups
 
     def keep_for_graph(self, *parts: object) -> None:
         """A CUDA graph that is being captured uses these at every replay, even once they have been replaced."""
@@ -61,6 +74,8 @@ class Sharding:
             warn_caller("a CUDA graph was captured before these parameters were added; capture it again")
         self.infos += infos
         self.row_of.update((id(info.param), info.row) for info in infos)
+        if self.is_presharded:
+            self.mesh_groups = mesh.all_groups(info.param for info in self.infos if info.is_dtensor)
         self.state.grow()
         self.version += 1
 

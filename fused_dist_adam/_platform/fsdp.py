@@ -1,0 +1,76 @@
+"""The private torch calls that FSDP2 and its DTensors need."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import sys
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
+from typing import Any
+
+from torch import Tensor
+
+from .torch_private import _checkpoint_locals
+
+_LOCAL = itertools.repeat("_local_tensor")
+_placements = attrgetter("_spec.placements")
+
+
+def sharded_ids() -> set[int]:
+    """The ids of all parameters that `fully_shard` has sharded in this process."""
+    return {id(record.sharded_param) for record in _records()}
+
+
+def gathered_ids() -> set[int]:
+    """The ids of the whole copies that stand in for those parameters from a forward until the next reshard."""
+    return {id(record._unsharded_param) for record in _records() if hasattr(record, "_unsharded_param")}
+
+
+def local_tensors(tensors: Sequence[Any]) -> list[Any]:
+    """This rank's part of each DTensor, and anything else as it is. No Python code runs for each."""
+    return list(map(getattr, tensors, _LOCAL, tensors))
+
+
+def placements(tensors: Iterator[Any]) -> list[Any] | None:
+    """Those of each DTensor, or None if one is not a DTensor. No Python code runs for each."""
+    try:
+        return list(map(_placements, tensors))
+    except AttributeError:
+        return None
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    """Counts that rise with each edit in place."""
+    return list(map(attrgetter("_version"), tensors))
+
+
+def split_factor(placement: Any) -> int:
+    """1 for `Shard`. FSDP2 cuts what tensor parallelism has already cut into this many parts, and records that here."""
+    return int(getattr(placement, "split_factor", 1))
+
+
+def spread_like(param: Any, local: Tensor) -> Tensor:
+    """A DTensor on the memory of `local`, cut as `param` is. `from_local` would move it to the mesh's device."""
+    spec = dataclasses.replace(param._spec, tensor_meta=param._spec.tensor_meta._replace(dtype=local.dtype))
+    from torch.distributed.tensor import DTensor
+
+    return DTensor(local, spec, requires_grad=False)
+
+
+def checkpoint_helper_is_loading() -> bool:
+    """Whether the caller is `set_optimizer_state_dict`, which asks for a state dict to learn the layout from."""
+    return bool(_checkpoint_locals("state_dict", "_load_optim_state_dict"))
+
+
+def _records() -> Iterator[Any]:
+    """FSDP2 keeps a record of each parameter. Torch lists its modules, so nothing has to be searched for."""
+    fsdp, registry = (sys.modules.get(f"torch.distributed.{name}") for name in ("fsdp", "_composable_state"))
+    if fsdp is None or registry is None:
+        return
+    for module in list(registry._module_state_mapping):
+        if isinstance(module, fsdp.FSDPModule):
+            state = module._get_fsdp_state()
+            groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+            for group in filter(None, groups):
+                yield from group.fsdp_params

@@ -1,0 +1,100 @@
+"""Parameters that FSDP2's `fully_shard` has already sharded.
+
+Note [Pre-sharded parameters]
+-----------------------------
+FSDP2 reduces the gradients and gathers the weights itself, and reads each rank's shard from memory of its own. So the
+engine is that of a single process, whose parameters are the local shards: it has no bucket, no hook and no group, and
+`step()` sends nothing. Only norms and checkpoints concern other ranks, and they use the groups of the parameters' own
+meshes. Any other parameter of the same optimizer is updated from its `.grad` as it stands, as torch's AdamW does.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from .._platform import fsdp
+from ..comm import mesh
+from ..comm.groups import GroupArguments
+from ..errors import warn_caller
+from ..options import Options
+from ..storage.param_info import ParamInfo
+
+# The options that concern only the state and the update. Any other must have its default.
+_APPLICABLE = {"dtype", "store_params", "store_param_remainders", "with_scaled_states", "low_bit", "backend"}
+_APPLICABLE |= {"capturable", "offload_state", "sharded_checkpoints", "checkpoint_timeout"}
+_INSTEAD = {
+    "distributed_size": "the mesh that fully_shard() gets sets the groups",
+    "grad_sync_dtype": "use MixedPrecisionPolicy(reduce_dtype=...)",
+    "param_sync_dtype": "use MixedPrecisionPolicy(param_dtype=...)",
+    "average_grad_sync": "use the model's set_gradient_divide_factor()",
+}
+
+
+def among(groups: Iterable[Mapping[str, Any]]) -> list[Tensor]:
+    """The parameters of `groups` that FSDP2 has sharded."""
+    sharded = fsdp.sharded_ids()
+    return [param for group in groups for param in group["params"] if id(param) in sharded] if sharded else []
+
+
+def check_arguments(options: Options, arguments: GroupArguments) -> None:
+    refused = dict.fromkeys(arguments.given, _INSTEAD["distributed_size"])
+    for field in dataclasses.fields(options):
+        value = getattr(options, field.name)
+        if (
+            field.name not in _APPLICABLE
+            and value != field.default
+            and (field.name, value) != ("grad_mode", "external")
+        ):
+            refused[f"{field.name}={value!r}"] = _INSTEAD.get(field.name, "")
+    for name, instead in refused.items():
+        raise ValueError(
+            f"{name} does not apply to parameters that fully_shard has sharded, since FSDP2 reduces their gradients "
+            f"and gathers their weights. Drop it{instead and '; '}{instead}"
+        )
+
+
+def check_not_gathered(infos: Sequence[ParamInfo]) -> None:
+    """Torch's optimizers accept FSDP2's temporary copies, and then train nothing."""
+    gathered = fsdp.gathered_ids()
+    for info in infos:
+        if id(info.param) in gathered:
+            raise ValueError(
+                f"{info.label} is the whole copy that FSDP2 keeps after a forward, and not the sharded parameter that "
+                "gets the gradient. Build the optimizer before the first forward, or call model.reshard() first"
+            )
+
+
+def check_none_among(infos: Sequence[ParamInfo]) -> None:
+    """For an optimizer that moves its parameters into buckets, where FSDP2 would not see the updates."""
+    sharded = fsdp.sharded_ids()
+    for info in infos:
+        if id(info.param) in sharded:
+            raise ValueError(
+                f"fully_shard has sharded {info.label}, but this optimizer shards its parameters itself. Build a new "
+                "one, and pass that parameter to its constructor"
+            )
+
+
+def admit(infos: Sequence[ParamInfo]) -> None:
+    """Call this before they are placed."""
+    for info in infos:
+        if info.is_dtensor:
+            info.may_widen = False  # FSDP2 assigns gradients in the weight's own dtype
+            start = mesh.origin(info.param) or ()  # so that the shards do not all round with the same noise
+            info.first_index = sum(at * stride for at, stride in zip(start, info.param.stride(), strict=False))
+
+
+def warn_of_unreduced(infos: Sequence[ParamInfo], options: Options) -> None:
+    """Without FSDP2 this optimizer would average their gradients, so a script may expect that."""
+    sharded = fsdp.sharded_ids()
+    others = [info for info in infos if info.param.requires_grad and id(info.param) not in sharded]
+    if others and options.grad_mode != "external":
+        warn_caller(
+            f"FSDP2 does not manage {others[0].label}, so neither it nor this optimizer averages that gradient: as "
+            "with torch's AdamW, each rank updates its own copy. If the ranks should agree, all-reduce the gradient "
+            'before clipping and step(). Pass grad_mode="external" to accept this without a warning'
+        )

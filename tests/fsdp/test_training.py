@@ -1,0 +1,275 @@
+"""Training under FSDP2, against the same script with torch's AdamW."""
+
+import runpy
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+
+from fused_dist_adam import AdamW, AdamW8bit
+from tests.fsdp.harness import (
+    CLIP,
+    assert_identical,
+    assert_matches,
+    backward,
+    build,
+    clip_by_hand,
+    clip_ours,
+    clip_stock,
+    mesh_of,
+    net,
+    outcome,
+    train,
+    whole,
+)
+from tests.harness import HYPER, logged, new_model
+
+
+def no_clip(model, optimizer):
+    return None
+
+
+@pytest.mark.parametrize(("layout", "world"), [("fsdp", 2), ("columns", 2), ("hsdp", 2), ("hsdp", 4), ("tp", 4)])
+def test_it_matches_torchs_adamw_with_accumulation_and_clipping(ranks, layout, world):
+    def script():
+        reference = build(torch.optim.AdamW, layout)
+        norms, expected = train(*reference), outcome(*reference)
+        for clip in (clip_ours, clip_by_hand if layout == "tp" else clip_stock):
+            with warnings.catch_warnings():
+                warnings.filterwarnings("error", message=".*FSDP2 does not manage")
+                ours = build(AdamW, layout)
+            torch.testing.assert_close(train(*ours, clip=clip), norms)
+            assert_matches(outcome(*ours), expected)
+
+    ranks(world).run(script)
+
+
+def test_mixed_precision_matches_torchs_adamw(ranks):
+    def script():
+        policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32)
+        reference, ours = (build(kind, policy=policy) for kind in (torch.optim.AdamW, AdamW))
+        torch.testing.assert_close(train(*ours, clip=clip_ours), train(*reference))
+        assert_matches(outcome(*ours), outcome(*reference))
+
+    ranks(2).run(script)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "options", "tolerance"),
+    [
+        (AdamW, torch.bfloat16, {}, 1e-6),
+        (AdamW, torch.float16, {}, 1e-6),
+        (AdamW, torch.bfloat16, {"offload_state": True, "store_params": True}, 1e-6),
+        (AdamW8bit, torch.bfloat16, {}, 2e-3),
+    ],
+)
+def test_16_bit_weights_get_master_weights(ranks, kind, dtype, options, tolerance):
+    def script():
+        model, optimizer = build(kind, dtype=dtype, **options)
+        masters = [whole(param).float() for param in model.parameters()]
+        start, reference = [master.clone() for master in masters], torch.optim.AdamW(masters, **HYPER)
+        for step in range(3):
+            backward(model, step)
+            for master, param in zip(masters, model.parameters(), strict=True):
+                master.grad = whole(param.grad).float()
+            reference.step()
+            optimizer.step()
+            optimizer.zero_grad()
+        found = outcome(model, optimizer)
+        ours = [entry["master_param"] for entry in found["state"].values()]
+        torch.testing.assert_close(ours, masters, rtol=0, atol=tolerance)
+        torch.testing.assert_close(found["weights"], masters, rtol=2**-7, atol=tolerance, check_dtype=False)
+        assert (masters[-1] - start[-1]).abs().max() > 10 * tolerance
+
+    ranks(2).run(script)
+
+
+def test_ignored_parameters_are_each_ranks_own_as_with_torch(ranks):
+    def script():
+        with pytest.warns(UserWarning, match="FSDP2 does not manage parameter 2"):
+            ours = build(AdamW, ignore=True)
+        reference = build(torch.optim.AdamW, ignore=True)
+        for run in (ours, reference):
+            train(*run, clip=no_clip)
+        assert_matches(outcome(*ours), outcome(*reference))
+        backward(ours[0], 3)
+        return ours[0][1].weight.tolist(), ours[1].grad_norm().item()
+
+    (first, first_norm), (second, second_norm) = ranks(2).run(script)
+    assert first != second and first_norm == second_norm
+
+
+def test_ignored_parameters_that_the_script_reduces_count_once_in_the_norm(ranks):
+    def reducing(clip):
+        def run(model, optimizer):
+            for param in model[1].parameters():
+                dist.all_reduce(param.grad)
+            return clip(model, optimizer)
+
+        return run
+
+    def script():
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", message=".*FSDP2 does not manage")
+            ours = build(AdamW, "hsdp", ignore=True, grad_mode="external")
+        reference = build(torch.optim.AdamW, "hsdp", ignore=True)
+        expected = train(*reference, clip=reducing(clip_by_hand))
+        torch.testing.assert_close(train(*ours, clip=reducing(clip_ours)), expected)
+        assert_matches(outcome(*ours), outcome(*reference))
+
+    ranks(4).run(script)
+
+
+def test_a_model_from_the_meta_device_with_a_group_added_and_a_layer_thawed(ranks):
+    def run(kind):
+        with torch.device("meta"):
+            model = net()
+        model[0].requires_grad_(False)
+        fully_shard(model, mesh=mesh_of("fsdp")).to_empty(device="cpu")
+        model.load_state_dict(build(kind)[0].state_dict())
+        model.copies, model.input_dtype = 1, torch.float32
+        optimizer = kind(model[:3].parameters(), **HYPER)
+        optimizer.add_param_group({"params": model[3:].parameters(), "lr": 0.02})
+        train(model, optimizer, [0], no_clip)
+        model[0].requires_grad_(True)
+        train(model, optimizer, [1, 2], no_clip)
+        return outcome(model, optimizer)
+
+    ranks(2).run(lambda: assert_matches(run(AdamW), run(torch.optim.AdamW)))
+
+
+def test_the_ranks_of_one_mesh_need_no_others(ranks):
+    """As the stages of a pipeline, which may build different numbers of optimizers."""
+
+    def script():
+        mesh = mesh_of("hsdp")
+        if mesh.get_local_rank("replicate") == 0:
+            model = fully_shard(new_model(net), mesh=mesh["dp"])
+            optimizer = AdamW(model.parameters())
+            model(torch.ones(2, 8)).sum().backward()
+            torch.testing.assert_close(optimizer.grad_norm(), clip_stock(model, optimizer))
+            optimizer.step()
+            assert optimizer.state_dict(sharded=False)["state"][0]["exp_avg"].shape == (13, 8)
+
+    ranks(4).run(script)
+
+
+def test_a_step_sends_nothing_and_runs_no_operation_on_a_dtensor(ranks):
+    class Spy(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            assert DTensor not in types and "c10d" not in str(func), func
+            return func(*args, **(kwargs or {}))
+
+    def script():
+        model, optimizer = build(AdamW, ignore=True, grad_mode="external")
+        with logged() as lines:
+            train(model, optimizer, range(3), clip_ours)
+        assert "step 3 took the steady path" in lines
+        backward(model, 3)
+        with Spy():
+            optimizer.step()
+
+    ranks(2).run(script)
+
+
+def test_a_gradient_that_is_cut_otherwise_leaves_the_steady_path(ranks):
+    def script():
+        mesh = mesh_of("fsdp")
+        param = nn.Parameter(DTensor.from_local(torch.zeros(3), mesh, [Replicate()]))
+        optimizer = AdamW([*build(AdamW)[0].parameters(), param], betas=(0.0, 0.9), grad_mode="external")
+        for placement in (Replicate(), Replicate(), Partial(), Partial()):
+            param.grad = DTensor.from_local(torch.ones(3), mesh, [placement])
+            optimizer.step()
+            assert optimizer.state[param]["exp_avg"].tolist() == [2.0 if placement.is_partial() else 1.0] * 3
+
+    ranks(2).run(script)
+
+
+def test_a_backward_after_our_clip_is_refused(ranks):
+    def script():
+        model, optimizer = build(AdamW)
+        backward(model, 0)
+        optimizer.clip_grad_norm(CLIP)
+        backward(model, 1)
+        with pytest.raises(RuntimeError, match=r"changed after optimizer\.clip_grad_norm"):
+            optimizer.step()
+
+    ranks(2).run(script)
+
+
+@pytest.mark.parametrize(("layout", "kind"), [("hsdp", AdamW), ("tp", AdamW), ("tp", AdamW8bit)])
+def test_the_whole_state_can_be_read_and_edited(ranks, layout, kind):
+    def script():
+        model, optimizer = build(kind, layout)
+        train(model, optimizer, [0])
+        saved, norms = outcome(model, optimizer)["state"], optimizer.state_norms()
+        for row, param in enumerate(model.parameters()):
+            torch.testing.assert_close(norms[param]["exp_avg"], saved[row]["exp_avg"].norm())
+        with optimizer.full_state(model[2].weight) as state:
+            assert_identical(state, saved[4])
+            state["exp_avg"][7:] = 0
+        saved[4]["exp_avg"][7:] = 0
+        tolerance = 0.05 * saved[4]["exp_avg"].abs().max().item() if kind is AdamW8bit else 0
+        torch.testing.assert_close(outcome(model, optimizer)["state"], saved, rtol=0, atol=tolerance)
+        with pytest.raises(ValueError, match="different edits"), optimizer.full_state(model[2].weight) as state:
+            state["exp_avg"] += dist.get_rank() // 2
+        with pytest.warns(UserWarning, match="only this rank's flat part"):
+            optimizer.state[model[0].weight]["exp_avg" if kind is AdamW else "moment_headers"].sum()
+
+    ranks(4).run(script)
+
+
+def test_options_that_do_not_apply_are_refused_by_name_on_all_ranks(ranks):
+    def script():
+        model, _ = build(AdamW)
+        options = {"distributed_size": 2, "process_group": dist.group.WORLD, "device_mesh": mesh_of("fsdp")}
+        options |= {"grad_mode": "sharded", "average_grad_sync": False, "overlap_grad_sync": False}
+        options |= {"overlap_param_sync": True, "bucket_cap_mb": 1, "pipeline_size": 3, "static_graph": True}
+        options |= {"grad_sync_dtype": torch.float32, "param_sync_dtype": torch.bfloat16}
+        for name, value in options.items():
+            with pytest.raises(ValueError, match=f"{name}.* does not apply to parameters that fully_shard"):
+                AdamW(model.parameters(), **({name: value} if dist.get_rank() else {}))
+
+    ranks(2).run(script)
+
+
+def test_parameters_whose_updates_would_be_lost_are_refused(ranks):
+    def script():
+        model = fully_shard(new_model(net), mesh=mesh_of("hsdp"))  # whose shard axis has one rank
+        optimizer = AdamW(nn.Linear(2, 2).parameters())
+        with pytest.raises(ValueError, match="fully_shard has sharded"):
+            optimizer.add_param_group({"params": model.parameters()})
+        assert len(optimizer.param_groups) == 1
+        model(torch.ones(2, 8))
+        with pytest.raises(ValueError, match=r"call model\.reshard"):
+            AdamW(model.parameters())
+        model.reshard()
+        AdamW(model.parameters())
+        split = parallelize_module(nn.Linear(2, 2), init_device_mesh("cpu", (2,)), ColwiseParallel())
+        with pytest.raises(ValueError, match="not by fully_shard"):
+            AdamW(split.parameters())
+
+    ranks(2).run(script)
+
+
+def test_the_example_learns_and_resumes_on_other_ranks(ranks, tmp_path):
+    def script(*arguments):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(sys, "argv", ["fsdp.py", str(tmp_path), *arguments])
+            patch.setattr(torch.cuda, "device_count", lambda: 0)
+            for name in ("init_process_group", "destroy_process_group"):  # the ranks serve other tests
+                patch.setattr(dist, name, lambda *_: None)
+            found = runpy.run_path(str(Path(__file__).parents[2] / "examples/fsdp.py"), run_name="__main__")
+        return found["losses"], float(found["optimizer"].state_dict()["state"][0]["step"])
+
+    first, _ = ranks(2).run(script, "--steps", "15", env={"LOCAL_WORLD_SIZE": "2"})[0]
+    second, steps = ranks(4).run(script, "--steps", "2", env={"LOCAL_WORLD_SIZE": "4"})[0]
+    assert steps == 17 and second[0] < 0.6 * first[0]
