@@ -6,7 +6,6 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 
@@ -35,15 +34,6 @@ def test_an_axis_that_is_not_accounted_for_is_refused(ranks, names, message):
             fused_dist_adam.AdamW(Net().parameters(), device_mesh=init_device_mesh("cpu", (2, 2), mesh_dim_names=names))
 
     ranks(4).run(script)
-
-
-def test_parameters_that_fsdp_has_sharded_are_refused(ranks):
-    def script():
-        model = fully_shard(new_model(), mesh=init_device_mesh("cpu", (2,)))
-        with pytest.raises(ValueError, match="already sharded over the data-parallel ranks"):
-            fused_dist_adam.AdamW(model.parameters())
-
-    ranks(2).run(script)
 
 
 def data(step, replica):

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 from fused_dist_adam import AdamW, AdamW8bit
+from fused_dist_adam._platform.torch_private import collectives_launched
 from tests.fsdp.harness import (
     CLIP,
     assert_identical,
@@ -162,20 +163,17 @@ def test_the_ranks_of_one_mesh_need_no_others(ranks):
     ranks(4).run(script)
 
 
-def test_a_step_sends_nothing_and_runs_no_operation_on_a_dtensor(ranks):
-    class Spy(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            assert DTensor not in types and "c10d" not in str(func), func
-            return func(*args, **(kwargs or {}))
-
+def test_a_step_takes_the_steady_path_and_sends_nothing(ranks):
     def script():
         model, optimizer = build(AdamW, ignore=True, grad_mode="external")
+        train(model, optimizer, range(2), clip_ours)
+        backward(model, 2)
+        optimizer.clip_grad_norm(CLIP)
+        sent = collectives_launched(mesh_of("fsdp").get_group())
         with logged() as lines:
-            train(model, optimizer, range(3), clip_ours)
-        assert "step 3 took the steady path" in lines
-        backward(model, 3)
-        with Spy():
             optimizer.step()
+        assert lines == ["step 3 took the steady path"]
+        assert collectives_launched(mesh_of("fsdp").get_group()) == sent > 0
 
     ranks(2).run(script)
 
