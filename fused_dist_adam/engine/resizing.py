@@ -12,6 +12,7 @@ import hashlib
 import time
 
 from .._platform import process_groups
+from ..gradients.ddp import find_wrappers
 from ..storage.param_info import ParamInfo
 from ..storage.sharding import Sharding
 
@@ -49,6 +50,15 @@ class Resizing:
             return
         if is_unanimous:
             self._lay_out(infos)
+        if self.needs_new_engine and self._has_to_reduce():  # and a new engine cannot be built inside backward
+            raise RuntimeError(
+                "the model moved to another device after the optimizer was built, so this backward cannot be reduced "
+                "there. Move the model before building the optimizer"
+            )
+
+    def _has_to_reduce(self) -> bool:
+        mode = self._sharding.options.grad_mode
+        return not find_wrappers(self._sharding.infos) if mode == "auto" else mode != "external"
 
     def _vote(self, infos: list[ParamInfo]) -> bool:
         topology = self._sharding.topology

@@ -59,7 +59,7 @@ def test_a_move_to_another_device_gets_a_new_engine_or_an_error(ranks):
         model, optimizer, engine = moved()
         torch.testing.assert_close(train(DistributedDataParallel(model), optimizer), expected, rtol=0, atol=0)
         assert optimizer._engine is not engine and optimizer.distributed_size == 2
-        with pytest.raises(RuntimeError, match=r"before the model was on its device|changed its dtype, device"):
+        with pytest.raises(RuntimeError, match="Move the model before building the optimizer"):
             train(*moved()[:2])
 
     ranks(2).run(script)

@@ -108,10 +108,19 @@ def test_bf16_true_resumes_exactly(pair, tmp_path, kind):
     assert_identical(train(*resumed(tmp_path / "trained", kind, "bf16-true", devices=1), []), saved)
 
 
+def test_a_group_can_be_added_through_fabrics_wrapper(pair):
+    def run(kind):
+        fabric, model, optimizer = set_up(lambda params, **options: kind(list(params)[:2], **options))
+        optimizer.add_param_group({"params": list(model.parameters())[2:], "lr": 0.02})
+        return train(fabric, model, optimizer, range(2))
+
+    pair.run(lambda: assert_matches(run(fused_dist_adam.AdamW), run(torch.optim.AdamW)), env=AS_UNDER_TORCHRUN)
+
+
 def test_the_example_trains_and_resumes(pair, tmp_path):
     def script():
         first, second = (run_example("fabric_loop.py", tmp_path / "last", "--steps", steps) for steps in (15, 1))
         assert second["losses"][0] < 0.6 * first["losses"][0]
-        return float(second["optimizer"].optimizer.state_dict()["state"][0]["step"])
+        return float(second["optimizer"].state[second["model"].module[0].weight]["step"])
 
     assert pair.run(script, env=AS_UNDER_TORCHRUN, timeout=280) == [16] * 2
