@@ -72,8 +72,8 @@ def run(device: str, tiny: bool) -> list[Report]:
     on_cpu = device == "cpu"
     ranks = 2 if on_cpu else torch.cuda.device_count()
     large = Shape(4, 512, 8192) if on_cpu else Shape(12, 768, 16384)
-    shapes = [TINY] if tiny else [large, Shape(24, 64, 128)]  # the last shows host time
-    rounds = 1 if tiny else 11
+    shapes = [TINY] if tiny else [large, Shape(12, 64, 128)]  # the last shows host time
+    rounds = 1 if tiny else 9
     rows = []
     for shape in shapes:
         with Job(Rank, shape, device, ranks=ranks, device=device, fresh=False) as job:

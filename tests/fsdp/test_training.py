@@ -191,10 +191,11 @@ def test_a_gradient_that_is_cut_otherwise_leaves_the_steady_path(ranks):
     ranks(2).run(script)
 
 
-def test_a_backward_after_our_clip_is_refused(ranks):
+def test_our_no_sync_warns_and_a_backward_after_our_clip_is_refused(ranks):
     def script():
         model, optimizer = build(AdamW)
-        backward(model, 0)
+        with pytest.warns(UserWarning, match="use the model's set_requires_gradient_sync"), optimizer.no_sync():
+            backward(model, 0)
         optimizer.clip_grad_norm(CLIP)
         backward(model, 1)
         with pytest.raises(RuntimeError, match=r"changed after optimizer\.clip_grad_norm"):
