@@ -103,6 +103,10 @@ class Problem(enum.Enum):
         "the storage of {}, of its gradient or of its state has been freed, as by untyped_storage().resize_(0). Resize "
         "and refill it before the optimizer uses it"
     )
+    SPARSE_COMPANION = (
+        "{} got a sparse gradient, which this optimizer cannot average. Build the embedding with sparse=False, or "
+        'leave the reduction to DistributedDataParallel, with grad_mode="auto"'
+    )
 
     def code(self, row: int = 0) -> int:
         """A positive integer that can travel in a tensor. Zero means no problem."""
@@ -124,7 +128,8 @@ class SharedError(RuntimeError):
 
 def error_for(code: int, params: Sequence[Labelled]) -> SharedError:
     row, kind = divmod(code - 1, len(Problem))
-    return SharedError(list(Problem)[kind].value.format(params[row].label))
+    label = params[row].label if row < len(params) else "another optimizer's parameter"  # see Note [Companions]
+    return SharedError(list(Problem)[kind].value.format(label))
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -23,6 +23,7 @@ from .apex.grad_buffer import GradBuffer
 from .checkpoint import extras, live
 from .checkpoint.calls import Checkpoints
 from .comm.groups import GroupArguments
+from .engine import also_reduce as listing
 from .engine import build, offload
 from .engine.lifecycle import Lifecycle
 from .engine.memory import memory_report
@@ -30,6 +31,7 @@ from .engine.step import Engine
 from .errors import Problem
 from .gradients.base import Gradients
 from .gradients.norms import total_norm
+from .gradients.takeover import check_takeover_of
 from .options import KERNEL_CHOICES, Options, validate_flags
 
 if TYPE_CHECKING:
@@ -61,7 +63,12 @@ class DistributedFusedAdam(Optimizer):
         device_mesh: Both groups, as the axes of a mesh, such as `("replicate", "shard")`.
         grad_mode: `"sharded"` keeps a part of each gradient and leaves a handle in `p.grad`; `"full"` all-reduces into
             ordinary tensors; `"external"` leaves the reduction to another party. `"auto"` is `"external"` under a
-            `DistributedDataParallel` wrapper, and otherwise `"sharded"`.
+            `DistributedDataParallel` wrapper, and otherwise `"sharded"`. An explicit `"sharded"` takes over a wrapper's
+            reduction, and frees its buckets.
+        shard_accumulation: Overrule the `no_sync()` of a wrapper that was taken over. Each microbatch is then reduced,
+            so that no whole gradient is held.
+        also_reduce: Parameters of another optimizer, such as Muon. They get the first rank's weights, and whole
+            gradients that are averaged over the ranks.
         average_grad_sync: Take the mean of the ranks' gradients. `False` takes their sum.
         overlap_grad_sync: Reduce buckets while backward runs.
         overlap_param_sync: Gather the updated weights under the next forward. It needs `attach(model)`.
@@ -94,6 +101,7 @@ class DistributedFusedAdam(Optimizer):
     _kernel_choices: Mapping[str, Any] = {}  # torch's `foreach` and the like, if a subclass takes them
     _offers_grad_buffer = False
     _grad_buffer: GradBuffer | None = None
+    _also_reduce: Sequence[Tensor] = ()  # each engine's `Router` reads it; a copy is for one process, and needs none
 
     @apex_arguments.accepting_apex_positions
     def __init__(
@@ -114,6 +122,8 @@ class DistributedFusedAdam(Optimizer):
         redundant_process_group: ProcessGroup | None = None,
         device_mesh: DeviceMesh | None = None,
         grad_mode: str = "auto",
+        shard_accumulation: bool = False,
+        also_reduce: Iterable[Tensor] = (),
         average_grad_sync: bool = True,
         overlap_grad_sync: bool = True,
         overlap_param_sync: bool = False,
@@ -148,10 +158,14 @@ class DistributedFusedAdam(Optimizer):
             Optimizer.__init__(self, params, defaults)
             apex_arguments.check_device(device, self.parameters())
             self._check_arguments()
+            self._also_reduce = listing.listed(also_reduce, self.parameters(), grad_mode, average_grad_sync)
+            if grad_mode == "sharded" and recipe.participants().is_distributed:
+                check_takeover_of([*self.parameters()], average_grad_sync)
             return self.param_groups
 
         self._offers_grad_buffer = contiguous_grad_buffer
-        self._start(build.Recipe(options, groups, self._standalone, self._always_shard), make_param_groups)
+        recipe = build.Recipe(options, groups, self._standalone, self._always_shard)
+        self._start(recipe, make_param_groups)
         warnings = self._engine.warnings
         apex_arguments.warn_without_effect(warnings, contiguous_param_buffer=contiguous_param_buffer, nccl_ub=nccl_ub)
         apex_arguments.warn_of_none(
@@ -193,6 +207,8 @@ class DistributedFusedAdam(Optimizer):
         with torch.no_grad():
             self._check_flags()
             problem = self._lifecycle.follow_changes()
+            if self._also_reduce and not self._engine.topology.is_distributed:
+                listing.check_is_alone(self._lifecycle.recipe.participants())
             self._engine.step(problem, grad_scale, found_inf)
         self._checkpoints.after_step()
         if self._grad_buffer is not None:

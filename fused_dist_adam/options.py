@@ -49,6 +49,7 @@ class Options:
     sharded_checkpoints: bool = False
     checkpoint_timeout: timedelta = timedelta(minutes=10)
     offload_state: bool = False
+    shard_accumulation: bool = False
     low_bit: bool = False  # `AdamW8bit`'s formats; the class sets it, and it is no keyword
 
     @property
@@ -74,6 +75,11 @@ class Options:
             raise ValueError(f"checkpoint_timeout={self.checkpoint_timeout!r} must be a positive datetime.timedelta")
         if self.store_params and self.store_param_remainders:
             raise ValueError("store_params and store_param_remainders are two forms of one master weight; set just one")
+        if self.shard_accumulation and self.grad_mode != "sharded":
+            raise ValueError(
+                "shard_accumulation=True overrules the no_sync() of a wrapper whose reduction the optimizer has taken "
+                f'over, which grad_mode="{self.grad_mode}" does not do; pass grad_mode="sharded" too'
+            )
         if self.offload_state and self.capturable:
             raise ValueError(
                 "offload_state=True cannot be combined with capturable=True: the host would not know when a replayed "

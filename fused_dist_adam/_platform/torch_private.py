@@ -160,6 +160,8 @@ def ddp_parameters(wrapper: DistributedDataParallel) -> list[Tensor]:
 
 def ddp_reduced_parameters(wrapper: DistributedDataParallel) -> list[Tensor]:
     """DDP reduces the parameters that were trainable when it was built."""
+    if hasattr(wrapper.reducer, "reduced_parameters"):  # the stand-in of ddp_reducer.py
+        return list(wrapper.reducer.reduced_parameters)
     reduced: list[Tensor] = [param for param in wrapper._module_parameters if param.requires_grad]
     if len(reduced) != len(wrapper.reducer.get_backward_stats()):
         buckets = wrapper.reducer._get_zeros_like_grad_buckets()  # exact, but as large as the gradients

@@ -19,6 +19,7 @@ from .._platform.cuda import is_asynchronous
 from ..comm.topology import Topology
 from ..errors import Warnings, warn_caller
 from ..gradients.hooks import is_claimed
+from ..gradients.router import is_companion
 from ..storage.param_info import ParamInfo
 
 _SAMPLE = 8  # elements of a tensor that are compared
@@ -65,15 +66,15 @@ class ModelChecks:
     def warn_without_ddp(self) -> None:
         """Call this at a step whose gradients we have reduced ourselves, and so no wrapper has."""
         for name, tensor in _named_tensors(self._models):
-            if tensor.is_leaf and tensor.grad is not None and not is_claimed(tensor):
+            if tensor.is_leaf and tensor.grad is not None and not _is_reduced(tensor):
                 warn_caller(
                     f"{name} has a gradient, but is not a parameter of this optimizer, which reduces only its own. If "
-                    "another optimizer updates it, the ranks drift apart: wrap the model in DistributedDataParallel. "
-                    "If none does, freeze it"
+                    "another optimizer updates it, the ranks drift apart: list it in also_reduce, or wrap the model "
+                    "in DistributedDataParallel. If none does, freeze it"
                 )
                 break
         for name, reference in self._unequal.items():
-            if (unequal := reference()) is not None and not is_claimed(unequal):
+            if (unequal := reference()) is not None and not _is_reduced(unequal):
                 warn_caller(
                     f"{name} differed between the ranks when the optimizer was built, and only the optimizer's own "
                     "parameters are broadcast. Build the model from the same seed or file on all ranks"
@@ -109,6 +110,10 @@ class ModelChecks:
             "are averaged. To optimize it on each rank apart, use torch.optim, or a process_group of that rank alone"
         )
         self._overwritten = None
+
+
+def _is_reduced(tensor: Tensor) -> bool:
+    return is_claimed(tensor) or is_companion(tensor)
 
 
 def _check_order(names: list[str], first: list[str], must_match: bool) -> None:

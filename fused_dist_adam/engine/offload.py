@@ -33,7 +33,7 @@ def offload(lifecycle: Lifecycle) -> None:
     if isinstance(gradients, DdpGradients):
         engine.warnings.once(
             "offload() cannot free the buckets of the DistributedDataParallel wrapper, which are as large as the "
-            "gradients. Drop the wrapper to have that memory too"
+            'gradients. Drop the wrapper, or pass grad_mode="sharded", to have that memory too'
         )
 
 

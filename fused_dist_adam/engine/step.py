@@ -20,6 +20,7 @@ from ..update.coefficients import Coefficients, Settings
 from ..update.launches import Launches
 from ..weights.gather import Gathers
 from ..weights.overlap import GatherOverlap
+from . import also_reduce
 from .changes import Changes
 from .integrity import Integrity
 from .model_checks import ModelChecks
@@ -40,6 +41,8 @@ class Engine:
         self.warnings = Warnings()
         self.integrity = Integrity()
         self.name = self.topology.broadcast_object(secrets.token_hex(8))  # the same on all ranks, and new in each job
+        if self.topology.is_distributed:
+            also_reduce.check(sharding, router.also_reduce)
         self.resizing = Resizing(sharding, self.name)
         router.before_choosing = self.resizing.follow_at_first_gradient
         self.steps_taken = 0  # calls, whether or not they changed anything
@@ -51,6 +54,8 @@ class Engine:
     def extend(self, infos: Sequence[ParamInfo], place: bool = True) -> None:
         """Take on validated parameters, of the groups that have been added since the last call. It is collective."""
         self.overlap.finish()
+        if self.router.also_reduce and not self.infos:
+            also_reduce.broadcast(self.sharding, self.router.also_reduce)
         self.sharding.extend(infos)
         if place:
             self.sharding.place([info for info in infos if info.param.requires_grad])
@@ -72,7 +77,7 @@ class Engine:
         earlier = self.agreement.poll()
         self.overlap.finish()
         gradients = self.router.decide()
-        gradients.sync()
+        gradients.sync(assigned=self.router.may_inherit_gradients)
         ready = gradients.collect()
         settings = Settings(self.sharding.groups)
         skip = self._agree(problem or self.router.take_problem() or ready.problem, gradients, ready, settings)
@@ -112,7 +117,7 @@ class Engine:
             return None
         digests = settings.digest(ready.has_grad), settings.device_digest(self.sharding.device)
         sample = gradients.sample(ready, self.steps_taken)
-        if gradients.mode != "external":
+        if gradients.mode != "external" and not self.router.has_taken_over:
             self.model_checks.warn_without_ddp()
         self._mark("step()")  # from here on, other ranks may complete this step
         try:
@@ -181,6 +186,16 @@ class Engine:
                 "optimizer was built, as by load_state_dict(assign=True) or to_empty(), build the optimizer afterwards"
             )
             return
+        if self.router.was_handed_back:
+            self.warnings.once(
+                'grad_mode="sharded" has ended, since another optimizer has stepped the same parameters and needs '
+                "whole gradients. DistributedDataParallel reduces them again; build a new optimizer to shard them"
+            )
+        elif options.shard_accumulation and self.topology.is_distributed and not self.router.has_taken_over:
+            self.warnings.once(
+                "shard_accumulation=True has no effect without a DistributedDataParallel wrapper; to reduce each "
+                "microbatch, leave out optimizer.no_sync()"
+            )
         if self.sharding.state.memory.on_host:
             self._warn_of_needless_copies()
         if options.overlap_param_sync and self.topology.is_distributed:

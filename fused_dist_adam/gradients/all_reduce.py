@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import weakref
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -111,6 +111,9 @@ class AllReducer:
             flat.div_(sharding.topology.size)
         self._in_flight.append(_InFlight(bucket, buffer, self._start(flat, bucket.name)))
         sent.last = bucket
+
+    def in_turn(self, start: Callable[[], None], may_wait: bool) -> None:
+        start()
 
     def drain(self) -> None:
         self._streams.follow()

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 
 import torch.distributed as dist
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from .._platform import discovery, torch_private
@@ -17,10 +18,15 @@ from .base import Ready
 from .ending import Waiter, at_end_of_backward
 from .plain import PlainGradients
 
+SUM_UNDER_DDP = "average_grad_sync=False asks for a sum, but DistributedDataParallel averages; drop one"
+
 
 def find_wrappers(infos: Sequence[ParamInfo]) -> list[DistributedDataParallel]:
     """The live wrappers that reduce any of these parameters."""
-    params = [info.param for info in infos]
+    return wrappers_of([info.param for info in infos])
+
+
+def wrappers_of(params: Sequence[Tensor]) -> list[DistributedDataParallel]:
     ours = set(map(id, params))
 
     def search() -> list[DistributedDataParallel]:
@@ -37,6 +43,17 @@ def check_groups(wrappers: Sequence[DistributedDataParallel], ranks: Sequence[in
             raise ValueError(
                 f"DistributedDataParallel reduces these parameters over ranks {theirs}, but the optimizer shards them "
                 f"over ranks {sorted(ranks)}. Pass the wrapper's group to the optimizer as process_group"
+            )
+
+
+def check_covered(wrappers: Sequence[DistributedDataParallel], listed: Sequence[Tensor]) -> None:
+    """The wrappers keep the reduction, and so must do what `also_reduce` asks for."""
+    covered = {id(param) for ddp in wrappers for param in torch_private.ddp_reduced_parameters(ddp)} if listed else ()
+    for index, param in enumerate(listed):
+        if param.requires_grad and id(param) not in covered:
+            raise RuntimeError(
+                f"DistributedDataParallel reduces the gradients here, but not that of also_reduce[{index}]. Put that "
+                'parameter into the wrapped model, or pass grad_mode="sharded"'
             )
 
 

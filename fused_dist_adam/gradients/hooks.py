@@ -36,6 +36,11 @@ class Hooks:
             self.check_successors()
         return self._successors[0][1] if self._successors else None
 
+    @property
+    def has_successors(self) -> bool:
+        """As `superseded`, without a look at whether they are still alive."""
+        return bool(self._successors)
+
     def check_successors(self) -> None:
         """Take the parameters back if the newer optimizers are gone, as after a search for the learning rate."""
         self._unchecked = False
@@ -67,6 +72,12 @@ class Hooks:
             with _trainable(info.param) as can_have_hooks:
                 if can_have_hooks:
                     self._handles.append(info.param.register_hook(_weakly(method, info.row)))
+
+
+def weak_call(method: Callable[[], None]) -> Callable[[], None]:
+    """A callback that does not keep the method's object alive."""
+    reference = weakref.WeakMethod(method)
+    return lambda: None if (alive := reference()) is None else alive()
 
 
 def is_claimed(param: Tensor) -> bool:

@@ -20,7 +20,7 @@ import contextlib
 import itertools
 import threading
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -32,7 +32,9 @@ from .._platform.cuda import Uploads, is_asynchronous
 from ..comm.check_in import GRAD_SYNC, maximum_over_ranks
 from ..errors import RESTART, Problem, SharedError, error_for, is_out_of_memory
 from ..storage.buckets import Bucket
+from ..storage.param_info import ParamInfo
 from ..storage.sharding import Sharding
+from .companions import Companions, WholeBucket
 from .ending import Waiter, at_end_of_backward
 from .schedule import Schedule
 from .status import Phase, RoundStatus, Sent
@@ -46,6 +48,9 @@ class Reducer(Protocol):
 
     def launch(self, bucket: Bucket, sent: Sent, may_wait: bool, may_narrow: bool) -> None:
         """Start reducing the bucket's local gradients, and note them in `sent`."""
+
+    def in_turn(self, start: Callable[[], None], may_wait: bool) -> None:
+        """Call `start`, which launches a collective, when those of the earlier buckets have been launched."""
 
     def has_local(self, row: int) -> bool:
         """Whether this rank holds a gradient that has yet to be reduced."""
@@ -76,8 +81,13 @@ class Rounds:
         self._reducer = reducer
         self._status = status
         self._position = position
+        self.after_backward: Callable[[], None] = lambda: None  # called when one that was reduced ends
+        self._companions: Companions | None = None
+        self._next_companions: Sequence[Tensor] | None = None  # they replace those above, before their next use
+        self._infos: Sequence[ParamInfo] = sharding.infos  # and then the companions'
         self._schedule = Schedule()
-        self._buckets: list[Bucket] = []  # by their numbers in the schedule
+        self._buckets: list[Bucket | WholeBucket] = []  # by their numbers in the schedule
+        self._placed = 0  # how many of them are the optimizer's own
         self._ordered = 0  # how many there were when their order was last agreed
         self._sent = Sent()
         self.backward = _NO_BACKWARD  # the one that opened the round, while that is open
@@ -167,12 +177,25 @@ class Rounds:
                 self._stop_launching(error)
                 raise
 
+    def companion_arrived(self, row: int, syncing: bool) -> None:
+        """As `enter` and `arrived`. See Note [Companions]."""
+        self.enter(syncing)
+        self._follow_companions()
+        assert self._companions is not None
+        self._companions.note_arrival(row, syncing)
+        self.arrived(row)
+
+    def set_companions(self, params: Sequence[Tensor]) -> None:
+        """All ranks call it between the same two rounds, and again after parameters were added to the optimizer."""
+        self._next_companions = params if params or self._companions is not None else None
+
     def sync(self, assigned: bool) -> None:
         """A round without a backward, if there is anything to reduce."""
         self.recover()
         wanted = self.held_back
         if assigned:
-            wanted = wanted or any(map(self._reducer.has_local, range(len(self._sharding.infos))))
+            self._follow_companions()
+            wanted = wanted or any(map(self._has_local, range(len(self._infos))))
             if not self._sharding.options.is_static:  # some ranks may have assigned nothing
                 here = torch.full((1,), int(wanted), dtype=torch.float64, device=self._sharding.device)
                 wanted = bool(maximum_over_ranks(self._sharding.topology, here, GRAD_SYNC))
@@ -184,6 +207,43 @@ class Rounds:
         """Parameters were added, so a static graph is learned again."""
         self._static = None
         self._schedule.forget_arrivals()
+
+    def _follow_companions(self) -> None:
+        """Their rows follow the optimizer's own, so the schedule is learned again."""
+        params = self._next_companions
+        if params is None or self._status.phase is not Phase.IDLE:
+            return
+        own, never_wait = self._sharding.infos, self._schedule.never_wait
+        self._companions = Companions(self._sharding, params, self._status) if params else None
+        self._infos = own if self._companions is None else [*own, *self._companions.infos]
+        self._schedule, self._buckets, self._placed, self._ordered = Schedule(), [], 0, 0
+        self._next_companions = self._static = None
+        self._schedule.never_wait = never_wait
+        self._add_new_buckets()
+        for bucket in self._companions.buckets if self._companions is not None else ():
+            self._buckets.append(bucket)
+            self._schedule.add_bucket(bucket.rows, is_split=False, is_idle=bucket.is_frozen)
+
+    def _has_local(self, row: int) -> bool:
+        if self._companions is not None and row >= self._companions.first_row:
+            return self._companions.has_local(row)
+        return self._reducer.has_local(row)
+
+    def _drain(self) -> Tensor | None:
+        maxima = self._reducer.drain()
+        if self._companions is not None:
+            self._companions.drain()
+        return maxima
+
+    def _conclude(self, used: Collection[int], maxima: Tensor) -> None:
+        self._reducer.conclude(used, maxima)
+        if self._companions is not None:
+            self._companions.conclude(used)
+
+    def _spoil(self) -> None:
+        self._reducer.spoil()
+        if self._companions is not None:
+            self._companions.spoil()
 
     def _open(self, backward: int) -> None:
         if self._is_reentrant is None:
@@ -201,6 +261,7 @@ class Rounds:
         return discovery.holds_layer(params, nn.SyncBatchNorm) or discovery.backward_runs("SyncBatchNorm")
 
     def _begin(self) -> None:
+        self._follow_companions()
         self._add_new_buckets()
         self._sent, self._is_reached = Sent(), {}
         # Autograd cannot tell which parameters a reentrant checkpoint will reach.
@@ -208,7 +269,8 @@ class Rounds:
         self._schedule.begin()
 
     def _add_new_buckets(self) -> None:
-        for bucket in self._sharding.placement.buckets[len(self._buckets) :]:
+        for bucket in self._sharding.placement.buckets[self._placed :]:
+            self._placed += 1
             self._buckets.append(bucket)
             self._schedule.add_bucket(bucket.rows, is_split=len(bucket.messages) > 1)
 
@@ -217,16 +279,20 @@ class Rounds:
 
     def _can_arrive(self, row: int) -> bool:
         if self._schedule.counts_arrivals:
-            return self._sharding.infos[row].param.requires_grad
+            return self._infos[row].param.requires_grad
         if row not in self._is_reached:
             rows = [row] if self._is_reached else [row, *self._schedule.likely_questions()]  # cheaper in one go
-            reached = torch_private.will_get_gradients(self._sharding.infos[each].param for each in rows)
+            reached = torch_private.will_get_gradients(self._infos[each].param for each in rows)
             self._is_reached.update(zip(rows, reached, strict=True))
         return self._is_reached[row]
 
     def _launch(self, number: int, may_wait: bool = True, again: bool = False) -> None:
         bucket, may_narrow = self._buckets[number], not (again or self._schedule.wide_rounds[number])
-        if torch.is_grad_enabled() or torch_private.is_profiling():  # else these contexts only cost time
+        if isinstance(bucket, WholeBucket):
+            assert self._companions is not None
+            with torch_private.profiled("reduce", bucket.name), torch.no_grad():
+                self._reducer.in_turn(self._companions.pack(bucket, self._sent), may_wait)
+        elif torch.is_grad_enabled() or torch_private.is_profiling():  # else these contexts only cost time
             with torch_private.profiled("reduce", bucket.name), torch.no_grad():
                 self._reducer.launch(bucket, self._sent, may_wait, may_narrow)
         else:
@@ -235,6 +301,7 @@ class Rounds:
     def _end(self, waiter: Waiter) -> None:
         self._is_reentrant = self._is_reentrant or waiter.was_nested
         if waiter is self._live_waiter() and self._status.phase is Phase.OPEN:
+            self.after_backward()
             self._finish(Phase.CLOSING)
 
     def _finish(self, phase: Phase) -> None:
@@ -251,8 +318,8 @@ class Rounds:
                 raise
             try:
                 if phase is Phase.CLOSING:
-                    left_out = itertools.filterfalse(schedule.is_scheduled, range(len(self._sharding.infos)))
-                    schedule.late.update(filter(self._reducer.has_local, left_out))
+                    left_out = itertools.filterfalse(schedule.is_scheduled, range(len(self._infos)))
+                    schedule.late.update(filter(self._has_local, left_out))
                 if self._static is not None:
                     self._finish_static(*self._static)
                 else:
@@ -277,10 +344,10 @@ class Rounds:
     def _stop(self, phase: Phase) -> None:
         self._status.enter(phase)
         self.backward = _NO_BACKWARD
-        self._reducer.spoil()
+        self._spoil()
 
     def _finish_static(self, used_here: set[int], used: set[int]) -> None:
-        maxima = self._reducer.drain()
+        maxima = self._drain()
         if maxima is not None:
             self._sharding.topology.all_reduce(maxima, dist.ReduceOp.MAX, _END_OF_BACKWARD)
         self._sharding.topology.count_backward()
@@ -288,7 +355,7 @@ class Rounds:
             return
         if changed := self._schedule.late | (self._sent.used ^ used_here):
             self._status.report(Problem.GRAPH_CHANGED, min(changed))
-        self._reducer.conclude(used, torch.empty(0) if maxima is None else maxima)
+        self._conclude(used, torch.empty(0) if maxima is None else maxima)
 
     def _finish_dynamic(self) -> None:
         sharding, schedule = self._sharding, self._schedule
@@ -300,14 +367,14 @@ class Rounds:
         used, late, wide, maxima = agreed
         if late:
             sharding.steady.left_for("a late gradient")
-            sharding.place([sharding.infos[row] for row in sorted(late)])
+            sharding.place([sharding.infos[row] for row in sorted(late) if row < len(sharding.infos)])
             self._add_new_buckets()
             for bucket in schedule.buckets_of(late):
                 self._launch(bucket, again=True)
             agreed = self._exchange(set(), set())
             assert agreed is not None
             used, wide, maxima = used | late, agreed.wide, agreed.maxima
-        self._reducer.conclude(used, maxima)
+        self._conclude(used, maxima)
         if self._ordered != len(self._buckets):
             self._agree_on_order()
         schedule.conclude(used, wide, for_good=sharding.options.is_static)
@@ -316,9 +383,9 @@ class Rounds:
 
     def _exchange(self, late: set[int], kept: set[int]) -> _Agreed | None:
         """Returns None if this rank's backward has failed, and raises on a problem of any rank."""
-        infos, status = self._sharding.infos, self._status
+        infos, status = self._infos, self._status
         rows = range(len(infos))
-        maxima = self._reducer.drain()
+        maxima = self._drain()
         sets = self._sent.used, late, self._sent.wide, kept, set(rows) - kept
         marks = itertools.chain.from_iterable(map(members.__contains__, rows) for members in sets)
         flags = self._flags.of((status.has_failed, status.take_problem(), *marks))
@@ -338,7 +405,7 @@ class Rounds:
         elif not code and kept & dropped:
             code = Problem.UNEVEN_ZEROING.code(min(kept & dropped))
         if code:
-            self._reducer.spoil()
+            self._spoil()
             raise error_for(int(code), infos)
         return _Agreed(used, late, wide, shared[len(flags) :])
 
@@ -347,5 +414,6 @@ class Rounds:
         order = torch.tensor(self._schedule.order_of_filling(), dtype=torch.int64).to(self._sharding.device)
         self._sharding.topology.broadcast(order, "the order of buckets")
         self._schedule.reorder(order.tolist())
-        self._sharding.placement.reorder([self._buckets[number] for number in self._schedule.order])
+        buckets = (self._buckets[number] for number in self._schedule.order)
+        self._sharding.placement.reorder([bucket for bucket in buckets if not isinstance(bucket, WholeBucket)])
         self._ordered = len(self._buckets)

@@ -10,7 +10,7 @@ gradient counts as late: its bucket is reduced again, in fp32. Under `static_gra
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -84,6 +84,10 @@ class ScatterReducer:
                     continue
             self._records[row].launched()
         self.shards.reduce(bucket, grads, watched, wire, add, may_wait, sent)
+
+    def in_turn(self, start: Callable[[], None], may_wait: bool) -> None:
+        self.streams.follow()
+        self.shards.in_turn(start, may_wait)
 
     def drain(self) -> Tensor:
         """The sums of squares are completed here, and the largest magnitudes travel with the round's exchange."""

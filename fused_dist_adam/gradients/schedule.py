@@ -33,13 +33,13 @@ class Schedule:
         self._previous: dict[int, int] | None = None
         self.begin()
 
-    def add_bucket(self, rows: Sequence[int], is_split: bool) -> None:
+    def add_bucket(self, rows: Sequence[int], is_split: bool, is_idle: bool = False) -> None:
         """`rows` are in the order in which their gradients are likely to come."""
         self._bucket_of.update(dict.fromkeys(rows, len(self._rows)))
         self.order.append(len(self._rows))
         self._rows.append(rows)
         self._is_split.append(is_split)
-        self._idle_rounds.append(0)
+        self._idle_rounds.append(_IDLE_ROUNDS if is_idle else 0)
         self.wide_rounds.append(1)  # until its gradients have been seen
 
     def begin(self) -> None:

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import functools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -47,6 +47,7 @@ class _Reduction:
         self.buffer: Buffer | None = None  # where the sum lands, if it is to be added to the shard, or rounded
         self.total = shard  # where the sum over all ranks ends up, before any rounding
         self.watched: Sequence[Watched | None] = ()  # gradients that no later message reads
+        self.followers: tuple[Callable[[], None], ...] = ()  # other collectives, which are launched straight after it
 
 
 class Shards:
@@ -153,6 +154,16 @@ class Shards:
         for _ in range(self._backlog.add(len(bucket.messages), may_wait)):
             self._launch(may_wait)
 
+    def in_turn(self, start: Callable[[], None], may_wait: bool) -> None:
+        """Launch another collective after the queued messages, whose number differs between the ranks."""
+        if not self._queued:
+            start()
+            self._backlog.add(0, may_wait)
+            return
+        self._queued[-1].followers += (start,)
+        for _ in range(self._backlog.add(0, may_wait)):
+            self._launch(may_wait)
+
     def drain(self) -> None:
         while self._queued:
             self._launch(may_wait=True)
@@ -208,6 +219,8 @@ class Shards:
         )
         reduction.grads = ()
         self._in_flight.append(self._queued.popleft())
+        for start in reduction.followers:
+            start()
         if not transport.reads_late:
             self._check_watched(reduction)
 

@@ -130,7 +130,7 @@ def test_join_and_contradicting_options_are_refused(ranks):
         with pytest.raises(RuntimeError, match="same number of batches"), wrapper.join():
             wrapper(batch(0)).backward()
             optimizer.step()
-        for options in ({"grad_mode": "sharded"}, {"average_grad_sync": False}):
+        for options in ({"grad_mode": "full"}, {"average_grad_sync": False}):
             wrapper = DDP(new_model())
             optimizer = fused_dist_adam.AdamW(wrapper.parameters(), **options)
             with pytest.raises(RuntimeError, match="drop one"):
