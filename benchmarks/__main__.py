@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from . import curves, host_cost, hosts, loss, low_bit, megatron_step, memory, overlap, scaling, step, update
+from . import curves, host_cost, hosts, loss, low_bit, megatron_step, memory, overlap, scaling, step, update, wrapper
 from .common import new_parser
 from .gpu import command, speed
 from .publish import publish
@@ -22,6 +22,7 @@ SCRIPTS = {
     "memory": memory.run,
     "curves": curves.run,
     "step": step.run,
+    "wrapper": wrapper.run,
     "hosts": hosts.run,
     "overlap": overlap.run,
     "host_cost": host_cost.run,

@@ -1,4 +1,4 @@
-"""An Accelerate loop with sharded AdamW. Running it again resumes from its checkpoint.
+"""An Accelerate loop with sharded state and gradients. Running it again resumes from its checkpoint.
 
 torchrun --standalone --nproc-per-node 2 examples/accelerate_loop.py FOLDER
 """
@@ -22,7 +22,7 @@ torch.manual_seed(0)
 points = torch.randn(512, 8)
 loader = torch.utils.data.DataLoader(list(zip(points, points.sin(), strict=True)), batch_size=16)
 model = nn.Sequential(nn.Linear(8, 64), nn.GELU(), nn.Linear(64, 8))
-optimizer = AdamW(model.parameters(), lr=1e-2)
+optimizer = AdamW(model.parameters(), lr=1e-2, grad_mode="sharded")
 model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
 schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)
 accelerator.register_for_checkpointing(schedule)

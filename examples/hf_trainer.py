@@ -1,4 +1,4 @@
-"""Hugging Face's Trainer with sharded AdamW. Running it again resumes from its last checkpoint.
+"""Hugging Face's Trainer with sharded state and gradients. Running it again resumes from its last checkpoint.
 
 torchrun --standalone --nproc-per-node 2 examples/hf_trainer.py FOLDER
 """
@@ -34,6 +34,6 @@ trainer = ShardedTrainer(
         use_cpu=not torch.cuda.is_available(),
     ),
     train_dataset=[{"input_ids": row, "labels": row} for row in rows],
-    optimizer_options={"bucket_cap_mb": 1},
+    optimizer_options={"grad_mode": "sharded", "shard_accumulation": True},
 )
 trainer.train(resume_from_checkpoint=any(args.folder.glob("checkpoint-*")))

@@ -1,4 +1,4 @@
-"""A Lightning module with sharded AdamW. Running it again resumes from its checkpoint.
+"""A Lightning module with sharded state and gradients. Running it again resumes from its checkpoint.
 
 python examples/lightning_module.py FOLDER
 """
@@ -25,7 +25,7 @@ class Regression(lightning.LightningModule):
         return loss
 
     def configure_optimizers(self) -> dict[str, object]:
-        optimizer = AdamW(self.parameters(), lr=1e-2)
+        optimizer = AdamW(self.parameters(), lr=1e-2, grad_mode="sharded")
         return {"optimizer": optimizer, "lr_scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)}
 
 

@@ -9,7 +9,20 @@ import pytest
 import torch
 
 from benchmarks import __main__ as command
-from benchmarks import curves, host_cost, hosts, loss, low_bit, memory, overlap, scaling, step, trainers, update
+from benchmarks import (
+    curves,
+    host_cost,
+    hosts,
+    loss,
+    low_bit,
+    memory,
+    overlap,
+    scaling,
+    step,
+    trainers,
+    update,
+    wrapper,
+)
 from benchmarks.common import Job, Timing, interleave, parse_arguments, require_agreement
 from benchmarks.gpt2 import GPT2, TINY, Shape
 from benchmarks.publish import publish
@@ -19,14 +32,16 @@ PAGE = Path(__file__).parents[1] / "docs/benchmarks.md"
 
 @pytest.mark.parametrize(
     "script",
-    [update, low_bit, memory, curves, step, hosts, overlap, host_cost, scaling, loss],
+    [update, low_bit, memory, curves, step, wrapper, hosts, overlap, host_cost, scaling, loss],
     ids=lambda script: script.__name__,
 )
 def test_a_script_prints_its_reports_and_has_a_place_in_the_docs(script, tmp_path, capsys):
     reports = script.run("cpu", tiny=True)
     printed = [json.loads(line) for line in capsys.readouterr().out.splitlines() if line.startswith("{")]
     assert [entry["name"] for entry in printed] == [report.name for report in reports]
-    assert all(len(entry["rows"]) >= {host_cost: 2, curves: 2, memory: 1}.get(script, 3) for entry in printed)
+    assert all(
+        len(entry["rows"]) >= {host_cost: 2, curves: 2, memory: 1, wrapper: 2}.get(script, 3) for entry in printed
+    )
 
     page = Path(shutil.copy(PAGE, tmp_path))
     publish(reports, tmp_path)
@@ -38,6 +53,8 @@ def test_a_script_prints_its_reports_and_has_a_place_in_the_docs(script, tmp_pat
         assert "FSDP2" in ElementTree.parse(tmp_path / "step.svg").getroot().itertext()
     if script is curves:
         assert "8-bit state, each seed" in ElementTree.parse(tmp_path / "curves.svg").getroot().itertext()
+    if script is wrapper:  # an all-reduce and a gather, against a reduce-scatter and a gather
+        assert [row["Sent"] for row in reports[0].rows] == pytest.approx([6, 4], rel=0.1)
     if script is hosts:
         for row in reports[0].rows:  # at this size, headers and the small exchanges are a visible share
             assert 1 <= row["MB across the link"] / row["MB that `plan` calculates"] < 1.2

@@ -68,7 +68,10 @@ class Engine:
             return range(len(self.infos))
         wanted = dict.fromkeys(map(id, [parameters] if isinstance(parameters, Tensor) else parameters))
         if not wanted.keys() <= self.sharding.row_of.keys():
-            raise ValueError("a tensor was passed that is not among this optimizer's parameters; leave it out")
+            raise ValueError(
+                "a tensor was passed that is not among this optimizer's parameters; leave it out. To clip the "
+                "parameters of several optimizers together, use torch.nn.utils.clip_grad_norm_"
+            )
         return [self.sharding.row_of[key] for key in wanted]
 
     def step(self, problem: int, grad_scale: Tensor | None, found_inf: Tensor | None) -> None:

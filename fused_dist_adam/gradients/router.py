@@ -234,7 +234,8 @@ class Router:
 
     def _check_listed_are_free(self) -> None:
         def taken() -> list[int]:
-            return [at for at, param in enumerate(self.also_reduce) if is_claimed(param) or is_companion(param, self)]
+            listed = (pair for pair in enumerate(self.also_reduce) if id(pair[1]) not in self._sharding.row_of)
+            return [index for index, param in listed if is_claimed(param) or is_companion(param, self)]
 
         for index in discovery.still_in_use(taken):
             raise RuntimeError(

@@ -221,11 +221,15 @@ def test_copies_of_the_wrapper_are_ordinary_wrappers(ranks):
 
 
 def test_a_compiled_wrapper(ranks):
+    class Wide(Net):
+        def forward(self, x, order):
+            return super().forward(x.repeat(1, 40), order)
+
     def script():
-        (wrapper, optimizer), theirs = pair_of(wrapped_first=False, wrapping={"bucket_cap_mb": 0.001})
+        (wrapper, optimizer), theirs = pair_of(False, lambda: Wide(520, 3), {"bucket_cap_mb": 1}, bucket_cap_mb=1)
         graphs = []
         compiled = torch.compile(wrapper, backend=lambda graph, inputs: graphs.append(graph) or graph)
-        torch.testing.assert_close(train(compiled, optimizer), train(*theirs))
+        torch.testing.assert_close(train(compiled, optimizer), train(*theirs), rtol=1e-4, atol=0)
         assert_same_training(wrapper, optimizer, *theirs)
         assert len(graphs) > 1  # Dynamo still splits the model, so that gradients arrive during backward
         torch.compiler.reset()

@@ -6,8 +6,16 @@ import pytest
 import torch
 from torch import nn
 
+from tests.ranks import Ranks
+
 EXAMPLES = Path(__file__).parents[3] / "examples"
 CLIP = 0.05
+
+
+def new_ranks(size):
+    """Ranks of their own, since the frameworks keep global state. They find the process group ready."""
+    launcher = {"LOCAL_WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1", "GROUP_RANK": "0"}
+    return Ranks(size, env=launcher | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"})
 
 
 def new_net():

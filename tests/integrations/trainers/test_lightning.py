@@ -35,7 +35,7 @@ def fit(kind, epochs, folder, resume=None, precision="32-true"):
 
     trainer = lightning.Trainer(
         accelerator="cpu",
-        devices=2,
+        devices=dist.get_world_size(),
         strategy="ddp",
         precision=precision,
         max_epochs=epochs,
@@ -48,7 +48,7 @@ def fit(kind, epochs, folder, resume=None, precision="32-true"):
     )
     module = Module()
     trainer.fit(module, new_loader(), ckpt_path=resume)
-    assert trainer.world_size == 2
+    assert trainer.world_size == dist.get_world_size()
     return outcome(module, trainer.optimizers[0]), trainer
 
 
