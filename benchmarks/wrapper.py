@@ -84,10 +84,10 @@ class Footprint:
 
 
 class UnderTrainer:
-    def __init__(self, name: str, shape: Shape) -> None:
-        self._options, self._shape = SET_UPS[name].options, shape
+    def __init__(self, shape: Shape) -> None:
+        self._shape = shape
 
-    def train(self, steps: int) -> tuple[list[float], float]:
+    def train(self, name: str, steps: int) -> tuple[list[float], float]:
         """A whole run from a new model. Returns the seconds of each step after warm-up, and the mean loss."""
         from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments
 
@@ -101,7 +101,8 @@ class UnderTrainer:
 
         gc.collect()
         torch.manual_seed(0)
-        kind = Trainer if self._options is None else functools.partial(ShardedTrainer, optimizer_options=self._options)
+        options = SET_UPS[name].options
+        kind = Trainer if options is None else functools.partial(ShardedTrainer, optimizer_options=options)
         with tempfile.TemporaryDirectory() as folder:
             arguments = TrainingArguments(
                 folder,
@@ -151,11 +152,11 @@ def time_trainers(shape: Shape, runs: int, steps: int, tiny: bool) -> dict[str, 
     with ExitStack() as stack:
         jobs: dict[str, Job] = {}
         for label in seconds:
-            name, transport = contestants[label]
-            env = launcher | {"FUSED_DIST_ADAM_TRANSPORT": transport}
-            jobs[label] = stack.enter_context(Job(UnderTrainer, name, shape, ranks=RANKS, env=env, fresh=not tiny))
+            env = launcher | {"FUSED_DIST_ADAM_TRANSPORT": contestants[label][1]}
+            shared = jobs.get(TORCH) if tiny else None  # importing transformers takes longer than a tiny run
+            jobs[label] = shared or stack.enter_context(Job(UnderTrainer, shape, ranks=RANKS, env=env, fresh=not tiny))
         for _ in range(runs):
-            results = {label: job.call("train", steps) for label, job in jobs.items()}
+            results = {label: job.call("train", contestants[label][0], steps) for label, job in jobs.items()}
             require_agreement("losses", {label: ranks[0][1] for label, ranks in results.items()}, LOSS_TOLERANCE)
             for label, ranks in results.items():
                 seconds[label] += map(max, *(times for times, _ in ranks))

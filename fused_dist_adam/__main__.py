@@ -61,7 +61,19 @@ def _add_plan(parser: argparse.ArgumentParser) -> None:
         help="fp32 for AdamW, 8bit for AdamW8bit (default: fp32)",
     )
     add("--offload-state", action="store_true", help="keep the state on the host, as offload_state=True does")
-    add("--accumulate", action="store_true", help="several backward passes a step, without no_sync()")
+    add(
+        "--wrapper",
+        type=spellings.name,
+        choices=planning.WRAPPERS,
+        default="none",
+        help="a kept DistributedDataParallel wrapper, as under trainers: with its defaults, with "
+        'gradient_as_bucket_view=True, or taken over by grad_mode="sharded" (default: none)',
+    )
+    passes = parser.add_mutually_exclusive_group().add_argument
+    passes("--accumulate", action="store_true", help="several backward passes a step, each of which is reduced")
+    passes(
+        "--no-sync", action="store_true", help="several backward passes a step under no_sync(), as trainers run them"
+    )
 
     def run(options: argparse.Namespace) -> None:
         try:
@@ -71,7 +83,7 @@ def _add_plan(parser: argparse.ArgumentParser) -> None:
         except ValueError as error:
             parser.error(str(error))
         setup, budget = (
-            planning.Setup(options.state, options.offload_state, options.accumulate),
+            planning.Setup(options.state, options.offload_state, options.accumulate, options.wrapper, options.no_sync),
             options.memory_gb * 1e9,
         )
         costs = cluster.costs(options.parameters, options.precision, setup)

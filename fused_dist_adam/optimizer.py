@@ -166,6 +166,9 @@ class DistributedFusedAdam(Optimizer):
         self._offers_grad_buffer = contiguous_grad_buffer
         recipe = build.Recipe(options, groups, self._standalone, self._always_shard)
         self._start(recipe, make_param_groups)
+        is_local = not self._engine.topology.is_distributed
+        if self._also_reduce and is_local and any(info.is_dtensor for info in self._engine.infos):
+            listing.check_is_alone(groups)  # other local engines may yet be replaced, so `step` checks those
         warnings = self._engine.warnings
         apex_arguments.warn_without_effect(warnings, contiguous_param_buffer=contiguous_param_buffer, nccl_ub=nccl_ub)
         apex_arguments.warn_of_none(
@@ -208,7 +211,7 @@ class DistributedFusedAdam(Optimizer):
             self._check_flags()
             problem = self._lifecycle.follow_changes()
             if self._also_reduce and not self._engine.topology.is_distributed:
-                listing.check_is_alone(self._lifecycle.recipe.participants())
+                listing.check_is_alone(self._lifecycle.recipe.arguments)
             self._engine.step(problem, grad_scale, found_inf)
         self._checkpoints.after_step()
         if self._grad_buffer is not None:

@@ -14,6 +14,8 @@ from .update.windows import WINDOW_BYTES
 
 PRECISIONS = {"fp32": (4, 0), "bf16": (2, 2), "fp16": (2, 4)}  # bytes of a weight, and of its master
 STATES = ("fp32", "8bit")
+# How many whole copies of the gradients a DDP wrapper holds. One that `grad_mode="sharded"` has taken over holds none.
+WRAPPERS = {"none": 0, "default": 2, "bucket-view": 1, "sharded": 0}
 BACKENDS = ("nccl", "gloo")
 _GRADIENT = 4
 _MOMENTS = 8
@@ -28,6 +30,8 @@ class Setup:
     state: str = "fp32"
     offload_state: bool = False
     accumulates: bool = False  # several backward passes a step, each of which is reduced
+    wrapper: str = "none"
+    holds_back: bool = False  # several backward passes a step, all but the last under no_sync()
 
     def state_bytes(self, precision: str) -> float:
         """Of one parameter's moments and master weight."""
@@ -41,13 +45,29 @@ class Setup:
         return 2 if (self.state, precision) == ("8bit", "bf16") and not self.accumulates else _GRADIENT
 
     def leaner(self) -> list[Setup]:
-        """Those that add 8-bit state, offloading or both. Offloading is later, since it slows each step."""
+        """Those that add 8-bit state, offloading or both. Offloading is later, since it slows each step.
+
+        Whole gradients are the first thing to give up, since that changes no result.
+        """
+        if (sharded := self.without_whole_gradients()) != self:
+            return [sharded, *sharded.leaner()]
         others = (replace(self, state=state, offload_state=off) for off in (False, True) for state in STATES)
         return [
             other
             for other in others
             if other != self and other.offload_state >= self.offload_state and self.state in ("fp32", other.state)
         ]
+
+    def without_whole_gradients(self) -> Setup:
+        """The same job, with each backward reduced into shards."""
+        wrapper = "none" if self.wrapper == "none" else "sharded"
+        return replace(self, wrapper=wrapper, accumulates=self.accumulates or self.holds_back, holds_back=False)
+
+    def sharding_options(self) -> str:
+        """The keywords that make a wrapper's gradients sharded."""
+        if self.wrapper != "sharded":
+            return ""
+        return ', grad_mode="sharded"' + ", shard_accumulation=True" * self.accumulates
 
 
 _DEFAULTS = Setup()
@@ -108,7 +128,7 @@ class Cluster:
         shards_cross = self._crossing(shard_groups, in_rings)
 
         # bf16 gradients travel as they are over gloo, and within a node on NCCL.
-        is_narrow = precision == "bf16" and not (in_rings and shards_cross)
+        is_narrow = precision == "bf16" and not setup.holds_back and not (in_rings and shards_cross)
         scattered, gathered = (size - 1) * owned * (weight if is_narrow else _GRADIENT), (size - 1) * owned * weight
         all_reduced = 2 * (replicas - 1) / replicas * owned * _GRADIENT
         between = (scattered + gathered) * shards_cross + all_reduced * self._crossing(replica_groups, in_rings=True)
@@ -119,10 +139,15 @@ class Cluster:
         staging = min(BUFFERS * WINDOW_BYTES, state) if setup.offload_state else 0
         # One rank alone has no shards, and keeps autograd's own gradients.
         gradient = setup.gradient_bytes(precision) if ranks > 1 or precision != "bf16" else weight
+        gradients = owned * gradient + (parameters * _GRADIENT if setup.holds_back and ranks > 1 else 0)
+        if copies := WRAPPERS[setup.wrapper]:  # it all-reduces whole gradients, in the weights' type
+            gradients, scattered, in_flight = copies * parameters * weight, 0, 0
+            all_reduced = 2 * (ranks - 1) / ranks * parameters * weight
+            between = gathered * shards_cross + all_reduced * self._crossing([range(ranks)], in_rings=True)
         return Cost(
             size,
             weights=parameters * weight,
-            gradients=owned * gradient,
+            gradients=gradients,
             state=0 if setup.offload_state else state,
             buffers=staging + (in_flight if in_rings else 2 * in_flight * (size - 1) / size),
             within_nodes=max(0.0, scattered + gathered + all_reduced - between),
@@ -182,8 +207,10 @@ def _ways_to_fit(costs: list[Cost], budget: float, leaner: Mapping[Setup, list[C
         if (best := recommend(others, budget)) is not None:
             name = "AdamW8bit" if setup.state == "8bit" else "AdamW"
             options = f"distributed_size={best.size}" + ", offload_state=True" * setup.offload_state
+            options += setup.sharding_options()
             pinned = f", and {_gigabytes(best.host)} GB pinned on the host" if best.host else ""
-            ways.append(f"- {name}({options}): {_gigabytes(best.memory)} GB{pinned}")
+            habit = ", accumulating without no_sync()" if setup.accumulates and setup.wrapper == "none" else ""
+            ways.append(f"- {name}({options}): {_gigabytes(best.memory)} GB{pinned}{habit}")
     if ways:
         return "\n".join(
             [f"No size fits in {budget / 1e9:g} GB as it is. Use the first of these that suits you:", *ways]

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
 from fused_dist_adam import AdamW, AdamW8bit, DistributedFusedAdam
 from fused_dist_adam.__main__ import main
@@ -117,6 +118,32 @@ def test_8_bit_and_offloaded_state_are_those_of_the_real_optimizer(ranks, world)
         assert world > 1 or report["buffers"] == cost.buffers
 
 
+@pytest.mark.parametrize("wrapper", ["default", "bucket-view", "sharded"])
+@pytest.mark.parametrize("holds_back", [False, True])
+def test_gradients_under_a_wrapper_are_those_that_a_rank_holds(ranks, wrapper, holds_back):
+    def count():
+        layer = torch.nn.Linear(64, 64, bias=False, dtype=torch.bfloat16)
+        model = torch.nn.parallel.DistributedDataParallel(layer, gradient_as_bucket_view=wrapper == "bucket-view")
+        optimizer, buckets = AdamW(model.parameters(), grad_mode="sharded" if wrapper == "sharded" else "auto"), []
+        if wrapper != "sharded":
+            model.register_comm_hook(
+                None, lambda _, bucket: buckets.append(bucket.buffer()) or allreduce_hook(_, bucket)
+            )
+        for is_last in (False, True):
+            with model.no_sync() if holds_back and is_last else contextlib.nullcontext():
+                model(torch.ones(64, dtype=torch.bfloat16)).sum().backward()
+        apart = sum(bucket.nbytes for bucket in buckets[-1:] if bucket.data_ptr() != layer.weight.grad.data_ptr())
+        return optimizer.memory_report()["gradients"] + apart
+
+    cost = Cluster(2, 2).costs(4096, "bf16", Setup(wrapper=wrapper, holds_back=holds_back))[-1]
+    assert ranks(2).run(count) == [cost.gradients] * 2
+
+
+@pytest.mark.parametrize(("wrapper", "sent"), [("default", 6), ("sharded", 4)])
+def test_traffic_under_a_wrapper_is_what_its_benchmark_counts(wrapper, sent):
+    assert Cluster(2, 2, backend="gloo").costs(1, "fp32", Setup(wrapper=wrapper))[-1].within_nodes == sent
+
+
 @pytest.mark.parametrize(
     ("precision", "setup", "whole", "sharded"),
     [
@@ -125,6 +152,11 @@ def test_8_bit_and_offloaded_state_are_those_of_the_real_optimizer(ranks, world)
         ("fp32", Setup("8bit"), 4, 6.125),
         ("bf16", Setup("8bit", offload_state=True), 2, 2),
         ("bf16", Setup(offload_state=True), 2, 4),
+        ("fp32", Setup(wrapper="default"), 12, 8),
+        ("bf16", Setup(wrapper="default", holds_back=True), 6, 10),
+        ("bf16", Setup(wrapper="bucket-view"), 4, 10),
+        ("bf16", Setup(wrapper="sharded"), 2, 14),
+        ("bf16", Setup(wrapper="sharded", holds_back=True), 6, 14),
     ],
 )
 def test_bytes_a_parameter_follow_the_documented_formulas(precision, setup, whole, sharded):
@@ -141,6 +173,11 @@ def test_bytes_a_parameter_follow_the_documented_formulas(precision, setup, whol
         ("--memory-gb 18.5 --state 8bit", ["AdamW8bit(offload_state=True)"]),
         ("--memory-gb 18 --offload-state", ["AdamW8bit(offload_state=True)"]),
         ("--memory-gb 15", []),
+        ("--memory-gb 17 --wrapper default", ['AdamW8bit(offload_state=True, grad_mode="sharded")']),
+        (
+            "--memory-gb 30 --wrapper sharded --no-sync --state 8bit --offload-state",
+            ['AdamW8bit(offload_state=True, grad_mode="sharded", shard_accumulation=True)'],
+        ),
     ],
 )
 def test_leaner_options_are_offered_when_no_size_fits(arguments, offered, capsys):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
-from ..comm.topology import Topology
+from ..comm.groups import GroupArguments
 from ..gradients import companions
 from ..storage.sharding import Sharding
 from . import validate
@@ -61,9 +61,9 @@ def check(sharding: Sharding, params: Sequence[Tensor]) -> None:
             )
 
 
-def check_is_alone(participants: Topology) -> None:
-    """For an optimizer that does not communicate."""
-    if participants.is_distributed:
+def check_is_alone(arguments: GroupArguments) -> None:
+    """For an optimizer that reduces nothing."""
+    if arguments.participants().is_distributed:
         raise RuntimeError(
             "also_reduce cannot work, since this optimizer reduces no gradients itself, as under fully_shard. Drop it, "
             "and have those parameters reduced as the others are"

@@ -107,7 +107,7 @@ class Companions:
         """Take the bucket's gradients. Returns the start of their all-reduce, which the caller runs in its turn."""
         self._streams.follow()
         if self._status.has_failed:  # the collective must still run, but `.grad` may belong to the next backward
-            flat = self._zeros(bucket)
+            flat = self._allocate(bucket, torch.zeros)
         else:
             flat = bucket.flat = self._fill(bucket, sent)
         sent.last = bucket
@@ -152,16 +152,15 @@ class Companions:
             bucket.members.append(member)
         return buckets
 
-    def _zeros(self, bucket: WholeBucket) -> Tensor:
+    def _allocate(self, bucket: WholeBucket, make: Callable[..., Tensor]) -> Tensor:
         with torch.inference_mode(False):
-            return torch.zeros(bucket.numel, dtype=bucket.dtype, device=self._sharding.device)
+            return make(bucket.numel, dtype=bucket.dtype, device=self._sharding.device)
 
     def _fill(self, bucket: WholeBucket, sent: Sent) -> Tensor:
         """A late gradient is added to the bucket's first result, which is the same on all ranks."""
         lasting = None if bucket.flat is not None else self._lasting(bucket)
-        flat = next((each for each in (bucket.flat, lasting) if each is not None), None)
-        flat = self._zeros(bucket) if flat is None else flat
-        targets, grads = [], []
+        flat = lasting if bucket.flat is None else bucket.flat
+        used, members, grads = [], [], []
         for member in bucket.members:
             info, grad = member.info, member.info.param.grad
             if grad is None:
@@ -169,18 +168,22 @@ class Companions:
             if problem := _problem_of(info, grad):
                 self._status.report(problem, info.row)
                 continue
-            sent.used.add(info.row)
+            used.append(info)
             if lasting is None or grad is not member.given():
-                targets.append(info.unflatten(self._part(flat, member)))
+                members.append(member)
                 grads.append(info.local_gradient(grad))
+        overwrites = flat is None and sum(info.numel for info in used) == bucket.numel
+        flat = self._allocate(bucket, torch.empty if overwrites else torch.zeros) if flat is None else flat
         self._streams.protect(grads)
         if grads:
-            torch._foreach_add_(targets, grads)
+            targets = [member.info.unflatten(self._part(flat, member)) for member in members]
+            (torch._foreach_copy_ if overwrites else torch._foreach_add_)(targets, grads)
+        for info in used:
+            sent.used.add(info.row)
+            info.param.grad = None  # or autograd could add to memory that is being reduced
         report_edits([member.watched for member in bucket.members], self._status)
         for member in bucket.members:
             member.has_arrived, member.watched = False, None
-            if member.info.row in sent.used:
-                member.info.param.grad = None  # or autograd could add to memory that is being reduced
         return flat.div_(self._sharding.topology.size)
 
     def _lasting(self, bucket: WholeBucket) -> Tensor | None:

@@ -50,8 +50,8 @@ def refuse(what: str) -> NoReturn:
         f"{what} cannot work on a sharded gradient, since each rank holds only a part of it. Its 2-norm, sum of "
         "squares, largest magnitude, checks for any NaN or inf, scaling by a scalar and zeroing do work. Read the "
         'elements with optimizer.full_grad(param), or pass grad_mode="full" to get plain .grad tensors. (With '
-        'DistributedDataParallel, wrap the model before the first backward, or pass grad_mode="external". To move or '
-        "copy the model, call zero_grad() first.)"
+        'DistributedDataParallel, use grad_mode="auto" and wrap the model before the first backward, or pass '
+        'grad_mode="external". To move or copy the model, call zero_grad() first.)'
     )
 
 

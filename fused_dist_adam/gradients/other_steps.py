@@ -25,6 +25,17 @@ def listen(listener: Listener, position: int) -> None:
     _listeners[position] = listener
 
 
+def stands_for(optimizer: Optimizer, ours: object) -> bool:
+    """Whether it is `ours`, or holds it, as a class does that makes two optimizers look like one to a trainer."""
+    if optimizer is ours:
+        return True
+    for value in vars(optimizer).values():
+        items = value.values() if type(value) is dict else value if isinstance(value, list | tuple) else [value]
+        if any(item is ours for item in items):
+            return True
+    return False
+
+
 @functools.cache
 def _register() -> None:
     """The hook stays, since the collector could otherwise remove it while torch is going through its hooks."""

@@ -130,7 +130,7 @@ class Router:
     def before_step_of(self, optimizer: Optimizer) -> None:
         """Another optimizer must find whole, averaged gradients. All ranks step it, so this may communicate."""
         gradients = self.chosen
-        if optimizer is self._hooks.user() or self._hooks.has_successors:
+        if self._hooks.has_successors or other_steps.stands_for(optimizer, self._hooks.user()):
             return
         theirs = {id(param) for group in optimizer.param_groups for param in group["params"]}
         if self.has_taken_over and not theirs.isdisjoint(self._sharding.row_of):

@@ -309,3 +309,59 @@ def test_an_optimizer_that_is_older_than_the_process_group_takes_over_at_its_fir
         assert not isinstance(wrapper.reducer, dist.Reducer)
 
     ranks(2).run(script)
+
+
+def test_a_class_that_joins_two_optimizers_keeps_the_takeover(ranks):
+    class Both(torch.optim.Optimizer):
+        def __init__(self, *optimizers):
+            super().__init__([p for each in optimizers for group in each.param_groups for p in group["params"]], {})
+            self.optimizers = optimizers
+
+        def step(self):
+            for each in self.optimizers:
+                each.step()
+
+    def script():
+        wrappers = DDP(new_model()), DDP(new_model())
+        for wrapper, kind in zip(wrappers, (lambda params: torch.optim.AdamW(params, **HYPER), sharded), strict=True):
+            first, *rest = wrapper.parameters()
+            train(wrapper, Both(torch.optim.SGD([first], lr=1.0), kind(rest)))
+        assert not isinstance(wrappers[1].reducer, dist.Reducer)
+        assert_same_weights(*wrappers)
+
+    ranks(2).run(script)
+
+
+def test_a_layer_that_is_unfrozen_after_wrapping_is_reduced(ranks):
+    def script():
+        model, reference = new_model(), DDP(new_model(), find_unused_parameters=True)
+        model.layers[0].requires_grad_(False)
+        wrapper = DDP(model)
+        runs = (wrapper, sharded(model.parameters())), (reference, torch.optim.AdamW(reference.parameters(), **HYPER))
+        for run in runs:
+            train(*run, order=[1, 2, 3])
+            run[0].requires_grad_()
+            train(*run)
+        assert_same_training(*runs[0], *runs[1])
+
+    ranks(2).run(script)
+
+
+def test_fp16_weights_train_with_a_scaler_and_can_be_handed_back(ranks):
+    def script():
+        wrapper, reference = DDP(new_model().half()), DDP(new_model().half().float())
+        optimizer = sharded(wrapper.parameters())
+        for model, adam in ((wrapper, optimizer), (reference, torch.optim.AdamW(reference.parameters(), **HYPER))):
+            scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
+            for step in range(3):
+                scaler.scale(model(batch(step)) * (torch.inf if (step, rank()) == (1, 1) else 1)).backward()
+                scaler.step(adam)
+                scaler.update()
+                model.zero_grad()
+            assert scaler.get_scale() == 32
+            train(model, torch.optim.SGD(model.parameters(), lr=1.0))
+        torch.testing.assert_close(wrapper.state_dict(), reference.state_dict(), rtol=0, atol=2e-3, check_dtype=False)
+        assert isinstance(wrapper.reducer, dist.Reducer)
+        assert_replicas_equal(wrapper)
+
+    ranks(2).run(script)
