@@ -129,8 +129,8 @@ def test_gradients_under_a_wrapper_are_those_that_a_rank_holds(ranks, wrapper, h
             model.register_comm_hook(
                 None, lambda _, bucket: buckets.append(bucket.buffer()) or allreduce_hook(_, bucket)
             )
-        for is_last in (False, True):
-            with model.no_sync() if holds_back and is_last else contextlib.nullcontext():
+        for step in range(3):  # DDP lays its buckets out again after the first
+            with model.no_sync() if holds_back and step == 2 else contextlib.nullcontext():
                 model(torch.ones(64, dtype=torch.bfloat16)).sum().backward()
         apart = sum(bucket.nbytes for bucket in buckets[-1:] if bucket.data_ptr() != layer.weight.grad.data_ptr())
         return optimizer.memory_report()["gradients"] + apart

@@ -18,6 +18,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from . import torch_private
 
+_Arguments = tuple[list[Tensor], list[bool], dict[int, str]]  # parameters, which are sparse, and their names
+
 
 class Heir(Protocol):
     """Whoever reduces a wrapper's gradients in its place."""
@@ -39,8 +41,8 @@ def refuse(what: str) -> NoReturn:
 class StandIn:
     """The methods whose names start with an underscore, and the `prepare_` ones, are those that torch calls."""
 
-    def __init__(self, wrapper: DistributedDataParallel, parameters: Sequence[Tensor], arguments: Any) -> None:
-        self.reduced_parameters = list(parameters)
+    def __init__(self, wrapper: DistributedDataParallel, arguments: _Arguments) -> None:
+        self.reduced_parameters = arguments[0]
         self.heirs: list[weakref.ref[Heir]] = []
         self._wrapper = weakref.ref(wrapper)
         self._arguments = arguments  # for a real reducer
@@ -170,8 +172,10 @@ def report_new_wrappers(callback: Callable[[DistributedDataParallel], None]) -> 
     nn.modules.module.register_module_module_registration_hook(on_submodule)
 
 
-def _install(wrapper: DistributedDataParallel, parameters: list[Tensor], *others: object) -> StandIn:
-    stand_in = StandIn(wrapper, parameters, (parameters, *others))
+def _install(
+    wrapper: DistributedDataParallel, parameters: list[Tensor], sparse: list[bool], labels: dict[int, str]
+) -> StandIn:
+    stand_in = StandIn(wrapper, (parameters, sparse, labels))
     vars(wrapper).update(reducer=stand_in, logger=stand_in)
     return stand_in
 

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.nn.parallel.distributed import _MixedPrecision
 
 import fused_dist_adam
+from fused_dist_adam._platform import discovery
 from fused_dist_adam.gradients.handle import GradHandle
 from tests.harness import (
     HYPER,
@@ -27,6 +28,19 @@ from tests.harness import (
     new_model,
     rank,
 )
+
+
+@pytest.fixture(autouse=True)
+def no_wrapper_outlives_a_test(ranks):
+    """One that did would leak its model, and change what later tests on these ranks are warned of."""
+
+    def count():
+        gc.collect()
+        return len(discovery.ddp_wrappers([]))
+
+    before = ranks(2).run(count)
+    yield
+    assert max(ranks(2).run(count)) <= max(before)
 
 
 def sharded(params, **options):
@@ -273,6 +287,8 @@ def test_what_only_the_wrappers_reducer_can_do_is_refused_by_name(ranks, wrapped
             with pytest.raises(ValueError, match=name):
                 sharded(params) if wrapped_first else wrap(model)
             assert not wrapped_first or isinstance(built.reducer, dist.Reducer)
+            if params[0]._backward_hooks:  # torch's delayed all-reduce ties the wrapper to it for good
+                params[0]._backward_hooks.clear()
         (wrapper, _), _ = kept = pair_of(wrapped_first)
         with pytest.raises(ValueError, match="join"), wrapper.join():
             pass
