@@ -92,7 +92,8 @@ class StandIn:
         """Returns a real reducer if no heir is left. It waits until now, since buckets may never be needed again."""
         heirs, wrapper = self.live_heirs(), self._wrapper()
         if not heirs and wrapper is not None and wrapper.reducer is self:
-            wrapper._ddp_init_helper(*self._arguments, wrapper.static_graph)
+            parameters, sparse, labels = self._arguments
+            wrapper._ddp_init_helper(parameters, sparse, labels, wrapper.static_graph)
             wrapper._has_rebuilt_buckets = False
             if wrapper.static_graph:
                 wrapper._static_graph_delay_allreduce_enqueued = False
