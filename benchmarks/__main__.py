@@ -10,7 +10,21 @@ from pathlib import Path
 
 import torch
 
-from . import curves, host_cost, hosts, loss, low_bit, megatron_step, memory, overlap, scaling, step, update, wrapper
+from . import (
+    curves,
+    fsdp,
+    host_cost,
+    hosts,
+    loss,
+    low_bit,
+    megatron_step,
+    memory,
+    overlap,
+    scaling,
+    step,
+    update,
+    wrapper,
+)
 from .common import new_parser
 from .gpu import command, speed
 from .publish import publish
@@ -23,6 +37,7 @@ SCRIPTS = {
     "curves": curves.run,
     "step": step.run,
     "wrapper": wrapper.run,
+    "fsdp": fsdp.run,
     "hosts": hosts.run,
     "overlap": overlap.run,
     "host_cost": host_cost.run,

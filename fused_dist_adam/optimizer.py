@@ -237,7 +237,7 @@ class DistributedFusedAdam(Optimizer):
                 param_group["decoupled_weight_decay"] = param_group.pop("adam_w_mode")
             Optimizer.add_param_group(self, param_group)
 
-        if "_lifecycle" in vars(self):
+        if hasattr(self, "_lifecycle"):  # Lightning Fabric's wrapper is a subclass that forwards attributes
             build.add_group(self._lifecycle.checked(), append)
             dtypes.warn_of_lost_updates(self._engine)
         else:  # torch's constructor is calling
@@ -253,6 +253,11 @@ class DistributedFusedAdam(Optimizer):
         router = self._engine.router
         with router.not_syncing():
             yield
+        if self._engine.sharding.is_presharded:
+            self._engine.warnings.once(
+                "optimizer.no_sync() has no effect, since FSDP2 reduces these gradients; use the model's "
+                "set_requires_gradient_sync(False)"
+            )
         if self._engine.topology.is_distributed and router.chosen is not None and router.chosen.mode == "external":
             self._engine.warnings.once(
                 "optimizer.no_sync() has no effect, since the optimizer does not reduce these gradients; use the "
