@@ -34,6 +34,7 @@ MARKERS = {
     "slow": (
         "test_benchmarks.py",
         "test_examples.py",
+        "fsdp/",
         "checkpoint/test_demo.py",
         "gradients/test_rounded_shards.py::test_the_process",
         "gpu_code/test_gpu_suite.py",
