@@ -55,7 +55,7 @@ class FullGradients(PlainGradients):
         self._rounds.recover()
         if self._rounds.held_back:
             self._reducer.note_zeroing_of_unsent()
-        self._rounds.held_back = False
+        self._rounds.note_zeroing()
 
     def after_zeroing(self) -> None:
         self._reducer.accept_edits()

@@ -203,6 +203,10 @@ class Rounds:
             self._begin()
             self._finish(Phase.CLOSING)
 
+    def note_zeroing(self) -> None:
+        """The optimizer drops its own gradients. Those of the companions stay, and still have to be reduced."""
+        self.held_back = self.held_back and bool(self._companions or self._next_companions)
+
     def forget_graph(self) -> None:
         """Parameters were added, so a static graph is learned again."""
         self._static = None

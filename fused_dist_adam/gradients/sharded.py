@@ -126,7 +126,7 @@ class ShardedGradients(Gradients):
 
     def before_zeroing(self) -> None:
         self._rounds.recover()
-        self._rounds.held_back = False
+        self._rounds.note_zeroing()
 
     def after_zeroing(self) -> None:
         for record in self._records:

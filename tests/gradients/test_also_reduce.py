@@ -164,6 +164,18 @@ def test_a_step_after_no_sync_reduces_first_and_static_graphs_work(ranks):
     ranks(2).run(lambda: (beside(script), beside(train, static_graph=True)))
 
 
+def test_our_zero_grad_leaves_the_others_gradients_to_be_reduced(ranks, mode):
+    def script(run):
+        for step in range(3):
+            run.backward(run.model(batch(step)), sync=isinstance(run, Reference))
+            run.optimizer.zero_grad(set_to_none=step != 1)
+            run.other.step()
+            run.other.zero_grad()
+        return train(run)
+
+    ranks(2).run(lambda: beside(script, grad_mode=mode))
+
+
 def test_gradients_that_are_zeroed_in_place_keep_their_memory(ranks):
     def script():
         model = new_model()
