@@ -25,10 +25,8 @@ def listen(listener: Listener, position: int) -> None:
     _listeners[position] = listener
 
 
-def stands_for(optimizer: Optimizer, ours: object) -> bool:
-    """Whether it is `ours`, or holds it, as a class does that makes two optimizers look like one to a trainer."""
-    if optimizer is ours:
-        return True
+def holds(optimizer: Optimizer, ours: object) -> bool:
+    """Whether it holds `ours`, as a class does that makes two optimizers look like one to a trainer."""
     for value in vars(optimizer).values():
         items = value.values() if type(value) is dict else value if isinstance(value, list | tuple) else [value]
         if any(item is ours for item in items):

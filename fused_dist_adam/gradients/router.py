@@ -129,11 +129,12 @@ class Router:
 
     def before_step_of(self, optimizer: Optimizer) -> None:
         """Another optimizer must find whole, averaged gradients. All ranks step it, so this may communicate."""
-        gradients = self.chosen
-        if self._hooks.has_successors or other_steps.stands_for(optimizer, self._hooks.user()):
+        gradients, user = self.chosen, self._hooks.user()
+        if self._hooks.has_successors or optimizer is user:
             return
         theirs = {id(param) for group in optimizer.param_groups for param in group["params"]}
-        if self.has_taken_over and not theirs.isdisjoint(self._sharding.row_of):
+        takes_ours = self.has_taken_over and not theirs.isdisjoint(self._sharding.row_of)
+        if takes_ours and not other_steps.holds(optimizer, user):
             self._hand_back()
         elif gradients is not None and not theirs.isdisjoint(map(id, self._companions)):
             gradients.sync()

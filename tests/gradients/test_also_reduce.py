@@ -176,6 +176,28 @@ def test_our_zero_grad_leaves_the_others_gradients_to_be_reduced(ranks, mode):
     ranks(2).run(lambda: beside(script, grad_mode=mode))
 
 
+def test_a_class_that_holds_ours_and_updates_the_rest_itself_finds_reduced_gradients(ranks):
+    class Both(torch.optim.Optimizer):
+        def __init__(self, params, adam):
+            super().__init__(params, {})
+            self.adam = adam
+
+        @torch.no_grad()
+        def step(self):
+            for param in self.param_groups[0]["params"]:
+                param.sub_(param.grad)
+            self.adam.step()
+
+    def script(run):
+        both = Both(theirs_of(run.model), run.optimizer)
+        for step in range(2):
+            run.backward(run.model(batch(step)), sync=isinstance(run, Reference))
+            both.step()
+            run.model.zero_grad()
+
+    ranks(2).run(lambda: beside(script))
+
+
 def test_gradients_that_are_zeroed_in_place_keep_their_memory(ranks):
     def script():
         model = new_model()
