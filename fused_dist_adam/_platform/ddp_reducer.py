@@ -24,8 +24,11 @@ _Arguments = tuple[list[Tensor], list[bool], dict[int, str]]  # parameters, whic
 class Heir(Protocol):
     """Whoever reduces a wrapper's gradients in its place."""
 
-    def expect_backward(self) -> None:
+    def expect_backward(self, stand_in: StandIn) -> None:
         """A forward has run outside the wrapper's `no_sync()`."""
+
+    def expect_accumulation(self) -> None:
+        """A forward is starting inside it."""
 
     def review(self) -> None:
         """Another heir of the same wrapper has come or gone."""
@@ -43,6 +46,7 @@ class StandIn:
 
     def __init__(self, wrapper: DistributedDataParallel, arguments: _Arguments) -> None:
         self.reduced_parameters = arguments[0]
+        self.parameter_ids = frozenset(map(id, torch_private.ddp_parameters(wrapper)))  # also of the frozen ones
         self.heirs: list[weakref.ref[Heir]] = []
         self._wrapper = weakref.ref(wrapper)
         self._arguments = arguments  # for a real reducer
@@ -59,12 +63,15 @@ class StandIn:
     def _rebuild_buckets(self) -> bool:
         """This is the only call in a forward under `no_sync()`."""
         self._follow_heirs()
+        if (wrapper := self._wrapper()) is not None and not wrapper.require_backward_grad_sync:
+            for heir in self.live_heirs():
+                heir.expect_accumulation()
         return False
 
     @torch_private.never_compiled
     def prepare_for_backward(self, outputs: object) -> None:
         for heir in self.live_heirs():
-            heir.expect_backward()
+            heir.expect_backward(self)
 
     def _set_comm_hook_name(self, name: str) -> None:
         refuse(_hook_named(name))

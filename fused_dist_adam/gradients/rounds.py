@@ -20,7 +20,7 @@ import contextlib
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -202,6 +202,10 @@ class Rounds:
         if wanted and self._status.phase is Phase.IDLE:
             self._begin()
             self._finish(Phase.CLOSING)
+
+    def reached(self) -> Iterator[Tensor]:
+        """The parameters that got a gradient on this rank in the latest round's backward."""
+        return (self._infos[row].param for row in self._schedule.arrived_rows())
 
     def note_zeroing(self) -> None:
         """The optimizer drops its own gradients. Those of the companions stay, and still have to be reduced."""

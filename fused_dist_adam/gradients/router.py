@@ -180,9 +180,8 @@ class Router:
         return not takeover.expects_backward
 
     def _after_backward(self) -> None:
-        if self._takeover is not None:
-            self._takeover.expects_backward = False
-            self.follow_syncing()
+        if self._takeover is not None and self.chosen is not None and self.chosen.rounds is not None:
+            self._takeover.end_backward(self.chosen.rounds.reached)
 
     def _on_superseded(self) -> None:
         if self.chosen is not None:

@@ -59,6 +59,10 @@ class Schedule:
             self.late.add(row)
         return self._awaited in (row, _NOTHING)
 
+    def arrived_rows(self) -> Collection[int]:
+        """Those that autograd has reached on this rank, in this round."""
+        return self._arrivals.keys()
+
     def release(self, can_arrive: Callable[[int], bool]) -> Iterator[tuple[int, bool]]:
         """The buckets that need no more gradients, each with whether its launch may wait for earlier reductions.
 

@@ -6,12 +6,15 @@ Whichever of the two is built second causes the takeover, so no forward runs wit
 backward is reduced only if a forward outside the wrapper's `no_sync()` has announced it. The wrapper's parameters that
 no sharded optimizer holds become companions (companions.py) of the first one. When the last has gone, or has found
 another optimizer stepping its parameters, the wrapper's next forward builds a real reducer again.
+
+A backward answers the announcements of the wrappers that it reaches, so each of several may have a backward of its own.
+The others are left open until a forward under `no_sync()`, which all ranks must hold back whatever each has reached.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, cast
 
 from torch import Tensor
@@ -34,15 +37,20 @@ class Owner(Protocol):
 class Takeover:
     def __init__(self, sharding: Sharding, ranks: Sequence[int], position: int, owner: Owner) -> None:
         self.position = position
-        self.expects_backward = False
         self._sharding = sharding
         self._ranks = ranks
         self._owner = weakref.proxy(owner)
         self._stand_ins: list[StandIn] = []
+        self._announced: set[StandIn] = set()  # since the last backward that was reduced
+        self._left_open: set[StandIn] = set()  # announced before that one, which did not reach them
 
     @property
     def has_wrapper(self) -> bool:
         return bool(self._stand_ins)
+
+    @property
+    def expects_backward(self) -> bool:
+        return bool(self._announced or self._left_open)
 
     def start(self) -> None:
         """Take the wrappers that exist, and from now on each new one."""
@@ -55,6 +63,7 @@ class Takeover:
     def stop(self) -> None:
         _waiting.discard(self)
         stand_ins, self._stand_ins = self._stand_ins, []
+        self._announced, self._left_open = set(), set()
         for stand_in in stand_ins:
             stand_in.heirs = [reference for reference in stand_in.heirs if reference() is not self]
             for heir in stand_in.live_heirs():
@@ -70,8 +79,18 @@ class Takeover:
                 others += [param for param in stand_in.reduced_parameters if id(param) not in sharded]
         return others
 
-    def expect_backward(self) -> None:
-        self.expects_backward = True
+    def expect_backward(self, stand_in: StandIn) -> None:
+        self._announced.add(stand_in)
+        self._owner.follow_syncing()
+
+    def expect_accumulation(self) -> None:
+        self._left_open = set()
+        self._owner.follow_syncing()
+
+    def end_backward(self, reached: Callable[[], Iterable[Tensor]]) -> None:
+        """One that was reduced has given gradients to these parameters."""
+        expected, self._announced = self._announced | self._left_open, set()
+        self._left_open = {each for each in expected if each.parameter_ids.isdisjoint(map(id, reached()))}
         self._owner.follow_syncing()
 
     def review(self) -> None:

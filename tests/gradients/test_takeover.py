@@ -327,6 +327,37 @@ def test_an_optimizer_that_is_older_than_the_process_group_takes_over_at_its_fir
     ranks(2).run(script)
 
 
+def test_two_wrappers_of_one_optimizer_may_each_have_their_own_backward(ranks):
+    def run(kind):
+        both = nn.ModuleList(DDP(new_model(seed=seed)) for seed in range(2))
+        params = list(both.parameters())
+        optimizers = torch.optim.SGD(params[::2], lr=1.0), kind(params[1::2])
+        for step in range(2):
+            for loss in [wrapper(batch(step)) for wrapper in both]:
+                loss.backward()
+            nn.utils.clip_grad_norm_(params, 0.05)
+            for optimizer in optimizers:
+                optimizer.step()
+            both.zero_grad()
+        return both
+
+    ranks(2).run(lambda: assert_same_weights(run(sharded), run(lambda params: torch.optim.AdamW(params, **HYPER))))
+
+
+def test_no_sync_holds_back_on_a_rank_whose_last_backward_missed_a_wrapper(ranks):
+    def script():
+        both = nn.ModuleList(DDP(new_model(seed=seed)) for seed in range(2))
+        optimizer = sharded(both.parameters())
+        sum([wrapper(batch(0)) for wrapper in both][: 1 + rank()]).backward()
+        with both[0].no_sync(), logged() as lines:
+            both[0](batch(1)).backward()
+        assert not any("all-reduce" in line for line in lines)
+        optimizer.step()
+        assert_replicas_equal(both)
+
+    ranks(2).run(script)
+
+
 def test_a_class_that_joins_two_optimizers_keeps_the_takeover(ranks):
     class Both(torch.optim.Optimizer):
         def __init__(self, *optimizers):
