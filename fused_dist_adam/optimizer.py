@@ -222,7 +222,7 @@ class DistributedFusedAdam(Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Reset the gradients, as in torch. `model.zero_grad()` works too."""
         self._engine.router.reclaim()
-        gradients = self._engine.router.decide()
+        gradients = self._engine.router.so_far()
         gradients.before_zeroing()
         super().zero_grad(set_to_none)
         gradients.after_zeroing()

@@ -19,7 +19,7 @@ def memory_report(engine: Engine, grad_buffer: int) -> dict[str, int]:
     report = {
         "weights": sum(bucket.weights.nbytes for bucket in sharding.placement.buckets)
         + sum(info.data.nbytes for info in loose),
-        "gradients": engine.router.decide().nbytes() + grad_buffer,
+        "gradients": engine.router.so_far().nbytes() + grad_buffer,
         "moments": sum(nbytes for is_master, nbytes in on_device if not is_master),
         "master_weights": sum(nbytes for is_master, nbytes in on_device if is_master),
         "buffers": sharding.transport.buffer_bytes() + memory.staging_bytes,

@@ -87,11 +87,13 @@ class Router:
 
     def decide(self) -> Gradients:
         """The mode in use. Under "auto", a stand-in that has no gradients, until there is one."""
-        if self.chosen is None:
-            if self._mode == "auto" and all(info.param.grad is None for info in self._sharding.infos):
-                return self._plain
-            return self.settle()
-        return self.chosen
+        return self.chosen or (self.so_far() if self._mode == "auto" else self.settle())
+
+    def so_far(self) -> Gradients:
+        """As `decide` under "auto", in any mode. Choosing fixes the layout, and the model may yet be converted."""
+        if self.chosen is None and all(info.param.grad is None for info in self._sharding.infos):
+            return self._plain
+        return self.settle()
 
     def settle(self) -> Gradients:
         """Decide now, for a collective call in which other ranks may have gradients that this one lacks."""

@@ -44,6 +44,17 @@ def test_it_trains_as_if_the_model_had_been_converted_first(ranks, conversion, m
     ranks(2).run(lambda: torch.testing.assert_close(run(False), run(True), rtol=0, atol=0))
 
 
+@pytest.mark.parametrize("mode", ["sharded", "full"])
+def test_zero_grad_and_memory_report_may_come_before_it(ranks, mode):
+    def run(model):
+        optimizer = new_optimizer(model, grad_mode=mode)
+        optimizer.zero_grad()
+        optimizer.memory_report()
+        return train(model.bfloat16(), optimizer)
+
+    ranks(2).run(lambda: torch.testing.assert_close(run(new_model()), run(new_model().bfloat16()), rtol=0, atol=0))
+
+
 def test_a_move_to_another_device_gets_a_new_engine_or_an_error(ranks):
     def moved():
         """There is no second device here, so the engine is told that it was built on one."""
