@@ -50,7 +50,7 @@ class Problem(enum.Enum):
     )
     REGROUPED = (
         "the parameters in optimizer.param_groups were edited after their state was sharded. Use add_param_group(), "
-        "or build a new optimizer"
+        "or build a new optimizer. Under FSDP2, build it after fully_shard()"
     )
     BAD_STATE = (
         "optimizer.state of {} holds a tensor that has neither the parameter's shape nor the size of this rank's part. "

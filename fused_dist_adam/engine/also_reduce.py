@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
+from .._platform import fsdp
 from ..comm.groups import GroupArguments
 from ..gradients import companions
 from ..storage.sharding import Sharding
@@ -31,6 +32,11 @@ def listed(
             raise ValueError(
                 f"also_reduce[{index}] is one of this optimizer's own parameters; list only those of the other one"
             )
+    if params and (sharded := fsdp.sharded_ids() | fsdp.gathered_ids()) and not sharded.isdisjoint(map(id, params)):
+        raise ValueError(
+            "also_reduce lists a parameter that fully_shard has sharded, and FSDP2 already averages its gradient; "
+            "leave it out"
+        )
     if params and grad_mode == "external":
         raise ValueError(
             'also_reduce has this optimizer reduce gradients, which grad_mode="external" forbids; drop one'

@@ -186,7 +186,8 @@ class Engine:
         if not had_gradients:
             self.warnings.once(
                 "step() found no gradients, and changed nothing. If the model's parameters were replaced after the "
-                "optimizer was built, as by load_state_dict(assign=True) or to_empty(), build the optimizer afterwards"
+                "optimizer was built, as by fully_shard(), load_state_dict(assign=True) or to_empty(), build the "
+                "optimizer afterwards"
             )
             return
         if self.router.was_handed_back:

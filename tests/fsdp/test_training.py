@@ -240,6 +240,46 @@ def test_options_that_do_not_apply_are_refused_by_name_on_all_ranks(ranks):
     ranks(2).run(script)
 
 
+def test_beside_muon_under_one_clip_with_an_offload_policy_and_a_scaler(ranks):
+    def run(kind):
+        policy = torch.distributed.fsdp.CPUOffloadPolicy(pin_memory=False)
+        model = fully_shard(new_model(net), mesh=mesh_of("fsdp"), offload_policy=policy)
+        matrix, *others = model.parameters()
+        optimizers, scaler = (torch.optim.Muon([matrix]), kind(others, eps=0.01)), torch.amp.GradScaler("cpu")
+        for step in range(3):
+            scaler.scale(model(torch.full((2, 8), 1.0 + step + dist.get_rank())).square().mean()).backward()
+            for optimizer in optimizers:
+                scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+            for optimizer in optimizers:
+                scaler.step(optimizer)
+            scaler.update()
+            model.zero_grad()
+        return [param.detach().to_local() for param in model.parameters()]
+
+    ranks(2).run(lambda: torch.testing.assert_close(run(AdamW), run(torch.optim.AdamW)))
+
+
+def test_also_reduce_and_sharding_after_construction_are_named(ranks):
+    def script():
+        model, plain = new_model(net), list(nn.Linear(2, 2).parameters())
+        early = AdamW(model.parameters())
+        sharded = list(fully_shard(model, mesh=mesh_of("fsdp")).parameters())
+        for own in (plain, sharded[1:]):
+            with pytest.raises(ValueError, match="also_reduce lists a parameter that fully_shard has sharded"):
+                AdamW(own, also_reduce=sharded[:1])
+        with pytest.raises(RuntimeError, match="also_reduce cannot work"):
+            AdamW(sharded, also_reduce=plain)
+        model(torch.ones(2, 8)).sum().backward()
+        with pytest.warns(UserWarning, match="as by fully_shard"):
+            early.step()
+        early.param_groups[0]["params"] = sharded
+        with pytest.raises(RuntimeError, match="build it after fully_shard"):
+            early.step()
+
+    ranks(2).run(script)
+
+
 def test_parameters_whose_updates_would_be_lost_are_refused(ranks):
     def script():
         model = fully_shard(new_model(net), mesh=mesh_of("hsdp"))  # whose shard axis has one rank
