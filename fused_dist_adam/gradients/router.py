@@ -87,11 +87,13 @@ class Router:
 
     def decide(self) -> Gradients:
         """The mode in use. Under "auto", a stand-in that has no gradients, until there is one."""
-        if self.chosen is None:
-            if self._mode == "auto" and all(info.param.grad is None for info in self._sharding.infos):
-                return self._plain
-            return self.settle()
-        return self.chosen
+        return self.chosen or (self.so_far() if self._mode == "auto" else self.settle())
+
+    def so_far(self) -> Gradients:
+        """As `decide` under "auto", in any mode. Choosing fixes the layout, and the model may yet be converted."""
+        if self.chosen is None and all(info.param.grad is None for info in self._sharding.infos):
+            return self._plain
+        return self.settle()
 
     def settle(self) -> Gradients:
         """Decide now, for a collective call in which other ranks may have gradients that this one lacks."""
@@ -129,11 +131,12 @@ class Router:
 
     def before_step_of(self, optimizer: Optimizer) -> None:
         """Another optimizer must find whole, averaged gradients. All ranks step it, so this may communicate."""
-        gradients = self.chosen
-        if self._hooks.has_successors or other_steps.stands_for(optimizer, self._hooks.user()):
+        gradients, user = self.chosen, self._hooks.user()
+        if self._hooks.has_successors or optimizer is user:
             return
         theirs = {id(param) for group in optimizer.param_groups for param in group["params"]}
-        if self.has_taken_over and not theirs.isdisjoint(self._sharding.row_of):
+        takes_ours = self.has_taken_over and not theirs.isdisjoint(self._sharding.row_of)
+        if takes_ours and not other_steps.holds(optimizer, user):
             self._hand_back()
         elif gradients is not None and not theirs.isdisjoint(map(id, self._companions)):
             gradients.sync()
@@ -179,9 +182,8 @@ class Router:
         return not takeover.expects_backward
 
     def _after_backward(self) -> None:
-        if self._takeover is not None:
-            self._takeover.expects_backward = False
-            self.follow_syncing()
+        if self._takeover is not None and self.chosen is not None and self.chosen.rounds is not None:
+            self._takeover.end_backward(self.chosen.rounds.reached)
 
     def _on_superseded(self) -> None:
         if self.chosen is not None:
