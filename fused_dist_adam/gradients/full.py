@@ -35,6 +35,8 @@ class FullGradients(PlainGradients):
     def on_gradient(self, row: int) -> None:
         self._rounds.enter(self.syncing)
         self._reducer.after_accumulating(row)
+        if not self.syncing:
+            self._rounds.held.note(self.sharding.infos[row])
         self._rounds.arrived(row)
 
     def sync(self, assigned: bool = False) -> None:

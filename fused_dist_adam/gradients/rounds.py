@@ -36,6 +36,7 @@ from ..storage.param_info import ParamInfo
 from ..storage.sharding import Sharding
 from .companions import Companions, WholeBucket
 from .ending import Waiter, at_end_of_backward
+from .held import HeldGradients
 from .schedule import Schedule
 from .status import Phase, RoundStatus, Sent
 
@@ -77,6 +78,7 @@ class _Agreed(NamedTuple):
 class Rounds:
     def __init__(self, sharding: Sharding, reducer: Reducer, status: RoundStatus, position: int) -> None:
         self.held_back = False  # a backward has run under no_sync since the last round
+        self.held = HeldGradients()
         self._sharding = sharding
         self._reducer = reducer
         self._status = status
@@ -183,6 +185,8 @@ class Rounds:
         self._follow_companions()
         assert self._companions is not None
         self._companions.note_arrival(row, syncing)
+        if not syncing:
+            self.held.note(self._infos[row])
         self.arrived(row)
 
     def set_companions(self, params: Sequence[Tensor]) -> None:
@@ -199,6 +203,8 @@ class Rounds:
             if not self._sharding.options.is_static:  # some ranks may have assigned nothing
                 here = torch.full((1,), int(wanted), dtype=torch.float64, device=self._sharding.device)
                 wanted = bool(maximum_over_ranks(self._sharding.topology, here, GRAD_SYNC))
+        elif wanted:
+            self.held.warn_of_edits()
         if wanted and self._status.phase is Phase.IDLE:
             self._begin()
             self._finish(Phase.CLOSING)
@@ -210,6 +216,7 @@ class Rounds:
     def note_zeroing(self) -> None:
         """The optimizer drops its own gradients. Those of the companions stay, and still have to be reduced."""
         self.held_back = self.held_back and bool(self._companions or self._next_companions)
+        self.held.forget(before_row=len(self._sharding.infos))
 
     def forget_graph(self) -> None:
         """Parameters were added, so a static graph is learned again."""
@@ -272,6 +279,7 @@ class Rounds:
         self._follow_companions()
         self._add_new_buckets()
         self._sent, self._is_reached = Sent(), {}
+        self.held.forget()
         # Autograd cannot tell which parameters a reentrant checkpoint will reach.
         self._schedule.counts_arrivals = bool(self._is_reentrant or self._static)
         self._schedule.begin()

@@ -164,6 +164,48 @@ def test_a_step_after_no_sync_reduces_first_and_static_graphs_work(ranks):
     ranks(2).run(lambda: (beside(script), beside(train, static_graph=True)))
 
 
+def clip(params, scaler, stepper):
+    nn.utils.clip_grad_norm_(params, 0.05)
+
+
+def unscale(params, scaler, stepper):
+    scaler.unscale_(stepper)
+
+
+def replace(params, scaler, stepper):
+    params[0].grad = params[0].grad.clamp(-0.01, 0.01)
+
+
+@pytest.mark.parametrize("edit", [clip, unscale, replace])
+@pytest.mark.parametrize(("mode", "is_ours"), [("sharded", False), ("full", False), ("full", True)])
+def test_an_edit_of_gradients_that_are_held_back_warns_unless_the_script_syncs(ranks, edit, mode, is_ours):
+    def script():
+        model = new_model()
+        ours = fused_dist_adam.AdamW(ours_of(model), also_reduce=theirs_of(model), grad_mode=mode)
+        stepper = ours if is_ours else torch.optim.SGD(theirs_of(model))
+        scaler = torch.amp.GradScaler("cpu", init_scale=4.0, enabled=edit is unscale)
+
+        def step(before=lambda: None, after=lambda: None):
+            for microbatch in range(2):
+                with ours.no_sync():
+                    scaler.scale(model(batch(microbatch))).backward()
+            before()
+            edit(stepper.param_groups[0]["params"], scaler, stepper)
+            after()
+            scaler.step(stepper)
+            scaler.update()
+            model.zero_grad()
+
+        warnings.simplefilter("error", UserWarning)
+        step(before=ours.grad_sync)
+        step(after=ours.grad_sync)
+        with pytest.warns(UserWarning, match="before it was averaged"):
+            step()
+        assert_replicas_equal(model)
+
+    ranks(2).run(script)
+
+
 def test_our_zero_grad_leaves_the_others_gradients_to_be_reduced(ranks, mode):
     def script(run):
         for step in range(3):
