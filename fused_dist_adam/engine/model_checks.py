@@ -70,7 +70,8 @@ class ModelChecks:
                 warn_caller(
                     f"{name} has a gradient, but is not a parameter of this optimizer, which reduces only its own. If "
                     "another optimizer updates it, the ranks drift apart: list it in also_reduce, or wrap the model "
-                    "in DistributedDataParallel. If none does, freeze it"
+                    "in DistributedDataParallel. If none does, freeze it. If it has replaced one of this optimizer's, "
+                    "as fully_shard() does, it is not trained: build the optimizer afterwards"
                 )
                 break
         for name, reference in self._unequal.items():

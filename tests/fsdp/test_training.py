@@ -277,7 +277,16 @@ def test_also_reduce_and_sharding_after_construction_are_named(ranks):
         with pytest.raises(RuntimeError, match="build it after fully_shard"):
             early.step()
 
+    def one_layer():
+        model = new_model(net)
+        early = AdamW(model.parameters())
+        fully_shard(model[0], mesh=mesh_of("fsdp"))
+        model(torch.ones(2, 8)).sum().backward()
+        with pytest.warns(UserWarning, match=r"as fully_shard\(\) does, it is not trained"):
+            early.step()
+
     ranks(2).run(script)
+    ranks(2).run(one_layer)
 
 
 def test_parameters_whose_updates_would_be_lost_are_refused(ranks):
