@@ -1,4 +1,8 @@
-"""Shard groups as NeMo's scripts choose them: by size or by node, among the data-parallel ranks."""
+"""Shard groups as NeMo's scripts choose them: by size or by node, among the data-parallel ranks.
+
+Two optimizers must not share a group. Each launches its buckets as its gradients arrive, so where ranks take different
+paths through the model, a bucket of one would be summed with a bucket of the other.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ import os
 import socket
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -19,15 +23,19 @@ from ..comm.group_of_one import group_of_one
 from ..comm.groups import GroupArguments, new_shard_groups
 from ..comm.topology import Topology
 
-# Without model parallelism, groups are cut from a copy of the default group, which the model's collectives stay off.
-_world_copies: weakref.WeakKeyDictionary[ProcessGroup, ProcessGroup] = weakref.WeakKeyDictionary()
-# By the group that was cut: the sizes that a script has asked for, and no optimizer since.
-_unused_sizes: weakref.WeakKeyDictionary[ProcessGroup, set[int]] = weakref.WeakKeyDictionary()
-_returned: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()
+# The first two go by the data-parallel group. For each size, the copy of it that a script has cut and nobody uses yet.
+_prepared: weakref.WeakKeyDictionary[ProcessGroup, dict[int, ProcessGroup]] = weakref.WeakKeyDictionary()
+# Megatron's own group (`None`) and then copies of it, each with a weak reference to the optimizer that got it last.
+_lent: weakref.WeakKeyDictionary[ProcessGroup, dict[ProcessGroup | None, Callable[[], object]]]
+_lent = weakref.WeakKeyDictionary()
+# For each group that a script was given, a weak reference to the copy that it was cut from.
+_returned: weakref.WeakKeyDictionary[ProcessGroup, Callable[[], object]] = weakref.WeakKeyDictionary()
 
 
 def create_distributed_pgs(*, distributed_size: int) -> dict[str, Any]:
     """Cut the data-parallel ranks into shard groups. Every rank of the job calls this, after Megatron's set-up if any.
+
+    Each call creates new groups, which are for one optimizer.
 
     Args:
         distributed_size: How many consecutive data-parallel ranks share one copy of the optimizer's state.
@@ -40,12 +48,13 @@ def create_distributed_pgs(*, distributed_size: int) -> dict[str, Any]:
     with GroupArguments().participants().raising_together():
         if type(distributed_size) is not int or distributed_size < 1:
             raise ValueError(f"distributed_size={distributed_size!r} must be a positive integer")
-    shard, replica = new_shard_groups(whole, distributed_size)
+    copy = _copy_of(whole)
+    shard, replica = new_shard_groups(copy, distributed_size)
     alone = group_of_one(shard is None or replica is None)
     shard, replica = shard or alone, replica or alone
     assert shard is not None and replica is not None
-    _returned.update((shard, replica))
-    _unused_sizes.setdefault(whole, set()).add(distributed_size)
+    _returned.update(dict.fromkeys((shard, replica), weakref.ref(copy)))
+    _prepared.setdefault(whole, {})[distributed_size] = copy
     return {
         "world_size": whole.size(),
         "rank": whole.rank(),
@@ -67,19 +76,35 @@ def create_distribute_within_nodes_pgs() -> dict[str, Any]:
     return create_distributed_pgs(distributed_size=size)
 
 
-def take_prepared_group(size: object, ranks: Topology) -> ProcessGroup | None:
-    """The copy of the default group that a script has cut to `size` for the next optimizer, if any. It is collective.
+def take_group(size: int | None, optimizer: object) -> ProcessGroup | None:
+    """The `process_group` of an optimizer that was given none, cut to `size`. Every rank of the job calls this.
 
     Scripts create the groups early to choose which communicator comes first, so the optimizer must use those very ones.
+    `None` leaves the choice to `DistributedFusedAdam`, which takes a copy of the default group.
     """
-    whole = _world_copies.get(dist.group.WORLD) if dist.is_initialized() and dist.group.WORLD else None
-    if whole is None:
+    if not dist.is_initialized():
         return None
-    sizes = _unused_sizes.get(whole, set())
-    if not all(ranks.gather_objects(type(size) is int and size in sizes)):
+    whole, everyone = _data_parallel_group("the optimizer"), GroupArguments().participants()
+    prepared, wanted = _prepared.get(whole, {}), whole.size() if size is None else size
+    if all(everyone.gather_objects(type(wanted) is int and wanted in prepared)):
+        return prepared.pop(wanted)
+    if model_parallel_state() is None:
         return None
-    sizes.discard(size)
-    return whole
+    lent = _lent.setdefault(whole, {None: lambda: None})
+    free = {index for index, user in enumerate(lent.values()) if user() is None}
+    free = set.intersection(*everyone.gather_objects(free))  # ranks collect garbage apart
+    copy = list(lent)[min(free)] if free else _copy_of(whole)
+    lent[copy] = weakref.ref(optimizer)
+    new_shard_groups(copy or whole, size)
+    return copy or whole
+
+
+def mark_used(given: GroupArguments) -> None:
+    """An optimizer was passed these groups, so `take_group` must not give them to the next one."""
+    groups = given.distributed_process_group, given.redundant_process_group
+    copies = [_returned[group]() for group in groups if group is not None and group in _returned and group.size() > 1]
+    for whole, prepared in _prepared.items():
+        _prepared[whole] = {size: copy for size, copy in prepared.items() if copy not in copies}
 
 
 def are_ours(given: GroupArguments) -> bool:
@@ -136,8 +161,15 @@ def _data_parallel_group(caller: str) -> ProcessGroup:
     if (megatron := model_parallel_state()) is not None:
         group: ProcessGroup = megatron.get_data_parallel_group(with_context_parallel=True)
         return group
-    world = dist.group.WORLD
-    assert world is not None
-    if world not in _world_copies:
-        _world_copies[world] = dist.new_group(timeout=group_timeout(world), pg_options=inherited_options(world))
-    return _world_copies[world]
+    assert dist.group.WORLD is not None
+    return dist.group.WORLD
+
+
+def _copy_of(whole: ProcessGroup) -> ProcessGroup:
+    """A new group of the same ranks. Every rank of the job calls this with its own data-parallel group."""
+    mine = tuple(dist.get_process_group_ranks(whole))
+    copies: dict[tuple[int, ...], ProcessGroup] = {
+        ranks: dist.new_group(list(ranks), timeout=group_timeout(whole), pg_options=inherited_options(whole))
+        for ranks in sorted(set(GroupArguments().participants().gather_objects(mine)))
+    }
+    return copies[mine]

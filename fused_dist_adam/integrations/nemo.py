@@ -17,17 +17,18 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.optim.optimizer import ParamsT
 
-from ..comm.groups import GroupArguments, new_shard_groups
+from ..comm.groups import GroupArguments
 from ..optimizer import DistributedFusedAdam
 from ._nemo_groups import (
     are_ours,
     check_data_parallel,
     create_distribute_within_nodes_pgs,
     create_distributed_pgs,
+    mark_used,
     model_parallel_state,
     parallel_state,
     ranks_per_node,
-    take_prepared_group,
+    take_group,
     this_node,
 )
 
@@ -61,10 +62,10 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
         megatron = model_parallel_state() if not given.given or are_ours(given) else None
         if megatron is not None:
             self._model_parallel = megatron.get_model_parallel_group()
-            if not given.given:
-                options["process_group"] = megatron.get_data_parallel_group(with_context_parallel=True)
-                given = GroupArguments(options["process_group"])
-        ranks = given.participants()
+        if megatron is not None and not given.given:
+            ranks = GroupArguments(megatron.get_data_parallel_group(with_context_parallel=True)).participants()
+        else:
+            ranks = given.participants()
         everyone = ranks if megatron is None else GroupArguments().participants()
         nodes = ranks.gather_objects(this_node())
         with everyone.raising_together():
@@ -78,10 +79,10 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
                 distributed_size = _size(
                     distributed_size, disable_distributed_parameters, distribute_within_nodes, nodes
                 )
-        if not given.given:
-            options["process_group"] = take_prepared_group(distributed_size, ranks)
-        elif megatron is not None and not are_ours(given):
-            new_shard_groups(options["process_group"], distributed_size)
+        if given.given:
+            mark_used(given)
+        else:
+            options["process_group"] = take_group(distributed_size, self)
         super().__init__(params, distributed_size=distributed_size, **options)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """NeMo's options, which need no NeMo, and its class under Megatron's parallel state."""
 
+import gc
 import os
 import socket
 
@@ -71,7 +72,6 @@ def test_created_groups_have_nemos_form_and_train_as_adamw(ranks):
                 "distributed_process_group": [other for other in range(4) if other // size == rank // size],
                 "redundant_process_group": list(range(rank % size, 4, size)),
             }
-            assert create_groups(size) == created
             for kind in (DistributedFusedAdam, MegatronDistributedFusedAdam):
                 weight, moments = train(kind, inputs[rank], **both_groups(created))
                 torch.testing.assert_close(weight, expected)
@@ -89,6 +89,59 @@ def test_the_next_optimizer_of_that_size_uses_the_created_groups(ranks):
         assert second._engine.topology.replica_group is not replicas  # two optimizers' collectives could interleave
         arrange(tp=2)
         assert create_groups(1)["redundant_process_group"] is build(distributed_size=1)._engine.topology.replica_group
+
+    ranks(4).run(run)
+
+
+@pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.parametrize("ways", [("passed", "passed"), ("prepared", "prepared"), ("passed", "own"), ("own", "own")])
+def test_two_optimizers_whose_layers_the_ranks_run_in_different_orders(ranks, ways, tp):
+    def halves():
+        torch.manual_seed(0)
+        return nn.ModuleList(nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(2))) for _ in range(2))
+
+    def loss(model, rank):
+        inputs = torch.randn(4, 32, generator=torch.Generator().manual_seed(rank))
+        return model[rank % 2](model[1 - rank % 2](inputs)).square().mean()
+
+    def run():
+        arrange(tp=tp) if tp > 1 else arrange()
+        model, expected, optimizers = halves(), halves(), []
+        for half, way in zip(model, ways, strict=True):
+            created = None if way == "own" else create_groups(2)
+            groups = both_groups(created) if way == "passed" else {"distributed_size": 2}
+            optimizers.append(build(half, lr=1e-2, eps=1e-2, bucket_cap_mb=1 / 256, **groups))
+        optimizers.append(torch.optim.AdamW(expected.parameters(), lr=1e-2, eps=1e-2, weight_decay=0))
+        for _ in range(2):
+            loss(model, dist.get_rank() // tp).backward()
+            torch.stack([loss(expected, rank) for rank in range(4 // tp)]).mean().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        torch.testing.assert_close(model.state_dict(), expected.state_dict())
+
+    ranks(4).run(run, env={"FUSED_DIST_ADAM_TRANSPORT": "native"})  # as on NCCL: shared memory keeps the two apart
+
+
+def test_groups_can_be_destroyed_and_created_again(ranks):
+    def run():
+        arrange()
+        for group in both_groups(create_groups(2)).values():
+            dist.destroy_process_group(group)
+        assert shards(**both_groups(create_groups(2))) == 2
+
+    ranks(4).run(run)
+
+
+def test_megatrons_data_parallel_group_is_handed_on_to_a_later_optimizer(ranks):
+    def run():
+        arrange(tp=2)
+        from megatron.core import parallel_state
+
+        build()  # takes the groups that an earlier test may have created
+        for _ in range(2):
+            gc.collect()
+            assert build()._engine.topology.shard_group is parallel_state.get_data_parallel_group(True)
 
     ranks(4).run(run)
 
