@@ -113,7 +113,7 @@ def are_ours(given: GroupArguments) -> bool:
 
 
 def check_data_parallel(given: GroupArguments, megatron: Any) -> None:
-    """Groups that were cut before Megatron's set-up join ranks that hold different parts of the model."""
+    """Groups that were cut before Megatron's latest set-up may miss ranks, or join different parts of the model."""
     ranks = dist.get_process_group_ranks(megatron.get_data_parallel_group(with_context_parallel=True))
     shard, replica = map(dist.get_process_group_ranks, (given.distributed_process_group, given.redundant_process_group))
     if len(shard) * len(replica) != len(ranks) or not {*shard, *replica} <= set(ranks):

@@ -70,8 +70,8 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
         nodes = ranks.gather_objects(this_node())
         with everyone.raising_together():
             _check_options(disable_distributed_parameters, distribute_within_nodes, lock_timeout)
-            if megatron is not None and are_ours(given):
-                check_data_parallel(given, megatron)
+            if parallel_state() is not None and are_ours(given):
+                check_data_parallel(given, parallel_state())
             options = _from_yaml(options)
             if not dist.is_initialized() and _is_before_fit():
                 self._is_placeholder, distributed_size = True, None

@@ -175,6 +175,11 @@ def test_groups_are_cut_from_the_data_parallel_ranks_or_refused(ranks):
         with pytest.raises(ValueError, match="after initialize_model_parallel"):
             build(**too_early)
 
+        of_half_the_ranks = both_groups(create_groups(2))
+        arrange(tp=1)
+        with pytest.raises(ValueError, match="after initialize_model_parallel"):
+            build(**of_half_the_ranks)
+
     ranks(4).run(run)
 
 
