@@ -177,8 +177,10 @@ def _matching(group: Mapping[str, Any], saved_groups: Sequence[Mapping[str, Any]
     def identity(of: Mapping[str, Any]) -> dict[str, Any]:
         return {key: of.get(key, of.get(f"pre_{key}")) for key in _IDENTITY}
 
-    def likeness(other: Mapping[str, Any]) -> int:
-        return sum(key in other and other[key] == value for key, value in _fixed(group).items())
+    def likeness(other: Mapping[str, Any]) -> tuple[bool, int]:
+        # A resumed run may bring new rates, but the groups that follow the default one stay the same.
+        same_schedule = other.get("default_config") == group.get("default_config")
+        return same_schedule, sum(key in other and other[key] == value for key, value in _fixed(group).items())
 
     candidates = [other for other in saved_groups if identity(other) == identity(group)]
     if not candidates:

@@ -267,6 +267,20 @@ def test_a_group_never_gets_the_learning_rate_of_another(ranks):
     ranks(2).run(run)
 
 
+@pytest.mark.parametrize(("lr", "decoupled_lr"), [(2e-3, 3e-3), (3e-3, 1e-2)], ids=["a new rate", "swapped rates"])
+def test_the_decoupled_group_is_found_again_when_the_config_has_other_rates(ranks, lr, decoupled_lr):
+    def optimizer(lr, decoupled_lr):
+        rates = {"lr": lr, "min_lr": lr / 10, "decoupled_lr": decoupled_lr, "decoupled_min_lr": decoupled_lr / 10}
+        return job({}, rates).optimizer
+
+    def run():
+        first, resumed = optimizer(1e-2, 3e-3), optimizer(lr, decoupled_lr)
+        resumed.load_state_dict(first.state_dict())
+        assert [group["max_lr"] for group in resumed.param_groups] == [group["max_lr"] for group in first.param_groups]
+
+    ranks(2).run(run)
+
+
 @pytest.mark.parametrize("remainders", [True, False])
 def test_master_weights_reload_from_the_model_or_from_a_finer_state_dict(ranks, remainders):
     def masters(subject):
