@@ -40,8 +40,15 @@ class Boxes:
                 "optimizer state cannot be saved in the model's shapes"
             )
 
-    def factory(self, prefix: str, flat: Tensor) -> ShardedTensorFactory:
-        """An entry for a sharded state dict that stands for `flat`, and loads as a flat tensor again."""
+    def factory(self, prefix: str, flat: Tensor, is_copy: bool = False) -> ShardedTensorFactory:
+        """An entry for a sharded state dict that stands for `flat`, and loads as a flat tensor again.
+
+        With `ckpt_assume_constant_structure`, the async writer of nvidia-resiliency-ext 0.6 keeps the GPU tensors of
+        the first save and writes them again at every later one. So whatever is not the state's own memory goes to
+        the host.
+        """
+        if is_copy or not all(box.view(flat).is_contiguous() for box in self._boxes):
+            flat = flat.cpu()
         return ShardedTensorFactory(prefix + self._key, flat, self._build, self._merge)
 
     def _build(self, key: str, flat: Tensor, replica_id: object, flattened_range: object) -> list[ShardedTensor]:

@@ -65,7 +65,10 @@ class Checkpoints:
             prefix = f"chained_{self._link(part)}." if numbered else ""
             # A load goes through host memory, so that the state stays whole if it fails.
             state = {key: _empty(part) for key in STATE_KEYS} if is_loading else self._adam.read(part)
-            fragments[part.label] = {key: boxes.factory(f"{prefix}optimizer.state.{key}.", state[key]) for key in state}
+            fragments[part.label] = {
+                key: boxes.factory(f"{prefix}optimizer.state.{key}.", flat, key == "param" and flat is not part.weight)
+                for key, flat in state.items()
+            }
         return self._assemble(scaler, fragments)
 
     def load(self, scaler: MegatronGradScaler | None, saved: Mapping[Any, Any], ranks: Topology) -> None:

@@ -214,6 +214,30 @@ def train_and_reload_tiny_model(folder, distributed):
     assert optimizer.state_dict()["optimizer"]["param_groups"][0]["step"] == 3
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_writer_that_keeps_the_first_saves_device_tensors_writes_the_latest_state(ranks, dtype):
+    def left_on_device(subject):
+        from megatron.core.dist_checkpointing.dict_utils import nested_values
+
+        moved = []
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(torch.Tensor, "cpu", lambda tensor: moved.append(tensor.clone()) or moved[-1])
+            factories = nested_values(subject.sharded_state(loading=False)["optimizer"]["param_state"])
+            saved = [piece.data for factory in factories for piece in factory.build()]
+        on_host = {tensor.data_ptr() for tensor in moved}
+        return [tensor for tensor in saved if tensor.untyped_storage().data_ptr() not in on_host]
+
+    def run():
+        subject = job({}, {"loss_scale": 1.0}, dtype=dtype)
+        subject.train(1)
+        kept = left_on_device(subject)
+        subject.train(1)
+        assert kept
+        torch.testing.assert_close(kept, left_on_device(subject), rtol=0, atol=0)
+
+    ranks(2).run(run)
+
+
 def test_a_local_state_dict_fits_only_the_rank_that_saved_it(ranks):
     def run():
         subject = job({}, dtype=torch.bfloat16)
