@@ -11,6 +11,7 @@ from megatron.core.optimizer import MegatronOptimizer
 from megatron.core.optimizer import OptimizerConfig as CoreOptimizerConfig
 
 try:
+    from megatron.bridge.models.megatron_mimo.megatron_mimo_provider import MegatronMIMOProvider
     from megatron.bridge.training.config import ConfigContainer, OptimizerConfig
 except ModuleNotFoundError as error:
     if error.name != "megatron.bridge":
@@ -24,6 +25,9 @@ from . import get_megatron_optimizer
 from .params_norm import without_fp32_copy
 
 __all__ = ["FusedDistAdamConfig", "enable"]
+
+_ENABLED = "_fused_dist_adam_enabled"  # marks a ConfigContainer that enable() was called on
+_bridges_validate = ConfigContainer.validate
 
 
 @dataclasses.dataclass
@@ -67,15 +71,38 @@ def enable(config: ConfigContainer, *, distributed_size: int | None = None, low_
             f"config.optimizer is a {type(old).__name__}, whose own fields and methods would be lost; derive your "
             "class from FusedDistAdamConfig rather than call enable()"
         )
-    if config.checkpoint.save_optim and config.checkpoint.ckpt_format != "torch_dist":
-        raise ValueError(
-            f"checkpoint.ckpt_format={config.checkpoint.ckpt_format!r} cannot hold the sharded state; use 'torch_dist'"
-        )
+    _check_recipe(config)
     config.optimizer = FusedDistAdamConfig(distributed_size=distributed_size, low_bit=low_bit)
     vars(config.optimizer).update(vars(old))
     # That is what we write. Unless its checkpoint says so, Bridge refuses to resume at another TP or PP size.
     config.checkpoint.dist_ckpt_optim_fully_reshardable = True
+    vars(config)[_ENABLED] = True
 
 
+def _validate(config: ConfigContainer) -> None:
+    """Bridge calls this after all overrides. `provide` comes later, but sees only the optimizer's settings."""
+    if isinstance(config.optimizer, FusedDistAdamConfig):
+        _check_recipe(config)
+    elif _ENABLED in vars(config):
+        raise TypeError(
+            f"config.optimizer was replaced by a plain {type(config.optimizer).__name__} after enable(), so Bridge "
+            "would build Megatron's optimizer. Call enable() after that assignment, or drop optimizer._target_ in YAML"
+        )
+    _bridges_validate(config)
+
+
+def _check_recipe(config: ConfigContainer) -> None:
+    if isinstance(config.model, MegatronMIMOProvider):
+        raise TypeError(
+            "config.model is a MegatronMIMOProvider, for which Bridge always builds Megatron's optimizer; drop the "
+            "call of enable()"
+        )
+    if config.checkpoint.save_optim and config.checkpoint.ckpt_format != "torch_dist":
+        raise ValueError(
+            f"checkpoint.ckpt_format={config.checkpoint.ckpt_format!r} cannot hold the sharded state; use 'torch_dist'"
+        )
+
+
+ConfigContainer.validate = _validate
 # Bridge rebuilds a saved config only from classes on this list.
 target_allowlist.add_exact(f"{__name__}.{FusedDistAdamConfig.__qualname__}")

@@ -1,5 +1,6 @@
 """The example under Megatron-Bridge's real `pretrain()`. Pytest runs this only when named: `make test-bridge`."""
 
+import copy
 import functools
 import multiprocessing
 import runpy
@@ -202,6 +203,8 @@ def test_the_config_keeps_the_recipes_settings_and_survives_yaml(ranks, tmp_path
 def test_enable_refuses_what_it_cannot_honour_and_changes_nothing(ranks):
     def run():
         config = example()["recipe"]()
+        from megatron.bridge.training.config import MegatronMIMOProvider
+
         from fused_dist_adam.integrations.megatron.bridge import enable
 
         with pytest.raises(TypeError, match="whole ConfigContainer"):
@@ -215,6 +218,34 @@ def test_enable_refuses_what_it_cannot_honour_and_changes_nothing(ranks):
         config.optimizer = type("Mine", (type(theirs),), {})()
         with pytest.raises(TypeError, match="is a Mine"):
             enable(config)
+        config.optimizer, config.model = theirs, MegatronMIMOProvider()
+        with pytest.raises(TypeError, match="always builds Megatron's optimizer"):
+            enable(config)
+
+    ranks(1).run(run)
+
+
+def test_an_optimizer_config_that_replaces_ours_after_enable_is_refused(ranks, tmp_path):
+    def run():
+        script = example()
+        from megatron.bridge.training.config import runtime_config_update
+
+        from fused_dist_adam.integrations.megatron.bridge import enable
+
+        config = script["recipe"]()
+        theirs = config.optimizer
+        enable(config)
+        variant = copy.copy(config)
+        variant.optimizer = theirs
+        with pytest.raises(TypeError, match=r"replaced .* after enable"):
+            script["pretrain"](variant, script["forward_step"])
+        enable(variant)
+        runtime_config_update(variant)
+
+        path = tmp_path / "overrides.yaml"  # as Bridge writes the section
+        path.write_text("optimizer: {_target_: megatron.bridge.training.config.OptimizerConfig, lr: 0.01}")
+        with pytest.raises(TypeError, match=r"replaced .* after enable"):
+            script["pretrain"](script["process_config_with_overrides"](config, str(path)), script["forward_step"])
 
     ranks(1).run(run)
 
@@ -224,6 +255,7 @@ def test_enable_refuses_what_it_cannot_honour_and_changes_nothing(ranks):
     [
         ("optimizer.distributed_size=3", "does not divide the 2 data-parallel ranks"),
         ("optimizer.optimizer=sgd", "is not Adam"),
+        ("checkpoint.ckpt_format=torch", "use 'torch_dist'"),
     ],
 )
 def test_a_bad_override_is_refused_on_every_rank(ranks, override, message):
