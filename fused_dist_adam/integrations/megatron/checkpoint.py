@@ -65,7 +65,10 @@ class Checkpoints:
             prefix = f"chained_{self._link(part)}." if numbered else ""
             # A load goes through host memory, so that the state stays whole if it fails.
             state = {key: _empty(part) for key in STATE_KEYS} if is_loading else self._adam.read(part)
-            fragments[part.label] = {key: boxes.factory(f"{prefix}optimizer.state.{key}.", state[key]) for key in state}
+            fragments[part.label] = {
+                key: boxes.factory(f"{prefix}optimizer.state.{key}.", flat, key == "param" and flat is not part.weight)
+                for key, flat in state.items()
+            }
         return self._assemble(scaler, fragments)
 
     def load(self, scaler: MegatronGradScaler | None, saved: Mapping[Any, Any], ranks: Topology) -> None:
@@ -177,8 +180,10 @@ def _matching(group: Mapping[str, Any], saved_groups: Sequence[Mapping[str, Any]
     def identity(of: Mapping[str, Any]) -> dict[str, Any]:
         return {key: of.get(key, of.get(f"pre_{key}")) for key in _IDENTITY}
 
-    def likeness(other: Mapping[str, Any]) -> int:
-        return sum(key in other and other[key] == value for key, value in _fixed(group).items())
+    def likeness(other: Mapping[str, Any]) -> tuple[bool, int]:
+        # A resumed run may bring new rates, but the groups that follow the default one stay the same.
+        same_schedule = other.get("default_config") == group.get("default_config")
+        return same_schedule, sum(key in other and other[key] == value for key, value in _fixed(group).items())
 
     candidates = [other for other in saved_groups if identity(other) == identity(group)]
     if not candidates:
