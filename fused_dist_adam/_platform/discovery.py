@@ -95,7 +95,8 @@ def backward_runs(function: str) -> bool:
 
 def is_inside_grad_scaler() -> bool:
     """Whether `GradScaler.step` has made this call. Its unscaling leaves no trace, not even in a tensor's version."""
-    return any(frame.f_code is torch.amp.GradScaler.step.__code__ for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    stack = traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_code is torch.amp.GradScaler.step.__code__ for frame, _ in stack)
 
 
 def still_in_use(search: Callable[[], list[_T]]) -> list[_T]:

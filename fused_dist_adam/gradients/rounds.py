@@ -39,6 +39,7 @@ from .ending import Waiter, at_end_of_backward
 from .held import HeldGradients
 from .schedule import Schedule
 from .status import Phase, RoundStatus, Sent
+from .turns import Turn
 
 _END_OF_BACKWARD = "the end of backward"
 _NO_BACKWARD = -2  # never the id of one
@@ -84,6 +85,7 @@ class Rounds:
         self._status = status
         self._position = position
         self.after_backward: Callable[[], None] = lambda: None  # called when one that was reduced ends
+        self.turn: Turn | None = None
         self._companions: Companions | None = None
         self._next_companions: Sequence[Tensor] | None = None  # they replace those above, before their next use
         self._infos: Sequence[ParamInfo] = sharding.infos  # and then the companions'
@@ -98,7 +100,7 @@ class Rounds:
         self._static: tuple[set[int], set[int]] | None = None  # the rows that every round uses: here, and anywhere
         self._is_reached: dict[int, bool] = {}  # by row, for the backward that is running
         self._releasing: threading.Thread | None = None
-        self._overlaps = sharding.options.overlap_grad_sync
+        self._overlaps = False  # in the open round
         self._flags = Uploads(torch.float64, sharding.device)
 
     @property
@@ -264,6 +266,9 @@ class Rounds:
         if self._is_reentrant is None:
             self._is_reentrant = discovery.reentrant_checkpoint_exists()
             self._schedule.never_wait = not self._sharding.options.is_static and self._uses_sync_batch_norm()
+        self._overlaps = self._sharding.options.overlap_grad_sync and not (
+            self.turn is not None and self.turn.comes_later(self._is_reentrant)
+        )
         self._begin()
         waiter = Waiter(self._end, self._position)
         at_end_of_backward(waiter)

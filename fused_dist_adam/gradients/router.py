@@ -24,6 +24,7 @@ from .hooks import Hooks, is_claimed, weak_call
 from .plain import PlainGradients
 from .sharded import ShardedGradients
 from .takeover import Takeover
+from .turns import Turn
 
 _routers: weakref.WeakSet[Router] = weakref.WeakSet()  # those that have companions
 
@@ -53,6 +54,7 @@ class Router:
         self.also_reduce: Sequence[Tensor] = getattr(user, "_also_reduce", ()) if is_distributed else ()
         self._companions: list[Tensor] = []  # see Note [Companions]
         self._companion_hooks = Hooks()
+        self._turn = Turn(sharding.topology, self._position, self._reduced_now)
         self._takeover = Takeover(sharding, ranks, self._position, self) if self._mode == "sharded" else None
 
     @property
@@ -102,6 +104,7 @@ class Router:
             if self.chosen.rounds is not None:
                 self.chosen.rounds.set_companions(self._companions)
                 self.chosen.rounds.after_backward = weak_call(self._after_backward)
+                self.chosen.rounds.turn = self._turn
             self.follow_syncing()
             logger.info('gradients: grad_mode="%s", %s', self.chosen.mode, self._who_reduces(self.chosen))
         return self.chosen
@@ -174,6 +177,13 @@ class Router:
     def follow_syncing(self) -> None:
         if self.chosen is not None:
             self.chosen.syncing = self.wants_sync and not self._holds_back and not self._wrapper_holds_back()
+
+    def _reduced_now(self) -> list[Tensor]:
+        """See Note [Taking turns]."""
+        mode = self._mode if self.chosen is None else self.chosen.mode
+        if mode == "external" or not self.wants_sync or self._hooks.superseded is not None:
+            return []
+        return [*(info.param for info in self._sharding.infos), *self._companions]
 
     def _wrapper_holds_back(self) -> bool:
         takeover = self._takeover

@@ -1,7 +1,6 @@
 """Shard groups as NeMo's scripts choose them: by size or by node, among the data-parallel ranks.
 
-Two optimizers must not share a group. Each launches its buckets as its gradients arrive, so where ranks take different
-paths through the model, a bucket of one would be summed with a bucket of the other.
+Each optimizer gets groups of its own, so that it keeps its overlap. See Note [Taking turns].
 """
 
 from __future__ import annotations

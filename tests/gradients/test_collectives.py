@@ -1,12 +1,16 @@
 """Other collectives in backward, while the ranks take different paths through the model."""
 
+import contextlib
+import warnings
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fused_dist_adam
-from tests.harness import HYPER, TINY_BUCKETS, Net, batch, compare, new_model, rank, train, world
+from tests.harness import HYPER, TINY_BUCKETS, Net, batch, compare, logged, new_model, rank, train, world
 
 
 class MeanOverRanks(torch.autograd.Function):
@@ -58,6 +62,57 @@ def test_two_optimizers_on_one_model_while_one_rank_skips_layers(ranks):
         torch.testing.assert_close(*results)
 
     ranks(2).run(script)
+
+
+def halves():
+    return nn.ModuleList(nn.Sequential(*(nn.Linear(13, 13, bias=False) for _ in range(3))) for _ in range(2))
+
+
+@pytest.mark.parametrize("transport", ["gloo", "native"])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_two_optimizers_on_one_given_group_whose_layers_the_ranks_run_in_different_orders(
+    ranks, mode, transport, reentrant
+):
+    def loss(model, step):
+        x = batch(step).requires_grad_()
+        for half in (model[rank()], model[1 - rank()]):
+            x = checkpoint(half, x, use_reentrant=True) if reentrant else half(x)
+        return x.square().mean()
+
+    def script():
+        model, expected = new_model(halves), new_model(halves)
+        options = {"process_group": dist.group.WORLD, "grad_mode": mode, "bucket_cap_mb": 0.001, "pipeline_size": 8}
+        optimizers = [fused_dist_adam.AdamW(half.parameters(), **HYPER, **options) for half in model]
+        optimizers.append(torch.optim.AdamW(expected.parameters(), **HYPER))
+        with pytest.warns(UserWarning, match="the same process group"):
+            for step in range(3):
+                loss(model, step).backward()
+                loss(expected, step).backward()
+                for param in expected.parameters():
+                    dist.all_reduce(param.grad.div_(2))
+                for optimizer in optimizers:
+                    optimizer.step()
+                    optimizer.zero_grad()
+        torch.testing.assert_close(model.state_dict(), expected.state_dict())
+
+    ranks(2).run(script, env={"FUSED_DIST_ADAM_TRANSPORT": transport})
+
+
+@pytest.mark.parametrize("older", ["not reached", "held back", "replaced"])
+def test_an_optimizer_overlaps_while_an_older_one_on_its_group_sends_nothing(ranks, older):
+    def script():
+        warnings.simplefilter("error", UserWarning)
+        model, options = new_model(halves), {"process_group": dist.group.WORLD, "bucket_cap_mb": 0.001}
+        first = fused_dist_adam.AdamW(model[older == "replaced"].parameters(), **options)
+        second = fused_dist_adam.AdamW(model[1].parameters(), **options)
+        x = batch(0).requires_grad_()
+        x.register_hook(lambda grad: lines.append("the input"))
+        with logged() as lines, first.no_sync() if older == "held back" else contextlib.nullcontext():
+            model[1](model[0](x) if older == "held back" else x).sum().backward()
+        second.step()
+        return any(line.startswith("#") for line in lines[: lines.index("the input")])
+
+    assert all(ranks(2).run(script, env={"FUSED_DIST_ADAM_TRANSPORT": "native"}))
 
 
 def test_one_rank_skips_a_weight_that_fills_many_buckets(check, mode):
