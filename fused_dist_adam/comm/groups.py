@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
@@ -19,21 +19,22 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 _Pair = tuple[ProcessGroup | None, ProcessGroup | None]
+_Group = TypeVar("_Group")
 
 
 @dataclass
-class _WorldCopy:
-    """A process group over all ranks that one optimizer at a time has to itself.
+class Loan(Generic[_Group]):
+    """A process group that one optimizer at a time has to itself.
 
     When a rank skips a branch, it launches a bucket at another point of backward than its peers. On a group shared with
     SyncBatchNorm or a second optimizer, the ranks' collectives would then pair up wrongly.
     """
 
-    group: ProcessGroup
-    user: Callable[[], object | None]
+    group: _Group
+    user: Callable[[], object | None] = lambda: None
 
 
-_world_copies: weakref.WeakKeyDictionary[ProcessGroup, list[_WorldCopy]] = weakref.WeakKeyDictionary()
+_world_copies: weakref.WeakKeyDictionary[ProcessGroup, list[Loan[ProcessGroup]]] = weakref.WeakKeyDictionary()
 _subgroups: weakref.WeakKeyDictionary[ProcessGroup, dict[int, _Pair]] = weakref.WeakKeyDictionary()
 
 
@@ -153,13 +154,13 @@ def _create_subgroups(mine: ProcessGroup | None, my_size: int, requests: Sequenc
     for ranks, size in requests:
         rows = [ranks[start : start + size] for start in range(0, len(ranks), size)]
         columns = [ranks[start::size] for start in range(size)]
-        made = [(members, _new_group(members, mine)) for members in rows + columns]
+        made = [(members, new_group_like(members, mine)) for members in rows + columns]
         if mine is not None and (ranks, size) == (tuple(dist.get_process_group_ranks(mine)), my_size):
             shard, replica = (group for members, group in made if dist.get_rank() in members)
             _subgroups.setdefault(mine, {})[size] = shard, replica
 
 
-def _new_group(ranks: Sequence[int], like: ProcessGroup | None) -> Any:
+def new_group_like(ranks: Sequence[int], like: ProcessGroup | None) -> Any:
     if like is None:
         return dist.new_group(list(ranks))
     backend = dist.get_backend(like)
@@ -168,16 +169,26 @@ def _new_group(ranks: Sequence[int], like: ProcessGroup | None) -> Any:
     return dist.new_group(list(ranks), timeout, None if inherits else backend, inherited_options(like))
 
 
-def _copy_of_world(everyone: Topology, world: ProcessGroup, user: object, replaced: Sequence[object]) -> ProcessGroup:
-    """Give `user` a copy that no rank's live optimizer uses, other than those that it replaces."""
-    copies = _world_copies.setdefault(world, [])
+def lend(
+    loans: list[Loan[_Group]],
+    create: Callable[[], _Group],
+    everyone: Topology,
+    user: object,
+    replaced: Sequence[object] = (),
+) -> _Group:
+    """Give `user` a group that no rank's live optimizer uses, other than those that it replaces. It is collective."""
     leaving = {id(other) for other in (None, user, *replaced)}
-    free = {index for index, copy in enumerate(copies) if id(copy.user()) in leaving}
-    index = min(set.intersection(*everyone.gather_objects(free)), default=len(copies))  # ranks collect garbage apart
-    if index == len(copies):
-        copies.append(_WorldCopy(_new_group(range(world.size()), world), weakref.ref(user)))
-    copies[index].user = weakref.ref(user)
-    return copies[index].group
+    free = {index for index, loan in enumerate(loans) if id(loan.user()) in leaving}
+    index = min(set.intersection(*everyone.gather_objects(free)), default=len(loans))  # ranks collect garbage apart
+    if index == len(loans):
+        loans.append(Loan(create()))
+    loans[index].user = weakref.ref(user)
+    return loans[index].group
+
+
+def _copy_of_world(everyone: Topology, world: ProcessGroup, user: object, replaced: Sequence[object]) -> ProcessGroup:
+    copies = _world_copies.setdefault(world, [])
+    return lend(copies, lambda: new_group_like(range(world.size()), world), everyone, user, replaced)
 
 
 def _check_grid(everyone: Topology, topology: Topology) -> None:

@@ -16,17 +16,14 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from .._platform.group_options import inherited_options
-from .._platform.torch_private import group_timeout
 from ..comm.group_of_one import group_of_one
-from ..comm.groups import GroupArguments, new_shard_groups
+from ..comm.groups import GroupArguments, Loan, lend, new_group_like, new_shard_groups
 from ..comm.topology import Topology
 
 # The first two go by the data-parallel group. For each size, the copy of it that a script has cut and nobody uses yet.
 _prepared: weakref.WeakKeyDictionary[ProcessGroup, dict[int, ProcessGroup]] = weakref.WeakKeyDictionary()
-# Megatron's own group (`None`) and then copies of it, each with a weak reference to the optimizer that got it last.
-_lent: weakref.WeakKeyDictionary[ProcessGroup, dict[ProcessGroup | None, Callable[[], object]]]
-_lent = weakref.WeakKeyDictionary()
+# Megatron's own group (`None`, since an entry must not keep its key alive) and then copies of it.
+_lent: weakref.WeakKeyDictionary[ProcessGroup, list[Loan[ProcessGroup | None]]] = weakref.WeakKeyDictionary()
 # For each group that a script was given, a weak reference to the copy that it was cut from.
 _returned: weakref.WeakKeyDictionary[ProcessGroup, Callable[[], object]] = weakref.WeakKeyDictionary()
 
@@ -89,13 +86,9 @@ def take_group(size: int | None, optimizer: object) -> ProcessGroup | None:
         return prepared.pop(wanted)
     if model_parallel_state() is None:
         return None
-    lent = _lent.setdefault(whole, {None: lambda: None})
-    free = {index for index, user in enumerate(lent.values()) if user() is None}
-    free = set.intersection(*everyone.gather_objects(free))  # ranks collect garbage apart
-    copy = list(lent)[min(free)] if free else _copy_of(whole)
-    lent[copy] = weakref.ref(optimizer)
-    new_shard_groups(copy or whole, size)
-    return copy or whole
+    group = lend(_lent.setdefault(whole, [Loan(None)]), lambda: _copy_of(whole), everyone, optimizer) or whole
+    new_shard_groups(group, size)
+    return group
 
 
 def mark_used(given: GroupArguments) -> None:
@@ -168,7 +161,7 @@ def _copy_of(whole: ProcessGroup) -> ProcessGroup:
     """A new group of the same ranks. Every rank of the job calls this with its own data-parallel group."""
     mine = tuple(dist.get_process_group_ranks(whole))
     copies: dict[tuple[int, ...], ProcessGroup] = {
-        ranks: dist.new_group(list(ranks), timeout=group_timeout(whole), pg_options=inherited_options(whole))
+        ranks: new_group_like(ranks, whole)
         for ranks in sorted(set(GroupArguments().participants().gather_objects(mine)))
     }
     return copies[mine]
