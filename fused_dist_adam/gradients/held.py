@@ -26,8 +26,11 @@ class HeldGradients:
         if grad is not None and not grad.is_inference() and not is_slice(grad):
             self._left[info.row] = info, weakref.ref(grad), grad._version
 
-    def forget(self, before_row: int | None = None) -> None:
-        self._left = {row: left for row, left in self._left.items() if before_row is not None and row >= before_row}
+    def clear(self) -> None:
+        self._left.clear()
+
+    def forget_rows_before(self, first_kept: int) -> None:
+        self._left = {row: left for row, left in self._left.items() if row >= first_kept}
 
     def warn_of_edits(self) -> None:
         was_unscaled = bool(self._left) and discovery.is_inside_grad_scaler()

@@ -218,7 +218,7 @@ class Rounds:
     def note_zeroing(self) -> None:
         """The optimizer drops its own gradients. Those of the companions stay, and still have to be reduced."""
         self.held_back = self.held_back and bool(self._companions or self._next_companions)
-        self.held.forget(before_row=len(self._sharding.infos))
+        self.held.forget_rows_before(len(self._sharding.infos))
 
     def forget_graph(self) -> None:
         """Parameters were added, so a static graph is learned again."""
@@ -284,7 +284,7 @@ class Rounds:
         self._follow_companions()
         self._add_new_buckets()
         self._sent, self._is_reached = Sent(), {}
-        self.held.forget()
+        self.held.clear()
         # Autograd cannot tell which parameters a reentrant checkpoint will reach.
         self._schedule.counts_arrivals = bool(self._is_reentrant or self._static)
         self._schedule.begin()
