@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from .options import default_bucket_bytes
-from .storage.staging import BUFFERS
-from .update.windows import WINDOW_BYTES
+from .rules.windows import WINDOW_BYTES
+from .state.staging import BUFFERS
 
 PRECISIONS = {"fp32": (4, 0), "bf16": (2, 2), "fp16": (2, 4)}  # bytes of a weight, and of its master
 STATES = ("fp32", "8bit")

@@ -10,7 +10,7 @@ from torch import nn
 
 import fused_dist_adam
 from fused_dist_adam.kernels.precision import decode_moment
-from fused_dist_adam.storage.formats import MOMENTS
+from fused_dist_adam.state.formats import MOMENTS
 
 # Adam hides a constant factor in the gradient unless eps is large.
 HYPER = {"lr": 0.01, "eps": 0.01, "weight_decay": 0.1}

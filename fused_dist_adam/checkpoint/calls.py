@@ -17,8 +17,8 @@ from ..comm.topology import raising_together
 from ..engine.lifecycle import Lifecycle
 from ..engine.step import Engine
 from ..errors import warn_caller
-from ..storage.formats import OUR_KEYS
-from ..storage.state_table import peek
+from ..state.formats import OUR_KEYS
+from ..state.table import peek
 from . import dtensors, loading, rest, schema, tensor_parallel, whole
 from .meeting import distinct
 from .sharded import HalfLoad, expose
@@ -47,7 +47,7 @@ class _UntilNextStep:
             ties.settle()
 
     def before_following(self, lifecycle: Lifecycle) -> None:
-        if (self.ties or self.consolidated) and not is_capturing(lifecycle.engine.sharding.device):
+        if (self.ties or self.consolidated) and not is_capturing(lifecycle.engine.domain.device):
             self.settle_ties()  # the model's weights may have been loaded since
             if lifecycle.was_edited():
                 self.consolidated = None
@@ -90,12 +90,12 @@ class Checkpoints:
 
     def consolidate(self, to: int) -> None:
         with self.together("consolidate_state_dict") as ranks:
-            sharding = ranks.engine.sharding
-            rank, size = sharding.topology.rank, sharding.topology.size
-            if sharding.mesh_groups:
+            domain = ranks.engine.domain
+            rank, size = domain.topology.rank, domain.topology.size
+            if domain.mesh_groups:
                 members = sorted(distinct(dist.get_rank(), ranks.groups, ranks.device))
                 rank, size = members.index(dist.get_rank()), len(members)
-            targets = distinct(to, ranks.groups[: len(sharding.peer_groups)], ranks.device)
+            targets = distinct(to, ranks.groups[: len(domain.peer_groups)], ranks.device)
             if targets != [to] or to not in range(size):
                 raise ValueError(f"to must be one rank below {size}, the same on all, but the ranks passed {targets}")
             self._consolidate(ranks, f"rank {to}", keep=rank == to)
@@ -119,7 +119,7 @@ class Checkpoints:
                         f"state_dict is a {type(saved).__name__}, not a dict; every rank must read the checkpoint"
                     )
                 checked = loading.check(engine, torch_private.before_load_state_dict(optimizer, dict(saved)))
-            if len(distinct(checked.fingerprint(), engine.sharding.peer_groups, engine.sharding.device)) > 1:
+            if len(distinct(checked.fingerprint(), engine.domain.peer_groups, engine.domain.device)) > 1:
                 raise ValueError(
                     "the ranks were given checkpoints with different step counts or hyperparameters; load the same on "
                     "all"
@@ -157,16 +157,16 @@ class Checkpoints:
         return self._lifecycle.engine
 
     def _consolidate(self, ranks: rest.Together, where: str, keep: bool) -> None:
-        recent, sharding = self._recent, ranks.engine.sharding
+        recent, domain = self._recent, ranks.engine.domain
         recent.consolidated = None  # frees its memory first
         with torch.no_grad(), torch.inference_mode(False):
-            is_kept = tensor_parallel.on_any_rank(keep, sharding.infos)
-            entries = whole.gather(sharding, recent.ties, is_kept, ranks.transport)
-            recent.consolidated = _Consolidated(where, entries if keep else None, sharding.state.steps.clone())
+            is_kept = tensor_parallel.on_any_rank(keep, domain.infos)
+            entries = whole.gather(domain, recent.ties, is_kept, ranks.transport)
+            recent.consolidated = _Consolidated(where, entries if keep else None, domain.state.steps.clone())
 
     def _consolidated(self) -> _Consolidated | None:
         """The result of the last `consolidate`, unless the state has changed since."""
-        found, steps = self._recent.consolidated, self._engine.sharding.state.steps
+        found, steps = self._recent.consolidated, self._engine.domain.state.steps
         if found is None:
             return None
         if self._engine.integrity.changing or self._lifecycle.was_edited() or not found.steps.equal(steps):
@@ -178,33 +178,33 @@ class Checkpoints:
         if consolidated is not None and consolidated.entries is not None:
             return {row: dict(entry) for row, entry in consolidated.entries.items()}
         if self._is_blank():
-            return whole.blank(engine.sharding, engine.infos)
+            return whole.blank(engine.domain, engine.infos)
         holds_all = engine.topology.shards == 1 and not tensor_parallel.split_groups(engine.infos)
         if holds_all and not self._lifecycle.starts_late:
-            return whole.gather(rest.alone(self._lifecycle).sharding, self._recent.ties, keep=True)
+            return whole.gather(rest.alone(self._lifecycle).domain, self._recent.ties, keep=True)
         if consolidated is not None:
             raise RuntimeError(
                 f"consolidate_state_dict() has put the state on {consolidated.where}, which sends no more of it until "
                 "the next step. Call state_dict() there, or consolidate_state_dict(to=...) on all ranks again"
             )
         with self.together("state_dict") as ranks:
-            return whole.gather(ranks.engine.sharding, self._recent.ties, True, ranks.transport)
+            return whole.gather(ranks.engine.domain, self._recent.ties, True, ranks.transport)
 
     def _sharded_entries(self) -> Entries:
         thawed = any(info.param.requires_grad and not info.is_placed for info in self._engine.infos)
         if thawed or self._lifecycle.starts_late or self._engine.resizing.resized():
             with self.together("state_dict") as ranks:
-                sharding = ranks.engine.sharding
+                domain = ranks.engine.domain
         else:
-            sharding = rest.alone(self._lifecycle).sharding
-        sharding.place([info for info in sharding.infos if info.param.requires_grad])
-        sharding.state.expect_moves()  # the script gets tensors on the state's memory
-        if sharding.is_presharded:
-            entries = dtensors.expose(sharding, self._recent.ties)
-            self._recent.half_loads.append(dtensors.LostLoad(sharding, entries))
+            domain = rest.alone(self._lifecycle).domain
+        domain.place([info for info in domain.infos if info.param.requires_grad])
+        domain.state.expect_moves()  # the script gets tensors on the state's memory
+        if domain.is_presharded:
+            entries = dtensors.expose(domain, self._recent.ties)
+            self._recent.half_loads.append(dtensors.LostLoad(domain, entries))
             return entries
-        entries = expose(sharding, self._recent.ties)
-        self._recent.half_loads.append(HalfLoad(sharding, entries))
+        entries = expose(domain, self._recent.ties)
+        self._recent.half_loads.append(HalfLoad(domain, entries))
         return entries
 
     def _is_blank(self) -> bool:
@@ -215,4 +215,4 @@ class Checkpoints:
         # Only values may decide, since a script can move the state on some of the ranks.
         if self._lifecycle.was_edited() and (self._lifecycle.follow_state() or self._lifecycle.was_edited()):
             return False
-        return not engine.resizing.resized() and engine.sharding.state.is_blank()
+        return not engine.resizing.resized() and engine.domain.state.is_blank()

@@ -7,25 +7,25 @@ from torch import Tensor
 
 from .._platform import fsdp
 from .._platform.downloads import Downloads
-from ..storage.formats import MOMENTS
-from ..storage.param_info import ParamInfo
-from ..storage.sharding import Sharding
+from ..domain import Domain
+from ..state.formats import MOMENTS
+from ..state.param_info import ParamInfo
 from .sharded import saved_keys
 from .ties import TieTable
 from .values import read, saved_dtype
 from .whole import Entries
 
 
-def expose(sharding: Sharding, ties: TieTable) -> Entries:
+def expose(domain: Domain, ties: TieTable) -> Entries:
     """Views of the live state, or copies on the CPU of what has to be decoded."""
     on_device = fsdp.checkpoint_helper_is_loading()  # which broadcasts into them, and wants them on one device
     downloads = Downloads()
     entries: Entries = {}
-    for info in sharding.infos:
+    for info in domain.infos:
         if info.is_placed:
-            step = sharding.state.steps[info.row]
+            step = domain.state.steps[info.row]
             entries[info.row] = {"step": step if _has_live_moments(info) else step.clone()}
-            for key in saved_keys(sharding, info):
+            for key in saved_keys(domain, info):
                 local = info.unflatten(_flat(info, key, ties, None if on_device else downloads))
                 local = local.to(info.device) if on_device else local
                 entries[info.row][key] = fsdp.spread_like(info.param, local) if info.is_dtensor else local
@@ -36,8 +36,8 @@ def expose(sharding: Sharding, ties: TieTable) -> Entries:
 class LostLoad:
     """Notices that `dcp.load` has written to entries that are only copies, by their step counts."""
 
-    def __init__(self, sharding: Sharding, entries: Entries) -> None:
-        self._steps = [entry["step"] for row, entry in entries.items() if not _has_live_moments(sharding.infos[row])]
+    def __init__(self, domain: Domain, entries: Entries) -> None:
+        self._steps = [entry["step"] for row, entry in entries.items() if not _has_live_moments(domain.infos[row])]
         self._versions = fsdp.versions(self._steps)
 
     def has_happened(self) -> bool:

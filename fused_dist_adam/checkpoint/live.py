@@ -16,8 +16,8 @@ from .._platform.torch_private import is_dtensor, outside_dynamo
 from ..comm import collectives, mesh
 from ..comm.topology import raising_together
 from ..engine.step import Engine
-from ..storage.formats import MOMENTS, runs
-from ..storage.param_info import ParamInfo
+from ..state.formats import MOMENTS, runs
+from ..state.param_info import ParamInfo
 from . import loading, tensor_parallel
 from .calls import Checkpoints
 from .meeting import distinct
@@ -47,7 +47,7 @@ def state_norms(
 
 
 def _norms(engine: Engine, infos: Sequence[ParamInfo]) -> dict[Tensor, dict[str, Tensor]]:
-    squares = torch.zeros(len(infos), len(MOMENTS), dtype=torch.float64, device=engine.sharding.device)
+    squares = torch.zeros(len(infos), len(MOMENTS), dtype=torch.float64, device=engine.domain.device)
     for index, info in enumerate(infos):
         for column, key in enumerate(_moment_keys(engine, info)):
             for part in _own_values(info, key):
@@ -76,7 +76,7 @@ class _Block:
         with checkpoints.together("full_state") as ranks, torch.inference_mode(False), torch.no_grad():
             engine, (info,) = ranks.engine, _asked_about(ranks, "full_state", [param])
             self._engine, self._info = engine, info
-            self.state: dict[str, Any] = {"step": engine.sharding.state.steps[info.row].to("cpu", copy=True)}
+            self.state: dict[str, Any] = {"step": engine.domain.state.steps[info.row].to("cpu", copy=True)}
             self.state |= {key: _gather(engine, info, key) for key in _moment_keys(engine, info)}
             self._given = {key: _digest(value) for key, value in self.state.items()}
             self._stored = self._stored_digests()
@@ -130,17 +130,17 @@ class _Block:
         return edits, digests
 
     def _write(self, engine: Engine, edits: dict[str, Tensor]) -> None:
-        info, sharding = self._info, engine.sharding
-        sharding.place([info])  # a frozen parameter has had no state so far
+        info, domain = self._info, engine.domain
+        domain.place([info])  # a frozen parameter has had no state so far
         if "step" in edits:
-            sharding.state.steps[info.row] = edits.pop("step")
+            domain.state.steps[info.row] = edits.pop("step")
         write(info, {key: loading.fragments_of(info, value) for key, value in edits.items()})
         self._checkpoints.note_edit()
 
     def _stored_digests(self) -> list[bytes]:
         info = self._info
         moments = [tensor for key, tensor in info.state.items() if info.formats.holding(key) is info.formats.moments]
-        return list(map(_digest, [self._engine.sharding.state.steps[info.row], *moments]))
+        return list(map(_digest, [self._engine.domain.state.steps[info.row], *moments]))
 
 
 def _asked_about(ranks: Together, method: str, parameters: Tensor | Iterable[Tensor] | None) -> list[ParamInfo]:
@@ -150,7 +150,7 @@ def _asked_about(ranks: Together, method: str, parameters: Tensor | Iterable[Ten
         infos = [engine.infos[row] for row in sorted(engine.rows_of(parameters))]
         if method == "full_state":
             tensor_parallel.origin(infos[0])  # raises for a DTensor whose parts cannot be put back
-    rows = distinct([info.row for info in infos], engine.sharding.peer_groups, device)
+    rows = distinct([info.row for info in infos], engine.domain.peer_groups, device)
     shapes = [tuple(info.param.shape) for info in infos if info.is_dtensor]
     # Tensor-parallel ranks need to agree only on the DTensors.
     verdicts = distinct((len(rows), shapes), holders, device)
@@ -163,12 +163,12 @@ def _groups_with_copies(engine: Engine, info: ParamInfo) -> list[ProcessGroup]:
     """The groups whose ranks see the same whole state of a parameter."""
     param: Any = info.param
     axes = param.device_mesh.get_all_groups() if info.is_dtensor else []
-    others = engine.sharding.mesh_groups or tensor_parallel.split_groups(engine.infos)
+    others = engine.domain.mesh_groups or tensor_parallel.split_groups(engine.infos)
     return engine.topology.groups + [group for group in others if group in axes]
 
 
 def _moment_keys(engine: Engine, info: ParamInfo) -> tuple[str, ...]:
-    return info.formats.moments.value_keys(engine.sharding.has_amsgrad(info))
+    return info.formats.moments.value_keys(engine.domain.has_amsgrad(info))
 
 
 def _own_values(info: ParamInfo, key: str) -> Iterator[Tensor]:

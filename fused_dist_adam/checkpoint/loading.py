@@ -17,10 +17,10 @@ from .._platform import torch_private
 from ..comm.topology import raising_together
 from ..engine.step import Engine
 from ..options import HYPERPARAMETERS, KERNEL_CHOICES, validate_hyperparameters
-from ..storage.formats import CODED_KEYS, ENCODED_KEYS, MASTER, MOMENTS, OUR_KEYS, REMAINDER
-from ..storage.layout import Fragment
-from ..storage.param_info import ParamInfo
-from ..update.coefficients import Settings
+from ..plan.layout import Fragment
+from ..rules.adam import Settings
+from ..state.formats import CODED_KEYS, ENCODED_KEYS, MASTER, MOMENTS, OUR_KEYS, REMAINDER
+from ..state.param_info import ParamInfo
 from . import extras, schema, sharded, tensor_parallel
 from .boxed import MERGE, BoxedTensor
 from .ties import TieTable
@@ -46,7 +46,7 @@ class Checked:
 
 
 def check(engine: Engine, saved: Mapping[str, Any]) -> Checked:
-    groups = engine.sharding.groups
+    groups = engine.domain.groups
     settings, entries, lost, own = schema.unpack(saved, groups, engine.infos)
     for info in lost:
         if info.param.requires_grad:
@@ -58,41 +58,41 @@ def check(engine: Engine, saved: Mapping[str, Any]) -> Checked:
     for index, group in enumerate(groups):
         settings[index] = {key: value for key, value in group.items() if key in _KEPT} | settings[index]
         validate_hyperparameters(settings[index])
-        engine.sharding.options.check_group(settings[index])
+        engine.domain.options.check_group(settings[index])
     for row, entry in entries.items():
         info = engine.infos[row]
         _check_entry(info, entry, settings[info.group])
     if torch_private.called_by_checkpoint_helper():  # which cannot pass them on
-        own = extras.of(engine.sharding.state.table)
+        own = extras.of(engine.domain.state.table)
     return Checked(settings, entries, lost, {key: _copied(value) for key, value in own.items()})
 
 
 def apply(engine: Engine, checked: Checked) -> TieTable:
     """It is collective."""
     _check_no_rank_was_skipped(engine, checked.entries)
-    sharding = engine.sharding
+    domain = engine.domain
     filled: dict[int, float] = {}
-    for group, settings in zip(sharding.groups, checked.settings, strict=True):
+    for group, settings in zip(domain.groups, checked.settings, strict=True):
         for key in group.keys() - settings.keys() - {"params"}:
             del group[key]
         for key, value in settings.items():
             group[key] = _assigned(filled, group.get(key), value)
-    sharding.place([engine.infos[row] for row, entry in checked.entries.items() if entry["step"]])
-    engine.changes.follow_state(sharding.state.table)  # for `amsgrad`
+    domain.place([engine.infos[row] for row, entry in checked.entries.items() if entry["step"]])
+    engine.changes.follow_state(domain.state.table)  # for `amsgrad`
     ties: TieTable = {}
     table = {}
     for row, entry in checked.entries.items():
         info = engine.infos[row]
         if not info.is_placed:
             continue
-        keys = [key for key in info.formats.value_keys(sharding.has_amsgrad(info)) if key in entry]
+        keys = [key for key in info.formats.value_keys(domain.has_amsgrad(info)) if key in entry]
         ties |= write(info, {key: fragments_of(info, entry[key]) for key in keys})
         written = {info.formats.holding(key) for key in keys}
         kept = {key: field for key, field in info.state.items() if info.formats.holding(key) in written}
         own = {key: _copied(value) for key, value in entry.items() if key not in OUR_KEYS}
         table[info.param] = {"step": entry["step"]} | kept | own
-    sharding.state.adopt(table)  # resets whatever the checkpoint lacks
-    extras.replace(sharding.state.table, checked.extras)
+    domain.state.adopt(table)  # resets whatever the checkpoint lacks
+    extras.replace(domain.state.table, checked.extras)
     return ties
 
 
@@ -103,7 +103,7 @@ def _check_no_rank_was_skipped(engine: Engine, entries: Entries) -> None:
     """
     moments = {row: entry["exp_avg"] for row, entry in entries.items() if isinstance(entry["exp_avg"], BoxedTensor)}
     filled = set().union(*engine.topology.gather_objects({row for row in moments if moments[row].was_filled}))
-    with raising_together(engine.topology.groups + tensor_parallel.split_groups(engine.infos), engine.sharding.device):
+    with raising_together(engine.topology.groups + tensor_parallel.split_groups(engine.infos), engine.domain.device):
         for row, moment in moments.items():
             if row in filled and moment.boxes and not moment.was_filled:
                 raise ValueError(f"the checkpoint lacks this rank's part of {engine.infos[row].label}. {MERGE}")

@@ -18,8 +18,8 @@ from ..comm.transport.direct import DirectTransport
 from ..engine.lifecycle import Lifecycle
 from ..engine.step import Engine
 from ..errors import RESTART, Problem, SharedError
-from ..gradients.rounds import Rounds
 from ..gradients.status import Phase
+from ..runtime.round import Rounds
 from . import tensor_parallel
 from .meeting import Met, Standing, meet
 
@@ -43,7 +43,7 @@ def alone(lifecycle: Lifecycle) -> Engine:
     _check_is_whole([_standing(lifecycle)])
     _release_peers(lifecycle)
     lifecycle.engine.overlap.finish()
-    lifecycle.engine.sharding.state.memory.finish_copies()
+    lifecycle.engine.domain.state.memory.finish_copies()
     _follow_for_saving(lifecycle)
     return lifecycle.engine
 
@@ -56,7 +56,7 @@ def together(lifecycle: Lifecycle, method: str) -> Iterator[Together]:
         _check_is_whole(met.standings)
     # A save has another way out, which cannot hang. But not on a GPU, whose stream may wait in the failed round.
     can_reconnect = method in _SAVES and not tensor_parallel.split_groups(engine.infos)
-    if (is_asynchronous(engine.sharding.device) or not can_reconnect) and _catch_up(engine, met.standings):
+    if (is_asynchronous(engine.domain.device) or not can_reconnect) and _catch_up(engine, met.standings):
         met = _meet(lifecycle, method)
     if not _are_at_rest(met.standings) and not can_reconnect:
         raise SharedError(f"optimizer.{method}() cannot run, since a rank was interrupted as it was sending. {RESTART}")
@@ -65,9 +65,9 @@ def together(lifecycle: Lifecycle, method: str) -> Iterator[Together]:
         if is_in_doubt and can_reconnect:
             ranks = _reconnect(lifecycle, met.names)
         else:
-            ranks = Together(engine, _holders(lifecycle), engine.sharding.device)
+            ranks = Together(engine, _holders(lifecycle), engine.domain.device)
         engine.overlap.finish()
-        engine.sharding.state.memory.finish_copies()
+        engine.domain.state.memory.finish_copies()
         if method == "load_state_dict":
             lifecycle.checked(may_move=False)
         else:
@@ -88,8 +88,8 @@ def _meet(lifecycle: Lifecycle, method: str) -> Met:
 
 def _holders(lifecycle: Lifecycle) -> list[ProcessGroup]:
     topology = lifecycle.recipe.participants() if lifecycle.starts_late else lifecycle.engine.topology
-    sharding = lifecycle.engine.sharding
-    return sharding.mesh_groups or topology.groups + tensor_parallel.split_groups(sharding.infos)
+    domain = lifecycle.engine.domain
+    return domain.mesh_groups or topology.groups + tensor_parallel.split_groups(domain.infos)
 
 
 def _rounds(engine: Engine) -> Rounds | None:
@@ -152,7 +152,7 @@ def _reconnect(lifecycle: Lifecycle, names: list[str]) -> Together:
     transport = None
     if (shard_group := engine.topology.shard_group) is not None:
         shards = torch_private.new_gloo_group_like(shard_group, f"{names[0]}/shards", timeout)
-        transport = DirectTransport(shards, engine.sharding.device)
+        transport = DirectTransport(shards, engine.domain.device)
     return Together(engine, groups, torch.device("cpu"), transport)
 
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from .._platform import torch_private
 from ..errors import warn_caller
 from ..options import KERNEL_CHOICES
-from ..storage.formats import MASTER
-from ..storage.param_info import ParamInfo
+from ..state.formats import MASTER
+from ..state.param_info import ParamInfo
 from .boxed import BoxedTensor
 from .extras import is_extra
 from .whole import Entries

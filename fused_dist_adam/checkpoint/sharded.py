@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from .._platform.downloads import Downloads
-from ..storage import layout
-from ..storage.formats import MASTER, MOMENTS
-from ..storage.layout import Box, Fragment
-from ..storage.param_info import ParamInfo
-from ..storage.sharding import Sharding
-from ..storage.state_memory import StateMemory
+from ..domain import Domain
+from ..plan import layout
+from ..plan.layout import Box, Fragment
+from ..state.formats import MASTER, MOMENTS
+from ..state.memory import StateMemory
+from ..state.param_info import ParamInfo
 from . import tensor_parallel
 from .boxed import BoxedTensor
 from .ties import TieTable
@@ -21,25 +21,25 @@ from .values import read, saved_dtype
 from .whole import Entries
 
 
-def expose(sharding: Sharding, ties: TieTable) -> Entries:
+def expose(domain: Domain, ties: TieTable) -> Entries:
     """Views of the live state, or copies on the CPU of what has to be decoded."""
-    silent = tensor_parallel.silent_rows(sharding.infos, sharding.topology)
+    silent = tensor_parallel.silent_rows(domain.infos, domain.topology)
     entries: Entries = {}
     downloads = Downloads()
-    for info in sharding.infos:
+    for info in domain.infos:
         if info.is_placed:
-            step = sharding.state.steps[info.row]
+            step = domain.state.steps[info.row]
             entries[info.row] = {"step": step}
             entries[info.row] |= {
-                key: _expose(info, key, step, sharding.state.memory, ties, info.row not in silent, downloads)
-                for key in saved_keys(sharding, info)
+                key: _expose(info, key, step, domain.state.memory, ties, info.row not in silent, downloads)
+                for key in saved_keys(domain, info)
             }
     downloads.finish()
     return entries
 
 
-def saved_keys(sharding: Sharding, info: ParamInfo) -> list[str]:
-    keys = list(info.formats.value_keys(sharding.has_amsgrad(info)))
+def saved_keys(domain: Domain, info: ParamInfo) -> list[str]:
+    keys = list(info.formats.value_keys(domain.has_amsgrad(info)))
     if info.precision.param.itemsize == 2 and MASTER not in keys:
         keys.append(MASTER)  # dcp.load fails on a missing key, and the next run may keep masters
     return keys
@@ -48,12 +48,12 @@ def saved_keys(sharding: Sharding, info: ParamInfo) -> list[str]:
 class HalfLoad:
     """Notices that `dcp.load` has written the live step counts, and moments that are only copies."""
 
-    def __init__(self, sharding: Sharding, entries: Entries) -> None:
+    def __init__(self, domain: Domain, entries: Entries) -> None:
         self._fills: list[bool] = []
-        self._steps, self._steps_then = sharding.state.steps, sharding.state.steps.clone()
+        self._steps, self._steps_then = domain.state.steps, domain.state.steps.clone()
         for row, entry in entries.items():
             if isinstance(moment := entry[MOMENTS[0]], BoxedTensor):
-                moment.fills = None if sharding.infos[row].formats.holding(MOMENTS[0]).is_plain else self._fills
+                moment.fills = None if domain.infos[row].formats.holding(MOMENTS[0]).is_plain else self._fills
 
     def has_happened(self) -> bool:
         return bool(self._fills) and not self._steps.equal(self._steps_then)

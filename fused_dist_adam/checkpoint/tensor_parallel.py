@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 from .._platform import torch_private
 from ..comm import mesh
 from ..comm.topology import Topology
-from ..storage.param_info import ParamInfo
+from ..state.param_info import ParamInfo
 
 
 def split_groups(infos: Sequence[ParamInfo]) -> list[ProcessGroup]:

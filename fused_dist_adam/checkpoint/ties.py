@@ -9,9 +9,9 @@ from torch import Tensor
 
 from .._platform.storage_views import has_memory
 from ..kernels.precision import split_master
-from ..storage.formats import REMAINDER, runs
-from ..storage.layout import Fragment
-from ..storage.param_info import ParamInfo
+from ..plan.layout import Fragment
+from ..state.formats import REMAINDER, runs
+from ..state.param_info import ParamInfo
 
 
 @dataclass

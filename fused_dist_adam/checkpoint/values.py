@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from .._platform.downloads import Downloads
-from ..storage.formats import MASTER, MOMENTS, REMAINDER, Stored
-from ..storage.layout import Fragment
-from ..storage.param_info import ParamInfo
+from ..plan.layout import Fragment
+from ..state.formats import MASTER, MOMENTS, REMAINDER, Stored
+from ..state.param_info import ParamInfo
 from .ties import TieTable, find_ties
 
 

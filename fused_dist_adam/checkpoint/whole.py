@@ -13,10 +13,10 @@ from torch import Tensor
 from .._platform import torch_private
 from .._platform.downloads import Downloads
 from ..comm.transport import Transport
-from ..storage.buckets import Bucket
-from ..storage.formats import MASTER, MOMENTS
-from ..storage.param_info import ParamInfo
-from ..storage.sharding import Sharding
+from ..domain import Domain
+from ..state.buckets import Bucket
+from ..state.formats import MASTER, MOMENTS
+from ..state.param_info import ParamInfo
 from . import tensor_parallel
 from .ties import TieTable
 from .values import read, saved_dtype
@@ -45,51 +45,51 @@ class Blank(Tensor):
         return self.clone()
 
 
-def blank(sharding: Sharding, infos: Sequence[ParamInfo]) -> Entries:
+def blank(domain: Domain, infos: Sequence[ParamInfo]) -> Entries:
     """The state before the first step. It has every entry, since `dcp.load` fills only those that it is given."""
     entries: Entries = {}
     for info in infos:
         if info.is_placed or info.param.requires_grad:
             entries[info.row] = {"step": torch.zeros((), dtype=torch.float32, device="cpu")}
-            for key in _keys(sharding, info):
+            for key in _keys(domain, info):
                 flat = _zeros(info.param.numel(), saved_dtype(info, key))
                 shaped = flat.view(info.param.shape) if info.is_dtensor else info.unflatten(flat)
                 entries[info.row][key] = shaped.as_subclass(Blank)
     return entries
 
 
-def gather(sharding: Sharding, ties: TieTable, keep: bool, transport: Transport | None = None) -> Entries:
+def gather(domain: Domain, ties: TieTable, keep: bool, transport: Transport | None = None) -> Entries:
     """It is collective over the shard group. A rank that does not `keep` the state only sends its part."""
-    placed = [info for info in sharding.infos if info.is_placed]
+    placed = [info for info in domain.infos if info.is_placed]
     flats = {
         (info.row, key): torch.empty(info.numel, dtype=saved_dtype(info, key), device="cpu")
         for info in (placed if keep else [])
-        for key in _keys(sharding, info)
+        for key in _keys(domain, info)
     }
     downloads = Downloads()
-    if sharding.topology.shards > 1:
-        for bucket in sharding.placement.buckets:
+    if domain.topology.shards > 1:
+        for bucket in domain.placement.buckets:
             for key in (*MOMENTS, MASTER):
-                _gather_bucket(sharding, transport or sharding.transport, bucket, key, ties, flats, downloads)
+                _gather_bucket(domain, transport or domain.transport, bucket, key, ties, flats, downloads)
     else:
         for (row, key), flat in flats.items():
-            info = sharding.infos[row]
+            info = domain.infos[row]
             for fragment, stored in zip(info.fragments, info.fragment_states(), strict=True):
                 read(info, key, fragment, stored, flat[fragment.start : fragment.stop], ties, downloads)
     downloads.finish()
     if not keep:
         return {}
-    entries = blank(sharding, [info for info in sharding.infos if not info.is_placed])
-    steps = sharding.state.steps.cpu()
+    entries = blank(domain, [info for info in domain.infos if not info.is_placed])
+    steps = domain.state.steps.cpu()
     for info in placed:
         entries[info.row] = {"step": steps[info.row].clone()}
-        for key in _keys(sharding, info):
+        for key in _keys(domain, info):
             entries[info.row][key] = tensor_parallel.joined(info, info.unflatten(flats.pop((info.row, key))))
     return dict(sorted(entries.items()))
 
 
 def _gather_bucket(
-    sharding: Sharding,
+    domain: Domain,
     transport: Transport,
     bucket: Bucket,
     key: str,
@@ -98,13 +98,13 @@ def _gather_bucket(
     downloads: Downloads,
 ) -> None:
     """The values travel as the weights do, a message at a time, so the device never holds more than one."""
-    infos = [info for info in bucket.infos if key in _keys(sharding, info)]
+    infos = [info for info in bucket.infos if key in _keys(domain, info)]
     if not infos:
         return
     layout = bucket.layout
     dtype = functools.reduce(torch.promote_types, [saved_dtype(info, key) for info in infos])
-    whole = torch.zeros(layout.message_numel, dtype=dtype, device=sharding.device)
-    shard = whole.view(layout.shards, -1)[sharding.topology.shard_rank]
+    whole = torch.zeros(layout.message_numel, dtype=dtype, device=domain.device)
+    shard = whole.view(layout.shards, -1)[domain.topology.shard_rank]
     owned = [(info, *pair) for info in infos for pair in zip(info.fragments, info.fragment_states(), strict=True)]
     targets = [flats.get((row, key)) for row in bucket.rows]
     for message in bucket.messages:
@@ -118,8 +118,8 @@ def _gather_bucket(
                 downloads.copy(flat, whole[region.offset : region.offset + region.numel])
 
 
-def _keys(sharding: Sharding, info: ParamInfo) -> tuple[str, ...]:
-    return info.formats.value_keys(sharding.has_amsgrad(info))
+def _keys(domain: Domain, info: ParamInfo) -> tuple[str, ...]:
+    return info.formats.value_keys(domain.has_amsgrad(info))
 
 
 def _zeros(numel: int, dtype: torch.dtype) -> Tensor:

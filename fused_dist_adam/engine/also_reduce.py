@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .._platform import fsdp
 from ..comm.groups import GroupArguments
-from ..gradients import companions
-from ..storage.sharding import Sharding
+from ..domain import Domain
+from ..runtime import companions
 from . import validate
 
 
@@ -46,12 +46,12 @@ def listed(
     return list({id(param): param for param in params}.values())
 
 
-def check(sharding: Sharding, params: Sequence[Tensor]) -> None:
+def check(domain: Domain, params: Sequence[Tensor]) -> None:
     """It is collective, also on a rank that has listed nothing."""
-    topology = sharding.topology
+    topology = domain.topology
     try:
         infos = companions.describe(params)
-        validate.check_distributable(infos, sharding.device, topology)
+        validate.check_distributable(infos, domain.device, topology)
         facts, error = [(info.shape, info.dtype, info.order) for info in infos], ""
     except ValueError as found:
         facts, error = [], str(found)
@@ -76,6 +76,6 @@ def check_is_alone(arguments: GroupArguments) -> None:
         )
 
 
-def broadcast(sharding: Sharding, params: Sequence[Tensor]) -> None:
+def broadcast(domain: Domain, params: Sequence[Tensor]) -> None:
     """Averaged gradients keep weights equal only if they start equal."""
-    validate.broadcast_weights(sharding.topology, companions.describe(params))
+    validate.broadcast_weights(domain.topology, companions.describe(params))

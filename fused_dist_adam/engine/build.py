@@ -18,16 +18,16 @@ from ..comm.groups import GroupArguments
 from ..comm.stalls import watchdog
 from ..comm.topology import Topology, raising_together
 from ..comm.warm_up import warm_up
+from ..ddp import wrappers as ddp
+from ..domain import Domain
 from ..errors import logger
-from ..gradients import ddp
-from ..gradients.hooks import previous_users
-from ..gradients.router import Router
+from ..guards.model_checks import ModelChecks
 from ..options import Options
-from ..storage.param_info import ParamInfo
-from ..storage.sharding import Sharding
-from ..weights.gather import Gathers
+from ..runtime.gather import Gathers
+from ..runtime.hooks import previous_users
+from ..state.param_info import ParamInfo
 from . import presharded, validate
-from .model_checks import ModelChecks
+from .router import Router
 from .step import Engine
 
 Groups = list[dict[str, Any]]
@@ -90,37 +90,35 @@ def build(recipe: Recipe, user: object, get_groups: Callable[[], Groups]) -> Eng
     else:
         size = options.distributed_size if reachable and not recipe.standalone else None
         ranks, topology = [], (recipe.arguments if reachable else GroupArguments()).resolve(Topology(), size, user, [])
-    sharding = Sharding(groups, options, replace(topology, device=device), device, recipe.is_presharded)
-    gathers = Gathers(sharding)
-    engine = Engine(sharding, Router(sharding, gathers, ranks, user), gathers, model_checks)
+    domain = Domain(groups, options, replace(topology, device=device), device, recipe.is_presharded)
+    gathers = Gathers(domain)
+    engine = Engine(domain, Router(domain, gathers, ranks, user), gathers, model_checks)
     # A model that is yet to move to its GPU, as before Accelerate's prepare(), must not get unsharded state on the CPU.
     _admit(engine, infos, place=reachable)
-    _warm_up(sharding)
+    _warm_up(domain)
     if ranks:
         groups_in_use = (topology.whole_group, topology.shard_group, topology.replica_group)
-        watchdog.watch(sharding, [group for group in groups_in_use if group is not None], device, ranks, engine.name)
+        watchdog.watch(domain, [group for group in groups_in_use if group is not None], device, ranks, engine.name)
     return engine
 
 
 def add_group(engine: Engine, append: Callable[[], None]) -> None:
     """`append` adds a group to the optimizer's list, or raises."""
-    sharding, topology = engine.sharding, engine.topology
-    count = len(sharding.groups)
+    domain, topology = engine.domain, engine.topology
+    count = len(domain.groups)
     try:
-        with raising_together(sharding.peer_groups, sharding.device):
+        with raising_together(domain.peer_groups, domain.device):
             append()
-            infos = validate.new_infos(sharding.groups, count, engine.infos, sharding.options)
+            infos = validate.new_infos(domain.groups, count, engine.infos, domain.options)
         if topology.is_distributed:
             ranks = topology.gather_objects(dist.get_rank())
-            _check_across(
-                topology, sharding.options, sharding.groups, infos, sharding.device, ranks, engine.model_checks
-            )
-        sharding.backends.prepare([(info.device, info.precision) for info in infos])
+            _check_across(topology, domain.options, domain.groups, infos, domain.device, ranks, engine.model_checks)
+        domain.backends.prepare([(info.device, info.precision) for info in infos])
     except Exception:
-        del sharding.groups[count:]
+        del domain.groups[count:]
         raise
-    if sharding.mesh_groups:
-        presharded.warn_of_unreduced(infos, sharding.options)
+    if domain.mesh_groups:
+        presharded.warn_of_unreduced(infos, domain.options)
     _admit(engine, infos, place=True)
 
 
@@ -146,35 +144,35 @@ def _check_across(
 
 
 def _admit(engine: Engine, infos: list[ParamInfo], place: bool) -> None:
-    engine.sharding.backends.prepare([(info.device, info.precision) for info in infos])  # the last thing that can fail
+    engine.domain.backends.prepare([(info.device, info.precision) for info in infos])  # the last thing that can fail
     if engine.topology.is_distributed:
         if not previous_users(infos):  # which hold aliases of their own
             validate.warn_of_aliases(infos)  # first, since the backend may keep a broadcast's tensor for a moment
         validate.broadcast_weights(engine.topology, infos)
-    if engine.sharding.is_presharded:
+    if engine.domain.is_presharded:
         presharded.admit(infos)
     engine.extend(infos, place)
     if logger.isEnabledFor(logging.INFO):
-        _log_decisions(engine.sharding)
+        _log_decisions(engine.domain)
 
 
-def _warm_up(sharding: Sharding) -> None:
-    if buckets := sharding.placement.buckets:
-        is_narrow = any(info.narrow_wire.itemsize < info.precision.grad.itemsize for info in sharding.infos)
+def _warm_up(domain: Domain) -> None:
+    if buckets := domain.placement.buckets:
+        is_narrow = any(info.narrow_wire.itemsize < info.precision.grad.itemsize for info in domain.infos)
         warm_up(
-            sharding.topology,
+            domain.topology,
             max(bucket.layout.shard_numel for bucket in buckets),
-            scatters=sharding.options.grad_mode in ("auto", "sharded"),
-            sends_to_owners=is_narrow and sharding.transport.sums_at_owner,
+            scatters=domain.options.grad_mode in ("auto", "sharded"),
+            sends_to_owners=is_narrow and domain.transport.sums_at_owner,
         )
 
 
-def _log_decisions(sharding: Sharding) -> None:
-    topology, buckets = sharding.topology, sharding.placement.buckets
-    elements = sum(info.numel for info in sharding.infos)
-    logger.info("parameters: %d tensors of %d elements, on %s", len(sharding.infos), elements, sharding.device)
-    logger.info("kernel: %s", sharding.backends.name)
-    if sharding.is_presharded:
+def _log_decisions(domain: Domain) -> None:
+    topology, buckets = domain.topology, domain.placement.buckets
+    elements = sum(info.numel for info in domain.infos)
+    logger.info("parameters: %d tensors of %d elements, on %s", len(domain.infos), elements, domain.device)
+    logger.info("kernel: %s", domain.backends.name)
+    if domain.is_presharded:
         logger.info("groups: FSDP2's; this rank updates its shards where they are")
         return
     if not topology.is_distributed:
@@ -189,4 +187,4 @@ def _log_decisions(sharding: Sharding) -> None:
     logger.info(
         "buckets: %d, in %d messages of up to %.3g MiB", len(buckets), len(sizes), max(sizes, default=0) / 2**20
     )
-    logger.info("transport: %s", sharding.transport.name)
+    logger.info("transport: %s", domain.transport.name)

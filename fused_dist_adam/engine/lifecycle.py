@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..ddp.wrappers import find_wrappers
 from ..errors import Problem, error_for
-from ..gradients.ddp import find_wrappers
 from . import build, validate
 from .build import Groups, Recipe
 from .step import Engine
@@ -50,7 +50,7 @@ class Lifecycle:
         if self.before_following is not None:
             self.before_following(self)
         engine = self.engine
-        engine.sharding.groups = self.optimizer.param_groups
+        engine.domain.groups = self.optimizer.param_groups
         problem = engine.changes.follow_parameters(may_move)
         is_outdated = problem and not engine.topology.is_distributed and not Problem.FREED.has(problem)
         if is_outdated or self.starts_late or engine.resizing.needs_new_engine:
@@ -87,7 +87,7 @@ class Lifecycle:
         """Whether the script has replaced entries of the state, or parameters, since they were last followed."""
         optimizer, engine = self.optimizer, self.engine
         params = [id(param) for group in optimizer.param_groups for param in group["params"]]
-        state = engine.sharding.state
+        state = engine.domain.state
         return (
             state.was_edited(optimizer.state)
             or state.has_moved()
@@ -96,7 +96,7 @@ class Lifecycle:
 
     def _install(self, engine: Engine) -> None:
         self.engine = engine
-        self.optimizer.state = engine.sharding.state.table  # type: ignore[assignment]
+        self.optimizer.state = engine.domain.state.table  # type: ignore[assignment]
 
     def _rebuild(self) -> None:
         previous, optimizer = self.engine, self.optimizer
@@ -116,9 +116,9 @@ class Lifecycle:
         entries |= {key: dict(entry) for key, entry in table.items() if isinstance(key, Tensor) and _has_stepped(entry)}
         if entries:
             with torch.no_grad():
-                engine.sharding.place([info for info in infos if info.param in entries])
-                engine.sharding.state.expect_moves()
-                if problem := engine.sharding.state.adopt(entries):
+                engine.domain.place([info for info in infos if info.param in entries])
+                engine.domain.state.expect_moves()
+                if problem := engine.domain.state.adopt(entries):
                     raise error_for(problem, infos)
 
     def _check_late_start(self) -> None:

@@ -12,7 +12,7 @@ import torch
 from .._platform import copies
 from .._platform.cuda import is_capturing
 from .._platform.torch_private import in_backward
-from ..gradients.ddp import DdpGradients
+from ..ddp.wrappers import DdpGradients
 from ..gradients.status import Phase
 from .lifecycle import Lifecycle
 from .step import Engine
@@ -20,14 +20,14 @@ from .step import Engine
 
 def offload(lifecycle: Lifecycle) -> None:
     engine = lifecycle.engine
-    sharding, gradients = engine.sharding, engine.router.chosen
+    domain, gradients = engine.domain, engine.router.chosen
     _check_moment(engine, "offload()")
     _check_nothing_needs_the_device(engine)
     engine.overlap.finish()  # a gather in flight may hold a buffer of the pool
     _move_state(lifecycle, "offload()", to_host=True)
     if gradients is not None:
         gradients.free()
-    sharding.transport.pool.release()
+    domain.transport.pool.release()
     for device in {info.device for info in engine.infos}:
         copies.runtime(device).empty_cache()  # or only this process's torch could use the memory
     if isinstance(gradients, DdpGradients):
@@ -39,7 +39,7 @@ def offload(lifecycle: Lifecycle) -> None:
 
 def reload(lifecycle: Lifecycle) -> None:
     engine = lifecycle.engine
-    if engine.sharding.state.memory.on_host and not engine.sharding.options.offload_state:
+    if engine.domain.state.memory.on_host and not engine.domain.options.offload_state:
         _check_moment(engine, "reload()")
         _move_state(lifecycle, "reload()", to_host=False)
 
@@ -47,7 +47,7 @@ def reload(lifecycle: Lifecycle) -> None:
 def _move_state(lifecycle: Lifecycle, call: str, to_host: bool) -> None:
     """If either memory runs out, nothing has changed."""
     engine = lifecycle.engine
-    state, integrity = engine.sharding.state, engine.integrity
+    state, integrity = engine.domain.state, engine.integrity
     if lifecycle.before_following is not None:
         lifecycle.before_following(lifecycle)
     engine.agreement.raise_own(lifecycle.follow_state())  # the parameters may be anywhere just now
@@ -62,7 +62,7 @@ def _move_state(lifecycle: Lifecycle, call: str, to_host: bool) -> None:
 
 
 def _check_moment(engine: Engine, call: str) -> None:
-    if is_capturing(engine.sharding.device):
+    if is_capturing(engine.domain.device):
         raise RuntimeError(
             f"{call} allocates memory and waits, which a CUDA graph cannot do; call it outside the capture"
         )
@@ -71,7 +71,7 @@ def _check_moment(engine: Engine, call: str) -> None:
 
 
 def _check_nothing_needs_the_device(engine: Engine) -> None:
-    if engine.sharding.is_in_a_graph:
+    if engine.domain.is_in_a_graph:
         raise RuntimeError(
             "offload() would free memory that a captured CUDA graph uses at every replay, since it holds this "
             "optimizer's step, reduction or clipping. Capture none of those in a job that offloads"

@@ -21,7 +21,7 @@ from ..comm import mesh
 from ..comm.groups import GroupArguments
 from ..errors import warn_caller
 from ..options import Options
-from ..storage.param_info import ParamInfo
+from ..state.param_info import ParamInfo
 
 # The options that concern only the state and the update. Any other must have its default.
 _APPLICABLE = {"dtype", "store_params", "store_param_remainders", "with_scaled_states", "low_bit", "backend"}

@@ -12,31 +12,31 @@ import hashlib
 import time
 
 from .._platform import process_groups
-from ..gradients.ddp import find_wrappers
-from ..storage.param_info import ParamInfo
-from ..storage.sharding import Sharding
+from ..ddp.wrappers import find_wrappers
+from ..domain import Domain
+from ..state.param_info import ParamInfo
 
 _PAUSE = 0.01  # seconds
 
 
 class Resizing:
-    def __init__(self, sharding: Sharding, name: str) -> None:
+    def __init__(self, domain: Domain, name: str) -> None:
         """`name` is the same on all ranks, and new to the job's store."""
-        self._sharding = sharding
+        self._domain = domain
         self._name = name
         self._votes = 0
         self.needs_new_engine = False  # all ranks have moved parameters to another device
 
     def resized(self) -> list[ParamInfo]:
         """Those with a new shape, dtype or device, unless there is state that a new layout would lose."""
-        sharding = self._sharding
-        infos = [info for info in sharding.infos if info.was_converted()]
-        return infos if infos and sharding.state.is_blank() else []
+        domain = self._domain
+        infos = [info for info in domain.infos if info.was_converted()]
+        return infos if infos and domain.state.is_blank() else []
 
     def follow_together(self) -> bool:
         """It is collective. Returns whether the layout has changed."""
-        infos = self.resized() if all(info.param.grad is None for info in self._sharding.infos) else []
-        if len(set(self._sharding.topology.gather_objects(_digest(infos)))) > 1 or not infos:
+        infos = self.resized() if all(info.param.grad is None for info in self._domain.infos) else []
+        if len(set(self._domain.topology.gather_objects(_digest(infos)))) > 1 or not infos:
             return False
         self._lay_out(infos)
         return True
@@ -57,36 +57,36 @@ class Resizing:
             )
 
     def _has_to_reduce(self) -> bool:
-        mode = self._sharding.options.grad_mode
-        return not find_wrappers(self._sharding.infos) if mode == "auto" else mode != "external"
+        mode = self._domain.options.grad_mode
+        return not find_wrappers(self._domain.infos) if mode == "auto" else mode != "external"
 
     def _vote(self, infos: list[ParamInfo]) -> bool:
-        topology = self._sharding.topology
+        topology = self._domain.topology
         self._votes += 1
         store, key = process_groups.job_store(topology.groups[0]), f"fused_dist_adam/{self._name}/shapes/{self._votes}"
         if infos:
             store.add(f"{key}/{_digest(infos)}", 1)
         votes = store.add(key, 1)
-        deadline = time.monotonic() + self._sharding.options.checkpoint_timeout.total_seconds()
+        deadline = time.monotonic() + self._domain.options.checkpoint_timeout.total_seconds()
         while infos and votes < topology.size and time.monotonic() < deadline:
             time.sleep(_PAUSE)
             votes = store.add(key, 0)
         return bool(infos) and store.add(f"{key}/{_digest(infos)}", 0) == topology.size
 
     def _lay_out(self, infos: list[ParamInfo]) -> None:
-        sharding = self._sharding
+        domain = self._domain
         for info in infos:
             info.check_conversion()
         if any(info.data.device != info.device for info in infos):
             self.needs_new_engine = True
             return
         has_new_dtypes = any(info.data.dtype != info.dtype for info in infos)
-        homeless = sharding.unplace(infos)
+        homeless = domain.unplace(infos)
         for info in infos:
             info.note_conversion()
-        sharding.place(homeless)
+        domain.place(homeless)
         if has_new_dtypes:  # it may communicate, which is safe now that all ranks are known to be here
-            sharding.backends.prepare([(info.device, info.precision) for info in infos])
+            domain.backends.prepare([(info.device, info.precision) for info in infos])
 
 
 def _digest(infos: list[ParamInfo]) -> str:

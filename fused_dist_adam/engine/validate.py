@@ -17,7 +17,7 @@ from ..comm import mesh
 from ..comm.topology import Topology
 from ..errors import warn_caller
 from ..options import Options, validate_hyperparameters
-from ..storage.param_info import ParamInfo, check_disjoint
+from ..state.param_info import ParamInfo, check_disjoint
 from . import presharded
 
 _BROADCAST_BYTES = 8 * 2**20

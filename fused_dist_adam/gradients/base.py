@@ -9,9 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..storage.layout import Fragment
-from ..storage.sharding import Sharding
-from .rounds import Rounds
+from ..domain import Domain
+from ..plan.layout import Fragment
+from ..runtime.round import Rounds
 
 SAMPLES = 8
 
@@ -32,8 +32,8 @@ class Gradients(abc.ABC):
     mode: str
     rounds: Rounds | None = None  # if this optimizer reduces the gradients
 
-    def __init__(self, sharding: Sharding) -> None:
-        self.sharding = sharding
+    def __init__(self, domain: Domain) -> None:
+        self.domain = domain
         self.syncing = True  # false inside no_sync()
 
     @abc.abstractmethod
@@ -70,7 +70,7 @@ class Gradients(abc.ABC):
 
     def sample(self, ready: Ready, step: int) -> Tensor:
         """`SAMPLES` fp64 magnitudes that are equal on all ranks if the gradients are."""
-        return torch.zeros(SAMPLES, dtype=torch.float64, device=self.sharding.device)
+        return torch.zeros(SAMPLES, dtype=torch.float64, device=self.domain.device)
 
     def extend(self) -> None:
         """Parameters have been added."""

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from ..domain import Domain
 from ..errors import Problem
-from ..storage.sharding import Sharding
 
 
 class RecordedClip:
-    def __init__(self, sharding: Sharding) -> None:
-        self._sharding = sharding
+    def __init__(self, domain: Domain) -> None:
+        self._domain = domain
         self._factors: Tensor | None = None
         self._clipped: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # each gradient and its version, when clipped
 
@@ -24,14 +24,14 @@ class RecordedClip:
     @property
     def factors(self) -> Tensor | None:
         """One for each row, if any is recorded."""
-        if self._factors is not None and (missing := len(self._sharding.infos) - len(self._factors)):
+        if self._factors is not None and (missing := len(self._domain.infos) - len(self._factors)):
             self._factors = torch.cat([self._factors, self._factors.new_ones(missing)])
         return self._factors
 
     def record(self, rows: Sequence[int], indices: Tensor, factor: Tensor) -> None:
-        infos, factors = self._sharding.infos, self.factors
+        infos, factors = self._domain.infos, self.factors
         if factors is None:
-            factors = self._factors = torch.ones(len(infos), dtype=torch.float64, device=self._sharding.device)
+            factors = self._factors = torch.ones(len(infos), dtype=torch.float64, device=self._domain.device)
         factors[indices] *= factor
         for row in rows:
             if (grad := infos[row].param.grad) is not None:
@@ -55,14 +55,14 @@ class RecordedClip:
 
     def problem(self) -> int:
         for row, (reference, version) in self._clipped.items():
-            grad = self._sharding.infos[row].param.grad
+            grad = self._domain.infos[row].param.grad
             if grad is not None and (grad is not reference() or grad._version != version):
                 return Problem.EDITED_AFTER_CLIP.code(row)
         return 0
 
     def forget_if_replaced(self) -> None:
         """A script that skips a step may zero through the model, which the optimizer does not hear of."""
-        infos = self._sharding.infos
+        infos = self._domain.infos
         tensors = ((reference(), infos[row].param.grad) for row, (reference, _) in self._clipped.items())
         if all(old is None or old is not new for old, new in tensors):
             self.forget()

@@ -12,31 +12,31 @@ import torch
 from torch import Tensor
 
 from .._platform.cuda import Uploads
-from ..storage.param_info import ParamInfo
-from ..storage.sharding import Sharding
+from ..domain import Domain
+from ..state.param_info import ParamInfo
 from .norms import Norms, scaled
 
 _SCALING, _CLIP = range(2)
 
 
 class Factors:
-    def __init__(self, sharding: Sharding, norms: Norms) -> None:
-        self._sharding = sharding
+    def __init__(self, domain: Domain, norms: Norms) -> None:
+        self._domain = domain
         self._norms = norms
-        self._masks = Uploads(torch.bool, sharding.device, keep=3)
-        self._factors = torch.ones(2, 0, dtype=torch.float64, device=sharding.device)
+        self._masks = Uploads(torch.bool, domain.device, keep=3)
+        self._factors = torch.ones(2, 0, dtype=torch.float64, device=domain.device)
         self._statistics = torch.zeros_like(self._factors)  # of the shards as they are, over all ranks
         self._means = self._factors[0]
 
     def extend(self) -> None:
-        sharding = self._sharding
-        missing = len(sharding.infos) - self._factors.shape[1]
-        mean = 1 / sharding.topology.size if sharding.options.average_grad_sync else 1.0
-        means = tuple(1.0 if is_divided_first(info, sharding) else mean for info in sharding.infos)
+        domain = self._domain
+        missing = len(domain.infos) - self._factors.shape[1]
+        mean = 1 / domain.topology.size if domain.options.average_grad_sync else 1.0
+        means = tuple(1.0 if is_divided_first(info, domain) else mean for info in domain.infos)
         with torch.inference_mode(False):
             self._factors = torch.nn.functional.pad(self._factors, (0, missing), value=1)
             self._statistics = torch.nn.functional.pad(self._statistics, (0, missing))
-            self._means = Uploads(torch.float64, sharding.device).of(means)
+            self._means = Uploads(torch.float64, domain.device).of(means)
 
     def rescale(self, rows: Sequence[int], factor: Tensor | float) -> None:
         self._factors[_SCALING, self._select(rows)] *= factor
@@ -60,7 +60,7 @@ class Factors:
 
     def after_round(self, statistics: Tensor, keep: tuple[bool, ...]) -> None:
         """The shards have new sums. `keep` marks the rows whose factors still apply."""
-        self._sharding.keep_for_graph(self._factors, self._statistics, self._means)
+        self._domain.keep_for_graph(self._factors, self._statistics, self._means)
         if any(keep):
             self._factors.masked_fill_(~self._masks.of(keep), 1)
         else:
@@ -69,7 +69,7 @@ class Factors:
 
     def scale(self, has_sum: tuple[bool, ...]) -> Tensor:
         """The product of the factors of each row."""
-        self._sharding.keep_for_graph(self._factors, self._means)
+        self._domain.keep_for_graph(self._factors, self._means)
         scale = self._factors.prod(0) * self._means
         return scale if all(has_sum) else torch.where(self._masks.of(has_sum), scale, 1)
 
@@ -83,6 +83,6 @@ class Factors:
         return slice(rows[0], rows[0] + 1) if len(rows) == 1 else self._norms.indices(rows)
 
 
-def is_divided_first(info: ParamInfo, sharding: Sharding) -> bool:
+def is_divided_first(info: ParamInfo, domain: Domain) -> bool:
     """Whether the gradient is divided by the number of ranks before it is sent, since their sum could overflow fp16."""
-    return info.wire_dtype == torch.float16 and sharding.options.average_grad_sync
+    return info.wire_dtype == torch.float16 and domain.options.average_grad_sync

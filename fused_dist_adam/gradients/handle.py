@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._platform import torch_private
 from ..comm.agreement import Problem
-from ..storage.param_info import ParamInfo
+from ..state.param_info import ParamInfo
 from .derived import Form, Numbers, Unreadable, covers_all, refuse
 
 _aten = torch.ops.aten

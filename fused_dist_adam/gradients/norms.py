@@ -15,18 +15,18 @@ from torch import Tensor
 from .._platform import fsdp
 from .._platform.cuda import Uploads
 from ..comm import collectives, mesh
+from ..domain import Domain
 from ..kernels import Backend, Norm, Span
-from ..storage.param_info import ParamInfo
-from ..storage.sharding import Sharding
+from ..state.param_info import ParamInfo
 
 _LABEL = "the norm of the gradients"
 
 
 class Norms:
-    def __init__(self, sharding: Sharding, numel_of: Callable[[ParamInfo], int]) -> None:
-        self._sharding = sharding
+    def __init__(self, domain: Domain, numel_of: Callable[[ParamInfo], int]) -> None:
+        self._domain = domain
         self._numel_of = numel_of
-        self._indices = Uploads(torch.int64, sharding.device, keep=8)
+        self._indices = Uploads(torch.int64, domain.device, keep=8)
         self._bound_to: object = None
         self._launches: list[tuple[list[int], Norm]] = []
         self._split: dict[dist.ProcessGroup, list[int]] = {}  # the rows of DTensors, by the groups that divide them
@@ -38,11 +38,11 @@ class Norms:
 
     def measure(self, tensors: Sequence[Tensor | None], dtypes: Sequence[torch.dtype]) -> Tensor:
         """Run the norm kernel on one dense tensor for each row, of `numel_of` elements."""
-        sharding = self._sharding
-        if self._bound_to != (sharding.version, dtypes):
+        domain = self._domain
+        if self._bound_to != (domain.version, dtypes):
             self._bind(dtypes)
-        sharding.keep_for_graph(self._launches)
-        results = [norm([tensors[row] for row in rows]).to(sharding.device) for rows, norm in self._launches]
+        domain.keep_for_graph(self._launches)
+        results = [norm([tensors[row] for row in rows]).to(domain.device) for rows, norm in self._launches]
         return sum(results[1:], results[0])
 
     def join_tensor_parallel(self, statistics: Tensor) -> None:
@@ -61,25 +61,25 @@ class Norms:
             statistics[:, indices] = with_nan(squares, largest)
 
     def _bind(self, dtypes: Sequence[torch.dtype]) -> None:
-        sharding = self._sharding
-        sharding.steady.left_for("the norm's tables")
+        domain = self._domain
+        domain.steady.left_for("the norm's tables")
         spans: dict[tuple[torch.device, Backend], list[Span]] = {}
         self._split = {}
-        for info in sharding.infos:
-            where = info.device, sharding.backends.get(info.device, info.precision)
+        for info in domain.infos:
+            where = info.device, domain.backends.get(info.device, info.precision)
             spans.setdefault(where, []).append(Span(info.row, dtypes[info.row], 0, self._numel_of(info)))
             for group in mesh.split_groups(info.param) if info.is_dtensor else ():
                 self._split.setdefault(group, []).append(info.row)
         self._average_copies()
         self._launches = [
-            ([span.row for span in members], backend.prepare_norm(members, len(sharding.infos), device))
+            ([span.row for span in members], backend.prepare_norm(members, len(domain.infos), device))
             for (device, backend), members in spans.items()
         ]
-        self._bound_to = sharding.version, dtypes
+        self._bound_to = domain.version, dtypes
 
     def _average_copies(self) -> None:
-        infos, self._averaged = self._sharding.infos, {}
-        if not self._sharding.mesh_groups:
+        infos, self._averaged = self._domain.infos, {}
+        if not self._domain.mesh_groups:
             return
         params: list[Any] = [info.param for info in infos if info.is_dtensor]
         widest = max(params, key=lambda param: param.device_mesh.size())

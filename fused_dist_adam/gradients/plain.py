@@ -13,12 +13,12 @@ from torch import Tensor
 
 from .._platform import fsdp, torch_private
 from .._platform.storage_views import has_memory
+from ..domain import Domain
 from ..errors import Problem, error_for
 from ..kernels import Addressed
+from ..plan.layout import Fragment
+from ..state.param_info import ParamInfo
 from ..steady import Guard, unbound
-from ..storage.layout import Fragment
-from ..storage.param_info import ParamInfo
-from ..storage.sharding import Sharding
 from .base import SAMPLES, Gradients, Ready
 from .clip import RecordedClip
 from .handle import GradHandle
@@ -31,11 +31,11 @@ _grad = attrgetter("grad")
 class PlainGradients(Gradients):
     mode = "external"
 
-    def __init__(self, sharding: Sharding) -> None:
-        super().__init__(sharding)
-        self.recorded_clip = RecordedClip(sharding)
-        self._norms = Norms(sharding, attrgetter("numel"))
-        self._version = -1  # of `sharding`, when the following were bound
+    def __init__(self, domain: Domain) -> None:
+        super().__init__(domain)
+        self.recorded_clip = RecordedClip(domain)
+        self._norms = Norms(domain, attrgetter("numel"))
+        self._version = -1  # of `domain`, when the following were bound
         self._params: list[Tensor] = []
         self._are_as_before: Guard = unbound
         self._addresses: list[int] = []
@@ -68,7 +68,7 @@ class PlainGradients(Gradients):
         self.recorded_clip.forget_if_replaced()
         ready = self._read()
         if problem := ready.problem or self._edit_after_clip():
-            raise error_for(problem, self.sharding.infos)
+            raise error_for(problem, self.domain.infos)
         statistics = self._norms.measure(ready.tensors, ready.dtypes)
         self._norms.join_tensor_parallel(statistics)
         factors = self.recorded_clip.factors
@@ -86,11 +86,11 @@ class PlainGradients(Gradients):
         self.recorded_clip.forget()
 
     def nbytes(self) -> int:
-        grads = fsdp.local_tensors([info.param.grad for info in self.sharding.infos])
+        grads = fsdp.local_tensors([info.param.grad for info in self.domain.infos])
         return sum(grad.numel() * grad.element_size() for grad in grads if grad is not None)
 
     def whole(self, row: int) -> Tensor | None:
-        info = self.sharding.infos[row]
+        info = self.domain.infos[row]
         if (grad := info.param.grad) is None:
             return None
         copy = info.local_gradient(grad.detach()).to(info.precision.grad, copy=True)
@@ -98,7 +98,7 @@ class PlainGradients(Gradients):
         return copy if factor is None else copy.mul_(factor)
 
     def add_local(self, row: int, grad: Tensor) -> None:
-        info = self.sharding.infos[row]
+        info = self.domain.infos[row]
         param = info.param
         earlier, param.grad = param.grad, None
         param.grad_dtype = info.precision.grad
@@ -125,7 +125,7 @@ class PlainGradients(Gradients):
         return fsdp.placements(itertools.compress(tensors, map(operator.and_, self._is_dtensor, self._has_grad)))
 
     def _read(self) -> Ready:
-        if self._version != self.sharding.version:
+        if self._version != self.domain.version:
             self._refresh()
         grads = given = list(map(_grad, self._params))
         is_cut_as_before = True
@@ -141,12 +141,12 @@ class PlainGradients(Gradients):
                 grads = Addressed(grads)
                 grads.addresses = self._addresses
             return Ready(grads, self._has_grad, self._dtypes, None, 0)
-        self.sharding.steady.left_for("a new kind of gradient")
+        self.domain.steady.left_for("a new kind of gradient")
         local, grads = grads, list(given)
         problem, dtypes = 0, list(self._dtypes)
-        for info, grad in zip(self.sharding.infos, grads, strict=True):
+        for info, grad in zip(self.domain.infos, grads, strict=True):
             if grad is not None:
-                found = _problem_of(info, grad, is_local=not self.sharding.topology.is_distributed)
+                found = _problem_of(info, grad, is_local=not self.domain.topology.is_distributed)
                 problem = problem or (found.code(info.row) if found else 0)
                 grads[info.row] = flat = None if found else _readable(info, grad)
                 dtypes[info.row] = dtypes[info.row] if flat is None else flat.dtype
@@ -158,7 +158,7 @@ class PlainGradients(Gradients):
         in_place = not problem and all(map(_is_read_in_place, present, itertools.compress(grads, self._has_grad)))
         if self._is_dtensor:  # a gradient that is cut unlike its parameter has to be redistributed in each step
             self._placements = self._placements_of(self._params)
-        self._are_as_before = self.sharding.steady.layout_guard(present) if in_place and present else unbound
+        self._are_as_before = self.domain.steady.layout_guard(present) if in_place and present else unbound
         return Ready(grads, self._has_grad, self._dtypes, None, problem)
 
     def _have_memory(self, grads: Sequence[Tensor]) -> bool:
@@ -171,8 +171,8 @@ class PlainGradients(Gradients):
         return True
 
     def _refresh(self) -> None:
-        infos = self.sharding.infos
-        self._version = self.sharding.version
+        infos = self.domain.infos
+        self._version = self.domain.version
         self._params = [info.param for info in infos]
         self._are_as_before = unbound
         self._is_dtensor = [info.is_dtensor for info in infos] if any(info.is_dtensor for info in infos) else []

@@ -21,8 +21,8 @@ from torch import Tensor
 
 from .._platform import glibc, torch_private
 from ..errors import Problem
+from ..state.param_info import ParamInfo
 from ..steady import Guard, SteadyPath, unbound
-from ..storage.param_info import ParamInfo
 from .aliases import Watched, is_slice, report_edits, watch
 from .handle import Address, GradHandle, Owner
 from .status import Phase, RoundStatus

@@ -11,8 +11,8 @@ import torch
 from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-from ..optimizer import DistributedFusedAdam
-from ..torch_like import AdamW, AdamW8bit
+from ..optim.distributed import DistributedFusedAdam
+from ..optim.torch_like import AdamW, AdamW8bit
 
 __all__ = ["ShardedTrainer"]
 

@@ -18,7 +18,7 @@ from torch.distributed import ProcessGroup
 from torch.optim.optimizer import ParamsT
 
 from ..comm.groups import GroupArguments
-from ..optimizer import DistributedFusedAdam
+from ..optim.distributed import DistributedFusedAdam
 from ._nemo_groups import (
     are_ours,
     check_data_parallel,

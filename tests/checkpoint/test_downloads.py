@@ -10,7 +10,7 @@ from torch import nn
 from fused_dist_adam import DistributedFusedAdam
 from fused_dist_adam._platform import downloads
 from fused_dist_adam.checkpoint.boxed import BoxedTensor
-from fused_dist_adam.storage.formats import masters, runs
+from fused_dist_adam.state.formats import masters, runs
 from tests.gpu_code.stand_in.stream import gpu_branches
 
 NUMEL = 2**19 + 77  # many runs of a CPU, and one of a GPU

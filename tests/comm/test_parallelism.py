@@ -116,7 +116,7 @@ def test_pipeline_schedules_reduce_once_a_step(ranks, schedule, stages):
         ]
         runner = getattr(pipelining, schedule)(built if stages > 2 else built[0], 4, loss_fn=nn.functional.mse_loss)
         optimizer = fused_dist_adam.AdamW(mine.parameters(), device_mesh=mesh["dp"], **HYPER)
-        transport, reductions = optimizer._engine.sharding.transport, []
+        transport, reductions = optimizer._engine.domain.transport, []
         reduce = transport.reduce
         transport.reduce = lambda *args: (reductions.append(args), reduce(*args))[1]
         for step in range(STEPS):

@@ -64,7 +64,7 @@ def staged_state(device, backend):
     for way in ("in", "out", "kernels") if device.type == "cuda" else ("out",):
         run = _staged_run(device, backend, BF16)
         if way == "kernels":
-            staging = run.optimizer._engine.sharding.state.memory.staging(run.model[0].weight.device)
+            staging = run.optimizer._engine.domain.state.memory.staging(run.model[0].weight.device)
             staging.bring = lambda *arguments, bring=staging.bring: (bring(*arguments), _delay(device))
         with delayed(way):
             _steps(run, range(2))

@@ -153,9 +153,9 @@ def test_a_group_added_after_a_capture_warns_and_frees_no_table_of_the_graph():
     optimizer.step()
     with Graph():
         optimizer.step()
-    plan = weakref.ref(optimizer._engine.sharding.state.launches)
+    plan = weakref.ref(optimizer._engine.domain.state.launches)
     with pytest.warns(UserWarning, match="capture it again"):
         optimizer.add_param_group({"params": [torch.ones(3, requires_grad=True)]})
     optimizer.step()
     gc.collect()
-    assert plan() not in (None, optimizer._engine.sharding.state.launches)
+    assert plan() not in (None, optimizer._engine.domain.state.launches)

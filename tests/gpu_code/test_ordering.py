@@ -11,7 +11,7 @@ import torch.distributed as dist
 from fused_dist_adam.comm import collectives
 from fused_dist_adam.comm.transport.pool import Pool
 from fused_dist_adam.engine import build
-from fused_dist_adam.gradients.shards import Shards
+from fused_dist_adam.runtime.shards import Shards
 
 from .stand_in.nccl import Job, Misuse
 from .stand_in.stream import gpu_branches

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from fused_dist_adam._platform import cuda, torch_private
-from fused_dist_adam.weights import gather
+from fused_dist_adam.runtime import gather
 
 from .stand_in.nccl import Job
 from .training import Script

@@ -13,7 +13,7 @@ from tests.harness import HYPER, TINY_BUCKETS, Net, batch, compare, decay_groups
 
 
 def record_reductions(optimizer, log):
-    transport = optimizer._engine.sharding.transport
+    transport = optimizer._engine.domain.transport
     reduce = transport.reduce
     transport.reduce = lambda *args: (log.append("reduce"), reduce(*args))[1]
 
@@ -294,7 +294,7 @@ def test_five_optimizers_built_and_dropped_leave_nothing(ranks, mode):
                 optimizer.zero_grad(set_to_none=step % 2 == 0)
                 model(batch(step)).backward()
                 optimizer.step()
-                remains += [weakref.ref(optimizer._engine.sharding), weakref.ref(optimizer._engine.infos[0])]
+                remains += [weakref.ref(optimizer._engine.domain), weakref.ref(optimizer._engine.infos[0])]
             del optimizer
             assert not any(reference() for reference in remains)
         finally:

@@ -26,7 +26,7 @@ def test_the_wrapper_reduces_once_and_state_is_sharded(ranks, wrapped_first, opt
         wrapper = DDP(model, **options) if wrapped_first else None
         optimizer = fused_dist_adam.AdamW(model.parameters(), **HYPER, **TINY_BUCKETS)
         wrapper = wrapper or DDP(model, **options)
-        optimizer._engine.sharding.transport.reduce = None
+        optimizer._engine.domain.transport.reduce = None
         for step in range(3):
             order = [0, 1 + rank()] if "find_unused_parameters" in options else None
             for module, each in ((reference, expected), (wrapper, optimizer)):

@@ -44,7 +44,7 @@ def against_ddp(name="AdamW", hyper=None, wrap=False, **options):
             each.step()
             each.zero_grad()
     assert_same_training(model, optimizer, reference, expected)
-    return optimizer._engine.sharding.transport.name
+    return optimizer._engine.domain.transport.name
 
 
 @pytest.mark.parametrize(("world", "size"), LAYOUTS)

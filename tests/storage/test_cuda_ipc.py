@@ -26,7 +26,7 @@ def sharded_model():
 def test_the_receiver_is_pointed_at_exactly_the_weight(ranks):
     def script():
         model, optimizer = sharded_model()
-        allocated = {bucket.weights.data_ptr() for bucket in optimizer._engine.sharding.placement.buckets}
+        allocated = {bucket.weights.data_ptr() for bucket in optimizer._engine.domain.placement.buckets}
         del optimizer  # the weights stay in its buckets
         gc.collect()
 

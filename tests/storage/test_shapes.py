@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fused_dist_adam
-from fused_dist_adam.storage.layout import ALIGNMENT, Item, boxes, plan_buckets
+from fused_dist_adam.plan.layout import ALIGNMENT, Item, boxes, plan_buckets
 from tests.harness import HYPER, Net, batch, compare, rank, train
 
 sizes = st.one_of(st.integers(0, 300), st.integers(0, 10**6), st.sampled_from([2**31 + 7, 2**32 + 1]))

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fused_dist_adam import AdamW
-from fused_dist_adam.engine import model_checks
+from fused_dist_adam.guards import model_checks
 
 
 class CudaGraph:

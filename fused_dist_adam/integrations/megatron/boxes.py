@@ -12,7 +12,7 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
 from torch import Tensor
 
-from ...storage.layout import boxes
+from ...plan.layout import boxes
 
 
 class _Box(NamedTuple):

@@ -12,8 +12,8 @@ from ..._platform.downloads import Downloads
 from ...checkpoint import values
 from ...kernels import Master
 from ...kernels.precision import REMAINDER_DTYPES, narrow_remainder, read_master, split_master
-from ...optimizer import DistributedFusedAdam
-from ...storage.formats import MASTER, MOMENTS, REMAINDER, runs
+from ...optim.distributed import DistributedFusedAdam
+from ...state.formats import MASTER, MOMENTS, REMAINDER, runs
 from .shards import Owned
 
 STATE_KEYS = ("param", "exp_avg", "exp_avg_sq")  # Megatron's names
@@ -119,7 +119,7 @@ class LocalAdam(DistributedFusedAdam):
         return decoded
 
     def _state_of(self, part: Owned) -> Mapping[str, Tensor]:
-        if self._engine.sharding.state.was_edited(self.state):  # a script that clears the state resets it, as in torch
+        if self._engine.domain.state.was_edited(self.state):  # a script that clears the state resets it, as in torch
             self._lifecycle.current()
         return self.state[self._views[part]]
 

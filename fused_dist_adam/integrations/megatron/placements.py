@@ -12,9 +12,9 @@ from ...comm.group_of_one import group_of_one
 from ...comm.topology import Topology
 from ...comm.transport import open_transport
 from ...options import Options
-from ...storage.layout import Fragment, Item
-from ...storage.param_info import ParamInfo
-from ...storage.placement import BucketedPlacement, Placement
+from ...plan.layout import Fragment, Item
+from ...state.param_info import ParamInfo
+from ...state.placement import BucketedPlacement, Placement
 from .replicas import redirect
 
 _BUCKET_BYTES = 128 * 2**20

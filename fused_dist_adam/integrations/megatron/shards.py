@@ -13,9 +13,9 @@ from typing import Any
 
 from ...comm.groups import new_shard_groups
 from ...comm.topology import Topology
-from ...storage.layout import Fragment
-from ...storage.param_info import ParamInfo
-from ...storage.placement import Placement
+from ...plan.layout import Fragment
+from ...state.param_info import ParamInfo
+from ...state.placement import Placement
 from .placements import in_megatron_buffers, in_own_buckets
 
 _NEED_THE_WHOLE_GROUP = {

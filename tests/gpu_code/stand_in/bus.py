@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from fused_dist_adam._platform import copies, pinned
 from fused_dist_adam.kernels import native, table
-from fused_dist_adam.update.launches import BoundBatch
+from fused_dist_adam.rules.launches import BoundBatch
 
 from .nccl import Misuse
 

@@ -1,0 +1,1 @@
+"""Living with a DistributedDataParallel wrapper: leaving the reduction to it, or taking that over."""

@@ -1,0 +1,1 @@
+"""Watches what a script does, from outside the core, which never imports it."""

@@ -1,0 +1,112 @@
+"""Notices what a script has done to the parameters, the groups and the state since the last look."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._platform import fsdp
+from .._platform.storage_views import has_memory
+from ..domain import Domain
+from ..errors import Problem
+from ..runtime.gather import Gathers
+from ..state.param_info import ParamInfo
+from ..steady import Guard, unbound
+
+
+class Changes:
+    """Each method follows what it can, and returns the code of a problem for what it cannot."""
+
+    def __init__(self, domain: Domain, gathers: Gathers) -> None:
+        self._domain = domain
+        self._gathers = gathers
+        self._members: list[list[Tensor]] = []
+        self._amsgrad: list[bool] = []
+        self._params: list[Tensor] = []
+        self._has_dtensors = False
+        self._addresses: list[int] | None = None
+        self._layouts_are_as_before: Guard = unbound
+
+    def extend(self) -> None:
+        """Groups have been added."""
+        groups, infos = self._domain.groups, self._domain.infos
+        self._members += [list(group["params"]) for group in groups[len(self._members) :]]
+        self._amsgrad += [bool(group["amsgrad"]) for group in groups[len(self._amsgrad) :]]
+        self._params = [info.param for info in infos]
+        self._has_dtensors = any(info.is_dtensor for info in infos)
+        self._addresses = None
+
+    def weights(self) -> list[Tensor]:
+        """The tensor that holds this rank's elements of each parameter."""
+        return fsdp.local_tensors(self._params) if self._has_dtensors else self._params
+
+    def follow_parameters(self, may_move: bool) -> int:
+        """Without `may_move` it only looks. A script may have swapped other weights in just while it saves."""
+        domain, placement = self._domain, self._domain.placement
+        groups = [group["params"] for group in domain.groups]
+        if len(groups) != len(self._members) or not all(map(_same_objects, groups, self._members)):
+            return Problem.REGROUPED.code()
+        weights = self.weights()
+        if list(map(Tensor.data_ptr, weights)) == self._addresses and self._layouts_are_as_before(*weights):
+            return 0  # see Note [The steady path]
+        domain.steady.left_for("new or moved parameters")
+        self._addresses = None
+        for info in domain.infos:
+            if info.was_converted():
+                return Problem.CONVERTED.code(info.row)
+        if not may_move:
+            return 0
+        if problem := self._follow_storage([info for info in domain.infos if placement.has_moved(info)]):
+            return problem
+        if not placement.mirrored:  # those have to be copied in before each step
+            self._addresses = list(map(Tensor.data_ptr, weights))
+        # A plain `.grad` has its parameter's layout, so in one process the guard on the gradients serves for both.
+        is_covered = not domain.topology.is_distributed and domain.steady.enabled
+        self._layouts_are_as_before = _always if is_covered else domain.steady.layout_guard(weights)
+        return 0
+
+    def update_mirrors(self) -> None:
+        """Call this after the update. See Note [Moved weights] in storage/placement.py."""
+        for info in self._domain.placement.mirrored:
+            self._gathers.wait_for([info.row])
+            assert info.weight is not None
+            info.data.data.copy_(info.unflatten(info.weight))
+
+    def follow_state(self, table: Mapping[Tensor, Any]) -> int:
+        """Follow edits of `amsgrad` and of `optimizer.state`, which is `table`."""
+        domain = self._domain
+        if domain.state.was_edited(table) or domain.state.has_moved():
+            domain.steady.left_for("an edit of optimizer.state")
+            domain.state.expect_moves()  # the script may hold the tensors that it has put there
+            if problem := domain.state.adopt(table, is_scripts=True):
+                return problem
+        amsgrad = [bool(group["amsgrad"]) for group in domain.groups]
+        if amsgrad != self._amsgrad:
+            self._amsgrad = amsgrad
+            domain.allocate_state(domain.infos)
+        return 0
+
+    def _follow_storage(self, moved: Sequence[ParamInfo]) -> int:
+        domain = self._domain
+        for info in moved:
+            if not has_memory(info.data):
+                return Problem.FREED.code(info.row)
+        self._gathers.wait_for([info.row for info in moved])
+        before = [info.weight for info in moved]
+        with torch.inference_mode(False), torch.no_grad():
+            lost = domain.placement.follow(moved)
+        if any(info.weight is not weight for info, weight in zip(moved, before, strict=True)):
+            domain.version += 1
+        return 0 if lost is None else Problem.CONVERTED.code(lost.row)
+
+
+def _same_objects(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
+
+
+def _always(*tensors: Tensor) -> bool:
+    return True

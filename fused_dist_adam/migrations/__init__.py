@@ -1,0 +1,1 @@
+"""Opens the stored data of earlier releases."""

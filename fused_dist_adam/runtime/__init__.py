@@ -1,0 +1,1 @@
+"""The core: the reductions during backward, the update, and the gathers after it."""

@@ -1,0 +1,238 @@
+"""What the optimizer knows about one parameter."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import weakref
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from .._platform import torch_private
+from ..comm import mesh
+from ..options import FLOAT_DTYPES, Options
+from ..plan.layout import Fragment
+from .formats import Field, formats_for
+
+_widened: Counter[int] = Counter()  # for each fp16 parameter's id, the live `ParamInfo`s that need fp32 gradients
+
+
+class ParamInfo:
+    """A parameter, and its row in every per-parameter table. For a DTensor, the shape is this rank's local one."""
+
+    def __init__(self, row: int, group: int, name: str | None, param: Tensor, options: Options) -> None:
+        self.row = row
+        self.group = group
+        self.name = name
+        self.param = param
+        self.is_dtensor = torch_private.is_dtensor(param)
+        if torch.nn.parameter.is_lazy(param):
+            raise ValueError(f"parameter {name or row} is lazy; run one forward to materialize it before the optimizer")
+        _check_kind(self.data, self.label, param.requires_grad)
+        self.dtype = param.dtype
+        self.device = self.data.device
+        self.note_layout()
+        self.first_index = 0  # if it is a slice of a larger parameter, where it starts there
+        self.may_widen = True  # see `widen_gradient`
+        self._widens = False
+        self.set_dtypes(options)
+        # A frozen parameter has none of the following until it first gets a gradient.
+        self.weight: Tensor | None = None  # all of it, flat, in memory order
+        self.lent: UntypedStorage | None = None  # the script's way to `weight` in a bucket; see Note [Moved weights]
+        self.fragments: list[Fragment] = []  # the parts that this rank updates
+        self.state: dict[str, Tensor] = {}  # flat, with the fragments end to end
+        self.fields: dict[str, Field] = {}  # what each tensor of `state` is
+
+    @property
+    def data(self) -> Tensor:
+        return torch_private.local_tensor(self.param)
+
+    @functools.cached_property
+    def label(self) -> str:
+        return f"parameter {self.name!r}" if self.name else f"parameter {self.row} (shape {list(self.param.shape)})"
+
+    @property
+    def is_placed(self) -> bool:
+        return self.weight is not None
+
+    @property
+    def has_fp16_gradient(self) -> bool:
+        """Whether autograd would make fp16 gradients, had no optimizer of ours asked for fp32 ones."""
+        param = self.param
+        return param.dtype == torch.float16 and (param.grad_dtype == torch.float16 or id(param) in _widened)
+
+    @property
+    def owned(self) -> int:
+        return sum(fragment.numel for fragment in self.fragments)
+
+    def note_layout(self) -> None:
+        self.shape = self.data.shape
+        self.numel = self.data.numel()
+        self.address = self.data.data_ptr()  # where the script last put it
+        self.is_dense = _is_dense(self.data)  # without gaps between its elements
+        self.strides = self.data.stride() if self.is_dense else torch.empty(self.shape, device="meta").stride()
+        self.order = sorted(range(len(self.shape)), key=lambda dim: -self.strides[dim])  # outermost dimension first
+        vars(self).pop("label", None)
+
+    def set_dtypes(self, options: Options) -> None:
+        _check_dtype(self.dtype, self.label, options)
+        self._options = options
+        self.precision, self.wire_dtype = options.dtypes(self.dtype if self.dtype in FLOAT_DTYPES else torch.float32)
+        # What a gradient can travel as with no loss, when it is still as autograd made it. See Note [Narrow wire].
+        is_free = options.grad_sync_dtype is None and self.dtype == torch.bfloat16
+        self.narrow_wire = self.dtype if is_free else self.wire_dtype
+        self.formats = formats_for(self.precision)
+
+    def check_conversion(self) -> None:
+        """Refuse a parameter that has become one that the constructor would have refused."""
+        _check_kind(self.data, self.label, self.param.requires_grad)
+        _check_dtype(self.param.dtype, self.label, self._options)
+
+    def note_conversion(self) -> None:
+        """Take the dtype and the shape that the parameter has now. It must not be placed."""
+        self.dtype = self.param.dtype
+        self.set_dtypes(self._options)
+        self.note_layout()
+
+    def flatten(self, tensor: Tensor) -> Tensor:
+        """Return the elements of a tensor of this shape in the weight's memory order: a view, if its strides match."""
+        if tensor.stride() == self.strides:
+            return self.in_memory_order(tensor)
+        return tensor.permute(self.order).contiguous().view(-1)
+
+    def lies_like_weight(self, tensor: Tensor) -> bool:
+        """Whether a tensor of this shape has its elements in the weight's memory order, without gaps."""
+        return tensor.permute(self.order).is_contiguous()
+
+    def in_memory_order(self, dense: Tensor) -> Tensor:
+        """A flat view of a tensor whose elements already lie as the weight's do."""
+        return dense.as_strided((self.numel,), (1,))
+
+    def unflatten(self, flat: Tensor) -> Tensor:
+        return flat.as_strided(self.shape, self.strides)
+
+    def owned_part(self, flat: Tensor) -> Tensor:
+        """Return a copy of this rank's elements of a flattened tensor."""
+        return torch.cat([flat[:0], *(flat[fragment.start : fragment.stop] for fragment in self.fragments)])
+
+    def owned_entries(self, field: Field, value: Tensor) -> Tensor:
+        """If `value` is a sliceable field of the whole parameter, return this rank's part of it; otherwise `value`."""
+        length = field.length
+        if length is None or field.planes > 1 or value.shape != (length(self.numel),) or self.owned == self.numel:
+            return value
+        return torch.cat([value[:0], *(value[length(part.start) : length(part.stop)] for part in self.fragments)])
+
+    def is_set_aside(self) -> bool:
+        """Whether the script has pointed the parameter elsewhere, but still holds a tensor on its place in a bucket."""
+        lent = self.lent
+        return lent is not None and lent is not self.data.untyped_storage() and torch_private.storage_users(lent) > 0
+
+    def current_weights(self, fragment: Fragment) -> Tensor:
+        """The model's weights of a fragment; or the trained ones, if it is converted or has others swapped in."""
+        flat = self.weight
+        if flat is None or not (self.was_converted() or self.is_set_aside()):
+            flat = self.flatten(self.data.detach())
+        return flat[fragment.start : fragment.stop]
+
+    def fragment_states(self) -> list[dict[str, Tensor]]:
+        """For each fragment, views of its part of the state."""
+        if len(self.fragments) < 2:
+            return [dict(self.state) for _ in self.fragments]
+        parts = {key: tensor.split(self.field_lengths(self.fields[key])) for key, tensor in self.state.items()}
+        return [{key: split[index] for key, split in parts.items()} for index in range(len(self.fragments))]
+
+    def can_adopt(self, entry: Mapping[str, Any]) -> bool:
+        """Whether the formats can take over what a script has left in `optimizer.state[param]`."""
+
+        def is_in_order(value: Tensor) -> bool:
+            local = torch_private.local_tensor(value)
+            return local.shape != self.shape or self.lies_like_weight(local)
+
+        return all(format.can_adopt(entry, is_in_order) for format in self.formats)
+
+    def field_lengths(self, field: Field) -> list[int]:
+        return [field.length(part.numel) if field.length else part.numel for part in self.fragments]
+
+    def local_gradient(self, grad: Tensor) -> Tensor:
+        return mesh.local_gradient(self.param, grad) if self.is_dtensor else grad
+
+    def as_gradient(self, flat: Tensor) -> Tensor:
+        return mesh.like_parameter(self.param, self.unflatten(flat)) if self.is_dtensor else self.unflatten(flat)
+
+    def widen_gradient(self) -> None:
+        """`GradScaler` refuses fp16 gradients, so fp16 weights get fp32 ones."""
+        if self.may_widen and self.has_fp16_gradient and self.param.grad is None:
+            self.param.grad_dtype = torch.float32
+            if not self._widens:
+                self._widens = True
+                _widened[id(self.param)] += 1
+                weakref.finalize(self, _narrow_gradient, self.param).atexit = False
+
+    def was_converted(self) -> bool:
+        data = self.data
+        return (data.dtype, data.device, data.shape) != (self.dtype, self.device, self.shape)
+
+    def describe(self) -> str:
+        """Everything about the parameter on which the ranks must agree."""
+        order = [dim for dim in self.order if self.shape[dim] > 1]
+        frozen = "" if self.param.requires_grad else ", frozen"
+        return (
+            f"{list(self.shape)} {self.dtype} on {self.device.type}, in group {self.group}, "
+            f"memory order {order}, state {self.precision.state}, sent as {self.wire_dtype} and "
+            f"{self.precision.rounding}{frozen}"
+        )
+
+
+def check_disjoint(infos: Sequence[ParamInfo]) -> None:
+    """Two updates of one element would race, and moving both parameters into buckets would untie them."""
+
+    def extent(info: ParamInfo) -> tuple[str, int, int, int]:
+        start = info.data.data_ptr()
+        # Strided views may interleave without sharing an element, so only their first counts.
+        return str(info.device), start, start + (info.numel if info.is_dense else 1) * info.data.itemsize, info.row
+
+    by_row = {info.row: info for info in infos}
+    for first, second in itertools.pairwise(sorted(extent(info) for info in infos if info.numel)):
+        if first[0] == second[0] and second[1] < first[2]:
+            raise ValueError(
+                f"{by_row[first[3]].label} and {by_row[second[3]].label} overlap in memory. To tie weights, give both "
+                "modules the same Parameter object, and pass it to the optimizer once"
+            )
+
+
+def _narrow_gradient(param: Tensor) -> None:
+    _widened[id(param)] -= 1
+    if not _widened[id(param)]:
+        del _widened[id(param)]
+        grad, param.grad = param.grad, None
+        param.grad_dtype = param.dtype
+        param.grad = grad.to(param.dtype) if type(grad) is Tensor else None
+
+
+def _check_dtype(dtype: torch.dtype, label: str, options: Options) -> None:
+    if options.low_bit and dtype == torch.float64:
+        raise ValueError(f"{label} is float64, but 8-bit state is computed in fp32; give it to an AdamW")
+
+
+def _check_kind(data: Tensor, label: str, trainable: bool) -> None:
+    if data.is_meta:
+        raise ValueError(f"{label} is on the meta device; materialize the model before building the optimizer")
+    if data.is_complex():
+        raise ValueError(f"{label} is complex; store it as torch.view_as_real(...), or use torch.optim for it")
+    if data.layout != torch.strided:
+        raise ValueError(f"{label} is sparse, which Adam does not support; make it dense")
+    if data.dtype not in FLOAT_DTYPES and (trainable or data.is_floating_point()):  # integers stay frozen
+        raise ValueError(f"{label} has dtype {data.dtype}; leave it out, or use one of {list(FLOAT_DTYPES)}")
+    if type(data).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise ValueError(f"{label} is a {type(data).__name__}, whose memory a kernel cannot update; use torch.optim")
+    if data.numel() and any(size > 1 and stride == 0 for size, stride in zip(data.shape, data.stride(), strict=True)):
+        raise ValueError(f"{label} is an expanded view whose elements overlap in memory; clone() it")
+
+
+def _is_dense(data: Tensor) -> bool:
+    strides = data.stride()
+    return data.is_contiguous() or data.permute(sorted(range(data.ndim), key=lambda d: -strides[d])).is_contiguous()

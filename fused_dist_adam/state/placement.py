@@ -1,0 +1,186 @@
+"""Which elements of each parameter a rank updates, and how the other ranks get the result.
+
+Note [Moved weights]
+--------------------
+Kernels and gathers work on `info.weight`, in a bucket that no script can reach. The parameter sees that memory through
+a storage object of its own, which the script can replace (`p.data = ...`) or redirect (`share_memory_()`). Torch would
+then update the new memory, and leave the old alone. So before a step, tensors that the script still holds on the old
+memory are given a copy. If nothing else uses the new memory, the parameter moves back into its bucket. Otherwise it is
+*mirrored*: it stays where it is, and is copied into the bucket before each update and out of it afterwards.
+"""
+
+from __future__ import annotations
+
+import abc
+import itertools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from .._platform import glibc, torch_private
+from .._platform.storage_views import give_private_copy
+from ..comm.topology import Topology
+from ..comm.transport import Transport
+from ..errors import Warnings
+from ..plan.layout import Fragment, Item, plan_buckets
+from .buckets import Bucket, Message, move_into_bucket
+from .param_info import ParamInfo
+
+_LARGEST_BATCH = 32  # messages
+
+
+class Batch(NamedTuple):
+    """Fragments that are updated in one launch, and the messages that can then be gathered."""
+
+    name: str
+    fragments: list[tuple[ParamInfo, int]]  # each as an index into its parameter's `fragments`
+    messages: list[tuple[Bucket, Message]]
+
+
+class Placement(abc.ABC):
+    """There is one for a process on its own, one for buckets of ours, and in the Megatron plugin one for Megatron's."""
+
+    def __init__(self) -> None:
+        self.buckets: list[Bucket] = []  # ours, in the order of reduction
+        self.bucket_of: dict[int, Bucket] = {}  # by row
+        self.reorderings = 0
+        self.mirrored: list[ParamInfo] = []  # see Note [Moved weights]
+
+    def reorder(self, buckets: Sequence[Bucket]) -> None:
+        self.buckets[:] = buckets
+        self.reorderings += 1
+
+    @abc.abstractmethod
+    def place(self, infos: Sequence[ParamInfo]) -> None:
+        """Set `weight` and `fragments` of each. All ranks pass the same."""
+
+    def unplace(self, infos: Sequence[ParamInfo]) -> set[ParamInfo]:
+        """Undo `place`. Returns those that have lost their place, which may be more."""
+        return {info for info in infos if info.is_placed}
+
+    def has_moved(self, info: ParamInfo) -> bool:
+        """Whether the script has given the parameter other memory, so that an update of `weight` would miss it."""
+        data = info.data
+        if info.weight is None or not info.numel:
+            return False
+        return data.data_ptr() != info.weight.data_ptr() or data.stride() != info.strides
+
+    @abc.abstractmethod
+    def follow(self, moved: Sequence[ParamInfo]) -> ParamInfo | None:
+        """Make an update of `weight` reach the parameters that have moved. Returns one for which that is impossible."""
+
+    def batches(self, infos: Sequence[ParamInfo]) -> list[Batch]:
+        """The order of an update."""
+        return [Batch("", [(info, index) for info in infos for index in range(len(info.fragments))], [])]
+
+    @abc.abstractmethod
+    def gather(self) -> None:
+        """Give every rank the others' fragments of the weights, and wait for that."""
+
+
+class LocalPlacement(Placement):
+    """This process owns all elements, and updates them where the script put them."""
+
+    def place(self, infos: Sequence[ParamInfo]) -> None:
+        for info in infos:
+            info.weight = info.flatten(info.data.detach())  # a staging copy, if the parameter has gaps
+            info.fragments = [Fragment(0, 0, info.numel, 0)] if info.numel else []
+
+    def has_moved(self, info: ParamInfo) -> bool:
+        return info.data.data_ptr() != info.address
+
+    def follow(self, moved: Sequence[ParamInfo]) -> ParamInfo | None:
+        for info in moved:
+            data = info.data
+            if not info.is_dense or data.stride() != info.strides:  # the state is in the old memory order
+                return info
+            info.address = data.data_ptr()
+            if info.is_placed:
+                info.weight = info.flatten(data.detach())
+        return None
+
+    def gather(self) -> None:
+        return
+
+
+class BucketedPlacement(Placement):
+    """Parameters move into flat buckets, of which each rank of the shard group owns an equal part."""
+
+    def __init__(
+        self, topology: Topology, transport: Transport, items_of: Callable[[Sequence[ParamInfo]], list[Item]]
+    ) -> None:
+        """`items_of` says which parameters may share a bucket, and how large that may be."""
+        super().__init__()
+        self._topology = topology
+        self._transport = transport
+        self._items_of = items_of
+        self._warnings = Warnings()
+
+    def place(self, infos: Sequence[ParamInfo]) -> None:
+        by_row = {info.row: info for info in infos}
+        for layout in plan_buckets(self._items_of(infos), self._topology.shards):
+            bucket = Bucket(layout, by_row, self._topology.shard_rank, self._transport)
+            self.buckets.append(bucket)
+            self.bucket_of.update(dict.fromkeys(bucket.rows, bucket))
+        glibc.prepare(self._transport.device)
+
+    def unplace(self, infos: Sequence[ParamInfo]) -> set[ParamInfo]:
+        dropped = {self.bucket_of[info.row] for info in infos if info.row in self.bucket_of}
+        self.buckets[:] = [bucket for bucket in self.buckets if bucket not in dropped]
+        homeless = {info for bucket in dropped for info in bucket.infos}
+        for info in homeless:
+            del self.bucket_of[info.row]
+        return homeless
+
+    def follow(self, moved: Sequence[ParamInfo]) -> ParamInfo | None:
+        storages = [info.data.untyped_storage() for info in moved]
+        parameters_on = Counter(map(id, storages))
+        stay = [
+            (storage.device.type == "cpu" and storage.is_shared())  # with other processes
+            or (storage is not info.lent and torch_private.storage_users(storage) > parameters_on[id(storage)])
+            for info, storage in zip(moved, storages, strict=True)
+        ]
+        for info in moved:  # all of them first, since one may have been pointed at another's place
+            if info.lent is not None and info.is_set_aside():
+                if not give_private_copy(info.lent):
+                    self._warnings.once(
+                        f"{info.label} was given new storage, and a tensor that the script took from its old `.data` "
+                        "is now overwritten. Keep a clone() of it instead, or upgrade torch"
+                    )
+                info.lent = None
+        self.mirrored = list(itertools.compress(moved, stay))
+        for info, stays in zip(moved, stay, strict=True):
+            if stays:
+                assert info.weight is not None
+                info.unflatten(info.weight).copy_(info.data)
+            else:
+                move_into_bucket(info)
+        return None
+
+    def batches(self, infos: Sequence[ParamInfo]) -> list[Batch]:
+        """The reverse of the order of reduction, which is the order in which the next forward needs the weights.
+
+        A launch costs the host more than its update costs a GPU, and an update is far quicker than its gather. So each
+        batch is twice the one before, and still ends while earlier gathers run. Where this thread does the gather's
+        copying itself, a batch is one message, which is then still in cache.
+        """
+        batches: list[Batch] = []
+        batch_of: dict[tuple[Bucket, int], Batch] = {}
+        most = _LARGEST_BATCH if self._transport.is_background else 1
+        size = 1
+        for bucket in reversed(self.buckets):
+            for message in bucket.messages:
+                if not batches or len(batches[-1].messages) == size:
+                    size = min(2 * size, most) if batches else size
+                    batches.append(Batch(bucket.name, [], []))
+                batches[-1].messages.append((bucket, message))
+                batch_of[bucket, message.index] = batches[-1]
+        for info in infos:
+            for index, fragment in enumerate(info.fragments):
+                batch_of[self.bucket_of[info.row], fragment.message].fragments.append((info, index))
+        return batches
+
+    def gather(self) -> None:
+        messages = [message for bucket in self.buckets for message in bucket.messages]
+        for wait in [self._transport.gather(each.weights, each.own, each.contents.label) for each in messages]:
+            wait()

@@ -1,1 +1,0 @@
-"""How updated weights reach the other ranks, and how a model waits for them."""
