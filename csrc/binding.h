@@ -46,8 +46,17 @@ PyObject* norm(PyObject*, PyObject* arguments) {
   return run_without_gil(Target{w[8], w[9]}, NormArgs{w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7]});
 }
 
+template <class Target>
+PyObject* sum(PyObject*, PyObject* arguments) {
+  Word w[9];
+  if (!PyArg_ParseTuple(arguments, "(KKKKKKK)(KK)", w, w + 1, w + 2, w + 3, w + 4, w + 5, w + 6, w + 7, w + 8)) {
+    return nullptr;
+  }
+  return run_without_gil(Target{w[7], w[8]}, SumArgs{w[0], w[1], w[2], w[3], w[4], w[5], w[6]});
+}
+
 inline PyObject* layout(PyObject*, PyObject*) {
-  return Py_BuildValue("iiiiiii", kUpdateChunk, kNormChunk, kScaleBlock, kCodeBlock,
+  return Py_BuildValue("iiiiiiii", kUpdateChunk, kNormChunk, kSumVector, kScaleBlock, kCodeBlock,
                        int(sizeof(Fragment) / sizeof(int64_t)), int(sizeof(Span) / sizeof(int64_t)),
                        int(sizeof(Coefficients) / sizeof(float)));
 }
@@ -57,6 +66,7 @@ PyObject* create_module(const char* name, Methods... extras) {
   static PyMethodDef methods[] = {
       {"update", update<Target>, METH_VARARGS, "update(*UpdateArgs, target)"},
       {"norm", norm<Target>, METH_VARARGS, "norm(*NormArgs, target)"},
+      {"sum", sum<Target>, METH_VARARGS, "sum(SumArgs, target)"},
       {"layout", layout, METH_NOARGS, "The table sizes that this build expects."},
       {"describe", Target::describe, METH_NOARGS, "What this build can do on this machine."},
       extras...,

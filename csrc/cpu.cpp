@@ -83,40 +83,45 @@ struct Target {
   int64_t threads;
 
   template <class Args, class Kernel>
-  void for_each_chunk(const Args& args, Kernel kernel) const {
+  void for_each_chunk(const Args& args, int64_t count, Kernel kernel) const {
     // Chunks differ in size and some are inactive, so threads take them in batches as they come free.
-    const int64_t batch = std::clamp<int64_t>(args.chunk_count / (threads * kBatchesPerThread), 1, kLargestBatch);
+    const int64_t batch = std::clamp<int64_t>(count / (threads * kBatchesPerThread), 1, kLargestBatch);
     std::fenv_t callers;
     std::fegetenv(&callers);
-#pragma omp parallel num_threads(threads) if (args.chunk_count > kFewChunks)
+#pragma omp parallel num_threads(threads) if (count > kFewChunks)
     {
       // torch.set_flush_denormal reaches one thread only, and a result must not depend on who took a chunk.
       std::fenv_t own;
       std::fegetenv(&own);
       std::fesetenv(&callers);
 #pragma omp for schedule(dynamic, batch) nowait
-      for (int64_t chunk = 0; chunk < args.chunk_count; ++chunk) kernel(args, chunk);
+      for (int64_t chunk = 0; chunk < count; ++chunk) kernel(args, chunk);
       std::fesetenv(&own);
     }
   }
 
   const char* run(const UpdateArgs& args) const {
     if (Format{args.format}.state() == kCodes) {
-      for_each_chunk(args, coded_update_for(isa));
+      for_each_chunk(args, args.chunk_count, coded_update_for(isa));
       return nullptr;
     }
     const auto general = compiled_for<UpdateChunk<kAnyFormat>, UpdateArgs>(isa);
     auto special = general;
     dispatch_format(args.format, [&](auto known) { special = compiled_for<UpdateChunk<known()>, UpdateArgs>(isa); });
-    for_each_chunk(args, [=](const UpdateArgs& all, int64_t chunk) {
+    for_each_chunk(args, args.chunk_count, [=](const UpdateArgs& all, int64_t chunk) {
       (all.fragments[all.chunks[chunk].owner].max_exp_avg_sq ? general : special)(all, chunk);
     });
     return nullptr;
   }
 
   const char* run(const NormArgs& args) const {
-    for_each_chunk(args, compiled_for<NormChunk, NormArgs>(isa));
+    for_each_chunk(args, args.chunk_count, compiled_for<NormChunk, NormArgs>(isa));
     finish_norm(args);
+    return nullptr;
+  }
+
+  const char* run(const SumArgs& args) const {
+    for_each_chunk(args, blocks_of(args.numel(), SumChunk::kSize), compiled_for<SumChunk, SumArgs>(isa));
     return nullptr;
   }
 

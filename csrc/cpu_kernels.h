@@ -1,7 +1,8 @@
-// One chunk of the update and of the norm on a CPU, as plain loops that the compiler vectorises.
+// One chunk of the update, the norm or the sum on a CPU, as plain loops that the compiler vectorises.
 #pragma once
 
 #include "adam.h"
+#include "sum.h"
 
 #ifdef __clang__
 #define FDA_INDEPENDENT_ITERATIONS _Pragma("clang loop vectorize(assume_safety)")
@@ -196,5 +197,13 @@ inline void finish_norm(const NormArgs& args) {
     store_norm(total, args.result, span->row, args.rows);
   }
 }
+
+struct SumChunk {
+  static constexpr int kSize = 2048;  // the running totals stay in the first-level cache
+
+  FDA_INLINE static void run(const SumArgs& args, int64_t index) {
+    sum_tile(Tile<kSize>{index * kSize, at_most(args.numel() - index * kSize, kSize)}, args);
+  }
+};
 
 }  // namespace fda::cpu

@@ -3,6 +3,7 @@
 
 #include "adam.h"
 #include "cuda_low_bit.cuh"
+#include "sum.h"
 
 namespace fda::cuda {
 
@@ -15,19 +16,19 @@ constexpr int kPerPass = kThreads * kPerThread;
 static_assert(kWarp * kPerThread == kScaleBlock, "a warp holds one scale block");
 static_assert(kUpdateChunk % kPerPass == 0 && kNormChunk % kPerPass == 0);
 
-template <class T>
-struct alignas(kPerThread * sizeof(T)) Vector {
-  T elements[kPerThread];
+template <class T, int kSize = kPerThread>
+struct alignas(at_most(kSize * sizeof(T), 16)) Vector {
+  T elements[kSize];
 };
 
 // A whole tile is aligned and takes one access. Any other goes by element, and reads zeros past the end.
-template <bool kWhole>
+template <bool kWhole, int kSize = kPerThread>
 struct Tile {
-  static constexpr int kCapacity = kPerThread;
+  static constexpr int kCapacity = kSize;
   int64_t start;
   int remaining;  // elements from `start` to the end of the chunk; may be negative
 
-  FDA_INLINE int size() const { return kPerThread; }
+  FDA_INLINE int size() const { return kSize; }
   FDA_INLINE bool leads_block() const { return threadIdx.x % kWarp == 0; }
 
   FDA_INLINE int32_t block_max(int32_t largest) const {
@@ -45,24 +46,24 @@ struct Tile {
   template <class T, class Take>
   FDA_INLINE void read(const void* base, Take take) const {
     const T* data = in_global_memory(static_cast<const T*>(base));
-    Vector<T> vector;
+    Vector<T, kSize> vector;
     if (kWhole) {
-      vector = *reinterpret_cast<const Vector<T>*>(data + start);
+      vector = *reinterpret_cast<const Vector<T, kSize>*>(data + start);
     } else {
-      for (int i = 0; i < kPerThread; ++i) vector.elements[i] = i < remaining ? data[start + i] : T(0);
+      for (int i = 0; i < kSize; ++i) vector.elements[i] = i < remaining ? data[start + i] : T(0);
     }
-    for (int i = 0; i < kPerThread; ++i) take(i, vector.elements[i]);
+    for (int i = 0; i < kSize; ++i) take(i, vector.elements[i]);
   }
 
   template <class T, class Give>
   FDA_INLINE void write(void* base, Give give) const {
     T* data = in_global_memory(static_cast<T*>(base));
-    Vector<T> vector;
-    for (int i = 0; i < kPerThread; ++i) vector.elements[i] = give(i);
+    Vector<T, kSize> vector;
+    for (int i = 0; i < kSize; ++i) vector.elements[i] = give(i);
     if (kWhole) {
-      *reinterpret_cast<Vector<T>*>(data + start) = vector;
+      *reinterpret_cast<Vector<T, kSize>*>(data + start) = vector;
     } else {
-      for (int i = 0; i < kPerThread; ++i) {
+      for (int i = 0; i < kSize; ++i) {
         if (i < remaining) data[start + i] = vector.elements[i];
       }
     }
@@ -172,6 +173,13 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x == 0) store_norm(own, result, span.row, rows);
 }
 
+__global__ void __launch_bounds__(kThreads) sum_kernel(const void* parts, int dtype, int count, int first,
+                                                       int64_t vectors, void* out, int out_dtype) {
+  const int64_t vector = int64_t(blockIdx.x) * kThreads + threadIdx.x;
+  if (vector >= vectors) return;
+  sum_tile(Tile<true, kSumVector>{vector * kSumVector, kSumVector}, {parts, dtype, count, first, vectors, out, out_dtype});
+}
+
 // `launch(kernel, blocks, arguments...)` runs a kernel with `kThreads` threads a block.
 template <class Launch>
 void launch_kernels(const UpdateArgs& args, Launch launch) {
@@ -190,6 +198,12 @@ template <class Launch>
 void launch_kernels(const NormArgs& args, Launch launch) {
   launch(norm_kernel, args.chunk_count, args.spans, args.chunks, args.tensors, args.partials);
   launch(finish_norm_kernel, args.span_count, args.spans, args.partials, args.result, args.rows);
+}
+
+template <class Launch>
+void launch_kernels(const SumArgs& args, Launch launch) {
+  launch(sum_kernel, blocks_of(args.vectors, kThreads), args.parts, int(args.dtype), int(args.count), int(args.first),
+         args.vectors, args.out, int(args.out_dtype));
 }
 
 }  // namespace fda::cuda

@@ -16,6 +16,7 @@ namespace fda {
 
 constexpr int kUpdateChunk = 4096;
 constexpr int kNormChunk = 16384;
+constexpr int kSumVector = 8;  // 128 bits of bf16
 constexpr int kScaleBlock = 128;
 constexpr int kCodeBlock = 32;
 
@@ -78,6 +79,18 @@ struct NormArgs {
   Partial* partials;           // one for each chunk
   double* result;              // [2, rows]
   int64_t rows;
+};
+
+struct SumArgs {
+  const void* parts;  // [count, numel()]
+  int64_t dtype;
+  int64_t count;
+  int64_t first;  // the part that the additions start with
+  int64_t vectors;
+  void* out;
+  int64_t out_dtype;  // fp32 or bf16
+
+  FDA_CONSTEXPR int64_t numel() const { return vectors * kSumVector; }
 };
 
 // A dtype combination, packed into an int so that it can be a template argument or a run-time value.

@@ -1,4 +1,4 @@
-"""The one-pass update and the multi-tensor norm, on four backends behind one interface."""
+"""The update, the norm and the sum of a message's parts, on four backends behind one interface."""
 
 from .backends import Backends
 from .interface import Addressed, Backend, Column, Master, Norm, Operands, Precision, Span, Update

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import abc
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -30,6 +31,13 @@ class NormLaunch(NamedTuple):
     result: Tensor
 
 
+class SumLaunch(NamedTuple):
+    parts: Tensor
+    out: Tensor
+    device: torch.device
+    arguments: tuple[int, ...]
+
+
 class FusedBackend(abc.ABC):
     """Launches have at least one chunk, and come with their device selected."""
 
@@ -41,11 +49,22 @@ class FusedBackend(abc.ABC):
     @abc.abstractmethod
     def launch_norm(self, launch: NormLaunch) -> None: ...
 
+    @abc.abstractmethod
+    def launch_sum(self, launch: SumLaunch) -> None: ...
+
     def prepare_update(self, fragments: Sequence[Operands], device: torch.device) -> Update:
         return _Update(self, fragments, gpu.resolve(device))
 
     def prepare_norm(self, spans: Sequence[Span], rows: int, device: torch.device) -> Norm:
         return _Norm(self, spans, rows, gpu.resolve(device))
+
+    def prepare_sum(self, parts: Tensor, first: int, out: Tensor) -> Callable[[], None]:
+        launch = SumLaunch(parts, out, out.device, table.sum_arguments(parts, first, out))
+        return partial(self._sum, launch) if out.numel() else lambda: None
+
+    def _sum(self, launch: SumLaunch) -> None:
+        with gpu.selected(launch.device):
+            self.launch_sum(launch)
 
 
 class _Update:

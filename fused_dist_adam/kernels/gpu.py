@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._platform.cuda import is_capturing as is_capturing
 from .._platform.cuda import selected as selected
+from .._platform.torch_private import current_stream_id
 
 
 def require(device: torch.device) -> None:
@@ -20,7 +21,7 @@ def resolve(device: torch.device) -> torch.device:
 
 
 def device_and_stream(device: torch.device) -> tuple[int, int]:
-    return (device.index, torch.cuda.current_stream(device).cuda_stream) if device.type == "cuda" else (0, 0)
+    return (device.index, current_stream_id(device)) if device.type == "cuda" else (0, 0)
 
 
 def upload(table: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:

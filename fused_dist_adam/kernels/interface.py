@@ -15,7 +15,7 @@ The last line uses the moments as they are before they are rounded for storage.
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -129,3 +129,14 @@ class Backend(Protocol):
 
     def prepare_norm(self, spans: Sequence[Span], rows: int, device: torch.device) -> Norm:
         """Build the chunk table and compile what it needs."""
+
+    def prepare_sum(self, parts: Tensor, first: int, out: Tensor) -> Callable[[], None]:
+        """Return a call that sets `out` to `parts[first] + parts[first + 1] + ...`, wrapping around to `parts[0]`.
+
+        `parts` is `[N, n]` of fp32, bf16 or fp16. `out` is `[n]` of fp32 or bf16, and does not overlap it. Both are
+        contiguous and 16-byte aligned, and `n` is a multiple of 8. The additions are in fp32, from left to right, and a
+        bf16 result is rounded once. The torch backend also takes an fp64 `out`, and then adds in fp64.
+
+        The call keeps both tensors alive and is bound to their present addresses. It runs on the current stream of
+        their device, without a host sync. Preparing uploads nothing, so it may happen while a CUDA graph is captured.
+        """

@@ -9,7 +9,7 @@ from types import ModuleType
 import torch
 
 from . import gpu, table
-from .fused import FusedBackend, NormLaunch, UpdateLaunch
+from .fused import FusedBackend, NormLaunch, SumLaunch, UpdateLaunch
 from .interface import Column
 from .low_bit import CODE_BLOCK
 from .precision import SCALE_BLOCK
@@ -18,6 +18,7 @@ ISAS = ("portable", "avx2", "avx512")  # each runs wherever a later one does
 LAYOUT = (
     table.UPDATE_CHUNK,
     table.NORM_CHUNK,
+    table.SUM_VECTOR,
     SCALE_BLOCK,
     CODE_BLOCK,
     len(table.FragmentField),
@@ -74,6 +75,9 @@ class _NativeBackend(FusedBackend):
             launch.result.shape[1],
             self._target(launch.spans.device),
         )
+
+    def launch_sum(self, launch: SumLaunch) -> None:
+        self._module.sum(launch.arguments, self._target(launch.device))
 
 
 class CpuBackend(_NativeBackend):

@@ -10,7 +10,7 @@ import torch
 from .interface import Backend, Column, Master, Operands, Precision, Span
 from .native import CpuBackend, CudaBackend
 from .precision import new_scales
-from .table import MASTER_DTYPES
+from .table import MASTER_DTYPES, SUM_VECTOR
 from .torch_backend import TorchBackend
 
 _NAMES = ("triton", "cuda", "cpu", "torch")
@@ -65,6 +65,7 @@ def _attempt(name: str, device: torch.device, precisions: Collection[Precision])
         backend = _load(name, device)
         for precision in precisions:
             _probe(backend, device, precision)
+        _probe_sum(backend, device)
     except Exception as error:  # compilers and drivers fail in many ways, and the other ranks wait for our answer
         return None, str(error).strip() or type(error).__name__
     return backend, None
@@ -83,7 +84,7 @@ def _load(name: str, device: torch.device) -> Backend:
 
 
 def _probe(backend: Backend, device: torch.device, precision: Precision) -> None:
-    """Run both kernels on scratch tensors, so that a failure shows before it can touch the user's state."""
+    """Run the update and the norm on scratch tensors, so that a failure shows before it can touch the user's state."""
 
     def filled(value: float, dtype: torch.dtype) -> torch.Tensor:
         return torch.full((1,), value, dtype=dtype, device=device)
@@ -107,6 +108,16 @@ def _probe(backend: Backend, device: torch.device, precision: Precision) -> None
     # g = 2 + 3, so m = 5, v = 25 and w = 3 - 5 / (5 + 1).
     if not abs(fragment.param.item() - 13 / 6) < 0.02 or norms.flatten().tolist() != [4, 2]:
         raise RuntimeError(f"its self-test gave a wrong result for {precision}")
+
+
+def _probe_sum(backend: Backend, device: torch.device) -> None:
+    """One kernel serves every dtype, so after this nothing compiles during backward."""
+    parts = torch.full((3, SUM_VECTOR), 2, dtype=torch.bfloat16, device=device)
+    for _ in range(2):  # Triton launches it another way once it is compiled
+        out = torch.zeros(SUM_VECTOR, dtype=torch.float32, device=device)
+        backend.prepare_sum(parts, 1, out)()
+        if out.tolist() != [6] * SUM_VECTOR:
+            raise RuntimeError("its self-test gave a wrong sum")
 
 
 def _explain(name: str, problems: list[str | None]) -> str:

@@ -20,6 +20,8 @@ from .precision import REMAINDER_DTYPES, scale_blocks
 
 UPDATE_CHUNK = 4096
 NORM_CHUNK = 16384
+SUM_CHUNK = 4096
+SUM_VECTOR = 8  # elements that a GPU thread of the sum reads at once: 128 bits of bf16
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 STATE_CODES = DTYPE_CODES | {torch.int8: 3}
 MASTER_DTYPES = {Master.NONE: None, Master.COPY: torch.float32, **REMAINDER_DTYPES}
@@ -86,6 +88,38 @@ def span_table(spans: Sequence[Span], rows: int) -> Tensor:
 
 def norm_chunks(spans: Sequence[Span]) -> Tensor:
     return _chunks(range(len(spans)), [span.numel for span in spans], NORM_CHUNK)
+
+
+def sum_arguments(parts: Tensor, first: int, out: Tensor) -> tuple[int, ...]:
+    """Return `SumArgs` of `csrc/table.h`. The sum needs no table."""
+    if not (
+        parts.shape[1:] == out.shape == (out.numel(),)
+        and 0 <= first < len(parts)
+        and parts.dtype in DTYPE_CODES
+        and out.dtype in (torch.float32, torch.bfloat16)
+        and parts.device == out.device
+        and parts.is_contiguous()
+        and out.is_contiguous()
+        and out.numel() % SUM_VECTOR == parts.data_ptr() % 16 == out.data_ptr() % 16 == 0
+    ):
+        given = [
+            f"{t.dtype} {list(t.shape)} (strides {t.stride()}, at {t.data_ptr():#x} on {t.device})"
+            for t in (parts, out)
+        ]
+        raise ValueError(
+            f"cannot sum {given[0]} from part {first} into {given[1]}. The kernel needs [N, n] of {list(DTYPE_CODES)} "
+            f"and [n] of fp32 or bf16, contiguous and 16-byte aligned on one device, with n a multiple of {SUM_VECTOR}"
+        )
+    vectors = out.numel() // SUM_VECTOR
+    return (
+        parts.data_ptr(),
+        DTYPE_CODES[parts.dtype],
+        len(parts),
+        first,
+        vectors,
+        out.data_ptr(),
+        DTYPE_CODES[out.dtype],
+    )
 
 
 def _chunks(owners: Sequence[int], numels: Sequence[int], size: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 
 import torch
@@ -27,6 +27,9 @@ class TorchBackend:
 
     def prepare_norm(self, spans: Sequence[Span], rows: int, device: torch.device) -> Norm:
         return partial(_norm, tuple(spans), rows, device)
+
+    def prepare_sum(self, parts: Tensor, first: int, out: Tensor) -> Callable[[], None]:
+        return partial(_sum, [parts[first], *parts[first + 1 :], *parts[:first]], out)
 
 
 @torch.no_grad()
@@ -145,6 +148,16 @@ def _norm(spans: Sequence[Span], rows: int, device: torch.device, tensors: Seque
             squares += values.square().sum()
             torch.maximum(largest, values.abs().max(), out=largest)
     return result
+
+
+@torch.no_grad()
+def _sum(parts: Sequence[Tensor], out: Tensor) -> None:
+    total = out if out.itemsize >= 4 else torch.empty_like(out, dtype=torch.float32)
+    total.copy_(parts[0])
+    for part in parts[1:]:
+        total.add_(part)
+    if total is not out:
+        out.copy_(total)
 
 
 def _memory(tensor: Tensor, offset: int, numel: int) -> Tensor:

@@ -6,9 +6,10 @@ import torch
 import triton
 
 from . import gpu
-from .fused import FusedBackend, NormLaunch, UpdateLaunch
-from .table import DTYPE_CODES, STATE_CODES
+from .fused import FusedBackend, NormLaunch, SumLaunch, UpdateLaunch
+from .table import DTYPE_CODES, STATE_CODES, SUM_CHUNK
 from .triton_norm import finish_norm_kernel, norm_kernel
+from .triton_sum import sum_kernel
 from .triton_update import update_kernel
 
 
@@ -20,6 +21,7 @@ class TritonBackend(FusedBackend):
             "num_warps": 4 if torch.version.hip else 8,  # 256 threads, so that each holds one 128-bit vector of a tile
             "enable_fp_fusion": False,  # for the same bits as the CUDA and CPU kernels
         }
+        self._compiled_sums: dict[torch.device, triton.compiler.CompiledKernel | None] = {}
         self._interpreted = not isinstance(update_kernel, triton.JITFunction)
         if not self._interpreted:
             gpu.require(device)
@@ -49,3 +51,11 @@ class TritonBackend(FusedBackend):
         spans, chunks, tensors, partials, result = launch
         norm_kernel[(chunks.shape[0],)](spans, chunks, tensors, partials, **self._options)
         finish_norm_kernel[(spans.shape[0],)](spans, partials, *result, **self._options)
+
+    def launch_sum(self, launch: SumLaunch) -> None:
+        """Only the first launch goes through Triton's dispatch on the arguments, which costs more than launching."""
+        grid = (-(-launch.out.numel() // SUM_CHUNK), 1, 1)
+        if (compiled := self._compiled_sums.get(launch.device)) is None:  # it stays None under the interpreter
+            self._compiled_sums[launch.device] = sum_kernel[grid](*launch.arguments, **self._options)
+        else:
+            compiled[grid](*launch.arguments, stream=gpu.device_and_stream(launch.device)[1])

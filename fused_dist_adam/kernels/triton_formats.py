@@ -63,6 +63,11 @@ def load(address: tl.tensor, start: tl.tensor, mask: tl.tensor | None, DTYPE: tl
         stored = tl.load(_pointers(address, start, mask, DTYPE))
     else:
         stored = tl.load(_pointers(address, start, mask, DTYPE), mask, other=0)
+    return widen(stored, DTYPE)
+
+
+@triton.jit
+def widen(stored: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if DTYPE == FP32:
         values = stored
     elif DTYPE == BF16:
@@ -76,6 +81,12 @@ def load(address: tl.tensor, start: tl.tensor, mask: tl.tensor | None, DTYPE: tl
 
 @triton.jit
 def store(address: tl.tensor, start: tl.tensor, mask: tl.tensor | None, DTYPE: tl.constexpr, values: tl.tensor) -> None:
+    stored = narrow(values, DTYPE)
+    tl.store(_pointers(address, start, mask, DTYPE), stored, mask)
+
+
+@triton.jit
+def narrow(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     if DTYPE == FP32:
         stored = values
     elif DTYPE == BF16:
@@ -86,7 +97,7 @@ def store(address: tl.tensor, start: tl.tensor, mask: tl.tensor | None, DTYPE: t
         stored = values.to(tl.int8)
     else:
         stored = values.to(tl.int16)
-    tl.store(_pointers(address, start, mask, DTYPE), stored, mask)
+    return stored
 
 
 @triton.jit

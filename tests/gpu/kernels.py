@@ -1,6 +1,7 @@
-"""A backend's update and norm against float64. The same checks run on a GPU and on the stand-ins for one."""
+"""A backend's kernels against references. The same checks run on a GPU and on the stand-ins for one."""
 
 import dataclasses
+import itertools
 
 import torch
 
@@ -16,7 +17,7 @@ from fused_dist_adam.kernels.precision import (
     read_master,
     split_master,
 )
-from fused_dist_adam.kernels.table import NORM_CHUNK, UPDATE_CHUNK
+from fused_dist_adam.kernels.table import NORM_CHUNK, SUM_CHUNK, UPDATE_CHUNK
 
 from .variants import BF16, FP16, FP32
 
@@ -247,6 +248,28 @@ def check_norm(backend, device, long=NORM_CHUNK + 2048 + 131):
     margins.check()
     torch.testing.assert_close(result.cpu(), expected, rtol=1e-12, atol=0, equal_nan=True)
     return result
+
+
+def check_sum(backend, device, shapes=((1, 0, 8), (2, 1, SUM_CHUNK + 72), (3, 1, 0), (7, 3, 136))):
+    """Each shape is the number of parts, the first of them, and their length. NumPy adds up the expected bits."""
+    generator = torch.Generator().manual_seed(0)
+    for (count, first, numel), dtype, out_dtype in itertools.product(shapes, (FP32, BF16, FP16), (FP32, BF16)):
+        values, exponents = torch.randn(2, count, numel, generator=generator)
+        values = (values * 2 ** (6 * exponents).clamp(max=10)).to(dtype)  # so wide a range that the order matters
+        values[:, 0::64], values[:, 1::64] = -0.0, torch.finfo(dtype).smallest_normal / 4
+        values[0, 2::64], values[-1, 3::64] = torch.nan, -torch.inf
+        values[:, 4::64], values[0, 4::64], values[-1, 4::128] = 0, 1 + 2**-7, 2**-8  # halfway between two bf16 values
+        rows = values.float().roll(-first, 0).numpy()
+        expected = torch.from_numpy(sum(rows[1:], rows[0])).to(out_dtype)
+        margins = _Margins(device)
+        parts, out = margins.place(values), margins.place(torch.ones(numel, dtype=out_dtype))
+
+        backend.prepare_sum(parts, first, out)()
+
+        margins.check()
+        torch.testing.assert_close(out.cpu(), expected, rtol=0, atol=0, equal_nan=True)
+        assert out[0::64].signbit().all(), "lost the sign of a zero"
+        torch.testing.assert_close(parts.cpu(), values, rtol=0, atol=0, equal_nan=True)
 
 
 def check_far_end(backend, device, numel, zeros=torch.zeros):

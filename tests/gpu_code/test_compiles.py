@@ -5,9 +5,9 @@ import re
 import pytest
 import torch
 
-from fused_dist_adam.kernels import Column, Master, Span, table
+from fused_dist_adam.kernels import Column, Master, Span, select_backend, table
 from fused_dist_adam.kernels.triton_backend import TritonBackend
-from tests.gpu.kernels import Case, random_fragment
+from tests.gpu.kernels import Case, check_sum, random_fragment
 from tests.gpu.variants import CODED, FP32, MAIN, name
 
 from . import resources
@@ -67,6 +67,23 @@ def test_triton_norm(device, show, target):
     assert kernels["norm_kernel"].loads[128] > 0
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_triton_sum(device, show, target):
+    with Driver(device, target, execute=False) as driver:
+        TritonBackend(CPU).prepare_sum(torch.zeros(1, 8), 0, torch.zeros(8))()
+    used = resources.of_triton(*driver.compiled)
+    show("triton", target, "sum_kernel", used)
+    assert used.spilled_bytes == 0 and set(used.loads) == set(used.stores) == {128}
+
+
+def test_no_sum_compiles_after_the_backend_is_selected(device):
+    with Driver(device) as driver:
+        backend = select_backend("triton", CPU, [])
+        compiled = driver.compiled
+        check_sum(backend, CPU, [(1, 0, 8), (16, 1, 128)])
+        assert driver.compiled == compiled
+
+
 @pytest.mark.parametrize("target", ["sm_80", "sm_90", "sm_100"])
 def test_cuda(extension, show, target):
     kernels = {}
@@ -79,6 +96,7 @@ def test_cuda(extension, show, target):
         assert_wide(kernels[table.format_code(precision)], precision)
     show("cuda", target, "any other format", kernels[-1])
     show("cuda", target, "any other format with 8-bit moments", kernels[-2])
-    for kernel in ("norm_kernel", "finish_norm_kernel"):
+    for kernel in ("norm_kernel", "finish_norm_kernel", "sum_kernel"):
         show("cuda", target, kernel, kernels[kernel])
     assert kernels["norm_kernel"].loads[128] > 0
+    assert set(kernels["sum_kernel"].loads) == set(kernels["sum_kernel"].stores) == {128}

@@ -43,12 +43,19 @@ def test_norm_matches_float64(start, backend):
     kernels.check_norm(start(backend), CPU)
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_sum_gives_the_bits_of_numpy_and_uploads_nothing(start, device, backend):
+    kernels.check_sum(start(backend), CPU)
+    assert device.launches and not device.uploads
+
+
 @pytest.mark.parametrize(("backend", "target"), FURTHER_TARGETS)
 def test_code_for_other_gpus_computes_the_same(start, backend, target):
     backend = start(backend, target)
     for precision in (MAIN[1], CODED[0], next(p for p in OTHERS if p.scaled and p.state == FP16)):
         check_update(backend, precision)
     kernels.check_norm(backend, CPU)
+    kernels.check_sum(backend, CPU, [(6, 2, 136)])
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -31,3 +31,7 @@ def test_update(backend, precision):
 
 def test_norm(backend):
     kernels.check_norm(backend, CPU)
+
+
+def test_sum(backend):
+    kernels.check_sum(backend, CPU, [(3, 1, 2048 + 72)])

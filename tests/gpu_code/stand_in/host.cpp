@@ -119,13 +119,17 @@ int main() {
     for (size_t i = 0; buffer.holds_addresses && i < buffer.size / 8; ++i) words[i] = relocate(words[i]);
   }
 
-  if (receive() == 0) {
+  const uint64_t kernel = receive();
+  if (kernel == 0) {
     const int format = receive();
     const Argument a[5];
     fda::cuda::launch_kernels(fda::UpdateArgs{format, a[0], a[1], a[2], a[3], a[4]}, Launch{});
-  } else {
+  } else if (kernel == 1) {
     const Argument a[8];
     fda::cuda::launch_kernels(fda::NormArgs{a[0], a[1], a[2], a[3], a[4], a[5], a[6], a[7]}, Launch{});
+  } else {
+    const Argument a[7];
+    fda::cuda::launch_kernels(fda::SumArgs{a[0], a[1], a[2], a[3], a[4], a[5], a[6]}, Launch{});
   }
   for (const Buffer& buffer : buffers) fwrite(buffer.data, 1, buffer.size, stdout);
 }

@@ -42,6 +42,9 @@ class SanitizedExtension:
     def norm(self, spans, span_count, chunks, count, tensors, partials, result, rows, target):
         self._run([1, spans, span_count, chunks, count, tensors, partials, result, rows], tables={tensors})
 
+    def sum(self, arguments, target):
+        self._run([2, *arguments], tables=set())
+
     def _run(self, call, tables):
         buffers = _merge_overlaps(self._device.allocations())
         message = [_words(len(buffers))]

@@ -158,7 +158,7 @@ def gpu_branches():
                 if getattr(module, old.__name__, None) is old
             ),
             *map(noted, ("tolist", "numpy", "cpu")),
-            *map(enqueued, ("launch_update", "launch_norm")),
+            *map(enqueued, ("launch_update", "launch_norm", "launch_sum")),
             mock.patch.object(torch.Tensor, "is_cpu", False),
         ):
             patches.enter_context(patch)
