@@ -1,19 +1,24 @@
-"""The parameters of one optimizer, with the memory and the groups that serve them."""
+"""A set of parameters, with the ranks that hold them, and the memory and the groups that serve them."""
 
 from __future__ import annotations
 
+import copy
 import functools
+import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ._platform.cuda import is_capturing
+from ._platform.cuda import Uploads, is_capturing
 from .comm import mesh
+from .comm.hosts import Hosts
 from .comm.topology import Topology
 from .comm.transport import open_transport
-from .errors import warn_caller
+from .errors import Problem, warn_caller
 from .kernels import Backends
 from .models import Models
 from .options import Options
@@ -44,17 +49,54 @@ class Domain:
         self.mesh_groups: list[ProcessGroup] = []  # if so, those of the parameters' meshes
         self.infos: list[ParamInfo] = []  # by row
         self.row_of: dict[int, int] = {}  # by the parameter's id
+        self.is_of_companions = False  # see Note [Companions] in runtime/whole.py
+        self.name = topology.broadcast_object(secrets.token_hex(8))  # the same on all ranks, and new in each job
+        self.hosts = Hosts(topology, self.name)
         self.transport = open_transport(topology.shard_group, device, topology)
         self.placement: Placement = LocalPlacement()
         if topology.is_distributed:
             items_of = functools.partial(_items, options, topology.shards, self.infos)
             self.placement = BucketedPlacement(topology, self.transport, items_of)
         self.backends = Backends(options.backend, topology.gather_objects)
+        self.transport.prepare_sum = self.backends.prepare_sum
         shaped = topology.shards == 1 and not is_presharded
         self.state = State(self.infos, device, shaped, stays_put=options.capturable, on_host=options.offload_state)
         self.steady = SteadyPath()
         self.version = 0  # changes whenever what was bound to the parameters or their addresses has to be bound again
         self._in_graphs: list[object] = []
+        self._indices = Uploads(torch.int64, device, keep=8)
+        self._problem = 0
+
+    def beside(self, companions: Sequence[ParamInfo]) -> Domain:
+        """A domain on the same ranks whose gradients are averaged, and which has no state. It does not communicate."""
+        other = copy.copy(self)
+        other.infos, other.row_of = list(companions), {id(info.param): info.row for info in companions}
+        other.options = replace(self.options, average_grad_sync=True)
+        other.placement, other.is_of_companions, other._problem = LocalPlacement(), True, 0
+        other.drop_state()
+        return other
+
+    def drop_state(self) -> None:
+        """Free it, in a domain that lives on only for the sake of the other ranks."""
+        del self.state
+        for info in self.infos:
+            info.state = {}
+
+    def report(self, problem: Problem, row: int) -> None:
+        """All ranks will raise it at their next exchange: at the end of backward, or at the start of a step."""
+        self._problem = self._problem or problem.code(row)
+
+    def take_problem(self) -> int:
+        problem, self._problem = self._problem, 0
+        return problem
+
+    def select(self, rows: Sequence[int]) -> slice | Tensor:
+        """An index for these rows of a tensor on the device."""
+        return slice(rows[0], rows[0] + 1) if len(rows) == 1 else self._indices.of(tuple(rows))
+
+    def items(self, infos: Sequence[ParamInfo]) -> list[Item]:
+        """The input from which `plan_buckets` lays these out."""
+        return _items(self.options, self.topology.shards, self.infos, infos)
 
     @property
     def is_in_a_graph(self) -> bool:
@@ -109,7 +151,7 @@ class Domain:
 
 
 def _items(options: Options, shards: int, infos: Sequence[ParamInfo], placing: Sequence[ParamInfo]) -> list[Item]:
-    trained = [*placing, *(info for info in infos if info.is_placed)]
+    trained = {*placing, *(info for info in infos if info.is_placed)}
     gradient_bytes = sum(info.numel * info.wire_dtype.itemsize for info in trained)
     nbytes = options.bucket_bytes(placing[0].device, shards, gradient_bytes)
     return [

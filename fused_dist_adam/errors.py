@@ -98,7 +98,10 @@ class Problem(enum.Enum):
         "DistributedDataParallel's join() lets ranks stop early, but every rank must take part in a sharded step. "
         "Give all ranks the same number of batches"
     )
-
+    UNEVEN_SYNCING = (
+        "the ranks disagree on which optimizers this backward is reduced for. Enter no_sync(), and run each wrapper's "
+        "forward, on all ranks alike"
+    )
     FREED = (
         "the storage of {}, of its gradient or of its state has been freed, as by untyped_storage().resize_(0). Resize "
         "and refill it before the optimizer uses it"
@@ -111,6 +114,11 @@ class Problem(enum.Enum):
     def code(self, row: int = 0) -> int:
         """A positive integer that can travel in a tensor. Zero means no problem."""
         return row * len(Problem) + list(Problem).index(self) + 1
+
+    @staticmethod
+    def shifted(code: int, rows: int) -> int:
+        """The same problem, in a table that has `rows` other rows in front."""
+        return code and code + rows * len(Problem)
 
     def has(self, code: int) -> bool:
         """Whether `code` is this problem's, for any row."""

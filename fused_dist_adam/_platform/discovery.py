@@ -6,9 +6,7 @@ A search leaves no reference behind, and leaves what `gc.disable()` and `gc.free
 from __future__ import annotations
 
 import gc
-import inspect
 import itertools
-import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -91,12 +89,6 @@ def backward_runs(function: str) -> bool:
     """Whether the running backward pass includes an `autograd.Function` of this name."""
     kinds = [kind for kind in _subclasses(BackwardCFunction) if kind.__name__ == f"{function}Backward"]
     return any(map(torch_private.is_in_this_backward, _instances(kinds)))
-
-
-def is_inside_grad_scaler() -> bool:
-    """Whether `GradScaler.step` has made this call. Its unscaling leaves no trace, not even in a tensor's version."""
-    stack = traceback.walk_stack(inspect.currentframe())
-    return any(frame.f_code is torch.amp.GradScaler.step.__code__ for frame, _ in stack)
 
 
 def still_in_use(search: Callable[[], list[_T]]) -> list[_T]:

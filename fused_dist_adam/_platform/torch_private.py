@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -58,7 +58,7 @@ def async_options(kind: str, **fields: Any) -> Any:
     return options
 
 
-_unregistered: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()  # those of `new_gloo_group_like`
+_unregistered: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()  # those of `new_gloo_group`
 
 
 def backend_for(group: ProcessGroup, device: torch.device) -> str | None:
@@ -96,15 +96,25 @@ def is_accumulating(param: Tensor) -> bool:
     return getattr(current_node(), "variable", None) is param
 
 
-def will_get_gradients(params: Iterable[Tensor]) -> list[bool]:
+class _Probe(torch.autograd.Function):
+    """One node whose inputs are the nodes that accumulate the gradients of its arguments."""
+
+    @staticmethod
+    def forward(context: Any, *params: Tensor) -> Tensor:
+        return torch.empty(0, device="cpu")
+
+
+def will_get_gradients(params: Sequence[Tensor]) -> list[bool]:
     """Whether the running backward pass reaches each of `params`. It cannot see into reentrant checkpoints.
 
     Keeping the nodes between passes would save looking them up, but would tie each to the CUDA stream of its first use.
     """
     will_run = torch._C._will_engine_execute_node
     with torch.enable_grad():
-        views: list[Any] = [param.view_as(param) if param.requires_grad else None for param in params]
-    return [view is not None and will_run(view.grad_fn.next_functions[0][0]) for view in views]
+        probe = _Probe.apply(*params).grad_fn
+    if probe is None:
+        return [False] * len(params)
+    return [node is not None and will_run(node) for node, _ in probe.next_functions]
 
 
 def is_in_this_backward(node: Any) -> bool:
@@ -225,15 +235,19 @@ def collectives_launched(group: ProcessGroup) -> int:
         return 0
 
 
-def new_gloo_group_like(group: ProcessGroup, name: str, timeout: timedelta) -> ProcessGroup:
-    """A group of the same ranks that torch does not know of, so that no other rank of the job has to take part."""
-    store = dist.PrefixStore(name, store_of(group))
-    made = ProcessGroup(store, group.rank(), group.size())
+def new_gloo_group(like: ProcessGroup, name: str, rank: int, size: int, timeout: timedelta) -> ProcessGroup:
+    """Some ranks of `like`, in a group that torch does not know of, so that no other rank has to take part."""
+    store = dist.PrefixStore(name, store_of(like))
+    made = ProcessGroup(store, rank, size)
     gloo = ProcessGroup.BackendType.GLOO
     made._set_default_backend(gloo)
     _unregistered.add(made)
-    made._register_backend(torch.device("cpu"), gloo, dist.ProcessGroupGloo(store, group.rank(), group.size(), timeout))
+    made._register_backend(torch.device("cpu"), gloo, dist.ProcessGroupGloo(store, rank, size, timeout))
     return made
+
+
+def new_gloo_group_like(group: ProcessGroup, name: str, timeout: timedelta) -> ProcessGroup:
+    return new_gloo_group(group, name, group.rank(), group.size(), timeout)
 
 
 def local_origin(tensor: Any) -> tuple[int, ...] | None:

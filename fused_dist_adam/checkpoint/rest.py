@@ -18,8 +18,7 @@ from ..comm.transport.direct import DirectTransport
 from ..engine.lifecycle import Lifecycle
 from ..engine.step import Engine
 from ..errors import RESTART, Problem, SharedError
-from ..gradients.status import Phase
-from ..runtime.round import Rounds
+from ..runtime.round import Phase
 from . import tensor_parallel
 from .meeting import Met, Standing, meet
 
@@ -92,13 +91,9 @@ def _holders(lifecycle: Lifecycle) -> list[ProcessGroup]:
     return domain.mesh_groups or topology.groups + tensor_parallel.split_groups(domain.infos)
 
 
-def _rounds(engine: Engine) -> Rounds | None:
-    return None if engine.router.chosen is None else engine.router.chosen.rounds
-
-
 def _standing(lifecycle: Lifecycle) -> Standing:
     engine = lifecycle.engine
-    rounds, integrity = _rounds(engine), engine.integrity
+    rounds, integrity = engine.router.rounds, engine.integrity
     is_sound = not (integrity.is_exchanging and _holders(lifecycle))
     return Standing(
         steps=0 if lifecycle.starts_late else engine.steps_taken,
@@ -110,7 +105,7 @@ def _standing(lifecycle: Lifecycle) -> Standing:
 
 
 def _release_peers(lifecycle: Lifecycle) -> None:
-    if (rounds := _rounds(lifecycle.engine)) is not None:
+    if (rounds := lifecycle.engine.router.rounds) is not None:
         rounds.release_peers()
 
 
@@ -137,7 +132,7 @@ def _catch_up(engine: Engine, standings: Collection[Standing]) -> bool:
         return False
     if not all(each.can_recover for each in standings):
         return False
-    if (count := max(each.rounds for each in standings)) and (rounds := engine.router.settle().rounds) is not None:
+    if (count := max(each.rounds for each in standings)) and (rounds := engine.router.rounds) is not None:
         rounds.catch_up(count)
     return True
 

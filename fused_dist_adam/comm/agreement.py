@@ -6,12 +6,13 @@ from collections import deque
 from collections.abc import Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from .._platform import torch_private
 from .._platform.cuda import download, is_asynchronous, is_capturing
 from ..errors import Labelled, Problem, error_for
-from .check_in import maximum_over_ranks
+from .hosts import Hosts
 from .stalls.report import START_OF_STEP
 from .topology import Topology
 
@@ -23,42 +24,43 @@ _IN_A_REPLAY = (
 
 
 class Agreement:
-    """Shares a problem's code without making the host wait for a GPU.
+    """What the hosts know, they exchange among themselves, and all ranks raise at once.
 
-    On a CPU, all ranks raise at once. On a GPU, the step is skipped on the device of every rank; the rank that found
-    the problem raises at once, and the others at the end of the first step after the code has reached their host. The
-    host takes no part in the replay of a CUDA graph, so there the device asserts.
+    Two things can be known only to a GPU: a hyperparameter that is a tensor there, and whether another party has really
+    reduced the gradients. Those are compared on the GPUs, which then all skip the update. The hosts hear of that
+    without waiting, and raise at the end of a later step. A host takes no part in the replay of a CUDA graph, so there
+    the GPU asserts.
     """
 
-    def __init__(self, topology: Topology, device: torch.device, infos: Sequence[Labelled]) -> None:
+    def __init__(self, topology: Topology, hosts: Hosts, device: torch.device, infos: Sequence[Labelled]) -> None:
         self._topology = topology
+        self._hosts = hosts
         self._device = device
         self._infos = infos
         self._arriving: deque[tuple[Tensor, torch.cuda.Event]] = deque()
 
-    def share(self, code: int, digest: int, device_digest: Tensor, sample: Tensor) -> Tensor | None:
-        """Raise, or return a 0-dim tensor that is true if a rank has a problem, or `None` if none can have.
+    def share(self, code: int, digest: int, device_digest: Tensor | None, sample: Tensor | None) -> Tensor | None:
+        """Raise if a rank has a problem's `code`, or if the digests differ, or the gradients' `sample` beyond rounding.
 
-        Ranks whose digests differ have one too, as do those whose `sample` of the gradients differs beyond rounding.
+        Returns a 0-dim tensor that is true if the GPUs have found a difference, or `None` if they had none to look for.
         """
-        # One MAX over the values and their negations gives both the highest and the lowest of each.
-        mine = torch.cat([sample.new_full((1,), digest % 2**53), device_digest, sample])
-        values = torch.cat([sample.new_full((1,), code), mine, -mine])
-        values = maximum_over_ranks(self._topology, values, START_OF_STEP)
+        on_device = is_asynchronous(self._device)
+        # One maximum over the values and their negations gives both the highest and the lowest of each.
+        mine = [hash((digest, device_digest is None)) % 2**53]
+        mine += [] if sample is None or on_device else sample.tolist()
+        shared: Sequence[float] = [code, *mine, *(-value for value in mine)]
+        if self._hosts.can_exchange:
+            shared = self._hosts.check_in(shared, START_OF_STEP)
         self._topology.count_step()
-        highest, negated_lowest = values[1:].view(2, -1)
-        spread = highest + negated_lowest
-        shared = (spread[2:] > _ROUNDING * highest[2:]).any(0, keepdim=True) * Problem.NOT_REDUCED.code()
-        shared = torch.where(spread[:2].any(), Problem.DISAGREE.code(), shared)
-        shared = torch.where(values[0] != 0, values[0].long(), shared)
-        if not is_asynchronous(self._device):
-            self.raise_own(int(shared))
+        pairs = list(zip(shared[1 : 1 + len(mine)], shared[1 + len(mine) :], strict=True))
+        self.raise_own(int(shared[0]))
+        if sum(pairs[0]):
+            self.raise_own(Problem.DISAGREE.code())
+        if any(highest + negated_lowest > _ROUNDING * highest for highest, negated_lowest in pairs[1:]):
+            self.raise_own(Problem.NOT_REDUCED.code())
+        if device_digest is None and (sample is None or not on_device):
             return None
-        if not code and is_capturing(self._device):
-            torch_private.assert_on_device(shared == 0, _IN_A_REPLAY)
-        elif not code:
-            self._arriving.append(download(shared))
-        return shared[0] != 0
+        return self._share_on_device(device_digest, sample)
 
     def raise_own(self, code: int) -> None:
         if code:
@@ -69,7 +71,7 @@ class Agreement:
             raise RuntimeError(f"all ranks skipped an earlier step, because {error_for(code, self._infos)}")
 
     def wait(self) -> None:
-        """Raise what earlier steps have found, even if the host has to wait for them."""
+        """Raise what the GPUs have found in earlier steps, even if the host has to wait for them."""
         while self._arriving:
             code, arrived = self._arriving.popleft()
             arrived.synchronize()
@@ -81,3 +83,17 @@ class Agreement:
             if code := int(self._arriving.popleft()[0]):
                 return code
         return 0
+
+    def _share_on_device(self, digest: Tensor | None, sample: Tensor | None) -> Tensor:
+        mine = torch.cat([part for part in (digest, sample) if part is not None])
+        values = torch.stack([mine, -mine])
+        self._topology.all_reduce(values, dist.ReduceOp.MAX, START_OF_STEP)
+        spread, exact = values.sum(0), int(digest is not None)
+        code = (spread[exact:] > _ROUNDING * values[0, exact:]).any(0, keepdim=True) * Problem.NOT_REDUCED.code()
+        if exact:
+            code = torch.where(spread[:1] != 0, Problem.DISAGREE.code(), code)
+        if is_capturing(self._device):
+            torch_private.assert_on_device(code == 0, _IN_A_REPLAY)
+        else:
+            self._arriving.append(download(code))
+        return code[0] != 0

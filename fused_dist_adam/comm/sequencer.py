@@ -10,6 +10,8 @@ It has to wait for the first, and backward must not, since its peers may be far 
 
 from __future__ import annotations
 
+import functools
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,7 +25,7 @@ def done() -> None:
     """The `Wait` of an operation that needs none."""
 
 
-def in_turn(*waits: Wait) -> Wait:
+def one_by_one(*waits: Callable[[], object]) -> Wait:
     def finish() -> None:
         for wait in waits:
             wait()
@@ -64,7 +66,12 @@ class _OnThread(Sequencer):
         return self._thread.submit(job).result
 
 
+@functools.cache
 def sequencer_for(device: torch.device, backend: str | None) -> Sequencer:
+    """All optimizers share it, since they may share their groups."""
     if device.type == "cuda":
         return _OnStream(device)
     return _OnThread() if backend in _BLOCKING_BACKENDS else Sequencer()
+
+
+os.register_at_fork(after_in_child=sequencer_for.cache_clear)  # a child has none of the threads

@@ -37,6 +37,10 @@ class Topology:
         return [group for group in (self.shard_group, self.replica_group) if group is not None]
 
     @property
+    def all_groups(self) -> list[ProcessGroup]:
+        return [group for group in (self.whole_group, self.shard_group, self.replica_group) if group is not None]
+
+    @property
     def is_distributed(self) -> bool:
         return bool(self.groups)
 

@@ -4,11 +4,11 @@ Note [Taking over]
 ------------------
 Whichever of the two is built second causes the takeover, so no forward runs with the wrapper's buckets. As under DDP, a
 backward is reduced only if a forward outside the wrapper's `no_sync()` has announced it. The wrapper's parameters that
-no sharded optimizer holds become companions (companions.py) of the first one. When the last has gone, or has found
+no sharded optimizer holds become companions (Note [Companions]) of the first one. When the last has gone, or has found
 another optimizer stepping its parameters, the wrapper's next forward builds a real reducer again.
 
-A backward answers the announcements of the wrappers that it reaches, so each of several may have a backward of its own.
-The others are left open until a forward under `no_sync()`, which all ranks must hold back whatever each has reached.
+A DDP forward outside `no_sync()` marks its wrapper as needing reduction. A backward clears only the marks of the
+wrappers that it reached, so two wrappers can run separate backward passes. A forward under `no_sync()` clears the rest.
 """
 
 from __future__ import annotations
@@ -24,10 +24,9 @@ from .._platform import ddp_reducer, discovery, torch_private
 from .._platform.ddp_reducer import StandIn
 from ..domain import Domain
 from ..errors import logger
-from ..runtime import companions
+from ..runtime.coordinator import Watcher, members
+from ..runtime.whole import describe_companions
 from . import wrappers as ddp
-
-_waiting: weakref.WeakSet[Takeover] = weakref.WeakSet()  # those that would take a wrapper that is built now
 
 
 class Owner(Protocol):
@@ -35,9 +34,9 @@ class Owner(Protocol):
     def review_companions(self) -> None: ...
 
 
-class Takeover:
-    def __init__(self, domain: Domain, ranks: Sequence[int], position: int, owner: Owner) -> None:
-        self.position = position
+class Takeover(Watcher):
+    def __init__(self, domain: Domain, ranks: Sequence[int], owner: Owner) -> None:
+        self.is_waiting = False  # whether it would take a wrapper that is built now
         self._domain = domain
         self._ranks = ranks
         self._owner = weakref.proxy(owner)
@@ -59,10 +58,10 @@ class Takeover:
             self._check(wrapper)
             self._inherit(ddp_reducer.replace_reducer(wrapper))
         ddp_reducer.report_new_wrappers(_on_new_wrapper)
-        _waiting.add(self)
+        self.is_waiting = True
 
     def stop(self) -> None:
-        _waiting.discard(self)
+        self.is_waiting = False
         stand_ins, self._stand_ins = self._stand_ins, []
         self._announced, self._left_open = set(), set()
         for stand_in in stand_ins:
@@ -88,8 +87,7 @@ class Takeover:
         self._left_open = set()
         self._owner.follow_syncing()
 
-    def end_backward(self, reached: Callable[[], Iterable[Tensor]]) -> None:
-        """One that was reduced has given gradients to these parameters."""
+    def after_backward(self, reached: Callable[[], Iterable[Tensor]]) -> None:
         expected, self._announced = self._announced | self._left_open, set()
         self._left_open = {each for each in expected if each.parameter_ids.isdisjoint(map(id, reached()))}
         self._owner.follow_syncing()
@@ -124,12 +122,16 @@ def _check(wrapper: DistributedDataParallel, ours: Sequence[Tensor], averages: b
     if not averages:
         raise ValueError(ddp.SUM_UNDER_DDP)
     ddp_reducer.check(wrapper, ours)
-    companions.describe([param for param in torch_private.ddp_parameters(wrapper) if param.requires_grad])
+    describe_companions([param for param in torch_private.ddp_parameters(wrapper) if param.requires_grad])
 
 
 def _on_new_wrapper(wrapper: DistributedDataParallel) -> None:
+    def waiting() -> list[Takeover]:
+        takeovers = (each for member in members() for each in member.watchers if isinstance(each, Takeover))
+        return [each for each in takeovers if each.is_waiting and each._concerns(wrapper)]
+
     def heirs() -> list[Takeover]:
-        found = sorted((each for each in _waiting if each._concerns(wrapper)), key=lambda each: each.position)
+        found = waiting()
         for each in found:
             each._check(wrapper)
         return found
@@ -141,5 +143,5 @@ def _on_new_wrapper(wrapper: DistributedDataParallel) -> None:
         return bool(found)
 
     # An optimizer that the script has dropped may linger in a reference cycle, and for longer on some ranks.
-    if discovery.still_in_use(lambda: [None for each in _waiting if each._concerns(wrapper)]) and heirs():
+    if discovery.still_in_use(lambda: [None for _ in waiting()]) and heirs():
         ddp_reducer.instead_of_reducer(wrapper, take)

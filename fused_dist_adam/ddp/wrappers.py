@@ -70,9 +70,6 @@ class DdpGradients(PlainGradients):
             at_end_of_backward(waiter := Waiter(self._before_ddp_waits, position=0))
             self._waiter = weakref.ref(waiter)
 
-    def on_usual_gradient(self, row: int) -> bool:
-        return self._waiter() is not None
-
     def _before_ddp_waits(self, waiter: Waiter) -> None:
         """For the report on a stall. DDP waits in a callback of its own, and one that is added now runs after it."""
         topology = self.domain.topology

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._platform import fsdp
 from ..comm.groups import GroupArguments
 from ..domain import Domain
-from ..runtime import companions
+from ..runtime.whole import describe_companions
 from . import validate
 
 
@@ -50,7 +50,7 @@ def check(domain: Domain, params: Sequence[Tensor]) -> None:
     """It is collective, also on a rank that has listed nothing."""
     topology = domain.topology
     try:
-        infos = companions.describe(params)
+        infos = describe_companions(params)
         validate.check_distributable(infos, domain.device, topology)
         facts, error = [(info.shape, info.dtype, info.order) for info in infos], ""
     except ValueError as found:
@@ -78,4 +78,4 @@ def check_is_alone(arguments: GroupArguments) -> None:
 
 def broadcast(domain: Domain, params: Sequence[Tensor]) -> None:
     """Averaged gradients keep weights equal only if they start equal."""
-    validate.broadcast_weights(domain.topology, companions.describe(params))
+    validate.broadcast_weights(domain.topology, describe_companions(params))

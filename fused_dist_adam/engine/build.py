@@ -23,8 +23,8 @@ from ..domain import Domain
 from ..errors import logger
 from ..guards.model_checks import ModelChecks
 from ..options import Options
+from ..runtime.coordinator import previous_users
 from ..runtime.gather import Gathers
-from ..runtime.hooks import previous_users
 from ..state.param_info import ParamInfo
 from . import presharded, validate
 from .router import Router

@@ -13,7 +13,7 @@ from .._platform import copies
 from .._platform.cuda import is_capturing
 from .._platform.torch_private import in_backward
 from ..ddp.wrappers import DdpGradients
-from ..gradients.status import Phase
+from ..runtime.round import Phase
 from .lifecycle import Lifecycle
 from .step import Engine
 
@@ -81,8 +81,7 @@ def _check_nothing_needs_the_device(engine: Engine) -> None:
             f"offload() would drop the gradient of {held.label}. Call step() if it is still to be applied, and then "
             "zero_grad() with set_to_none=True"
         )
-    rounds = None if engine.router.chosen is None else engine.router.chosen.rounds
-    if rounds is not None and rounds.phase is not Phase.IDLE:
+    if (rounds := engine.router.rounds) is not None and rounds.phase is not Phase.IDLE:
         raise RuntimeError(
             "offload() cannot free the buffers of a backward that raised, since they may still be in use. Call "
             "optimizer.zero_grad() on all ranks first"

@@ -1,63 +1,52 @@
-"""Chooses who reduces the gradients, and leads autograd's hooks there."""
+"""Chooses who reduces an optimizer's gradients: the optimizer, a DistributedDataParallel wrapper, or the script."""
 
 from __future__ import annotations
 
-import weakref
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .._platform import ddp_reducer, discovery, torch_private
 from ..ddp import wrappers as ddp
 from ..ddp.takeover import Takeover
 from ..domain import Domain
-from ..errors import Problem, logger, warn_caller
-from ..gradients import other_steps
+from ..errors import Problem, logger
 from ..gradients.base import Gradients
-from ..gradients.ending import next_position
 from ..gradients.plain import PlainGradients
-from ..gradients.turns import Turn
-from ..guards.compiled import WholeGraphNotice
-from ..runtime import companions
+from ..guards.backward import BackwardGuard
+from ..guards.local_edits import LocalEdits
+from ..runtime.coordinator import Member, is_reduced, members
 from ..runtime.gather import Gathers
-from ..runtime.hooks import Hooks, is_claimed, weak_call
+from ..runtime.hooks import Hooks
+from ..runtime.reducer import Reducer
 from ..runtime.sharded import ShardedGradients
-from ..runtime.whole import FullGradients
+from ..runtime.whole import WholeGradients
 from ..state.param_info import ParamInfo
 
-_routers: weakref.WeakSet[Router] = weakref.WeakSet()  # those that have companions
 
-
-class Router:
+class Router(Member):
     """DDP may wrap the model before or after the optimizer is built, so "auto" is decided at the first gradient."""
 
     def __init__(self, domain: Domain, gathers: Gathers, ranks: Sequence[int], user: object) -> None:
-        self._domain = domain
+        is_distributed = domain.topology.is_distributed
+        self._mode = domain.options.grad_mode if is_distributed else "external"
+        super().__init__(domain, ranks, user, may_reduce=self._mode != "external")
         self._gathers = gathers
-        self._ranks = ranks
-        self._position = next_position()
-        self._problem = 0
-        self._mode = domain.options.grad_mode if domain.topology.is_distributed else "external"
+        self._gather_hooks = Hooks()
         self._plain = PlainGradients(domain)
-        self._hooks = Hooks()
-        self._hooks.user = weakref.ref(user)
-        self._holds_back = False
+        self._only_on_request = False  # see `reduce_only_on_request`
         self.wants_sync = True  # false inside the script's no_sync()
         self.was_handed_back = False  # another optimizer has stepped these parameters, so the wrapper reduces again
-        self._warned = False
-        self._whole_graph = WholeGraphNotice(domain)
         self.before_choosing: Callable[[], None] = lambda: None
-        self.chosen: Gradients | None = None
-        self._hooks.on_superseded = weak_call(self._on_superseded)
-        is_distributed = domain.topology.is_distributed
         self.also_reduce: Sequence[Tensor] = getattr(user, "_also_reduce", ()) if is_distributed else ()
-        self._companions: list[Tensor] = []  # see Note [Companions]
-        self._companion_hooks = Hooks()
-        self._turn = Turn(domain.topology, self._position, self._reduced_now)
-        self._takeover = Takeover(domain, ranks, self._position, self) if self._mode == "sharded" else None
+        self._takeover = Takeover(domain, ranks, self) if self._mode == "sharded" else None
+        self.local_edits = LocalEdits(self)
+        self.watchers += filter(None, [BackwardGuard(self), self.local_edits, self._takeover])
 
     @property
     def has_taken_over(self) -> bool:
@@ -67,88 +56,80 @@ class Router:
     @property
     def may_inherit_gradients(self) -> bool:
         """Whether `.grad` may be from before the takeover. Reducing such a gradient again does no harm."""
-        rounds = None if self.chosen is None else self.chosen.rounds
-        return self.has_taken_over and rounds is not None and not rounds.count
+        return self.has_taken_over and isinstance(self.chosen, Reducer) and not self.chosen.was_in_a_round
+
+    @property
+    def expects_overlap(self) -> bool:
+        """Whether compiling the model as one graph would cost it that. Under a wrapper, Dynamo splits the graph."""
+        return self.domain.options.overlap_grad_sync and not self._only_on_request and not self.has_taken_over
 
     def watch(self, infos: Sequence[ParamInfo]) -> None:
-        """Hook parameters that have been added."""
-        if self._mode != "external":
-            self._hooks.claim(infos)
-        if self._mode == "full":
-            self._hooks.before_accumulating(infos, self._before_gradient)
-        if self._domain.topology.is_distributed:
-            self._hooks.after_accumulating(infos, self._on_gradient)
-        if self.chosen is not None:
-            self.chosen.extend()
+        super().watch(infos)
+        if self._gathers.may_outlast_step and self.domain.topology.is_distributed:
+            self._gather_hooks.after_accumulating(infos, self._check_weight_had_arrived)
         if self._takeover is not None:
             self._takeover.start()
         self.review_companions()
         halves = [info for info in infos if info.has_fp16_gradient]
-        plain = self._mode == "full" or not self._domain.topology.is_distributed
+        plain = self._mode == "full" or not self.domain.topology.is_distributed
         if halves and plain and not ddp.find_wrappers(halves):  # DDP needs gradients of the weights' own type
             for info in halves:
                 info.widen_gradient()
 
+    def drop(self) -> None:
+        self._takeover, self._gather_hooks = None, Hooks()
+        super().drop()
+
     def decide(self) -> Gradients:
         """The mode in use. Under "auto", a stand-in that has no gradients, until there is one."""
-        return self.chosen or (self.so_far() if self._mode == "auto" else self.settle())
+        return self.chosen or (self.so_far() if self._mode == "auto" else self.choose())
 
     def so_far(self) -> Gradients:
         """As `decide` under "auto", in any mode. Choosing fixes the layout, and the model may yet be converted."""
-        if self.chosen is None and all(info.param.grad is None for info in self._domain.infos):
+        if self.chosen is None and all(info.param.grad is None for info in self.domain.infos):
             return self._plain
-        return self.settle()
+        return self.choose()
 
-    def settle(self) -> Gradients:
-        """Decide now, for a collective call in which other ranks may have gradients that this one lacks."""
+    def choose(self) -> Gradients:
+        """Decide now, as a collective call must, in which other ranks may have gradients that this one lacks."""
         if self.chosen is None:
-            self.chosen = self._choose()
-            if self.chosen.rounds is not None:
-                self.chosen.rounds.set_companions(self._companions)
-                self.chosen.rounds.after_backward = weak_call(self._after_backward)
-                self.chosen.rounds.turn = self._turn
-            self.follow_syncing()
+            self.chosen = self._new_gradients()
             logger.info('gradients: grad_mode="%s", %s', self.chosen.mode, self._who_reduces(self.chosen))
         return self.chosen
 
     def reclaim(self) -> None:
         """Reduce the parameters again if a newer optimizer that took them over is gone."""
-        if self.chosen is None or self.chosen.mode != "external":
-            was_superseded = self._hooks.has_successors
-            self._hooks.check_successors()
-            if was_superseded and not self._hooks.has_successors and self._takeover is not None:
+        if self.has_successors and (self.chosen is None or self.chosen.mode != "external"):
+            self.check_successors()
+            if not self.has_successors and self._takeover is not None:
                 self._takeover.start()
 
     def review_companions(self) -> None:
-        """Hook the parameters that are reduced for other optimizers, after any change to which those are."""
-        domain = self._domain
+        """Call this after any change to which parameters are reduced for other optimizers."""
         wrapped = [] if self._takeover is None else self._takeover.other_parameters()
-        params = {id(param): param for param in (*self.also_reduce, *wrapped) if id(param) not in domain.row_of}
-        if not params and not self._companions and not self.has_taken_over:
-            return
-        infos = companions.describe([*params.values()], len(domain.infos))
-        self._companions, self._companion_hooks = [*params.values()], Hooks()
-        self._companion_hooks.after_accumulating(infos, self._on_companion_gradient)
-        if self.chosen is not None and self.chosen.rounds is not None:
-            self.chosen.rounds.set_companions(self._companions)
-        other_steps.listen(self, self._position)
-        _routers.add(self)
+        params = {id(param): param for param in (*self.also_reduce, *wrapped) if id(param) not in self.domain.row_of}
+        self.set_companions([*params.values()])
+        if params or self.has_taken_over:
+            _hear_of_all_steps()
 
     def before_step_of(self, optimizer: Optimizer) -> None:
         """Another optimizer must find whole, averaged gradients. All ranks step it, so this may communicate."""
-        gradients, user = self.chosen, self._hooks.user()
-        if self._hooks.has_successors or optimizer is user:
+        user = self.user()
+        if self.has_successors or optimizer is user or not (self.companion_params or self.has_taken_over):
             return
         theirs = {id(param) for group in optimizer.param_groups for param in group["params"]}
-        takes_ours = self.has_taken_over and not theirs.isdisjoint(self._domain.row_of)
-        if takes_ours and not other_steps.holds(optimizer, user):
+        if self.has_taken_over and not theirs.isdisjoint(self.domain.row_of) and not _holds(optimizer, user):
             self._hand_back()
-        elif gradients is not None and not theirs.isdisjoint(map(id, self._companions)):
-            gradients.sync()
+        elif self.chosen is not None and not theirs.isdisjoint(map(id, self.companion_params)):
+            self.chosen.sync()
 
     def apply_clip(self) -> None:
         """Put a local optimizer's recorded clip factor into the gradients, which outlive it."""
-        self._plain.recorded_clip.apply_now()
+        self._plain.apply_clip()
+
+    def note_zeroing(self) -> None:
+        super().note_zeroing()
+        self.local_edits.forget_own()
 
     def start_over(self) -> None:
         """The buckets have changed, while there were no gradients."""
@@ -165,41 +146,19 @@ class Router:
             self.wants_sync = previous
             self.follow_syncing()
 
-    def always_hold_back(self) -> None:
+    def reduce_only_on_request(self) -> None:
         """From now on backward reduces nothing, and the caller asks for that when it has added its own gradients."""
-        self._holds_back = True
+        self._only_on_request = True
         self.follow_syncing()
 
-    def take_problem(self) -> int:
-        problem, self._problem = self._problem or self._gathers.take_problem(), 0
-        if self._hooks.superseded is not None and self.chosen is not None and self.chosen.mode != "external":
-            return Problem.SUPERSEDED.code(self._hooks.superseded)
-        return problem
-
     def follow_syncing(self) -> None:
-        if self.chosen is not None:
-            self.chosen.syncing = self.wants_sync and not self._holds_back and not self._wrapper_holds_back()
-
-    def _reduced_now(self) -> list[Tensor]:
-        """See Note [Taking turns]."""
-        mode = self._mode if self.chosen is None else self.chosen.mode
-        if mode == "external" or not self.wants_sync or self._hooks.superseded is not None:
-            return []
-        return [*(info.param for info in self._domain.infos), *self._companions]
-
-    def _wrapper_holds_back(self) -> bool:
         takeover = self._takeover
-        if takeover is None or not takeover.has_wrapper or self._domain.options.shard_accumulation:
-            return False
-        return not takeover.expects_backward
+        follows_wrapper = self.has_taken_over and not self.domain.options.shard_accumulation
+        is_announced = takeover is None or not follows_wrapper or takeover.expects_backward
+        self.syncing = self.wants_sync and is_announced and not self._only_on_request
 
-    def _after_backward(self) -> None:
-        if self._takeover is not None and self.chosen is not None and self.chosen.rounds is not None:
-            self._takeover.end_backward(self.chosen.rounds.reached)
-
-    def _on_superseded(self) -> None:
-        if self.chosen is not None:
-            self.chosen.release()
+    def on_superseded(self) -> None:
+        super().on_superseded()
         if self._takeover is not None:
             self._takeover.stop()
             self.follow_syncing()
@@ -208,7 +167,7 @@ class Router:
     def _hand_back(self) -> None:
         """Make the gradients whole, and from now on leave them to the wrapper, as under "auto"."""
         assert self._takeover is not None
-        gradients, infos = self.settle(), self._domain.infos
+        gradients, infos = self.choose(), self.domain.infos
         gradients.sync(assigned=self.may_inherit_gradients)
         wholes = [gradients.whole(info.row) for info in infos]
         gradients.release()
@@ -219,12 +178,14 @@ class Router:
             if whole is not None:
                 info.param.grad = info.as_gradient(info.flatten(whole).to(info.param.grad_dtype or info.dtype))
         self._takeover.stop()
+        self.watchers.remove(self._takeover)
         self._takeover, self._mode, self.chosen = None, "auto", None
+        self.follow_syncing()
         self.review_companions()
         self.was_handed_back = True
 
-    def _choose(self) -> Gradients:
-        domain = self._domain
+    def _new_gradients(self) -> Gradients:
+        domain = self.domain
         if not domain.topology.is_distributed:
             return self._plain
         self.before_choosing()
@@ -244,12 +205,12 @@ class Router:
         if self._mode == "external":
             return self._plain
         self._check_listed_are_free()
-        return (FullGradients if self._mode == "full" else ShardedGradients)(domain, self._position)
+        return (WholeGradients if self._mode == "full" else ShardedGradients)(domain, self)
 
     def _check_listed_are_free(self) -> None:
         def taken() -> list[int]:
-            listed = (pair for pair in enumerate(self.also_reduce) if id(pair[1]) not in self._domain.row_of)
-            return [index for index, param in listed if is_claimed(param) or is_companion(param, self)]
+            listed = (pair for pair in enumerate(self.also_reduce) if id(pair[1]) not in self.domain.row_of)
+            return [index for index, param in listed if is_reduced(param, other_than=self)]
 
         for index in discovery.still_in_use(taken):
             raise RuntimeError(
@@ -261,48 +222,30 @@ class Router:
             return "reduced by this optimizer"
         if isinstance(gradients, ddp.DdpGradients):
             return "reduced by the DistributedDataParallel wrapper"
-        return "reduced by the script" if self._domain.topology.is_distributed else "read in place"
+        return "reduced by the script" if self.domain.topology.is_distributed else "read in place"
 
-    def _before_gradient(self, row: int) -> None:
-        if self._hooks.superseded is None and isinstance(gradients := self.decide(), FullGradients):
-            gradients.before_gradient(row)
-
-    def _on_gradient(self, row: int) -> None:
+    def _check_weight_had_arrived(self, row: int) -> None:
         if self._gathers.pending and self._gathers.is_stale(row):
-            self._problem = Problem.STALE_WEIGHTS.code(row)
-        if self.chosen is not None and self.chosen.on_usual_gradient(row):
-            return
-        if self._hooks.superseded is None:
-            gradients = self.chosen or self.decide()
-            if gradients.mode != "external":
-                self._check_backward()
-            gradients.on_gradient(row)
-
-    def _on_companion_gradient(self, row: int) -> None:
-        if self._hooks.superseded is None:
-            gradients = self.chosen or self.settle()
-            if (rounds := gradients.rounds) is not None:
-                if torch_private.backward_id() != rounds.backward:
-                    self._check_backward()
-                rounds.companion_arrived(row, gradients.syncing)
-
-    def _check_backward(self) -> None:
-        if torch_private.in_compiled_autograd():
-            raise RuntimeError(
-                "compiled autograd hides the end of backward, where gradients are reduced; turn off "
-                "torch._dynamo.config.compiled_autograd"
-            )
-        if torch.is_grad_enabled() and not self._warned:
-            self._warned = True
-            warn_caller(
-                "backward(create_graph=True) leaves reduced gradients without a graph; to differentiate through "
-                "gradients, take them from torch.autograd.grad"
-            )
-        if not self._holds_back and not self.has_taken_over:  # under a wrapper, Dynamo splits the graph
-            self._whole_graph.check()
+            self.domain.report(Problem.STALE_WEIGHTS, row)
 
 
-def is_companion(param: Tensor, other_than: Router | None = None) -> bool:
-    """Whether an optimizer reduces this parameter's gradient for another one."""
-    routers = (router for router in _routers if router is not other_than and not router._hooks.has_successors)
-    return any(param is companion for router in routers for companion in router._companions)
+@functools.cache
+def _hear_of_all_steps() -> None:
+    """The hook stays, since the collector could otherwise remove it while torch is going through its hooks."""
+    register_optimizer_step_pre_hook(_before_step)
+
+
+@torch_private.never_compiled
+def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    for member in members():
+        if isinstance(member, Router):
+            member.before_step_of(optimizer)
+
+
+def _holds(optimizer: Optimizer, ours: object) -> bool:
+    """Whether it holds `ours`, as a class does that makes two optimizers look like one to a trainer."""
+    for value in vars(optimizer).values():
+        items = value.values() if type(value) is dict else value if isinstance(value, list | tuple) else [value]
+        if any(item is ours for item in items):
+            return True
+    return False

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import secrets
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -37,10 +36,10 @@ class Engine:
         self.model_checks = model_checks
         self.overlap = GatherOverlap(gathers, self.infos)
         self.changes = Changes(domain, gathers)
-        self.agreement = Agreement(self.topology, domain.device, self.infos)
+        self.agreement = Agreement(self.topology, domain.hosts, domain.device, self.infos)
         self.warnings = Warnings()
         self.integrity = Integrity()
-        self.name = self.topology.broadcast_object(secrets.token_hex(8))  # the same on all ranks, and new in each job
+        self.name = domain.name
         if self.topology.is_distributed:
             also_reduce.check(domain, router.also_reduce)
         self.resizing = Resizing(domain, self.name)
@@ -50,6 +49,9 @@ class Engine:
         self._bound_to: object = None
         self._group_of: tuple[int, ...] = ()
         self._unplaced: list[ParamInfo] = []  # frozen parameters that have never had a gradient
+
+    def __del__(self) -> None:
+        self.router.drop()
 
     def extend(self, infos: Sequence[ParamInfo], place: bool = True) -> None:
         """Take on validated parameters, of the groups that have been added since the last call. It is collective."""
@@ -83,7 +85,12 @@ class Engine:
         gradients.sync(assigned=self.router.may_inherit_gradients)
         ready = gradients.collect()
         settings = Settings(self.domain.groups)
-        skip = self._agree(problem or self.router.take_problem() or ready.problem, gradients, ready, settings)
+        skip = self._agree(
+            problem or self.router.take_problem() or self.gathers.take_problem() or ready.problem,
+            gradients,
+            ready,
+            settings,
+        )
         if found_inf is not None:
             overflow = found_inf.to(self.domain.device).reshape(()) != 0
             skip = overflow if skip is None else skip | overflow
@@ -91,9 +98,9 @@ class Engine:
             self._update(gradients, ready, settings, grad_scale, skip)
             self._finish_gathers()
             self.changes.update_mirrors()
-        elif is_asynchronous(self.domain.device):  # the host does not know yet whether other ranks have gradients
-            self._gather_unchanged()
         gradients.after_step()
+        if self.router.rounds is not None:
+            self.router.rounds.note_step(self.router)
         self._mark(None)
         self._warn_of_idle_options(any(ready.has_grad))
         self.domain.steady.end_step(self.steps_taken)
@@ -118,7 +125,10 @@ class Engine:
             self.agreement.raise_own(problem)
             self.steps_taken += 1
             return None
-        digests = settings.digest(ready.has_grad), settings.device_digest(self.domain.device)
+        digests = (
+            settings.digest(ready.has_grad),
+            settings.device_digest(self.domain.device) if settings.on_gpu else None,
+        )
         sample = gradients.sample(ready, self.steps_taken)
         if gradients.mode != "external" and not self.router.has_taken_over:
             self.model_checks.warn_without_ddp()
@@ -129,10 +139,6 @@ class Engine:
             self._mark(None)
             raise
         self.steps_taken += 1
-        if problem:  # on a GPU the other ranks go on to a skipped update, and its gathers
-            self._gather_unchanged()
-            self._mark(None)
-            self.agreement.raise_own(problem)
         return skip
 
     def _update(
@@ -221,10 +227,3 @@ class Engine:
                 f"offload_state=True saves no memory for parameters on {self.domain.device}, and costs two copies of "
                 "the state in each step. It is for parameters on a GPU"
             )
-
-    def _gather_unchanged(self) -> None:
-        """Take part in the gathers of a step that changes nothing."""
-        idle = self._coefficients.idle(len(self.infos))
-        for batch in self.domain.placement.batches(()):
-            self.gathers.start(batch.messages, idle)
-        self.gathers.finish()

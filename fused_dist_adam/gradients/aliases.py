@@ -14,8 +14,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from ..domain import Domain
 from ..errors import Problem
-from .status import RoundStatus
 
 Watched = tuple[int, Tensor, int]  # a row, its gradient, and the gradient's version on arrival
 
@@ -29,7 +29,7 @@ def watch(row: int, grad: Tensor) -> Watched | None:
     return None if grad.is_inference() else (row, grad, grad._version)
 
 
-def report_edits(watched: Iterable[Watched | None], status: RoundStatus) -> None:
+def report_edits(watched: Iterable[Watched | None], domain: Domain) -> None:
     for row, grad, version in filter(None, watched):
         if grad._version != version:
-            status.report(Problem.OVERWRITTEN, row)
+            domain.report(Problem.OVERWRITTEN, row)

@@ -11,9 +11,7 @@ from torch import Tensor
 
 from ..domain import Domain
 from ..plan.layout import Fragment
-from ..runtime.round import Rounds
-
-SAMPLES = 8
+from .factors import Factors
 
 
 class Ready(NamedTuple):
@@ -30,11 +28,10 @@ class Gradients(abc.ABC):
     """There is one subclass for each `grad_mode`."""
 
     mode: str
-    rounds: Rounds | None = None  # if this optimizer reduces the gradients
 
     def __init__(self, domain: Domain) -> None:
         self.domain = domain
-        self.syncing = True  # false inside no_sync()
+        self.clip_factors = Factors(domain)  # of `optimizer.clip_grad_norm()`, until the next step
 
     @abc.abstractmethod
     def offset(self, fragment: Fragment) -> int:
@@ -68,9 +65,9 @@ class Gradients(abc.ABC):
     @abc.abstractmethod
     def nbytes(self) -> int: ...
 
-    def sample(self, ready: Ready, step: int) -> Tensor:
-        """`SAMPLES` fp64 magnitudes that are equal on all ranks if the gradients are."""
-        return torch.zeros(SAMPLES, dtype=torch.float64, device=self.domain.device)
+    def sample(self, ready: Ready, step: int) -> Tensor | None:
+        """A few fp64 magnitudes that are equal on all ranks if the gradients are; or None, if they cannot differ."""
+        return None
 
     def extend(self) -> None:
         """Parameters have been added."""
@@ -79,10 +76,6 @@ class Gradients(abc.ABC):
     def on_gradient(self, row: int) -> None:
         """Autograd has just accumulated into the parameter's `.grad`."""
         return
-
-    def on_usual_gradient(self, row: int) -> bool:
-        """The steady path of `on_gradient`, in a backward that has been through that. Returns whether it applied."""
-        return False
 
     def sync(self, assigned: bool = False) -> None:
         """Reduce what `no_sync` held back, and with `assigned`, tensors that were put in `.grad`. It is collective."""

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .._platform import torch_private
-from ..comm.agreement import Problem
+from ..errors import Problem
 from ..state.param_info import ParamInfo
 from .derived import Form, Numbers, Unreadable, covers_all, refuse
 

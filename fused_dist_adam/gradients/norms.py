@@ -13,7 +13,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._platform import fsdp
-from .._platform.cuda import Uploads
 from ..comm import collectives, mesh
 from ..domain import Domain
 from ..kernels import Backend, Norm, Span
@@ -26,15 +25,10 @@ class Norms:
     def __init__(self, domain: Domain, numel_of: Callable[[ParamInfo], int]) -> None:
         self._domain = domain
         self._numel_of = numel_of
-        self._indices = Uploads(torch.int64, domain.device, keep=8)
         self._bound_to: object = None
         self._launches: list[tuple[list[int], Norm]] = []
         self._split: dict[dist.ProcessGroup, list[int]] = {}  # the rows of DTensors, by the groups that divide them
         self._averaged: dict[dist.ProcessGroup, int] = {}  # how many rows at the end of those are copies instead
-
-    def indices(self, rows: Sequence[int]) -> Tensor:
-        """`rows` on the device."""
-        return self._indices.of(tuple(rows))
 
     def measure(self, tensors: Sequence[Tensor | None], dtypes: Sequence[torch.dtype]) -> Tensor:
         """Run the norm kernel on one dense tensor for each row, of `numel_of` elements."""
@@ -52,8 +46,8 @@ class Norms:
         that all ranks clip by one factor, and copies that are equal count once.
         """
         for group, rows in self._split.items():
-            indices = self.indices(rows)
-            squares, largest = statistics[0, indices], without_nan(statistics[1, indices])
+            indices = self._domain.select(rows)
+            squares, largest = statistics[0, indices].clone(), without_nan(statistics[1, indices])
             if averaged := self._averaged.get(group):
                 squares[-averaged:] /= group.size()
             collectives.all_reduce(squares, dist.ReduceOp.SUM, group, _LABEL).wait()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+import weakref
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
@@ -19,11 +20,11 @@ from ..kernels import Addressed
 from ..plan.layout import Fragment
 from ..state.param_info import ParamInfo
 from ..steady import Guard, unbound
-from .base import SAMPLES, Gradients, Ready
-from .clip import RecordedClip
+from .base import Gradients, Ready
 from .handle import GradHandle
 from .norms import Norms, scaled
 
+_SAMPLES = 8
 _STRETCH = 1024  # elements
 _grad = attrgetter("grad")
 
@@ -33,7 +34,7 @@ class PlainGradients(Gradients):
 
     def __init__(self, domain: Domain) -> None:
         super().__init__(domain)
-        self.recorded_clip = RecordedClip(domain)
+        self._clipped: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # each gradient and its version, when clipped
         self._norms = Norms(domain, attrgetter("numel"))
         self._version = -1  # of `domain`, when the following were bound
         self._params: list[Tensor] = []
@@ -51,39 +52,55 @@ class PlainGradients(Gradients):
 
     def collect(self) -> Ready:
         ready = self._read()
-        return ready._replace(scale=self.recorded_clip.factors, problem=ready.problem or self._edit_after_clip())
+        return ready._replace(scale=self._factors(), problem=ready.problem or self._edit_after_clip())
 
     def sample(self, ready: Ready, step: int) -> Tensor:
         """A stretch of a few gradients, and other ones at the next step, so that the check costs next to nothing."""
         grads = [grad for grad in ready.tensors if grad is not None and grad.numel()]
         if not grads:
-            return super().sample(ready, step)
-        chosen = (grads[(step + at * len(grads) // SAMPLES) % len(grads)] for at in range(SAMPLES))
+            return torch.zeros(_SAMPLES, dtype=torch.float64, device=self.domain.device)
+        chosen = (grads[(step + at * len(grads) // _SAMPLES) % len(grads)] for at in range(_SAMPLES))
         parts = [
             grad.as_strided((grad.numel(),), (1,))[max(0, grad.numel() - _STRETCH) // 2 :][:_STRETCH] for grad in chosen
         ]
         return torch.stack(torch._foreach_norm(parts, 1, dtype=torch.float64))
 
     def statistics(self, rows: Sequence[int]) -> Tensor:
-        self.recorded_clip.forget_if_replaced()
+        # A script that skips a step may zero through the model, which the optimizer does not hear of.
+        if not any(self._is_clipped(row) for row in self._clipped):
+            self._clipped = {}
         ready = self._read()
         if problem := ready.problem or self._edit_after_clip():
             raise error_for(problem, self.domain.infos)
         statistics = self._norms.measure(ready.tensors, ready.dtypes)
         self._norms.join_tensor_parallel(statistics)
-        factors = self.recorded_clip.factors
-        return (statistics if factors is None else scaled(statistics, factors))[:, self._norms.indices(rows)]
+        factors = self._factors()
+        return (statistics if factors is None else scaled(statistics, factors))[:, self.domain.select(rows)]
 
     def clip(self, rows: Sequence[int], factor: Tensor) -> None:
-        self.recorded_clip.record(rows, self._norms.indices(rows), factor)
+        if not self._clipped:
+            self.clip_factors.reset()
+        self.clip_factors.multiply(rows, factor)
+        for row in rows:
+            if (grad := self._params[row].grad) is not None:
+                self._clipped[row] = weakref.ref(grad), grad._version
         if self._is_dtensor:
             self._local_versions = self._versions_now()
 
+    def apply_clip(self) -> None:
+        """Multiply the gradients by the clip's factors now, where a later step could not."""
+        if self._clipped:
+            with torch.no_grad():
+                for row, (reference, _) in self._clipped.items():
+                    if (grad := reference()) is not None:
+                        grad.mul_(self.clip_factors.values[row].to(grad.device))
+            self._clipped = {}
+
     def after_step(self) -> None:
-        self.recorded_clip.forget()
+        self._clipped = {}
 
     def before_zeroing(self) -> None:
-        self.recorded_clip.forget()
+        self._clipped = {}
 
     def nbytes(self) -> int:
         grads = fsdp.local_tensors([info.param.grad for info in self.domain.infos])
@@ -94,8 +111,7 @@ class PlainGradients(Gradients):
         if (grad := info.param.grad) is None:
             return None
         copy = info.local_gradient(grad.detach()).to(info.precision.grad, copy=True)
-        factor = self.recorded_clip.factor_of(row, grad)
-        return copy if factor is None else copy.mul_(factor)
+        return copy.mul_(self.clip_factors.values[row]) if self._is_clipped(row) else copy
 
     def add_local(self, row: int, grad: Tensor) -> None:
         info = self.domain.infos[row]
@@ -105,14 +121,24 @@ class PlainGradients(Gradients):
         total = info.as_gradient(info.flatten(grad).to(info.precision.grad, copy=True))
         param.grad = total if earlier is None else total.add_(earlier)
 
+    def _factors(self) -> Tensor | None:
+        return self.clip_factors.values if self._clipped else None
+
+    def _is_clipped(self, row: int) -> bool:
+        grad = self.domain.infos[row].param.grad
+        return grad is not None and row in self._clipped and self._clipped[row][0]() is grad
+
     def _edit_after_clip(self) -> int:
-        """FSDP2 accumulates into the local part of a gradient, which the DTensor's own version does not show."""
-        problem = self.recorded_clip.problem()
-        if problem or not self._is_dtensor or self.recorded_clip.factors is None:
-            return problem
+        for row, (reference, version) in self._clipped.items():
+            grad = self._params[row].grad
+            if grad is not None and (grad is not reference() or grad._version != version):
+                return Problem.EDITED_AFTER_CLIP.code(row)
+        if not (self._is_dtensor and self._clipped):
+            return 0
+        # FSDP2 accumulates into the local part of a gradient, which the DTensor's own version does not show.
         if (now := self._versions_now()) == self._local_versions:
             return 0
-        edited = (row for row in now if row in self.recorded_clip and now[row] != self._local_versions.get(row))
+        edited = (row for row in now if row in self._clipped and now[row] != self._local_versions.get(row))
         return next(map(Problem.EDITED_AFTER_CLIP.code, edited), 0)
 
     def _versions_now(self) -> dict[int, int]:

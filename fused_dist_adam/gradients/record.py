@@ -20,12 +20,12 @@ import torch
 from torch import Tensor
 
 from .._platform import glibc, torch_private
+from ..domain import Domain
 from ..errors import Problem
 from ..state.param_info import ParamInfo
-from ..steady import Guard, SteadyPath, unbound
+from ..steady import Guard, unbound
 from .aliases import Watched, is_slice, report_edits, watch
 from .handle import Address, GradHandle, Owner
-from .status import Phase, RoundStatus
 
 
 class GradState(enum.IntEnum):
@@ -81,7 +81,7 @@ _UNSHARED = sys.getrefcount(_probe.handle)  # what this call gives for an attrib
 
 
 class GradRecord:
-    def __init__(self, info: ParamInfo, owner: Owner, status: RoundStatus) -> None:
+    def __init__(self, info: ParamInfo, owner: Owner, domain: Domain) -> None:
         self.info = info
         self.row = info.row
         self.param = info.param
@@ -93,9 +93,9 @@ class GradRecord:
         self.was_zeroed_unsent = False  # so the other ranks may not know that there is a gradient
         self.tends_heap = False  # see _platform/glibc.py
         self._is_borrowed = False  # `local` must be copied before it is edited: it is autograd's, or too narrow
-        self._status = status
+        self._domain = domain
         self._address = Address(owner, info)
-        # Handles last, so one made during backward would split the heap's holes for good. See _platform/glibc.py.
+        # Allocate the handle now. It is long-lived, so allocating it during backward would fragment glibc's heap.
         with torch.inference_mode(False):
             self._first_handle = GradHandle(self._address, info.param, info.dtype) if info.is_placed else None
         self._is_as_before: Guard = unbound
@@ -104,7 +104,7 @@ class GradRecord:
         self._is_small_on_cpu = info.device.type == "cpu" and info.data.nbytes < glibc.SMALL_GRADIENT
 
     def take_steadily(self) -> bool:
-        """Do what `take_over` would, if `.grad` is a new gradient just like the last. See Note [The steady path]."""
+        """Do what `take` would, if `.grad` is a new gradient just like the last. See Note [The steady path]."""
         grad = self.param.grad
         if not self._is_as_before(grad):
             return False
@@ -116,27 +116,30 @@ class GradRecord:
         if sys.getrefcount(self.handle) != _UNSHARED or torch_private.is_entangled(self.handle):
             self.handle = self.handle.successor()
         if self.tends_heap or self._is_small_on_cpu:
-            grad = self._settled(grad, storage)
+            grad = self._safe_to_keep(grad, storage)
         self.local, self.watched = grad, (self.row, grad, grad._version)
         self.param.grad = self.handle
         self.state = _AFTER_NEW_GRADIENT[self.state]
         self.was_rescaled, self._is_borrowed = False, self._usual_is_narrow
         return True
 
-    def take_over(self, syncing: bool, steady: SteadyPath) -> None:
-        """If `.grad` is a real tensor, take it out as a local gradient, and leave a handle."""
+    def take(self, is_sent_soon: bool) -> None:
+        """If `.grad` is a real tensor, take it out as a local gradient, and leave a handle.
+
+        `is_sent_soon` is false under `no_sync`, where the gradient has to outlast its backward.
+        """
         grad = self.notice_reset()
         if grad is None or self.state in WITH_HANDLE:
             return
         self.give_handle()
         if isinstance(grad, GradHandle):
-            self._status.report(Problem.STALE, self.row)
+            self._domain.report(Problem.STALE, self.row)
             return
         is_borrowed = grad.requires_grad or is_slice(grad)
-        self.hold(grad, is_borrowed, syncing)
+        self.add_from_autograd(grad, is_borrowed, is_sent_soon)
         is_plain = type(grad) is Tensor and not is_borrowed and not grad.is_inference()
         if is_plain and self.local is not None and self.info.lies_like_weight(grad):
-            self._is_as_before = steady.layout_guard([grad])
+            self._is_as_before = self._domain.steady.layout_guard([grad])
             self._usual_bytes, self._usual_is_narrow = grad.nbytes, grad.dtype != self.info.precision.grad
 
     def notice_reset(self) -> Tensor | None:
@@ -170,18 +173,17 @@ class GradRecord:
         param.grad = self.handle = handle
         self.state = _AFTER[Event.HANDLE][self.state]
 
-    def hold(self, grad: Tensor, is_borrowed: bool, syncing: bool) -> None:
-        """Add a gradient from autograd to the local one."""
+    def add_from_autograd(self, grad: Tensor, is_borrowed: bool, is_sent_soon: bool) -> None:
         info = self.info
         if grad.layout != torch.strided or info.was_converted():
-            self._status.report(Problem.CONVERTED if info.was_converted() else Problem.SPARSE, self.row)
+            self._domain.report(Problem.CONVERTED if info.was_converted() else Problem.SPARSE, self.row)
             return
         grad = info.local_gradient(grad.detach()) if info.is_dtensor or grad.requires_grad else grad
-        grad = self._settled(grad, grad.untyped_storage()) if type(grad) is Tensor else grad
+        grad = self._safe_to_keep(grad, grad.untyped_storage()) if type(grad) is Tensor else grad
         self.add(grad, is_borrowed)
-        if is_borrowed or not syncing:  # a later node of the graph may overwrite a tensor that autograd has lent
+        if is_borrowed or not is_sent_soon:  # a later node of the graph may overwrite a tensor that autograd has lent
             self.own()
-        elif self._status.phase is Phase.OPEN and self.local is not None:
+        elif self.local is not None:
             self.watched = watch(self.row, self.local)
 
     def add(self, grad: Tensor, is_borrowed: bool) -> None:
@@ -195,7 +197,7 @@ class GradRecord:
     def own(self) -> Tensor:
         """Return the local gradient as a tensor that may be edited."""
         assert self.local is not None
-        report_edits([self.watched], self._status)
+        report_edits([self.watched], self._domain)
         self.watched = None
         if self._is_borrowed:
             self._is_borrowed = False
@@ -206,7 +208,7 @@ class GradRecord:
         self.was_zeroed_unsent = False
         self.state, self.local, self.watched, self.was_rescaled = _AFTER_LAUNCH[self.state], None, None, False
 
-    def held_over(self) -> None:
+    def postponed(self) -> None:
         """The bucket was launched without the local gradient, which waits for its next launch."""
         self.state, self.was_rescaled = _AFTER[Event.ARRIVAL][_AFTER_LAUNCH[self.state]], False
 
@@ -218,7 +220,7 @@ class GradRecord:
         self.was_zeroed_unsent = event is Event.ZEROING and (self.was_zeroed_unsent or self.local is not None)
         self.state, self.local, self.watched, self.was_rescaled = _AFTER[event][self.state], None, None, False
 
-    def _settled(self, grad: Tensor, storage: torch.UntypedStorage) -> Tensor:
+    def _safe_to_keep(self, grad: Tensor, storage: torch.UntypedStorage) -> Tensor:
         if self.tends_heap:
             return glibc.settle(grad)
         is_aliased = self._is_small_on_cpu and torch_private.storage_users(storage) > 1

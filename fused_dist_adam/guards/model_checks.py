@@ -17,9 +17,8 @@ from torch.nn.parallel import DistributedDataParallel
 from .._platform import discovery, torch_private
 from .._platform.cuda import is_asynchronous
 from ..comm.topology import Topology
-from ..engine.router import is_companion
 from ..errors import Warnings, warn_caller
-from ..runtime.hooks import is_claimed
+from ..runtime.coordinator import is_reduced
 from ..state.param_info import ParamInfo
 
 _SAMPLE = 8  # elements of a tensor that are compared
@@ -66,7 +65,7 @@ class ModelChecks:
     def warn_without_ddp(self) -> None:
         """Call this at a step whose gradients we have reduced ourselves, and so no wrapper has."""
         for name, tensor in _named_tensors(self._models):
-            if tensor.is_leaf and tensor.grad is not None and not _is_reduced(tensor):
+            if tensor.is_leaf and tensor.grad is not None and not is_reduced(tensor):
                 warn_caller(
                     f"{name} has a gradient, but is not a parameter of this optimizer, which reduces only its own. If "
                     "another optimizer updates it, the ranks drift apart: list it in also_reduce, or wrap the model "
@@ -75,7 +74,7 @@ class ModelChecks:
                 )
                 break
         for name, reference in self._unequal.items():
-            if (unequal := reference()) is not None and not _is_reduced(unequal):
+            if (unequal := reference()) is not None and not is_reduced(unequal):
                 warn_caller(
                     f"{name} differed between the ranks when the optimizer was built, and only the optimizer's own "
                     "parameters are broadcast. Build the model from the same seed or file on all ranks"
@@ -111,10 +110,6 @@ class ModelChecks:
             "are averaged. To optimize it on each rank apart, use torch.optim, or a process_group of that rank alone"
         )
         self._overwritten = None
-
-
-def _is_reduced(tensor: Tensor) -> bool:
-    return is_claimed(tensor) or is_companion(tensor)
 
 
 def _check_order(names: list[str], first: list[str], must_match: bool) -> None:

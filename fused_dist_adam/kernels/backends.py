@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 
 import torch
+from torch import Tensor
 
 from .interface import Backend, Precision
 from .selection import select_backend
@@ -36,6 +37,11 @@ class Backends:
 
     def get(self, device: torch.device, precision: Precision) -> Backend:
         return self._chosen[self._key(device, precision)]
+
+    def prepare_sum(self, parts: Tensor, first: int, out: Tensor) -> Callable[[], None]:
+        """See `Backend.prepare_sum`."""
+        backend = self._chosen.get((out.device, out.dtype == torch.float64)) or self._chosen[out.device, True]
+        return backend.prepare_sum(parts, first, out)
 
     @staticmethod
     def _key(device: torch.device, precision: Precision) -> tuple[torch.device, bool]:

@@ -1,20 +1,30 @@
-"""Which bucket is reduced when. It deals in integers only, so a test can play it for many ranks at once.
+"""Decides when each bucket of gradients is launched. It deals in integers, so a test can play it for many ranks.
 
 Note [One order]
 ----------------
 Ranks pair up their collectives by position, so all must launch the same buckets in the same order, whichever gradients
-each of them gets and in whatever order. The order therefore changes only in `conclude` and `reorder`, whose arguments
-all ranks have agreed on. What a rank sees of its own backward decides only *when* it launches the next bucket.
+each of them gets and in whatever order. The order therefore depends only on arguments that all ranks have agreed on.
+What a rank sees of its own backward decides only *when* it launches the next bucket.
 """
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 _IDLE_ROUNDS = 2  # a bucket that is unused this long is left out; a branch that runs on alternate steps stays in
 _WIDE_ROUNDS = 2  # a bucket that did not fit the narrow wire stays off it this long
 _NOTHING = -1
+
+
+@dataclass
+class History:
+    """What the earlier rounds of one kind were like."""
+
+    idle_rounds: Counter[int] = field(default_factory=Counter)  # by bucket, since any rank last used it
+    arrivals: list[int] = field(default_factory=list)  # the rows that got gradients on this rank, in order
+    counts: Counter[int] = field(default_factory=Counter)  # of those
 
 
 class Schedule:
@@ -25,43 +35,52 @@ class Schedule:
         self.late: set[int] = set()  # rows that got a gradient after their bucket's launch, or have no bucket to launch
         self.counts_arrivals = False  # expect as many gradients of each parameter as the round before had
         self.never_wait = False  # see Note [Running ahead]
+        self.wide_rounds: list[int] = []  # of each bucket, still to come; see Note [Narrow wire]
         self._rows: list[Sequence[int]] = []
         self._is_split: list[bool] = []
-        self._idle_rounds: list[int] = []
-        self.wide_rounds: list[int] = []  # of each bucket, still to come; see Note [Narrow wire] in scatter.py
+        self._at_end: set[int] = set()
         self._bucket_of: dict[int, int] = {}
-        self._previous: dict[int, int] | None = None
+        self._histories: defaultdict[Hashable, History] = defaultdict(History)
         self.begin()
 
-    def add_bucket(self, rows: Sequence[int], is_split: bool, is_idle: bool = False) -> None:
-        """`rows` are in the order in which their gradients are likely to come."""
-        self._bucket_of.update(dict.fromkeys(rows, len(self._rows)))
-        self.order.append(len(self._rows))
+    def add_bucket(self, rows: Sequence[int], is_split: bool, at_end: bool = False) -> None:
+        """`rows` are in the likely order of their gradients. With `at_end`, it waits for the end of backward."""
+        bucket = len(self._rows)
+        self._bucket_of.update(dict.fromkeys(rows, bucket))
+        self.order.append(bucket)
         self._rows.append(rows)
         self._is_split.append(is_split)
-        self._idle_rounds.append(_IDLE_ROUNDS if is_idle else 0)
         self.wide_rounds.append(1)  # until its gradients have been seen
+        if at_end:
+            self._at_end.add(bucket)
 
-    def begin(self) -> None:
+    def begin(self, kind: Hashable = None, left_out: Collection[int] = ()) -> None:
+        """Start a round without the buckets `left_out`. It is expected to be like the last ones of its `kind`."""
+        self.history = self._histories[kind]
+        self._left_out, idle = left_out, self.history.idle_rounds
+        self.buckets = [each for each in self.order if idle.get(each, 0) < _IDLE_ROUNDS and each not in left_out]
+        if self._at_end:
+            self.buckets.sort(key=self._at_end.__contains__)
+        self.rewind()
+
+    def rewind(self) -> None:
+        """Go back to the start of the round."""
         self.late = set()
-        self.last_taken: int | None = None
-        self._waiting = deque(bucket for bucket in self.order if self._idle_rounds[bucket] < _IDLE_ROUNDS)
-        self._is_waiting = set(self._waiting)
-        self._arrivals: dict[int, int] = {}  # by row, in the order of each row's latest gradient
-        self._unsettled: list[int] | None = None  # rows of the next bucket that may still get a gradient
+        self.arrivals: list[int] = []
+        self._counts: Counter[int] = Counter()
+        self._waiting = deque(self.buckets)
+        self._is_waiting = set(self.buckets)
+        self._undecided: list[int] | None = None  # rows of the next bucket that may still get a gradient
         self._awaited = _NOTHING  # the one of them that is known to be coming
         self._lacks_gradient = False  # some row of the next bucket will go without one
 
     def arrive(self, row: int) -> bool:
         """Note a gradient. Returns whether `release` may now have something."""
-        self._arrivals[row] = self._arrivals.pop(row, 0) + 1
+        self.arrivals.append(row)
+        self._counts[row] += 1
         if self._bucket_of.get(row) not in self._is_waiting:
             self.late.add(row)
-        return self._awaited in (row, _NOTHING)
-
-    def arrived_rows(self) -> Collection[int]:
-        """Those that autograd has reached on this rank, in this round."""
-        return self._arrivals.keys()
+        return self._awaited in (row, _NOTHING) or self.counts_arrivals
 
     def release(self, can_arrive: Callable[[int], bool]) -> Iterator[tuple[int, bool]]:
         """The buckets that need no more gradients, each with whether its launch may wait for earlier reductions.
@@ -76,30 +95,27 @@ class Schedule:
         peers must not wait for it. Only `never_wait` covers that, at the cost of memory.
         """
         may_wait = not self.never_wait
-        while self._waiting and self._next_is_full(can_arrive):
-            is_ahead = self._lacks_gradient
-            bucket = self._take_next()
+        while self._waiting and self._waiting[0] not in self._at_end and self._next_is_full(can_arrive):
+            is_ahead, bucket = self._lacks_gradient, self._waiting.popleft()
+            self._is_waiting.remove(bucket)
+            self._undecided, self._awaited, self._lacks_gradient = None, _NOTHING, False
             yield bucket, may_wait and not (is_ahead and self._is_split[bucket])  # it would wait for itself
             may_wait = may_wait and not is_ahead
+
+    def rest(self) -> list[int]:
+        """Take the buckets that are left when backward ends."""
+        rest, self._waiting, self._is_waiting = list(self._waiting), deque(), set()
+        return rest
 
     def likely_questions(self) -> list[int]:
         """The rows that `release` will ask about if the gradients come in the usual order: one for each bucket."""
         return [self._rows[bucket][-1] for bucket in self._waiting]
 
-    def rest(self) -> Iterator[int]:
-        """The buckets that are left when backward ends."""
-        while self._waiting:
-            yield self._take_next()
-
-    def put_back(self) -> None:
-        """The launch of `last_taken` has failed."""
-        assert self.last_taken is not None
-        self._waiting.appendleft(self.last_taken)
-        self._is_waiting.add(self.last_taken)
-        self.last_taken = None
-
-    def is_scheduled(self, row: int) -> bool:
-        return row in self._bucket_of and self._idle_rounds[self._bucket_of[row]] < _IDLE_ROUNDS
+    def unscheduled(self, rows: int) -> set[int]:
+        """Those of the first `rows` rows that have no bucket in this round."""
+        if len(self.buckets) == len(self._rows) and len(self._bucket_of) == rows:
+            return set()
+        return set(range(rows)).difference(*map(self._rows.__getitem__, self.buckets))
 
     def buckets_of(self, rows: Collection[int]) -> list[int]:
         wanted = {self._bucket_of[row] for row in rows}
@@ -107,7 +123,7 @@ class Schedule:
 
     def order_of_filling(self) -> list[int]:
         """The buckets by their last gradient in this round, and then those that had none."""
-        backwards = dict.fromkeys(self._bucket_of[row] for row in reversed(self._arrivals) if row in self._bucket_of)
+        backwards = dict.fromkeys(self._bucket_of[row] for row in reversed(self.arrivals) if row in self._bucket_of)
         return [*reversed(backwards), *(bucket for bucket in self.order if bucket not in backwards)]
 
     def reorder(self, order: Sequence[int]) -> None:
@@ -115,37 +131,70 @@ class Schedule:
 
     def conclude(self, used: Collection[int], wide: Collection[int], for_good: bool) -> None:
         """Take the rows that had a gradient on any rank, and a wide one. With `for_good`, no later round differs."""
-        self._previous = self._arrivals or self._previous
-        busy = set(map(self._bucket_of.get, used))
-        self.wide_rounds = [1 if for_good else max(left - 1, 0) for left in self.wide_rounds]
+        history = self.history
+        if self.arrivals and self.arrivals != history.arrivals:
+            history.arrivals, history.counts = self.arrivals, Counter(self.arrivals)
+        if for_good or any(self.wide_rounds):
+            self.wide_rounds = [1 if for_good else max(left - 1, 0) for left in self.wide_rounds]
         for row in wide:
             self.wide_rounds[self._bucket_of[row]] = _WIDE_ROUNDS
-        rounds = _IDLE_ROUNDS if for_good else 1
-        self._idle_rounds = [0 if bucket in busy else idle + rounds for bucket, idle in enumerate(self._idle_rounds)]
-
-    def forget_arrivals(self) -> None:
-        self._previous = None
-
-    def _take_next(self) -> int:
-        self._unsettled, self._awaited, self._lacks_gradient = None, _NOTHING, False
-        bucket = self.last_taken = self._waiting.popleft()
-        self._is_waiting.remove(bucket)
-        return bucket
+        busy = set(map(self._bucket_of.get, used))
+        for bucket in busy.intersection(history.idle_rounds):
+            del history.idle_rounds[bucket]
+        for bucket in set(self.order).difference(busy, self._left_out):
+            history.idle_rounds[bucket] += _IDLE_ROUNDS if for_good else 1
 
     def _next_is_full(self, can_arrive: Callable[[int], bool]) -> bool:
         """The row that is likely to come last is asked about first: by its arrival, the others are usually in."""
-        if self._unsettled is None:
-            self._unsettled = list(self._rows[self._waiting[0]])
-        while self._unsettled:
-            row = self._unsettled[-1]
-            arrivals = self._arrivals.get(row, 0)
-            if self.counts_arrivals and self._previous is not None:
-                is_due = arrivals < self._previous.get(row, 0)
+        if self._undecided is None:
+            self._undecided = list(self._rows[self._waiting[0]])
+        while self._undecided:
+            row = self._undecided[-1]
+            arrivals = self._counts.get(row, 0)
+            if self.counts_arrivals and self.history.counts:
+                is_due = arrivals < self.history.counts[row]
             else:
                 is_due = not arrivals and can_arrive(row)
             if is_due:
                 self._awaited = row
                 return False
             self._lacks_gradient = self._lacks_gradient or not arrivals
-            self._unsettled.pop()
+            self._undecided.pop()
         return True
+
+
+class Backlog:
+    """Counts how many messages a rank launches as each bucket fills up.
+
+    Note [Backlog]
+    --------------
+    At most `pipeline_size` messages are in flight, since each needs memory. A large parameter is many messages, and to
+    launch them all at once would mean waiting for its own first ones, with nothing to compute meanwhile. So each bucket
+    that fills up launches at most `pipeline_size` messages, and the rest go into a backlog that later buckets work off.
+    The backlog keeps gradients alive, so `limit` is the number of messages in the largest bucket.
+
+    How many messages are *due* depends only on which buckets have filled, so it is the same on all ranks. A rank waits
+    only when a message is due. One that has run ahead and launched everything therefore never waits for a message that
+    is still in its peers' backlog.
+    """
+
+    def __init__(self, depth: int) -> None:
+        self.limit = 0
+        self._depth = depth
+        self._added = self._due = self._launched = 0
+
+    def add(self, messages: int, may_wait: bool) -> int:
+        """A bucket has filled up. Returns how many messages to launch now."""
+        self._added += messages
+        if self._due + self._depth >= self._added:
+            self._due = self._added
+        else:
+            self._due = max(self._due + self._depth, self._added - self.limit)
+        count = (self._due if may_wait else self._added) - self._launched
+        if count <= 0:
+            return 0
+        self._launched += count
+        return count
+
+    def reset(self) -> None:
+        self._added = self._due = self._launched = 0

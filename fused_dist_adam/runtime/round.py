@@ -1,4 +1,4 @@
-"""Drives the reduction of gradients through a backward pass.
+"""Drives the reduction of gradients through a backward pass, for all optimizers on one set of ranks.
 
 Note [A round]
 --------------
@@ -6,111 +6,148 @@ One backward outside `no_sync` is one round:
 
 1. Each bucket is launched once, in the agreed order, as soon as it and those before it wait for no more gradients.
 2. The end of backward launches the rest, with zeros for missing gradients.
-3. A small exchange tells all ranks which parameters were used, which arrived late, and what went wrong.
+3. The hosts tell each other which parameters were used, which arrived late, and what went wrong. No host waits for its
+   GPU to do so: see Note [Between the hosts] in comm/hosts.py.
 4. Buckets with late gradients are reduced again, and the exchange is repeated.
 
 Buckets that no rank has used for a while are left out of steps 1 and 2; a gradient for one of them counts as late.
-Reading the exchange makes the host wait for a GPU. Under `static_graph`, only the first round does that: later ones
-must use the same parameters, and report a problem if they do not.
+Optimizers may have backward passes of their own, as those of a GAN do. So "a while" is counted apart for each *kind* of
+round: which optimizer stepped last, and which ones the round before reached.
+
+Under `static_graph` only the first round has an exchange. Later ones must use the same parameters.
 """
 
 from __future__ import annotations
 
 import contextlib
-import itertools
+import enum
+import gc
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from collections import deque
+from collections.abc import Collection, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._platform import discovery, torch_private
-from .._platform.cuda import Uploads, is_asynchronous
-from ..comm.check_in import GRAD_SYNC, maximum_over_ranks
-from ..domain import Domain
+from .._platform import torch_private
+from .._platform.cuda import StreamOrder, selected
 from ..errors import RESTART, Problem, SharedError, error_for, is_out_of_memory
 from ..gradients.ending import Waiter, at_end_of_backward
-from ..gradients.status import Phase, RoundStatus, Sent
-from ..gradients.turns import Turn
-from ..guards.held import HeldGradients
+from ..plan.planned import Launches, Planner
 from ..plan.schedule import Schedule
-from ..state.buckets import Bucket
 from ..state.param_info import ParamInfo
-from .companions import Companions, WholeBucket
+from .pipeline import Pipeline
+from .reducer import Reducer, Sent
 
-_END_OF_BACKWARD = "the end of backward"
-_NO_BACKWARD = -2  # never the id of one
+if TYPE_CHECKING:
+    from .coordinator import Member
+
+END_OF_BACKWARD = "the end of backward"
 
 
-class Reducer(Protocol):
-    """What a gradient mode does with buckets."""
+class Phase(enum.Enum):
+    IDLE = enum.auto()
+    OPEN = enum.auto()  # a backward is running, and buckets are launched as they fill
+    CLOSING = enum.auto()  # the remaining buckets are launched, and the ranks compare notes
+    FAILED = enum.auto()  # backward raised; the other ranks still wait for this rank's remaining collectives
+    ABANDONING = enum.auto()  # those are being run, with zeros
+    BROKEN = enum.auto()  # our own code was interrupted, and nobody knows which collectives have run
 
-    def launch(self, bucket: Bucket, sent: Sent, may_wait: bool, may_narrow: bool) -> None:
-        """Start reducing the bucket's local gradients, and note them in `sent`."""
 
-    def in_turn(self, start: Callable[[], None], may_wait: bool) -> None:
-        """Call `start`, which launches a collective, when those of the earlier buckets have been launched."""
-
-    def has_local(self, row: int) -> bool:
-        """Whether this rank holds a gradient that has yet to be reduced."""
-
-    def drain(self) -> Tensor | None:
-        """Complete all reductions. Returns values whose maximum over the ranks `conclude` needs."""
-
-    def conclude(self, used: Collection[int], maxima: Tensor) -> None:
-        """The round has succeeded, and these rows were used on some rank."""
-
-    def spoil(self) -> None:
-        """The gradients are incomplete. It must not communicate."""
+_NEXT = {
+    Phase.IDLE: {Phase.OPEN, Phase.CLOSING, Phase.FAILED},  # without a backward: grad_sync(), and catching up
+    Phase.OPEN: {Phase.CLOSING, Phase.FAILED, Phase.BROKEN},
+    Phase.CLOSING: {Phase.IDLE, Phase.FAILED, Phase.BROKEN},
+    Phase.FAILED: {Phase.ABANDONING},
+    Phase.ABANDONING: {Phase.IDLE, Phase.FAILED, Phase.BROKEN},
+    Phase.BROKEN: set(),
+}
 
 
 class _Agreed(NamedTuple):
-    """The outcome of an exchange."""
+    """The rows of which each was true on any rank."""
 
     used: set[int]
+    reached: set[int]  # by this very backward
     late: set[int]
     wide: set[int]
-    maxima: Tensor
 
 
 class Rounds:
-    def __init__(self, domain: Domain, reducer: Reducer, status: RoundStatus, position: int) -> None:
-        self.held_back = False  # a backward has run under no_sync since the last round
-        self.held = HeldGradients()
-        self._domain = domain
-        self._reducer = reducer
-        self._status = status
-        self._position = position
-        self.after_backward: Callable[[], None] = lambda: None  # called when one that was reduced ends
-        self.turn: Turn | None = None
-        self._companions: Companions | None = None
-        self._next_companions: Sequence[Tensor] | None = None  # they replace those above, before their next use
-        self._infos: Sequence[ParamInfo] = domain.infos  # and then the companions'
-        self._schedule = Schedule()
-        self._buckets: list[Bucket | WholeBucket] = []  # by their numbers in the schedule
-        self._placed = 0  # how many of them are the optimizer's own
-        self._ordered = 0  # how many there were when their order was last agreed
-        self._sent = Sent()
-        self.backward = _NO_BACKWARD  # the one that opened the round, while that is open
+    """Rows here count through the parameters of all members' domains, and buckets are numbered across them too."""
+
+    _included: list[Member]  # in the latest round
+    _active: list[Reducer]  # theirs
+
+    def __init__(self, first: Member) -> None:
+        self.position = first.position
+        self.count = 0  # rounds begun
+        self.has_failed = False  # whether results that are still in flight belong to a backward that raised
+        self.streams = StreamOrder(first.domain.device)
+        self._device, self._is_static = first.domain.device, first.domain.options.is_static
+        self._phase = Phase.IDLE
+        self._due: deque[tuple[int, bool]] = deque()  # released by the schedule, and not yet in the pipeline
+        self._backward = -1  # the one that opened the round
         self._waiter: weakref.ref[Waiter] | None = None
-        self._is_reentrant: bool | None = None  # whether the model runs backward passes inside backward
-        self._static: tuple[set[int], set[int]] | None = None  # the rows that every round uses: here, and anywhere
-        self._is_reached: dict[int, bool] = {}  # by row, for the backward that is running
         self._releasing: threading.Thread | None = None
-        self._overlaps = False  # in the open round
-        self._flags = Uploads(torch.float64, domain.device)
+        self._is_reentrant = False  # whether the model runs backward passes inside backward
+        self._stepped = self._reached = 0  # together, the kind of the next round
+        self.keep([first])
 
     @property
     def phase(self) -> Phase:
         self.notice_failure()
-        return self._status.phase
+        return self._phase
 
     @property
-    def count(self) -> int:
-        return self._status.count
+    def is_idle(self) -> bool:
+        """Unlike `phase`, it changes nothing, and so is safe on any thread."""
+        return self._phase is Phase.IDLE
+
+    # Backward
+
+    def enter(self, member: Member) -> None:
+        """A backward pass, or one inside it, is about to give `member` its first gradient."""
+        self.recover()
+        if self._phase is Phase.IDLE and member.syncing:
+            self._open()
+        elif self._phase is Phase.OPEN and torch_private.backward_id() != self._backward:
+            if not self._schedule.counts_arrivals:
+                self._planner.leave_plan()
+            self._is_reentrant = self._schedule.counts_arrivals = True
+        if self._phase is not Phase.OPEN or member not in self._included:
+            for each in self.members:  # another rank's backward may reach those that this one's does not
+                each.held_back |= each is member or not each.syncing
+
+    def arrived(self, row: int) -> None:
+        """A gradient from autograd has been stored."""
+        if launches := self._planner.arrive(row):
+            try:
+                self._launch(launches)
+            except BaseException as error:
+                self._stop_launching(error)
+                raise
+
+    def reduce_now(self, member: Member) -> None:
+        """A round without a backward."""
+        self._begin([member])
+        self._finish(Phase.CLOSING)
+
+    def note_step(self, member: Member) -> None:
+        self._stepped = self.members.index(member) if member in self.members else 0
+
+    def keep(self, members: Iterable[Member]) -> None:
+        """Go on with these members alone, and let go of the others' memory. All ranks pass the same."""
+        self.members = list(members)
+        self._dropped: list[Member] = []  # gone on some rank, as the latest exchange has told
+        if self.members:
+            self._topology, self._hosts = self.members[0].domain.topology, self.members[0].domain.hosts
+        self._lay_out([])
+
+    # Failures
 
     @property
     def can_recover(self) -> bool:
@@ -119,7 +156,7 @@ class Rounds:
 
     def notice_failure(self) -> None:
         """A backward that raises skips its callbacks, and leaves the round open. This does not communicate."""
-        if self._status.phase is Phase.OPEN and (self._live_waiter() is None or not torch_private.in_backward()):
+        if self._phase is Phase.OPEN and (self._live_waiter() is None or not torch_private.in_backward()):
             self._stop(Phase.FAILED)
 
     def recover(self) -> None:
@@ -129,7 +166,7 @@ class Rounds:
             self._releasing = None
         if self.phase is Phase.FAILED:
             self._finish(Phase.ABANDONING)
-        elif self._status.phase in (Phase.BROKEN, Phase.CLOSING, Phase.ABANDONING):  # the latter were cut short too
+        elif self._phase in (Phase.BROKEN, Phase.CLOSING, Phase.ABANDONING):  # the latter were cut short too
             raise RuntimeError(
                 f"an earlier backward was interrupted on this rank while it was sending gradients. {RESTART}; "
                 "state_dict() still gives the last step"
@@ -139,7 +176,7 @@ class Rounds:
         """As `recover`, and then fail the rounds that other ranks have begun without this one."""
         self.recover()
         while self.count < count:
-            self._begin()
+            self._begin(None)
             self._stop(Phase.FAILED)
             self.recover()
 
@@ -147,294 +184,287 @@ class Rounds:
         """As `recover`, without blocking: some ranks may wait in the failed round, and others never enter it."""
         if self.phase is not Phase.FAILED or self._releasing is not None:
             return
-        if is_asynchronous(self._domain.device):
-            self.recover()
-            return
 
         def abandon() -> None:
-            with contextlib.suppress(Exception):  # it leaves the round broken, which `recover` reports
+            # An error leaves the round broken, which `recover` reports.
+            with contextlib.suppress(Exception), selected(self._device):
                 self._finish(Phase.ABANDONING)
 
         self._releasing = threading.Thread(target=abandon, name="fused_dist_adam", daemon=True)
         self._releasing.start()
 
-    def enter(self, syncing: bool) -> None:
-        """Call this before a gradient from autograd is stored."""
-        backward = torch_private.backward_id()
-        if syncing and backward == self.backward:
-            return
-        self.recover()
-        if not syncing:
-            self.held_back = True
-        elif self._status.phase is Phase.IDLE:
-            self._open(backward)
-        if self._status.phase is Phase.OPEN and backward != self.backward:
-            self._is_reentrant = self._schedule.counts_arrivals = True
+    # The start of a round
 
-    def arrived(self, row: int) -> None:
-        """Call this after a gradient from autograd has been stored."""
-        if self.backward != _NO_BACKWARD and (self._schedule.arrive(row) or self._is_reentrant) and self._overlaps:
-            try:
-                for bucket, may_wait in self._schedule.release(self._can_arrive):
-                    self._launch(bucket, may_wait)
-            except BaseException as error:
-                self._stop_launching(error)
-                raise
-
-    def companion_arrived(self, row: int, syncing: bool) -> None:
-        """As `enter` and `arrived`. See Note [Companions]."""
-        self.enter(syncing)
-        self._follow_companions()
-        assert self._companions is not None
-        self._companions.note_arrival(row, syncing)
-        if not syncing:
-            self.held.note(self._infos[row])
-        self.arrived(row)
-
-    def set_companions(self, params: Sequence[Tensor]) -> None:
-        """All ranks call it between the same two rounds, and again after parameters were added to the optimizer."""
-        self._next_companions = params if params or self._companions is not None else None
-
-    def sync(self, assigned: bool) -> None:
-        """A round without a backward, if there is anything to reduce."""
-        self.recover()
-        wanted = self.held_back
-        if assigned:
-            self._follow_companions()
-            wanted = wanted or any(map(self._has_local, range(len(self._infos))))
-            if not self._domain.options.is_static:  # some ranks may have assigned nothing
-                here = torch.full((1,), int(wanted), dtype=torch.float64, device=self._domain.device)
-                wanted = bool(maximum_over_ranks(self._domain.topology, here, GRAD_SYNC))
-        elif wanted:
-            self.held.warn_of_edits()
-        if wanted and self._status.phase is Phase.IDLE:
-            self._begin()
-            self._finish(Phase.CLOSING)
-
-    def reached(self) -> Iterator[Tensor]:
-        """The parameters that got a gradient on this rank in the latest round's backward."""
-        return (self._infos[row].param for row in self._schedule.arrived_rows())
-
-    def note_zeroing(self) -> None:
-        """The optimizer drops its own gradients. Those of the companions stay, and still have to be reduced."""
-        self.held_back = self.held_back and bool(self._companions or self._next_companions)
-        self.held.forget_rows_before(len(self._domain.infos))
-
-    def forget_graph(self) -> None:
-        """Parameters were added, so a static graph is learned again."""
-        self._static = None
-        self._schedule.forget_arrivals()
-
-    def _follow_companions(self) -> None:
-        """Their rows follow the optimizer's own, so the schedule is learned again."""
-        params = self._next_companions
-        if params is None or self._status.phase is not Phase.IDLE:
-            return
-        own, never_wait = self._domain.infos, self._schedule.never_wait
-        self._companions = Companions(self._domain, params, self._status) if params else None
-        self._infos = own if self._companions is None else [*own, *self._companions.infos]
-        self._schedule, self._buckets, self._placed, self._ordered = Schedule(), [], 0, 0
-        self._next_companions = self._static = None
-        self._schedule.never_wait = never_wait
-        self._add_new_buckets()
-        for bucket in self._companions.buckets if self._companions is not None else ():
-            self._buckets.append(bucket)
-            self._schedule.add_bucket(bucket.rows, is_split=False, is_idle=bucket.is_frozen)
-
-    def _has_local(self, row: int) -> bool:
-        if self._companions is not None and row >= self._companions.first_row:
-            return self._companions.has_local(row)
-        return self._reducer.has_local(row)
-
-    def _drain(self) -> Tensor | None:
-        maxima = self._reducer.drain()
-        if self._companions is not None:
-            self._companions.drain()
-        return maxima
-
-    def _conclude(self, used: Collection[int], maxima: Tensor) -> None:
-        self._reducer.conclude(used, maxima)
-        if self._companions is not None:
-            self._companions.conclude(used)
-
-    def _spoil(self) -> None:
-        self._reducer.spoil()
-        if self._companions is not None:
-            self._companions.spoil()
-
-    def _open(self, backward: int) -> None:
-        if self._is_reentrant is None:
-            self._is_reentrant = discovery.reentrant_checkpoint_exists()
-            self._schedule.never_wait = not self._domain.options.is_static and self._uses_sync_batch_norm()
-        self._overlaps = self._domain.options.overlap_grad_sync and not (
-            self.turn is not None and self.turn.comes_later(self._is_reentrant)
-        )
-        self._begin()
-        waiter = Waiter(self._end, self._position)
-        at_end_of_backward(waiter)
-        self._waiter = weakref.ref(waiter)
-        self._status.enter(Phase.OPEN)
-        self.backward = backward
-
-    def _uses_sync_batch_norm(self) -> bool:
-        params = [info.param for info in self._domain.infos]
-        return discovery.holds_layer(params, nn.SyncBatchNorm) or discovery.backward_runs("SyncBatchNorm")
-
-    def _begin(self) -> None:
-        self._follow_companions()
-        self._add_new_buckets()
-        self._sent, self._is_reached = Sent(), {}
-        self.held.clear()
+    def _open(self) -> None:
+        self._begin(None)
+        for member in self._included:
+            self._is_reentrant |= member.inspect_model()
+        self._schedule.never_wait = not self._is_static and any(each.model_communicates for each in self._included)
         # Autograd cannot tell which parameters a reentrant checkpoint will reach.
-        self._schedule.counts_arrivals = bool(self._is_reentrant or self._static)
-        self._schedule.begin()
+        self._schedule.counts_arrivals = self._is_reentrant or self._static is not None
+        first = self._included[0]
+        overlaps = not first.must_wait_its_turn(self._is_reentrant)
+        self._planner.begin(self._reaches if overlaps else None, may_plan=first.domain.steady.enabled)
+        waiter = Waiter(self._end, self.position)
+        at_end_of_backward(waiter)
+        self._waiter, self._backward = weakref.ref(waiter), torch_private.backward_id()
+        self._enter(Phase.OPEN)
+
+    def _begin(self, members: list[Member] | None) -> None:
+        """`None` stands for all that are outside `no_sync`, whether or not this rank's backward reaches them."""
+        if len(self.members) > 1 and any(member.is_undecided for member in self.members):
+            gc.collect()  # one that the script has dropped may linger in a reference cycle on some of the ranks
+            if any(member.is_undecided and member.is_dropped for member in self.members):
+                self.keep(member for member in self.members if not (member.is_undecided and member.is_dropped))
+        owners = {reducer: member for member in self.members for reducer in member.reducers()}
+        if [(reducer, len(reducer.domain.infos)) for reducer in owners] != self._layout:
+            self._lay_out(list(owners))
+        self._add_new_buckets()
+        reducing = list(dict.fromkeys(owners.values()))
+        self._included = members or [member for member in reducing if member.syncing] or reducing
+        self._active = [reducer for reducer, member in owners.items() if member in self._included]
+        for reducer in self._active:
+            reducer.sent, reducer.was_in_a_round = Sent(), True
+        left_out: Collection[int] = ()
+        if len(self._active) < len(owners):
+            left_out = {number for number, (reducer, _) in enumerate(self._buckets) if reducer not in self._active}
+        self._schedule.begin((self._stepped, self._reached) if len(self.members) > 1 else None, left_out)
+        self._planner.begin(None, may_plan=False)
+
+    def _lay_out(self, reducers: Sequence[Reducer]) -> None:
+        """Number the rows, and forget what was learned under other numbers."""
+        self._layout = [(reducer, len(reducer.domain.infos)) for reducer in reducers]
+        self._infos: list[ParamInfo] = []
+        for reducer in reducers:
+            reducer.first_row = len(self._infos)
+            self._infos += reducer.domain.infos
+        self.pipeline = Pipeline(min((reducer.domain.options.pipeline_size for reducer in reducers), default=1))
+        self._schedule = Schedule()
+        self._planner = Planner(self._schedule)
+        self._buckets: list[tuple[Reducer, Any]] = []  # by their numbers in the schedule
+        self._ordered = 0  # how many there were when their order was last agreed
+        self._static: tuple[set[int], _Agreed] | None = None  # what every round uses here, and the first exchange
+        self._included, self._active = [], []
 
     def _add_new_buckets(self) -> None:
-        for bucket in self._domain.placement.buckets[self._placed :]:
-            self._placed += 1
-            self._buckets.append(bucket)
-            self._schedule.add_bucket(bucket.rows, is_split=len(bucket.messages) > 1)
+        if len(self._buckets) == sum(len(reducer.buckets) for reducer, _ in self._layout):
+            return
+        known = {bucket for _, bucket in self._buckets}
+        # Later optimizers tend to hold later layers, whose gradients come first.
+        for reducer, _ in sorted(self._layout, key=lambda pair: -pair[0].member.position):
+            for bucket in (bucket for bucket in reducer.buckets if bucket not in known):
+                self._buckets.append((reducer, bucket))
+                rows = [reducer.first_row + row for row in bucket.rows]
+                self._schedule.add_bucket(rows, len(bucket.messages) > 1, not reducer.domain.options.overlap_grad_sync)
 
-    def _live_waiter(self) -> Waiter | None:
-        return None if self._waiter is None else self._waiter()
-
-    def _can_arrive(self, row: int) -> bool:
+    def _reaches(self, rows: list[int]) -> list[bool]:
+        params: list[Tensor] = [self._infos[row].param for row in rows]
         if self._schedule.counts_arrivals:
-            return self._infos[row].param.requires_grad
-        if row not in self._is_reached:
-            rows = [row] if self._is_reached else [row, *self._schedule.likely_questions()]  # cheaper in one go
-            reached = torch_private.will_get_gradients(self._infos[each].param for each in rows)
-            self._is_reached.update(zip(rows, reached, strict=True))
-        return self._is_reached[row]
+            return [param.requires_grad for param in params]
+        return torch_private.will_get_gradients(params)
 
-    def _launch(self, number: int, may_wait: bool = True, again: bool = False) -> None:
-        bucket, may_narrow = self._buckets[number], not (again or self._schedule.wide_rounds[number])
-        if isinstance(bucket, WholeBucket):
-            assert self._companions is not None
-            with torch_private.profiled("reduce", bucket.name), torch.no_grad():
-                self._reducer.in_turn(self._companions.pack(bucket, self._sent), may_wait)
-        elif torch.is_grad_enabled() or torch_private.is_profiling():  # else these contexts only cost time
-            with torch_private.profiled("reduce", bucket.name), torch.no_grad():
-                self._reducer.launch(bucket, self._sent, may_wait, may_narrow)
-        else:
-            self._reducer.launch(bucket, self._sent, may_wait, may_narrow)
+    # Launches
+
+    def _launch(self, launches: Launches, again: bool = False) -> None:
+        due = self._due
+        due += launches
+        if torch.is_grad_enabled() or torch_private.is_profiling():  # otherwise these contexts only cost time
+            while due:
+                with torch.no_grad(), torch_private.profiled("reduce", self._buckets[due[0][0]][1].name):
+                    self._launch_next(again)
+        while due:
+            self._launch_next(again)
+
+    def _launch_next(self, again: bool) -> None:
+        number, may_wait = self._due[0]
+        reducer, bucket = self._buckets[number]
+        send = reducer.send_zeros if self.has_failed or reducer.is_dropped else reducer.send
+        transfers = send(bucket, not (again or self._schedule.wide_rounds[number]))
+        self._due.popleft()
+        self.pipeline.add(transfers, reducer.domain.transport.spreads_launches, may_wait)
+
+    def _stop_launching(self, error: BaseException) -> None:
+        """A launch allocates before it sends, so after running out of memory it can be made again."""
+        self._stop(Phase.FAILED if is_out_of_memory(error) else Phase.BROKEN)
+
+    def _drain(self) -> None:
+        self.pipeline.drain()
+        for reducer in self._active:
+            reducer.drain()
+
+    # The end of a round
 
     def _end(self, waiter: Waiter) -> None:
         self._is_reentrant = self._is_reentrant or waiter.was_nested
-        if waiter is self._live_waiter() and self._status.phase is Phase.OPEN:
-            self.after_backward()
+        if waiter is self._live_waiter() and self._phase is Phase.OPEN:
             self._finish(Phase.CLOSING)
 
     def _finish(self, phase: Phase) -> None:
-        self._status.enter(phase)
-        self.backward = _NO_BACKWARD
-        self.held_back = self.held_back and phase is Phase.ABANDONING
-        schedule = self._schedule
+        had_backward = self._phase is Phase.OPEN
+        self._enter(phase)
+        for member in self._included:
+            member.held_back = member.held_back and phase is Phase.ABANDONING
         with torch_private.profiled("finish round"), torch.no_grad():
             try:
-                for bucket in schedule.rest():
-                    self._launch(bucket)
+                self.streams.follow()
+                rest, was_planned = self._planner.finish()
+                self._launch([(bucket, True) for bucket in rest])
             except BaseException as error:
                 self._stop_launching(error)
                 raise
+            if had_backward and not was_planned:
+                self._included[0].domain.steady.left_for("another order of gradients")
             try:
-                if phase is Phase.CLOSING:
-                    left_out = itertools.filterfalse(schedule.is_scheduled, range(len(self._infos)))
-                    schedule.late.update(filter(self._has_local, left_out))
-                if self._static is not None:
-                    self._finish_static(*self._static)
-                else:
-                    self._finish_dynamic()
+                agreed = self._finish_dynamic() if self._static is None else self._finish_static(*self._static)
             except SharedError:
-                self._status.enter(Phase.IDLE)
+                self._enter(Phase.IDLE)
                 raise
             except BaseException:
                 self._stop(Phase.BROKEN)
                 raise
-            self._status.enter(Phase.IDLE)
+            finally:
+                self.streams.reset()
+            self._enter(Phase.IDLE)
+        if agreed is not None and had_backward:
+            self._note_reached(agreed.reached)
+        if self._dropped:
+            self.keep(member for member in self.members if member not in self._dropped)
 
-    def _stop_launching(self, error: BaseException) -> None:
-        """A launch allocates before it sends, so after running out of memory it can be made again."""
-        if not is_out_of_memory(error):
-            self._stop(Phase.BROKEN)
-            return
-        if (taken := self._schedule.last_taken) is not None and self._sent.last is not self._buckets[taken]:
-            self._schedule.put_back()
-        self._stop(Phase.FAILED)
+    def _finish_static(self, used_here: set[int], agreed: _Agreed) -> _Agreed | None:
+        late = self._late()
+        self._drain()
+        for reducer in self._active:
+            reducer.measure()
+        self._topology.count_backward()
+        if self.has_failed:
+            return None
+        changed = late | (self._sent("used") ^ used_here)
+        for reducer in self._active:
+            if rows := self._rows_of(reducer, changed):
+                reducer.domain.report(Problem.GRAPH_CHANGED, min(rows))
+            reducer.conclude(self._rows_of(reducer, agreed.used))
+        return agreed
 
-    def _stop(self, phase: Phase) -> None:
-        self._status.enter(phase)
-        self.backward = _NO_BACKWARD
-        self._spoil()
-
-    def _finish_static(self, used_here: set[int], used: set[int]) -> None:
-        maxima = self._drain()
-        if maxima is not None:
-            self._domain.topology.all_reduce(maxima, dist.ReduceOp.MAX, _END_OF_BACKWARD)
-        self._domain.topology.count_backward()
-        if self._status.has_failed:
-            return
-        if changed := self._schedule.late | (self._sent.used ^ used_here):
-            self._status.report(Problem.GRAPH_CHANGED, min(changed))
-        self._conclude(used, torch.empty(0) if maxima is None else maxima)
-
-    def _finish_dynamic(self) -> None:
-        domain, schedule = self._domain, self._schedule
-        schedule.late |= self._sent.held_over
-        agreed = self._exchange(schedule.late, self._sent.kept)
-        if agreed is None:
-            return
-        used_here = self._sent.used | schedule.late
-        used, late, wide, maxima = agreed
-        if late:
-            domain.steady.left_for("a late gradient")
-            domain.place([domain.infos[row] for row in sorted(late) if row < len(domain.infos)])
+    def _finish_dynamic(self) -> _Agreed | None:
+        schedule, late = self._schedule, self._late()
+        if (agreed := self._exchange(late, self._sent("kept"))) is None:
+            return None
+        used_here = self._sent("used") | late if self._is_static else set()
+        if agreed.late:
+            self._included[0].domain.steady.left_for("a late gradient")
+            for reducer in self._active:
+                reducer.place(self._rows_of(reducer, agreed.late))
             self._add_new_buckets()
-            for bucket in schedule.buckets_of(late):
-                self._launch(bucket, again=True)
-            agreed = self._exchange(set(), set())
-            assert agreed is not None
-            used, wide, maxima = used | late, agreed.wide, agreed.maxima
-        self._conclude(used, maxima)
+            self._launch([(bucket, True) for bucket in schedule.buckets_of(agreed.late)], again=True)
+            second = self._exchange(set(), set())
+            assert second is not None
+            agreed = agreed._replace(used=agreed.used | agreed.late, wide=second.wide)
+        launched = {self._buckets[number][0] for number in schedule.buckets}
+        for reducer in self._active:
+            if (used := self._rows_of(reducer, agreed.used)) or reducer in launched:
+                reducer.measure()
+                reducer.conclude(used)
         if self._ordered != len(self._buckets):
             self._agree_on_order()
-        schedule.conclude(used, wide, for_good=domain.options.is_static)
-        if domain.options.is_static:
-            self._static = used_here, used
+        schedule.conclude(agreed.used, agreed.wide, for_good=self._is_static)
+        if self._is_static:
+            self._static = used_here, agreed
+        return agreed
+
+    def _late(self) -> set[int]:
+        """The rows whose gradient on this rank has missed its bucket."""
+        if self.has_failed:
+            return set()
+        late, unscheduled = self._schedule.late | self._sent("postponed"), self._schedule.unscheduled(len(self._infos))
+        for reducer in self._active:
+            if not reducer.is_dropped:
+                late.update(
+                    reducer.first_row + row for row in self._rows_of(reducer, unscheduled) if reducer.has_local(row)
+                )
+        return late
 
     def _exchange(self, late: set[int], kept: set[int]) -> _Agreed | None:
         """Returns None if this rank's backward has failed, and raises on a problem of any rank."""
-        infos, status = self._infos, self._status
-        rows = range(len(infos))
-        maxima = self._drain()
-        sets = self._sent.used, late, self._sent.wide, kept, set(rows) - kept
-        marks = itertools.chain.from_iterable(map(members.__contains__, rows) for members in sets)
-        flags = self._flags.of((status.has_failed, status.take_problem(), *marks))
-        shared = flags.clone() if maxima is None else torch.cat([flags, maxima])
-        self._domain.topology.all_reduce(shared, dist.ReduceOp.MAX, _END_OF_BACKWARD)
-        if status.has_failed:
-            self._domain.topology.count_backward()
+        self._drain()
+        problems = [Problem.shifted(each.domain.take_problem(), each.first_row) for each in self._active]
+        taking_part = hash(tuple(reducer.first_row for reducer in self._active)) % 2**31
+        head = [self.has_failed, max(problems, default=0), taking_part, -taking_part]
+        head += [member.is_dropped for member in self.members]
+        values = np.zeros(len(head) + 6 * len(self._infos), np.int32)
+        values[: len(head)], marks = head, values[len(head) :].reshape(6, -1)
+        for mark, rows in zip(
+            marks, (self._sent("used"), self._schedule.arrivals, late, self._sent("wide"), kept), strict=False
+        ):
+            if rows:
+                mark[list(rows)] = 1
+        marks[5] = 1 - marks[4]
+        self._hosts.maximum(values, END_OF_BACKWARD)
+
+        failed, code, highest, negated_lowest, *is_dropped = values[: len(head)].tolist()
+        self._dropped += [member for member, flag in zip(self.members, is_dropped, strict=True) if flag]
+        for reducer in [reducer for reducer in self._active if reducer.member in self._dropped]:
+            self._active.remove(reducer)
+            marks[:, reducer.first_row : reducer.first_row + len(reducer.domain.infos)] = 0
+        agreed = _Agreed(*(set(mark.nonzero()[0].tolist()) for mark in marks[:4]))
+        if failed or code or not agreed.late:  # otherwise this backward has a second exchange
+            self._topology.count_backward()
+        if self.has_failed:
             return None
-        failed, code, *anywhere = shared[: len(flags)].tolist()
-        used, late, wide, kept, dropped = (
-            set(itertools.compress(rows, anywhere[index * len(rows) :])) for index in range(len(sets))
-        )
-        if failed or code or not late:  # else this backward has a second exchange
-            self._domain.topology.count_backward()
         if failed:
             code = Problem.BACKWARD_FAILED.code()
-        elif not code and kept & dropped:
-            code = Problem.UNEVEN_ZEROING.code(min(kept & dropped))
+        elif highest + negated_lowest:
+            code = Problem.UNEVEN_SYNCING.code()
+        elif not code and (uneven := marks[4] & marks[5]).any():
+            code = Problem.UNEVEN_ZEROING.code(int(uneven.argmax()))
         if code:
             self._spoil()
-            raise error_for(int(code), infos)
-        return _Agreed(used, late, wide, shared[len(flags) :])
+            raise error_for(code, self._infos)
+        return agreed
 
     def _agree_on_order(self) -> None:
         """Follow the order in which the first rank's buckets filled up."""
-        order = torch.tensor(self._schedule.order_of_filling(), dtype=torch.int64).to(self._domain.device)
-        self._domain.topology.broadcast(order, "the order of buckets")
+        order = np.array(self._schedule.order_of_filling(), np.int32) * (self._topology.rank == 0)
+        if len(order):
+            self._hosts.maximum(order, "the order of buckets")
         self._schedule.reorder(order.tolist())
-        buckets = (self._buckets[number] for number in self._schedule.order)
-        self._domain.placement.reorder([bucket for bucket in buckets if not isinstance(bucket, WholeBucket)])
+        ordered = [self._buckets[number] for number in self._schedule.order]
+        for reducer, _ in self._layout:
+            reducer.reorder([bucket for owner, bucket in ordered if owner is reducer])
         self._ordered = len(self._buckets)
+
+    def _note_reached(self, rows: set[int]) -> None:
+        if len(self.members) > 1:
+            self._reached = hash(tuple(each.first_row for each in self._active if self._rows_of(each, rows)))
+        for member in self._included:
+            for watcher in member.watchers:
+                watcher.after_backward(lambda: (self._infos[row].param for row in rows))
+
+    # Small parts
+
+    def _sent(self, name: str) -> set[int]:
+        sets = [(getattr(reducer.sent, name), reducer.first_row) for reducer in self._active]
+        return set().union(*({first + row for row in rows} if first else rows for rows, first in sets))
+
+    def _rows_of(self, reducer: Reducer, rows: set[int]) -> set[int]:
+        """Those of `rows` that are in the reducer's domain, counted from its start."""
+        first, count = reducer.first_row, len(reducer.domain.infos)
+        return rows if len(self._layout) == 1 else {row - first for row in rows if first <= row < first + count}
+
+    def _live_waiter(self) -> Waiter | None:
+        return None if self._waiter is None else self._waiter()
+
+    def _enter(self, phase: Phase) -> None:
+        assert phase in _NEXT[self._phase], f"a round cannot go from {self._phase} to {phase}"
+        count, has_failed = self.count + (self._phase is Phase.IDLE), phase in (Phase.FAILED, Phase.ABANDONING)
+        self._phase, self.count, self.has_failed = phase, count, has_failed  # no signal lands between these
+        for reducer in self._active:
+            reducer.in_round = phase is Phase.OPEN
+
+    def _stop(self, phase: Phase) -> None:
+        self._enter(phase)
+        self._spoil()
+
+    def _spoil(self) -> None:
+        for reducer in self._active:
+            if not reducer.is_dropped:
+                reducer.spoil()

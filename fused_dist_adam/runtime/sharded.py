@@ -1,81 +1,231 @@
 """ZeRO-2: each rank keeps its part of the summed gradients, and `p.grad` is a handle.
 
-This is the side that the optimizer and the handles see. Each gradient's state is in record.py, and scatter.py sends it.
+The gradient that a handle stands for is `shard * mean * scaling * clip`, with the three factors for each row. So
+scaling or clipping touches a few numbers on the device, and the update kernel applies them.
+
+Note [Narrow wire]
+------------------
+Gradients are summed in fp32. A bf16 gradient can travel as bf16 with no loss, if its owner does the summing. But a sum
+that this rank has built in fp32, as under `no_sync`, cannot, and all ranks must send one dtype. So a bucket travels
+narrow if no rank had such a sum for it in the last rounds. A rank that then does have one sends zeros instead, and the
+gradient counts as late: its bucket is reduced again, in fp32. Under `static_graph` nothing may be late, so it is fp32.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .._platform import glibc
-from .._platform.cuda import is_capturing
-from .._platform.torch_private import backward_id
+from .._platform.cuda import Uploads, is_capturing, upload
 from ..comm import collectives
 from ..domain import Domain
 from ..errors import Problem, error_for
-from ..gradients.base import Gradients, Ready
+from ..gradients.base import Ready
+from ..gradients.factors import Factors
 from ..gradients.handle import GradHandle
-from ..gradients.record import REDUCED, SPOILED, WITH_HANDLE, WITH_SUM, Event, GradRecord
-from ..gradients.status import Phase, RoundStatus
+from ..gradients.norms import Norms, scaled, with_nan, without_nan
+from ..gradients.record import LOCAL, REDUCED, SPOILED, WITH_HANDLE, WITH_SUM, Event, GradRecord
 from ..plan.layout import Fragment
-from .round import Rounds
-from .scatter import ScatterReducer
+from ..state.buckets import Bucket
+from ..state.param_info import ParamInfo
+from .pipeline import Transfer
+from .reducer import Reducer
+from .round import END_OF_BACKWARD
+from .shards import Shards
+
+if TYPE_CHECKING:
+    from .coordinator import Member
 
 
-class ShardedGradients(Gradients):
+class ShardedGradients(Reducer):
     mode = "sharded"
 
-    def __init__(self, domain: Domain, position: int) -> None:
-        super().__init__(domain)
-        self._status = RoundStatus()
+    def __init__(self, domain: Domain, member: Member) -> None:
+        super().__init__(domain, member)
         self._records: list[GradRecord] = []
-        self._reducer = ScatterReducer(domain, self._records, self._status)
-        self._shards, self._factors = self._reducer.shards, self._reducer.factors
-        self._streams = self._reducer.streams
-        self.rounds = self._rounds = Rounds(domain, self._reducer, self._status, position)
+        self._streams = self.rounds.streams
+        self._shards = Shards(domain, self.rounds)
+        self._norms = Norms(domain, lambda info: info.owned)
+        self._scaling = Factors(domain)
+        self._masks = Uploads(torch.bool, domain.device, keep=3)
+        self._statistics = torch.zeros(2, 0, dtype=torch.float64, device=domain.device)  # of the shards, over all ranks
+        self._wires: dict[Bucket, tuple[torch.dtype | None, bool]] = {}
+        self._was_freed = False  # by `offload()`, and no gradient has come since
         self.extend()
 
-    # For the optimizer
-
     def extend(self) -> None:
-        infos = self.domain.infos
-        self._records += [GradRecord(info, self, self._status) for info in infos[len(self._records) :]]
+        domain, infos = self.domain, self.domain.infos
+        missing = infos[len(self._records) :]
+        self._records += [GradRecord(info, self, domain) for info in missing]
         is_large = sum(info.numel * info.dtype.itemsize for info in infos) >= glibc.SMALL_MODEL
         for record in self._records:
-            record.tends_heap = is_large and self.domain.device.type == "cpu"
-        self._factors.extend()
-        self._rounds.forget_graph()
+            record.tends_heap = is_large and domain.device.type == "cpu"
+        mean = 1 / domain.topology.size if domain.options.average_grad_sync else 1.0
+        with torch.inference_mode(False):
+            self._statistics = torch.nn.functional.pad(self._statistics, (0, len(missing)))
+            self._means = upload(
+                [1.0 if self._divides_first(each) else mean for each in infos], torch.float64, domain.device
+            )
+
+    # Backward
+
+    def on_gradient(self, row: int) -> None:
+        record = self._records[row]
+        if self._streams.is_gpu:
+            self._streams.follow()
+        if not (self.in_round and record.take_steadily()):
+            self._check_capture()
+            self.domain.steady.left_for("a new kind of gradient, or accumulation")
+            record.take(self.in_round)
+        if self.in_round:
+            self.rounds.arrived(self.first_row + row)
+
+    def add_local(self, row: int, grad: Tensor) -> None:
+        self.rounds.notice_failure()
+        record = self._records[row]
+        record.take(self.in_round)
+        if record.state not in WITH_HANDLE:
+            record.give_handle()
+        record.add(grad, is_borrowed=True)
+
+    def _check_capture(self) -> None:
+        if not self.in_round and is_capturing(self.domain.device):
+            raise RuntimeError(
+                "a backward under no_sync() is being captured in a CUDA graph, but the host keeps track of what it "
+                'holds back, and does not hear of a replay. Accumulate without no_sync(), or pass grad_mode="full"'
+            )
+
+    # For the round
+
+    @property
+    def buckets(self) -> Sequence[Bucket]:
+        return self.domain.placement.buckets
+
+    def place(self, rows: Collection[int]) -> None:
+        self.domain.place([self.domain.infos[row] for row in sorted(rows)])
+
+    def reorder(self, buckets: Sequence[Bucket]) -> None:
+        self.domain.placement.reorder(buckets)
+
+    def has_local(self, row: int) -> bool:
+        record = self._records[row]
+        grad = record.notice_reset()
+        is_assigned = record.state not in WITH_HANDLE and grad is not None
+        return record.local is not None or record.was_zeroed_unsent or is_assigned
+
+    def send(self, bucket: Bucket, may_narrow: bool) -> Sequence[Transfer]:
+        narrow, divides_first = self._wires.get(bucket) or self._choose_wire(bucket)
+        wire = narrow if narrow is not None and may_narrow else bucket.wire_dtype
+        records, sent = [self._records[row] for row in bucket.rows], self.sent
+        grads, watched, add = [], [], False
+        for record in records:
+            if record.state is not LOCAL or record.param.grad is not record.handle:
+                add |= self._note_unusual(record)
+            if record.local is not None:
+                sent.used.add(record.row)
+            grads.append(record.local)
+            watched.append(record.watched)
+        if add:
+            self._prepare_to_add(bucket)
+        if divides_first:
+            self._streams.protect(grads)
+            grads = [None if grad is None else grad / self.domain.topology.size for grad in grads]
+        for index, record in enumerate(records):
+            if narrow is not None and (grad := grads[index]) is not None and grad.dtype != narrow:
+                sent.wide.add(record.row)
+                if wire == narrow:
+                    sent.postponed.add(record.row)
+                    record.postponed()
+                    grads[index] = watched[index] = None
+                    continue
+            record.launched()
+        return self._shards.reductions(bucket, grads, watched, wire, add)
+
+    def send_zeros(self, bucket: Bucket, may_narrow: bool) -> Sequence[Transfer]:
+        narrow, _ = self._wires.get(bucket) or self._choose_wire(bucket)
+        wire = narrow if narrow is not None and may_narrow else bucket.wire_dtype
+        return self._shards.reductions(bucket, [None] * len(bucket.rows), (), wire, add=False)
+
+    def drain(self) -> None:
+        self._shards.drain()
+
+    def measure(self) -> None:
+        """Take the statistics of the new sums now, so that no use of a handle has to communicate."""
+        domain = self.domain
+        squares, largest = self._norms.measure(self._shards.parts(), self._shards.dtypes())
+        largest = without_nan(largest)
+        if domain.topology.replica_rank != 0:  # each element must count once
+            squares.zero_()
+        for group in domain.topology.groups:
+            summing = collectives.all_reduce(squares, dist.ReduceOp.SUM, group, END_OF_BACKWARD)
+            collectives.all_reduce(largest, dist.ReduceOp.MAX, group, END_OF_BACKWARD).wait()
+            summing.wait()
+        statistics = with_nan(squares, largest)
+        self._norms.join_tensor_parallel(statistics)
+        domain.keep_for_graph(self._statistics, self._means)
+        self._statistics.copy_(statistics)
+
+    def conclude(self, used: Collection[int]) -> None:
+        still_apply = tuple([record.was_rescaled for record in self._records])
+        for factors in (self._scaling, self.clip_factors):
+            factors.reset(keep=self._masks.of(still_apply) if any(still_apply) else None)
+        for record in self._records:
+            if record.state is not REDUCED:
+                if record.state not in WITH_HANDLE and record.row in used:
+                    record.give_handle()
+                record.end_round()
+        self._was_freed = self._was_freed and not any(record.state in WITH_HANDLE for record in self._records)
+        if self._was_freed:  # the backward was another optimizer's
+            self.free()
+
+    def spoil(self) -> None:
+        for record in self._records:
+            record.apply(Event.FAILURE)
+
+    def _choose_wire(self, bucket: Bucket) -> tuple[torch.dtype | None, bool]:
+        """The dtype of Note [Narrow wire], if the bucket has one; and `_divides_first`."""
+        wires = {info.narrow_wire for info in bucket.infos}
+        can_narrow = self.domain.transport.sums_at_owner and len(wires) == 1 and bucket.wire_dtype not in wires
+        self._wires[bucket] = wires.pop() if can_narrow else None, self._divides_first(bucket.infos[0])
+        return self._wires[bucket]
+
+    def _divides_first(self, info: ParamInfo) -> bool:
+        """Whether the gradient is divided by the number of ranks before it is sent, since its sum could overflow."""
+        return info.wire_dtype == torch.float16 and self.domain.options.average_grad_sync
+
+    def _note_unusual(self, record: GradRecord) -> bool:
+        """For a gradient that is not simply new and local. Returns whether its shard holds a sum to add to."""
+        record.take(is_sent_soon=True)
+        if record.state is SPOILED:
+            self.domain.report(Problem.SPOILED, record.row)
+        if record.was_zeroed_unsent:
+            self.sent.used.add(record.row)
+        if record.state in WITH_SUM:
+            self.sent.kept.add(record.row)
+        return record.state in WITH_SUM
+
+    def _prepare_to_add(self, bucket: Bucket) -> None:
+        """Make the shards hold plain sums, without factors, and zeros for the gradients that have none."""
+        self._shards.widen(bucket)
+        for record in map(self._records.__getitem__, bucket.rows):
+            if record.state not in WITH_SUM:
+                self._shards.start_sum(bucket, record.info)
+            elif record.was_rescaled or (record.state in WITH_HANDLE and is_capturing(self.domain.device)):
+                factor = self._scaling.values[record.row] * self.clip_factors.values[record.row]
+                self._shards.of_param(record.info).mul_(factor)
+
+    # For the optimizer
 
     def offset(self, fragment: Fragment) -> int:
         return fragment.offset
 
-    def on_gradient(self, row: int) -> None:
-        self._enter()
-        record = self._records[row]
-        if not (self.syncing and record.take_steadily()):
-            self.domain.steady.left_for("a new kind of gradient, or accumulation")
-            record.take_over(self.syncing, self.domain.steady)
-        self._rounds.arrived(row)
-
-    def on_usual_gradient(self, row: int) -> bool:
-        if backward_id() != self._rounds.backward or not self.syncing:
-            return False
-        if self._streams.is_gpu:
-            self._streams.follow()
-        if not self._records[row].take_steadily():
-            return False
-        self._rounds.arrived(row)
-        return True
-
-    def sync(self, assigned: bool = False) -> None:
-        self._rounds.sync(assigned)
-
     def collect(self) -> Ready:
-        problem, bucket_of = self._status.take_problem(), self.domain.placement.bucket_of
+        problem, bucket_of = 0, self.domain.placement.bucket_of
         tensors: list[Tensor | None] = []
         for record in self._records:
             if record.state is not REDUCED or record.param.grad is not record.handle:
@@ -94,12 +244,12 @@ class ShardedGradients(Gradients):
         return self.row_statistics(rows)
 
     def clip(self, rows: Sequence[int], factor: Tensor) -> None:
-        self._factors.clip(rows, factor)
+        self.clip_factors.multiply(rows, factor)
         for row in rows:
             self._records[row].was_rescaled = True
 
     def after_step(self) -> None:
-        self._factors.forget_clip()
+        self.clip_factors.reset()
 
     def whole(self, row: int) -> Tensor | None:
         self._raise_problems([row])
@@ -116,17 +266,9 @@ class ShardedGradients(Gradients):
                 collectives.all_reduce(flat, dist.ReduceOp.SUM, group, "full_grad()").wait()
         return info.unflatten(flat.mul_(self._scale()[row]))
 
-    def add_local(self, row: int, grad: Tensor) -> None:
-        self._rounds.notice_failure()
-        record = self._records[row]
-        record.take_over(self.syncing, self.domain.steady)
-        if record.state not in WITH_HANDLE:
-            record.give_handle()
-        record.add(grad, is_borrowed=True)
-
     def before_zeroing(self) -> None:
-        self._rounds.recover()
-        self._rounds.note_zeroing()
+        self.rounds.recover()
+        self.member.note_zeroing()
 
     def after_zeroing(self) -> None:
         for record in self._records:
@@ -137,6 +279,7 @@ class ShardedGradients(Gradients):
         for record in self._records:
             record.notice_reset()
         self._shards.free()
+        self._was_freed = True
 
     def nbytes(self) -> int:
         return self._shards.nbytes + sum(record.local.nbytes for record in self._records if record.local is not None)
@@ -146,6 +289,21 @@ class ShardedGradients(Gradients):
         for record in self._records:
             record.apply(Event.RESET)
 
+    def _raise_problems(self, rows: Sequence[int]) -> None:
+        self.rounds.notice_failure()
+        for row in rows:
+            if problem := self._records[row].problem():
+                raise error_for(problem, self.domain.infos)
+
+    def _scale(self) -> Tensor:
+        """The product of each row's factors, or 1 if its shard holds no sum."""
+        scale, has_sum = self._all_factors(), tuple([record.state in WITH_SUM for record in self._records])
+        return scale if all(has_sum) else torch.where(self._masks.of(has_sum), scale, 1)
+
+    def _all_factors(self) -> Tensor:
+        self.domain.keep_for_graph(self._means)
+        return self._scaling.values * self.clip_factors.values * self._means
+
     # For the handles
 
     def is_current(self, handle: GradHandle) -> bool:
@@ -153,57 +311,46 @@ class ShardedGradients(Gradients):
         return (handle is record.handle and record.state is REDUCED) or record.is_current(handle)
 
     def accumulate(self, row: int, grad: Tensor) -> None:
-        self._enter()
-        self._records[row].hold(grad, is_borrowed=True, syncing=self.syncing)
+        self.member.enter_backward()
+        self._check_capture()
+        self._streams.follow()
+        self._records[row].add_from_autograd(grad, is_borrowed=True, is_sent_soon=self.in_round)
 
     def rescale(self, rows: Sequence[int], factor: Tensor | float) -> None:
         factor = factor.to(self.domain.device) if isinstance(factor, Tensor) else factor
-        in_hook = self._status.phase is Phase.OPEN
-        for row in dict.fromkeys(rows):
+        rows = list(dict.fromkeys(rows))
+        for row in rows:
             record = self._records[row]
-            if in_hook and not record.was_rescaled:  # the factor is still the previous gradient's, until the round ends
-                self._factors.forget_scaling(row)
+            if self.in_round and not record.was_rescaled:  # until the round ends, it is the previous gradient's factor
+                self._scaling.values[row].fill_(1)
             record.was_rescaled = True
             if record.local is not None:
                 record.own().mul_(factor)
-        self._factors.rescale(rows, factor)
+        self._scaling.multiply(rows, factor)
 
     def zero(self, row: int) -> None:
-        self._rounds.notice_failure()
+        self.rounds.notice_failure()
         record = self._records[row]
         had_sum = record.state in WITH_SUM
         record.apply(Event.ZEROING)
-        if had_sum and self.domain.options.is_static and self._status.phase is not Phase.OPEN:
+        if had_sum and self.domain.options.is_static and not self.in_round:
             # A CUDA graph may add to the shard next, without the host hearing of it. So this is made a real sum of 0.
             self._shards.of_param(record.info).zero_()
-            self._factors.set_to_zero(row)
+            self._statistics[:, row].zero_()
+            for factors in (self._scaling, self.clip_factors):
+                factors.values[row].fill_(1)
             record.launched()
 
     def row_statistics(self, rows: Sequence[int]) -> Tensor:
-        self._rounds.notice_failure()
+        self.rounds.notice_failure()
         records = [self._records[row] for row in rows]
         unusual = [record for record in records if record.state is not REDUCED]
         if spoiled := [record.row for record in unusual if record.state is SPOILED]:
             raise error_for(Problem.SPOILED.code(min(spoiled)), self.domain.infos)
         unreduced = [record.row for record in unusual if record.local is not None]
-        if unreduced or self._status.phase is Phase.OPEN:
+        if unreduced or self.in_round:
             raise error_for(Problem.UNREDUCED.code(min(unreduced or rows)), self.domain.infos)
-        return self._factors.statistics(rows, tuple(record.state in WITH_SUM for record in records) if unusual else ())
-
-    def _enter(self) -> None:
-        if not self.syncing and is_capturing(self.domain.device):
-            raise RuntimeError(
-                "a backward under no_sync() is being captured in a CUDA graph, but the host keeps track of what it "
-                'holds back, and does not hear of a replay. Accumulate without no_sync(), or pass grad_mode="full"'
-            )
-        self._rounds.enter(self.syncing)
-        self._streams.follow()
-
-    def _raise_problems(self, rows: Sequence[int]) -> None:
-        self._rounds.notice_failure()
-        for row in rows:
-            if problem := self._records[row].problem():
-                raise error_for(problem, self.domain.infos)
-
-    def _scale(self) -> Tensor:
-        return self._factors.scale(tuple([record.state in WITH_SUM for record in self._records]))
+        statistics = scaled(self._statistics, self._all_factors())[:, self.domain.select(rows)]
+        if any(record.state not in WITH_SUM for record in unusual):  # such a gradient is zero, whatever its shard holds
+            return torch.where(self._masks.of(tuple(record.state in WITH_SUM for record in records)), statistics, 0)
+        return statistics

@@ -9,55 +9,31 @@ gone without that for a while. A gradient's first sum is rounded even then, so t
 
 from __future__ import annotations
 
-import functools
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._platform import glibc
-from .._platform.cuda import StreamOrder, is_capturing
+from .._platform import glibc, torch_private
+from .._platform.cuda import is_capturing
 from ..comm import collectives
-from ..comm.topology import Topology
 from ..comm.transport import Buffer, Grads, Wait, done
 from ..domain import Domain
 from ..gradients.aliases import Watched, report_edits
-from ..gradients.status import RoundStatus, Sent
-from ..plan.backlog import Backlog
 from ..state.buckets import Bucket, Message
 from ..state.param_info import ParamInfo
+from .round import Rounds
 
 _STAYS_WIDE = 3  # gradients
 
 
-class _Reduction:
-    """One message on its way from local gradients to a sum over all ranks."""
-
-    wait: Wait
-    across_replicas: collectives.Pending
-
-    def __init__(
-        self, bucket: Bucket, message: Message, shard: Tensor, grads: Grads, wire: torch.dtype, add: bool
-    ) -> None:
-        self.bucket, self.message, self.shard, self.grads, self.wire = bucket, message, shard, grads, wire
-        self.add = add
-        self.rounds = bucket.rounds_gradients and not add  # see Note [Rounded shards]
-        self.buffer: Buffer | None = None  # where the sum lands, if it is to be added to the shard, or rounded
-        self.total = shard  # where the sum over all ranks ends up, before any rounding
-        self.watched: Sequence[Watched | None] = ()  # gradients that no later message reads
-        self.followers: tuple[Callable[[], None], ...] = ()  # other collectives, which are launched straight after it
-
-
 class Shards:
-    def __init__(self, domain: Domain, status: RoundStatus, streams: StreamOrder) -> None:
-        self._domain = domain
-        self._transport = domain.transport
-        self._replica_group = domain.topology.replica_group
-        self._depth = domain.options.pipeline_size
-        self._streams = streams
-        self._status = status
+    def __init__(self, domain: Domain, rounds: Rounds) -> None:
+        self.domain = domain
+        self.rounds = rounds
+        self.between_replicas: deque[Reduction] = deque()  # summed over the shard group, and not yet over the replicas
         self._of_bucket: dict[Bucket, Tensor] = {}
         self._of_message: dict[Bucket, Sequence[Tensor]] = {}
         self._of_row: dict[int, Tensor] = {}
@@ -65,15 +41,12 @@ class Shards:
         self._dtypes: tuple[int, list[torch.dtype]] = -1, []  # for a version of `domain`
         self._parts: tuple[int, list[Tensor | None]] = -1, []  # the same
         self._first_sums: list[ParamInfo] = []  # in buckets that are being added to, so they are rounded afterwards
-        self._backlog = Backlog(self._depth)
-        self._queued: deque[_Reduction] = deque()  # a reduction passes through these three in turn
-        self._in_flight: deque[_Reduction] = deque()
-        self._across_replicas: deque[_Reduction] = deque()
 
     @property
     def nbytes(self) -> int:
-        """Of the shards, and of the local gradients in the backlog."""
-        queued = {id(grad): grad.nbytes for each in self._queued for grad in each.grads if grad is not None}
+        """Of the shards, and of the local gradients that wait to be sent."""
+        ours = (each for each in self.rounds.pipeline.queued if isinstance(each, Reduction) and each.owner is self)
+        queued = {id(grad): grad.nbytes for each in ours for grad in each.grads if grad is not None}
         return sum(shards.nbytes for shards in self._of_bucket.values()) + sum(queued.values())
 
     def dtype_of(self, bucket: Bucket) -> torch.dtype:
@@ -81,7 +54,7 @@ class Shards:
 
     def dtypes(self) -> list[torch.dtype]:
         """By row."""
-        domain = self._domain
+        domain = self.domain
         if self._dtypes[0] != domain.version:
             buckets = domain.placement.bucket_of
             dtypes = [self.dtype_of(buckets[i.row]) if i.is_placed else i.precision.grad for i in domain.infos]
@@ -90,7 +63,7 @@ class Shards:
 
     def parts(self) -> list[Tensor | None]:
         """`of_param` by row."""
-        domain = self._domain
+        domain = self.domain
         if self._parts[0] != domain.version:
             parts = [self.of_param(info) if info.is_placed else None for info in domain.infos]
             self._parts = domain.version, parts
@@ -110,14 +83,14 @@ class Shards:
                 )
             narrow = self.of_bucket(bucket)
             self._allocate(bucket, bucket.precision.grad).copy_(narrow)
-            self._domain.version += 1
+            self.domain.version += 1
         if bucket.rounds_gradients:
             self._wide[bucket] = _STAYS_WIDE
 
     def of_param(self, info: ParamInfo) -> Tensor:
         """The parameter's fragments, end to end."""
         if info.row not in self._of_row:
-            self.of_bucket(self._domain.placement.bucket_of[info.row])
+            self.of_bucket(self.domain.placement.bucket_of[info.row])
         return self._of_row[info.row]
 
     def start_sum(self, bucket: Bucket, info: ParamInfo) -> None:
@@ -130,48 +103,26 @@ class Shards:
         """Their next use allocates them again."""
         self._of_bucket, self._of_message, self._of_row, self._parts = {}, {}, {}, (-1, [])
 
-    def reduce(
-        self,
-        bucket: Bucket,
-        grads: Grads,
-        watched: Sequence[Watched | None],
-        wire: torch.dtype,
-        add: bool,
-        may_wait: bool,
-        sent: Sent,
-    ) -> None:
-        """Sum one local gradient for each member over all ranks, onto the shards if `add` is true."""
+    def reductions(
+        self, bucket: Bucket, grads: Grads, watched: Sequence[Watched | None], wire: torch.dtype, add: bool
+    ) -> list[Reduction]:
+        """They sum one local gradient for each member over all ranks, onto the shards if `add` is true."""
         if not add and bucket in self._wide:
             self._narrow_in_time(bucket)
         if bucket not in self._of_message:
             self.of_bucket(bucket)
-        sent.last = bucket
-        for message, shard in zip(bucket.messages, self._of_message[bucket], strict=True):
-            self._queued.append(_Reduction(bucket, message, shard, grads, wire, add))
-        self._queued[-1].watched = watched
-        if len(bucket.messages) > self._backlog.limit and self._transport.spreads_launches:
-            self._backlog.limit = len(bucket.messages)
-        for _ in range(self._backlog.add(len(bucket.messages), may_wait)):
-            self._launch(may_wait)
-
-    def in_turn(self, start: Callable[[], None], may_wait: bool) -> None:
-        """Launch another collective after the queued messages, whose number differs between the ranks."""
-        if not self._queued:
-            start()
-            self._backlog.add(0, may_wait)
-            return
-        self._queued[-1].followers += (start,)
-        for _ in range(self._backlog.add(0, may_wait)):
-            self._launch(may_wait)
+        first = grads[0] if len(grads) == 1 else None
+        is_private = first is not None and torch_private.storage_users(first.untyped_storage()) == 1
+        reductions = [
+            Reduction(self, bucket, message, shard, grads, is_private, wire, add)
+            for message, shard in zip(bucket.messages, self._of_message[bucket], strict=True)
+        ]
+        reductions[-1].watched = watched
+        return reductions
 
     def drain(self) -> None:
-        while self._queued:
-            self._launch(may_wait=True)
-        self._backlog.reset()
-        while self._in_flight:
-            self._retire()
-        while self._across_replicas:
-            self._retire_across_replicas()
+        while self.between_replicas:
+            self.between_replicas.popleft().finish_between_replicas()
         while self._first_sums:
             part = self.of_param(self._first_sums.pop())
             part.copy_(part.bfloat16())
@@ -179,7 +130,7 @@ class Shards:
     def _allocate(self, bucket: Bucket, dtype: torch.dtype) -> Tensor:
         layout = bucket.layout
         with torch.inference_mode(False):
-            shards = glibc.lasting_zeros(layout.messages * layout.shard_numel, dtype, self._domain.device)
+            shards = glibc.lasting_zeros(layout.messages * layout.shard_numel, dtype, self.domain.device)
         self._of_bucket[bucket], self._parts = shards, (-1, [])
         self._of_message[bucket] = shards.split(layout.shard_numel)
         for info in bucket.infos:
@@ -188,88 +139,112 @@ class Shards:
         return shards
 
     def _is_captured(self) -> bool:
-        return self._domain.is_in_a_graph or is_capturing(self._domain.device)
+        return self.domain.is_in_a_graph or is_capturing(self.domain.device)
 
     def _narrow_in_time(self, bucket: Bucket) -> None:
         self._wide[bucket] -= 1
         if self._wide[bucket] <= 0 and not self._is_captured():
             self._allocate(bucket, torch.bfloat16)
             del self._wide[bucket]
-            self._domain.version += 1
+            self.domain.version += 1
 
-    def _launch(self, may_wait: bool) -> None:
-        while may_wait and len(self._in_flight) >= self._depth:
-            self._retire()
-        while may_wait and len(self._across_replicas) > self._depth and self._queued[0].rounds:  # each holds a buffer
-            self._retire_across_replicas()
-        reduction, transport = self._queued[0], self._transport  # it stays queued if its buffers cannot be allocated
-        target, grads, then = reduction.shard, reduction.grads, done
-        if self._streams.is_gpu:
-            self._streams.protect(grads)
-        if reduction.add or reduction.rounds:
-            numel, dtype = target.numel(), reduction.bucket.precision.grad
-            reduction.buffer = reduction.buffer or transport.pool.take(numel * dtype.itemsize)
-            target = reduction.buffer.flat(numel, dtype)
-            reduction.total = target if reduction.rounds else reduction.shard
-        if reduction.add or self._replica_group is not None:
-            then = functools.partial(_after_scatter, reduction, target, self._domain.topology)
-        message = reduction.message
-        reduction.wait = transport.reduce(
-            message.contents, reduction.bucket.cut(message, grads), reduction.wire, target, then
-        )
-        reduction.grads = ()
-        self._in_flight.append(self._queued.popleft())
-        for start in reduction.followers:
-            start()
+
+class Reduction:
+    """One message on its way from local gradients to a sum over all ranks."""
+
+    watched: Sequence[Watched | None] = ()  # gradients that no later message reads
+    _buffer: Buffer | None = None  # where the sum lands, if it is to be added to the shard, or rounded
+    _wait: Wait
+    _between_replicas: collectives.Pending
+
+    def __init__(
+        self,
+        owner: Shards,
+        bucket: Bucket,
+        message: Message,
+        shard: Tensor,
+        grads: Grads,
+        is_private: bool,
+        wire: torch.dtype,
+        add: bool,
+    ) -> None:
+        """`is_private` says that there is one gradient, and that no other tensor uses its memory."""
+        self.owner, self.grads = owner, grads
+        self._bucket, self._message, self._wire, self._is_private, self._add = bucket, message, wire, is_private, add
+        self._is_rounded = bucket.rounds_gradients and not add  # see Note [Rounded shards]
+        self._shard = shard
+        self._partial = shard  # where the sum over the shard group lands
+        self._total = shard  # where the sum over all ranks ends up, before any rounding
+
+    def start(self) -> None:
+        domain, streams, contents = self.owner.domain, self.owner.rounds.streams, self._message.contents
+        transport = domain.transport
+        if self._add or self._is_rounded:
+            numel, dtype = self._shard.numel(), self._bucket.precision.grad
+            self._buffer = self._buffer or transport.pool.take(numel * dtype.itemsize)
+            self._partial = self._buffer.flat(numel, dtype)
+            self._total = self._partial if self._is_rounded else self._shard
+        if streams.is_gpu:
+            streams.protect(self.grads)
+        then = self._after_scatter if self._add or domain.topology.replica_group is not None else done
+        parts = self._bucket.cut(self._message, self.grads)
+        if self._is_private and transport.can_send_in_place(contents, parts[0], self._wire):
+            self._wait = transport.reduce_in_place(contents, parts[0], self._partial, then)
+            return
+        self._wait = transport.reduce(contents, parts, self._wire, self._partial, then)
+        self.grads = ()
         if not transport.reads_late:
-            self._check_watched(reduction)
+            self._check_watched()
 
-    def _retire(self) -> None:
-        reduction = self._in_flight.popleft()
-        wait, reduction.wait = reduction.wait, done  # it refers to the reduction, and to the gradients
+    def finish(self) -> None:
+        owner = self.owner
+        wait, self._wait = self._wait, done  # it refers to this reduction, and to the gradients
         wait()
-        if reduction.watched:
-            self._check_watched(reduction)
-        if self._replica_group is None or reduction.add:
-            self._release_buffer(reduction)
-        if self._replica_group is not None:
-            self._across_replicas.append(reduction)
+        if self.grads:  # sent in place, so the stream that has waited is the one that must outlast them
+            owner.rounds.streams.protect(self.grads)
+            self.grads = ()
+        if self.watched:
+            self._check_watched()
+        has_replicas = owner.domain.topology.replica_group is not None
+        if self._buffer is not None and (self._add or not has_replicas):
+            self._release_buffer()
+        if has_replicas:
+            owner.between_replicas.append(self)
+            while self._is_rounded and len(owner.between_replicas) > owner.domain.options.pipeline_size:
+                owner.between_replicas.popleft().finish_between_replicas()  # each holds a buffer
 
-    def _retire_across_replicas(self) -> None:
-        reduction = self._across_replicas.popleft()
-        reduction.across_replicas.wait()
-        if (narrowed := _between_replicas(reduction)) is not reduction.total:
-            reduction.total.copy_(narrowed.clone())
-        self._release_buffer(reduction)
+    def finish_between_replicas(self) -> None:
+        self._between_replicas.wait()
+        if (narrowed := self._sent_to_replicas()) is not self._total:
+            self._total.copy_(narrowed.clone())
+        self._release_buffer()
 
-    def _release_buffer(self, reduction: _Reduction) -> None:
-        if reduction.buffer is not None:
-            shard, total = reduction.shard, reduction.total
-            if reduction.rounds:
+    def _after_scatter(self) -> None:
+        """See Note [One order across groups] in comm/sequencer.py."""
+        topology, total = self.owner.domain.topology, self._total
+        if self._add and topology.replica_rank == 0:  # all replicas hold the earlier sum, and it must count once
+            total.add_(self._partial)
+        elif self._add:
+            total.copy_(self._partial)
+        if (group := topology.replica_group) is not None:
+            if (sent := self._sent_to_replicas()) is not total:
+                sent.copy_(total.to(sent.dtype))
+            self._between_replicas = collectives.all_reduce(sent, dist.ReduceOp.SUM, group, self._bucket.name)
+
+    def _sent_to_replicas(self) -> Tensor:
+        """With a narrow `grad_sync_dtype`, it borrows the front of the sum's memory."""
+        total, wire = self._total, self._bucket.wire_dtype
+        return total.view(wire)[: total.numel()] if wire.itemsize < total.itemsize else total
+
+    def _release_buffer(self) -> None:
+        if self._buffer is not None:
+            shard, total = self._shard, self._total
+            if self._is_rounded:
                 shard.copy_(total.bfloat16() if shard.dtype == total.dtype else total)
-            self._transport.pool.give_back(reduction.buffer)
-            reduction.buffer = None
+            self.owner.domain.transport.pool.give_back(self._buffer)
+            self._buffer = None
 
-    def _check_watched(self, reduction: _Reduction) -> None:
-        if not self._status.has_failed:
-            report_edits(reduction.watched, self._status)
-        reduction.watched = ()
-
-
-def _after_scatter(reduction: _Reduction, partial: Tensor, topology: Topology) -> None:
-    """`partial` is the sum over the shard group. See Note [One order across groups] in comm/sequencer.py."""
-    total = reduction.total
-    if reduction.add and topology.replica_rank == 0:  # all replicas hold the earlier sum, and it must count once
-        total.add_(partial)
-    elif reduction.add:
-        total.copy_(partial)
-    if (group := topology.replica_group) is not None:
-        if (sent := _between_replicas(reduction)) is not total:
-            sent.copy_(total.to(sent.dtype))
-        reduction.across_replicas = collectives.all_reduce(sent, dist.ReduceOp.SUM, group, reduction.bucket.name)
-
-
-def _between_replicas(reduction: _Reduction) -> Tensor:
-    """What the replicas all-reduce. With a narrow `grad_sync_dtype` it borrows the front of the sum's memory."""
-    total, wire = reduction.total, reduction.bucket.wire_dtype
-    return total.view(wire)[: total.numel()] if wire.itemsize < total.itemsize else total
+    def _check_watched(self) -> None:
+        if not self.owner.rounds.has_failed:
+            report_edits(self.watched, self.owner.domain)
+        self.watched = ()

@@ -1,63 +1,322 @@
-"""ZeRO-1: gradients are all-reduced during backward, and stay ordinary tensors that a script may edit."""
+"""ZeRO-1: gradients are all-reduced during backward, and stay ordinary tensors that a script may edit.
+
+A gradient that is partly reduced and partly local can simply be averaged again. A sum cannot: so before one is added
+to, all ranks but the first drop their copy.
+
+Note [Companions]
+-----------------
+An optimizer may average the gradients of parameters that another optimizer updates: those of `also_reduce`, and the
+other parameters of a wrapper that it has taken over. These *companions* are a domain of their own, which has no state,
+and whose gradients are whole. It is reduced in the same round, so it overlaps backward too.
+"""
 
 from __future__ import annotations
 
+import weakref
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
 from .._platform import torch_private
+from ..comm import collectives
+from ..comm.transport import Contents, Region, Wait, fill
 from ..domain import Domain
 from ..errors import Problem
+from ..gradients.aliases import Watched, is_slice, report_edits, watch
 from ..gradients.base import Ready
+from ..gradients.handle import GradHandle
 from ..gradients.plain import PlainGradients
-from ..gradients.status import RoundStatus
-from .all_reduce import AllReducer
-from .round import Rounds
+from ..options import Options
+from ..plan.layout import BucketLayout, plan_buckets
+from ..state.param_info import ParamInfo
+from .pipeline import Transfer
+from .reducer import Reducer
+
+if TYPE_CHECKING:
+    from .coordinator import Member
 
 
-class FullGradients(PlainGradients):
+def describe_companions(params: Sequence[Tensor]) -> list[ParamInfo]:
+    infos = []
+    for row, param in enumerate(params):
+        try:
+            info = ParamInfo(row, 0, None, param, Options())
+        except ValueError as error:
+            raise ValueError(
+                f"this optimizer cannot average the gradient of another one's parameter: {error}. Or leave the "
+                'reduction to DistributedDataParallel, with grad_mode="auto"'
+            ) from None
+        info.label = f"another optimizer's parameter of shape {list(param.shape)}"
+        info.wire_dtype = param.grad_dtype or param.dtype  # as under DDP
+        infos.append(info)
+    return infos
+
+
+@dataclass
+class _Record:
+    info: ParamInfo
+    bucket: _Bucket | None = None
+    reduced: weakref.ref[Tensor] | None = None  # the `.grad` that is known to be equal on all ranks
+    unclaimed: Tensor | None = None  # the result, while this rank has no `.grad` and does not know whether others had
+    is_new: bool = False  # autograd has made `.grad` in this round, perhaps from memory that it still uses
+    was_zeroed_unsent: bool = False  # so the other ranks may not know that there is a gradient
+    watched: Watched | None = None  # see Note [Aliased gradients]
+
+
+class _Bucket:
+    """Gradients that are all-reduced together, in one message."""
+
+    def __init__(self, domain: Domain, layout: BucketLayout) -> None:
+        infos = [domain.infos[member.row] for member in layout.members]
+        pairs = zip(layout.members, infos, strict=True)
+        self.rows = [info.row for info in infos]
+        self.name = f"bucket of {infos[0].name or infos[0].label}"
+        self.dtype = infos[0].wire_dtype
+        self.contents = Contents(
+            [Region(member.offset, member.numel, info.shape, info.strides) for member, info in pairs],
+            layout.numel,
+            self.name,
+        )
+        self.messages = [self.contents]
+        self.in_flight = 0
+
+
+class _AllReduce:
+    """The gradients are read when it starts, so that one which arrives while it is queued does no harm."""
+
+    def __init__(self, owner: WholeGradients, bucket: _Bucket) -> None:
+        self._owner, self._bucket = owner, bucket
+
+    def start(self) -> None:
+        owner, bucket, domain = self._owner, self._bucket, self._owner.domain
+        self._buffer = domain.transport.pool.take(bucket.contents.numel * bucket.dtype.itemsize)
+        self._parts, flat, _ = self._buffer.for_message(bucket.contents, bucket.dtype, 0)
+        fill(self._parts, owner.contributions(bucket))
+        if domain.options.average_grad_sync:
+            flat.div_(domain.topology.size)
+        self._wait = _start_all_reduce(domain, flat, bucket.name)
+        bucket.in_flight += 1
+
+    def finish(self) -> None:
+        self._bucket.in_flight -= 1
+        self._wait()
+        self._owner.deliver(self._bucket, self._parts)
+        self._owner.domain.transport.pool.give_back(self._buffer)
+
+
+class WholeGradients(Reducer, PlainGradients):
     mode = "full"
 
-    def __init__(self, domain: Domain, position: int) -> None:
-        super().__init__(domain)
-        self._status = RoundStatus()
-        self._reducer = AllReducer(domain, self.recorded_clip, self._status)
-        self.rounds = self._rounds = Rounds(domain, self._reducer, self._status, position)
+    def __init__(self, domain: Domain, member: Member) -> None:
+        super().__init__(domain, member)
+        self._records: list[_Record] = []
+        self._buckets: list[_Bucket] = []
+        self._streams = self.rounds.streams
+        self._awaits_step = False  # a round has just ended, so a new tensor in `.grad` is an edit of its result
         self.extend()
 
     def extend(self) -> None:
-        self._reducer.extend()
-        self._rounds.forget_graph()
+        added = self.domain.infos[len(self._records) :]
+        self._records += map(_Record, added)
+        has_state = not self.domain.is_of_companions
+        self.place([info.row for info in added if (info.is_placed if has_state else info.param.requires_grad)])
+
+    # Backward
 
     def before_gradient(self, row: int) -> None:
         """Autograd has computed a gradient, which it may be about to add to `.grad`."""
-        if torch_private.will_accumulate(self.domain.infos[row].param):
-            self._rounds.recover()
-            self._reducer.before_accumulating(row, self.syncing)
+        record = self._records[row]
+        param, bucket = record.info.param, record.bucket
+        if param.grad is not None or record.unclaimed is not None or (bucket is not None and bucket.in_flight):
+            if not torch_private.will_accumulate(param):
+                return
+            self.rounds.recover()
+            with torch.no_grad():
+                self._prepare_to_accumulate(record)
+        self._stop_watching(record)
+        record.reduced, record.is_new = None, param.grad is None
 
     def on_gradient(self, row: int) -> None:
-        self._rounds.enter(self.syncing)
-        self._reducer.after_accumulating(row)
-        if not self.syncing:
-            self._rounds.held.note(self.domain.infos[row])
-        self._rounds.arrived(row)
+        self._awaits_step = False
+        self._streams.follow()
+        record = self._records[row]
+        record.is_new = record.is_new and self.in_round
+        if record.is_new and (grad := record.info.param.grad) is not None:
+            if is_slice(grad):
+                record.info.param.grad = grad = grad.clone()
+            record.watched = watch(row, grad)
+        if self.in_round:
+            self.rounds.arrived(self.first_row + row)
 
-    def sync(self, assigned: bool = False) -> None:
-        self._rounds.sync(assigned)
+    def _prepare_to_accumulate(self, record: _Record) -> None:
+        """A reduction that is in flight would later overwrite what autograd adds."""
+        row, param = record.info.row, record.info.param
+        self._streams.follow()
+        while record.bucket is not None and record.bucket.in_flight:
+            self.rounds.pipeline.finish_oldest()
+        if record.unclaimed is not None:
+            self._install(record, record.unclaimed)
+        if row in self._clipped:
+            self.apply_clip()
+        if param.grad is not None and self._is_surplus(row):
+            param.grad.zero_()
+
+    # For the round
+
+    @property
+    def buckets(self) -> Sequence[_Bucket]:
+        return self._buckets
+
+    def place(self, rows: Collection[int]) -> None:
+        domain = self.domain
+        if infos := [domain.infos[row] for row in sorted(rows) if self._records[row].bucket is None]:
+            if not domain.is_of_companions:
+                domain.place(infos)
+            for layout in plan_buckets(domain.items(infos), shards=1):
+                self._buckets.append(bucket := _Bucket(domain, layout))
+                for row in bucket.rows:
+                    self._records[row].bucket = bucket
+
+    def reorder(self, buckets: Sequence[_Bucket]) -> None:
+        """The weights are gathered in the reverse of this order."""
+        position = {row: index for index, bucket in enumerate(buckets) for row in bucket.rows}
+        placement = self.domain.placement
+        placement.reorder(sorted(placement.buckets, key=lambda each: position.get(each.rows[-1], len(buckets))))
+
+    def has_local(self, row: int) -> bool:
+        record = self._records[row]
+        return self._may_differ(row) or (record.was_zeroed_unsent and record.info.param.grad is not None)
+
+    def send(self, bucket: _Bucket, may_narrow: bool) -> Sequence[Transfer]:
+        return [_AllReduce(self, bucket)]
+
+    send_zeros = send  # `contributions` tells the two apart
+
+    def contributions(self, bucket: _Bucket) -> list[Tensor | None]:
+        if self.rounds.has_failed or self.is_dropped:  # `.grad` may belong to the next backward
+            return [None] * len(bucket.rows)
+        self.apply_clip()
+        grads = [self._contribution(self._records[row]) for row in bucket.rows]
+        self._streams.protect(grads)
+        return grads
+
+    def deliver(self, bucket: _Bucket, results: Sequence[Tensor]) -> None:
+        """Copy the results into `.grad`."""
+        if self.rounds.has_failed or self.is_dropped:
+            return
+        grads, sources = [], []
+        for row, result in zip(bucket.rows, results, strict=True):
+            record = self._records[row]
+            info, grad = record.info, record.info.param.grad
+            if grad is None:
+                record.unclaimed = result.clone()
+            elif info.is_dtensor or grad.requires_grad:
+                self._install(record, result.clone())
+            elif type(grad) is Tensor and grad.layout == torch.strided and not info.was_converted():
+                if record.is_new and torch_private.storage_users(grad.untyped_storage()) > 1:
+                    grad.data = torch.empty_like(grad)  # backward may have yet to read the old memory
+                grads.append(grad)
+                sources.append(result)
+                record.reduced = weakref.ref(grad)
+        if grads:
+            torch._foreach_copy_(grads, sources)
+
+    def conclude(self, used: Collection[int]) -> None:
+        for record in self._records:
+            if record.unclaimed is not None and record.info.row in used:
+                self._install(record, record.unclaimed)
+            record.unclaimed, record.is_new = None, False
+        self._awaits_step = not self.domain.is_of_companions
+
+    def spoil(self) -> None:
+        """Some gradients are local and some reduced, which a further mean or sum puts right."""
+        for record in self._records:
+            record.unclaimed = record.watched = None
+        self._awaits_step = False
+
+    def _contribution(self, record: _Record) -> Tensor | None:
+        domain, info, grad = self.domain, record.info, record.info.param.grad
+        self._stop_watching(record)
+        record.was_zeroed_unsent = False
+        if grad is None:
+            return record.unclaimed if domain.options.average_grad_sync or domain.topology.rank == 0 else None
+        if isinstance(grad, GradHandle):
+            domain.report(Problem.STALE, info.row)
+        elif info.was_converted():
+            domain.report(Problem.CONVERTED, info.row)
+        elif grad.layout != torch.strided:
+            domain.report(Problem.SPARSE_COMPANION if domain.is_of_companions else Problem.SPARSE, info.row)
+        else:
+            self.sent.used.add(info.row)
+            return None if self._is_surplus(info.row) else info.local_gradient(grad)
+        return None
+
+    def _install(self, record: _Record, result: Tensor) -> None:
+        info, param = record.info, record.info.param
+        param.grad = grad = info.as_gradient(info.flatten(result).to(param.grad_dtype or param.dtype))
+        record.reduced, record.unclaimed = weakref.ref(grad), None
+
+    def _stop_watching(self, record: _Record) -> None:
+        if record.watched is not None:
+            report_edits([record.watched], self.domain)
+            record.watched = None
+
+    def _may_differ(self, row: int) -> bool:
+        """Whether `.grad` may have other values on another rank."""
+        record = self._records[row]
+        grad = record.info.param.grad
+        return grad is not None and not (record.reduced is not None and (self._awaits_step or record.reduced() is grad))
+
+    def _is_surplus(self, row: int) -> bool:
+        """Whether `.grad` is a sum that the first rank holds too, and that must not count again."""
+        summing = not self.domain.options.average_grad_sync
+        return summing and self.domain.topology.rank != 0 and not self.has_local(row)
+
+    # For the optimizer
 
     def collect(self) -> Ready:
         ready = super().collect()
-        local = next(filter(self._reducer.may_differ, range(len(self.domain.infos))), None)
-        assigned = 0 if local is None else Problem.ASSIGNED.code(local)
-        return ready._replace(problem=self._status.take_problem() or ready.problem or assigned)
+        local = next(filter(self._may_differ, range(len(self._records))), None)
+        return ready if ready.problem or local is None else ready._replace(problem=Problem.ASSIGNED.code(local))
 
     def after_step(self) -> None:
         super().after_step()
-        self._reducer.accept_edits()
+        self._accept_edits()
 
     def before_zeroing(self) -> None:
         super().before_zeroing()
-        self._rounds.recover()
-        if self._rounds.held_back:
-            self._reducer.note_zeroing_of_unsent()
-        self._rounds.note_zeroing()
+        self.rounds.recover()
+        if self.member.held_back:
+            for row, record in enumerate(self._records):
+                record.was_zeroed_unsent = self.has_local(row)
+        self.member.note_zeroing()
 
     def after_zeroing(self) -> None:
-        self._reducer.accept_edits()
+        self._accept_edits()
+
+    def _accept_edits(self) -> None:
+        """Take whatever is in `.grad` now for equal on all ranks."""
+        self._awaits_step = False
+        for record in self._records:
+            grad = record.info.param.grad
+            record.reduced = None if grad is None else weakref.ref(grad)
+
+
+def _start_all_reduce(domain: Domain, flat: Tensor, label: str) -> Wait:
+    """Without a group of all ranks, the sum takes two steps. See Note [One order across groups]."""
+    topology, sequencer = domain.topology, domain.transport.sequencer
+    first, *others = topology.groups
+    if others and sequencer is not None:
+        return sequencer.run(lambda: topology.all_reduce(flat, dist.ReduceOp.SUM, label))
+    pending = collectives.all_reduce(flat, dist.ReduceOp.SUM, first, label)
+
+    def wait() -> None:
+        pending.wait()
+        for group in others:
+            collectives.all_reduce(flat, dist.ReduceOp.SUM, group, label).wait()
+
+    return wait

@@ -5,8 +5,7 @@ import random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fused_dist_adam.plan.backlog import Backlog
-from fused_dist_adam.plan.schedule import Schedule
+from fused_dist_adam.plan.schedule import Backlog, Schedule
 
 RANKS = 64
 SIZES = st.lists(st.integers(1, 4), min_size=1, max_size=8)

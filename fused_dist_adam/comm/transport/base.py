@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...kernels.torch_backend import TorchBackend
 from ..sequencer import Sequencer, Wait, done
 from .packing import Contents, Grads
 from .pool import Pool
@@ -22,12 +24,13 @@ class Transport(abc.ABC):
     reads_late = False  # whether a reduction reads its gradients in its wait too
     is_background = True  # whether data moves while this thread does other work
     sums_at_owner = False  # whether 16-bit gradients can travel as they are, and still be summed in the shard's dtype
-    spreads_launches = False  # see Note [Backlog] in gradients/backlog.py
+    spreads_launches = False  # see Note [Backlog] in plan/schedule.py
     sequencer: Sequencer | None = None  # if the backend needs Note [One order across groups]
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.pool = Pool(device)
+        self.prepare_sum = TorchBackend().prepare_sum  # the owner may put that of its kernels here
 
     def new_weights(self, numel: int, dtype: torch.dtype) -> Tensor:
         """Allocate a bucket of weights, whose messages are later passed to `gather`."""
@@ -39,6 +42,14 @@ class Transport(abc.ABC):
 
         `then` is called once the sum is there, at the latest by the wait. It may launch on another group.
         """
+
+    def can_send_in_place(self, contents: Contents, grad: Tensor | None, wire: torch.dtype) -> bool:
+        """Whether `reduce_in_place` takes this gradient, which is the only one of its message."""
+        return False
+
+    def reduce_in_place(self, contents: Contents, grad: Any, shard: Tensor, then: Then) -> Wait:
+        """As `reduce`, without a copy. The caller keeps `grad` alive and unchanged until the wait has returned."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def gather(self, whole: Tensor, own: Tensor, label: str) -> Wait:

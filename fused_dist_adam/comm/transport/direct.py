@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 
 from .. import collectives
 from ..pending import Blocking
-from ..sequencer import Wait, done, in_turn
+from ..sequencer import Wait, done, one_by_one
 from .base import Then, Transport
 from .packing import Contents, Grads
 from .pool import Pool
@@ -38,7 +38,7 @@ class DirectTransport(Transport):
         self._host = self.pool if device.type == "cpu" else Pool(torch.device("cpu"))  # gloo sends host memory only
 
     def reduce(self, contents: Contents, grads: Grads, wire: torch.dtype, shard: Tensor, then: Then = done) -> Wait:
-        return in_turn(self._reduce_with(self._peers, contents, grads, wire, shard), then)
+        return one_by_one(self._reduce_with(self._peers, contents, grads, wire, shard), then)
 
     def gather(self, whole: Tensor, own: Tensor, label: str) -> Wait:
         return self._gather_with(self._peers, whole, label)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ..._platform import torch_private
 from .. import collectives
-from ..sequencer import Wait, done, in_turn, sequencer_for
+from ..sequencer import Wait, done, one_by_one, sequencer_for
 from .base import Then, Transport
 from .packing import Contents, Grads, fill
+from .pool import Buffer
 
 COALESCING_BACKENDS = {"nccl", "gloo"}
 
@@ -29,27 +33,22 @@ class NativeTransport(Transport):
         self.sequencer = sequencer_for(device, backend) if has_replicas else None
 
     def reduce(self, contents: Contents, grads: Grads, wire: torch.dtype, shard: Tensor, then: Then = done) -> Wait:
-        if wire == shard.dtype:
-            room, start = 0, self._scatter
-        elif wire.itemsize < shard.itemsize and self.sums_at_owner:
-            room, start = contents.numel, self._send_to_owners
-        else:
-            room, start = shard.numel(), self._scatter_and_convert
+        room = self._room(contents, wire, shard)
         buffer = self.pool.take((contents.numel + room) * wire.itemsize)
         regions, outgoing, incoming = buffer.for_message(contents, wire, room)
         fill(regions, grads)
-        if self.sequencer is None:
-            finish, last = start(outgoing, incoming, shard, contents.label), then
-        else:
-            finish = self.sequencer.run(lambda: in_turn(start(outgoing, incoming, shard, contents.label), then)())
-            last = done
+        return self._send(outgoing, incoming, shard, contents.label, buffer, then)
 
-        def wait() -> None:
-            finish()
-            self.pool.give_back(buffer)
-            last()
+    def can_send_in_place(self, contents: Contents, grad: Tensor | None, wire: torch.dtype) -> bool:
+        is_whole_message = type(grad) is Tensor and grad.dtype == wire and grad.numel() == contents.numel
+        return is_whole_message and grad is not None and not grad.is_neg()
 
-        return wait
+    def reduce_in_place(self, contents: Contents, grad: Any, shard: Tensor, then: Then) -> Wait:
+        outgoing, buffer, incoming = grad.as_strided((contents.numel,), (1,)), None, shard
+        if room := self._room(contents, grad.dtype, shard):
+            buffer = self.pool.take(room * grad.itemsize)
+            incoming = buffer.flat(room, grad.dtype)
+        return self._send(outgoing, incoming, shard, contents.label, buffer, then)
 
     def gather(self, whole: Tensor, own: Tensor, label: str) -> Wait:
         return collectives.all_gather(whole, own, self._group, label).wait  # NCCL does this in place
@@ -59,28 +58,38 @@ class NativeTransport(Transport):
             return [collectives.all_gather_many(wholes, owns, self._group, label).wait]
         return super().gather_many(wholes, owns, label)
 
-    def _scatter(self, outgoing: Tensor, incoming: Tensor, shard: Tensor, label: str) -> Wait:
-        return collectives.reduce_scatter(shard, outgoing, self._group, label).wait
+    def _room(self, contents: Contents, wire: torch.dtype, shard: Tensor) -> int:
+        """How many elements arrive that cannot go straight into the shard."""
+        if wire == shard.dtype:
+            return 0
+        return contents.numel if wire.itemsize < shard.itemsize and self.sums_at_owner else shard.numel()
 
-    def _scatter_and_convert(self, outgoing: Tensor, incoming: Tensor, shard: Tensor, label: str) -> Wait:
-        """The backend sums in the wire's dtype."""
-        pending = collectives.reduce_scatter(incoming, outgoing, self._group, label)
+    def _send(
+        self, outgoing: Tensor, incoming: Tensor, shard: Tensor, label: str, buffer: Buffer | None, then: Then
+    ) -> Wait:
+        if self.sequencer is None:
+            finish, last = self._start(outgoing, incoming, shard, label), then
+        else:
+            finish = self.sequencer.run(lambda: one_by_one(self._start(outgoing, incoming, shard, label), then)())
+            last = done
+        if buffer is None and last is done:
+            return finish
 
-        def finish() -> None:
-            pending.wait()
-            shard.copy_(incoming)
+        def wait() -> None:
+            finish()
+            if buffer is not None:
+                self.pool.give_back(buffer)
+            last()
 
-        return finish
+        return wait
 
-    def _send_to_owners(self, outgoing: Tensor, incoming: Tensor, shard: Tensor, label: str) -> Wait:
-        """This rank sums its shard in the shard's dtype, in the gloo transport's order, and so to the same bits."""
-        pending = collectives.all_to_all(incoming, outgoing, self._group, label)
-
-        def finish() -> None:
-            pending.wait()
-            rank, parts = self._group.rank(), incoming.split(shard.numel())
-            shard.copy_(parts[rank])
-            for part in parts[rank + 1 :] + parts[:rank]:
-                shard.add_(part)
-
-        return finish
+    def _start(self, outgoing: Tensor, incoming: Tensor, shard: Tensor, label: str) -> Wait:
+        group = self._group
+        if outgoing.dtype == shard.dtype:
+            return collectives.reduce_scatter(shard, outgoing, group, label).wait
+        if outgoing.itemsize < shard.itemsize and self.sums_at_owner:
+            # This rank adds up its shard in the shard's dtype, in the gloo transport's order, and so to the same bits.
+            add_up = self.prepare_sum(incoming.view(group.size(), -1), group.rank(), shard)
+            return one_by_one(collectives.all_to_all(incoming, outgoing, group, label).wait, add_up)
+        summing = collectives.reduce_scatter(incoming, outgoing, group, label)  # in the wire's dtype
+        return one_by_one(summing.wait, functools.partial(shard.copy_, incoming))

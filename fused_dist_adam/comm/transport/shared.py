@@ -22,7 +22,7 @@ from torch.distributed import ProcessGroup
 from ..._platform import glibc
 from ...kernels.native import cpu_extension
 from .. import collectives
-from ..sequencer import Wait, done, in_turn
+from ..sequencer import Wait, done, one_by_one
 from . import streaming
 from .base import Then
 from .direct import DirectTransport, new_tag
@@ -87,7 +87,7 @@ class SharedTransport(DirectTransport):
     def reduce(self, contents: Contents, grads: Grads, wire: torch.dtype, shard: Tensor, then: Then = done) -> Wait:
         nbytes = shard.numel() * wire.itemsize
         if not 0 < nbytes * len(self._near) <= TRAY_BYTES:
-            return in_turn(self._queue(super().reduce(contents, grads, wire, shard)), then)
+            return one_by_one(self._queue(super().reduce(contents, grads, wire, shard)), then)
         # Adding this rank's own part to the first neighbour's, rather than copying it first, spares a pass.
         fused = not self._far and wire == shard.dtype
         own = list(contents.within(grads, self._rank * shard.numel(), shard.numel())) if fused else []
@@ -105,7 +105,7 @@ class SharedTransport(DirectTransport):
 
         near = self._post(nbytes, write, read, contents.label, alike=False)
         far = done if fused else self._reduce_with(self._far, contents, grads, wire, shard)
-        return in_turn(self._queue(far, near), then)
+        return one_by_one(self._queue(far, near), then)
 
     def gather(self, whole: Tensor, own: Tensor, label: str) -> Wait:
         shards = whole.view(torch.uint8).view(self._group.size(), -1)
@@ -119,7 +119,7 @@ class SharedTransport(DirectTransport):
             label=label,
             alike=True,
         )
-        return in_turn(self._gather_with(self._far, whole, label), self._queue(near))  # the network can overlap more
+        return one_by_one(self._gather_with(self._far, whole, label), self._queue(near))  # the network can overlap more
 
     def buffer_bytes(self) -> int:
         return super().buffer_bytes() + sum(self._touched)
@@ -174,7 +174,7 @@ class SharedTransport(DirectTransport):
         return None
 
     def _queue(self, *waits: Wait) -> Wait:
-        self._unfinished.append(in_turn(*waits))
+        self._unfinished.append(one_by_one(*waits))
         count = self._started
         return lambda: self._finish(count)
 

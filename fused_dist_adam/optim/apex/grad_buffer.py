@@ -20,13 +20,13 @@ from ...state.param_info import ParamInfo
 
 class GradBuffer:
     def __init__(self, engine: Engine) -> None:
-        if engine.topology.is_distributed and engine.router.settle().mode != "sharded":
+        if engine.topology.is_distributed and engine.router.choose().mode != "sharded":
             raise RuntimeError(
                 'grad_buffer_view() needs grad_mode="sharded", since nothing else reduces the buffer; drop the '
                 "DistributedDataParallel wrapper or the other grad_mode"
             )
         self.engine = engine
-        engine.router.always_hold_back()
+        engine.router.reduce_only_on_request()
         self._buffers: list[Tensor] = []
         self._views: dict[int, Tensor] = {}
         self._lent: dict[int, ParamInfo] = {}  # the parameters whose view the script has asked for
@@ -47,7 +47,7 @@ class GradBuffer:
 
     def flush(self) -> None:
         """Move the views' contents into the gradients, and reduce those. It is collective."""
-        gradients = self.engine.router.settle()
+        gradients = self.engine.router.choose()
         written = self._versions != [buffer._version for buffer in self._buffers]
         with torch.no_grad():
             for info in self._lent.values():

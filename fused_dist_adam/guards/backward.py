@@ -1,32 +1,44 @@
-"""Notices a model that was compiled as one graph, whose gradients then all arrive at the end of backward.
-
-DDP has Dynamo split the graph at its buckets. Dynamo does that only inside DDP's forward, so we can only tell the user.
-"""
+"""Kinds of backward pass that cannot be reduced, or lose something when they are."""
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
+import torch
+
+from .._platform import torch_private
 from .._platform.discovery import CompiledNodes
-from .._platform.torch_private import backward_id
-from ..domain import Domain
-from ..errors import warn_caller
+from ..errors import Warnings, warn_caller
+from ..runtime.coordinator import Member, Watcher
 
 
-class WholeGraphNotice:
-    def __init__(self, domain: Domain) -> None:
-        self._domain = domain
+class BackwardGuard(Watcher):
+    def __init__(self, member: Member) -> None:
+        self._member = weakref.proxy(member)
+        self._domain = member.domain
         self._nodes = CompiledNodes()
-        self._backward: int | None = None  # the last one that was checked
-        self._given = False
+        self._has_seen_one_graph = False
+        self._warnings = Warnings()
 
-    def check(self) -> None:
-        """Call this in a backward whose gradients this optimizer reduces."""
-        if self._given or not self._domain.options.overlap_grad_sync or self._backward == backward_id():
-            return
-        self._backward = backward_id()
+    def before_backward(self) -> None:
+        if torch_private.in_compiled_autograd():
+            raise RuntimeError(
+                "compiled autograd hides the end of backward, where gradients are reduced; turn off "
+                "torch._dynamo.config.compiled_autograd"
+            )
+        if torch.is_grad_enabled():
+            self._warnings.once(
+                "backward(create_graph=True) leaves reduced gradients without a graph; to differentiate through "
+                "gradients, take them from torch.autograd.grad"
+            )
+        if not self._has_seen_one_graph and self._member.expects_overlap:
+            self._notice_one_graph()
+
+    def _notice_one_graph(self) -> None:
+        """DDP has Dynamo split a graph at its buckets. That works only inside DDP's forward, so we can only tell."""
         if any(map(self._delivers_most_gradients, self._nodes.of_new_graphs())):
-            self._given = True
+            self._has_seen_one_graph = True
             warn_caller(
                 "torch.compile has made one graph of most of the model, so its gradients all arrive at the end of "
                 "backward: reducing them overlaps no compute, and each rank holds a full copy of them. Compile each "

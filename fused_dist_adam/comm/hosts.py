@@ -1,0 +1,137 @@
+"""Exchanges of a few numbers that the ranks' hosts know, and need to know of each other.
+
+Note [Between the hosts]
+------------------------
+Which parameters got gradients, and whether anything is wrong, is known without asking a GPU. NCCL would queue those
+numbers behind all of backward, and the host would have to wait for the GPU to read them. So they travel over gloo.
+Gloo connects each member of a group to every other, and its latency grows with the group. The ranks are therefore
+arranged in a grid with short axes, and an exchange runs along each axis in turn.
+
+Where gloo cannot connect, the numbers go through the GPUs after all, and the host waits for its own.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from datetime import timedelta
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from .._platform import torch_private
+from .._platform.cuda import is_capturing
+from ..errors import warn_caller
+from . import collectives
+from .pending import blocks_host
+from .stalls import report
+from .stalls.report import START_OF_STEP
+from .topology import Topology
+
+GRAD_SYNC = "grad_sync()"
+
+_CALLS = (START_OF_STEP, GRAD_SYNC)
+_CHECK_IN_LENGTH = 32
+_WIDEST_AXIS = 8
+_TIME_TO_CONNECT = timedelta(seconds=30)
+_CPU = torch.device("cpu")
+_DTYPES = {np.dtype(np.int32): torch.int32, np.dtype(np.float64): torch.float64}
+
+_connected: weakref.WeakKeyDictionary[ProcessGroup, dict[tuple[int, ...], list[ProcessGroup]]]
+_connected = weakref.WeakKeyDictionary()  # by the first group of a topology, and by the ids of all of them
+
+
+class Hosts:
+    def __init__(self, topology: Topology, name: str) -> None:
+        """It is collective. `name` is the same on all ranks, and new to the job's store."""
+        self.groups, self._device = topology.groups, _CPU
+        if not all(map(carries_host_memory, self.groups)):
+            known, key = _connected.setdefault(self.groups[0], {}), tuple(map(id, self.groups))
+            if key not in known:
+                known[key] = _connect(topology, name)
+            self.groups, self._device = (known[key], _CPU) if known[key] else (self.groups, topology.device or _CPU)
+
+    @property
+    def can_exchange(self) -> bool:
+        """False while a CUDA graph is captured, if the numbers would have to go through the GPUs."""
+        return self._device is _CPU or not is_capturing(self._device)
+
+    def maximum(self, values: np.ndarray, label: str) -> None:
+        """Replace each of `values` by the largest that any rank has."""
+        host = _as_tensor(values)
+        sent = host if self._device is _CPU else host.to(self._device)
+        for group in self.groups:
+            collectives.all_reduce(sent, dist.ReduceOp.MAX, group, label).wait()
+        if sent is not host:
+            host.copy_(sent.cpu())
+
+    def check_in(self, numbers: Sequence[float], call: str) -> list[float]:
+        """As `maximum`, at the start of a call that a rank may have skipped.
+
+        Gloo pairs collectives by their kind and their count, and does not compare sizes. An all-reduce here could meet
+        the one that ends a peer's next backward, and gloo would abort the process or mix their bytes. So this is an
+        all-gather, which backward never uses: the ranks wait instead, and the wait is reported. It has one size, and
+        starts with the call, so that ranks in two different calls raise at once.
+        """
+        values = np.zeros(_CHECK_IN_LENGTH)
+        values[: 1 + len(numbers)] = _CALLS.index(call), *numbers
+        if self._device is _CPU and all(map(blocks_host, self.groups)):
+            for group in self.groups:
+                values = self._by_all_gather(group, values, call)
+        else:
+            self.maximum(values, call)
+        return values[1 : 1 + len(numbers)].tolist()
+
+    def _by_all_gather(self, group: ProcessGroup, mine: np.ndarray, call: str) -> np.ndarray:
+        rows = np.empty((group.size(), len(mine)))
+        collectives.all_gather(_as_tensor(rows), _as_tensor(mine), group, call).wait()
+        calls = rows[:, 0].tolist()
+        if len(set(calls)) > 1:
+            ranks = _ranks_of.get(group) or dist.get_process_group_ranks(group)
+            places = {rank: f"at {_CALLS[int(index)]}" for rank, index in zip(ranks, calls, strict=True)}
+            raise RuntimeError(f"the ranks are out of step:\n{report.summary(places, ranks, 0)}\n{report.CAUSES}")
+        return rows.max(0)
+
+
+_ranks_of: weakref.WeakKeyDictionary[ProcessGroup, list[int]] = weakref.WeakKeyDictionary()  # of our gloo groups
+
+
+def carries_host_memory(group: ProcessGroup) -> bool:
+    return torch_private.backend_for(group, _CPU) is not None
+
+
+def axes(ranks: Sequence[int], position: int) -> list[list[int]]:
+    """Arrange `ranks` in a grid, and return its lines through the one at `position`."""
+    lines, stride = [], 1
+    while (left := len(ranks) // stride) > 1:
+        widths = [width for width in range(2, left + 1) if left % width == 0]
+        width = max((width for width in widths if width <= _WIDEST_AXIS), default=widths[0])
+        first = position - position // stride % width * stride
+        lines.append(list(ranks[first : first + width * stride : stride]))
+        stride *= width
+    return lines
+
+
+def _connect(topology: Topology, name: str) -> list[ProcessGroup]:
+    """Returns no groups unless all ranks could connect."""
+    me, like, groups, failure = dist.get_rank(), topology.groups[0], [], None
+    try:
+        for line in axes(topology.gather_objects(me), topology.rank):
+            prefix = f"fused_dist_adam/{name}/hosts/{line[0]}-{line[1]}"
+            groups.append(torch_private.new_gloo_group(like, prefix, line.index(me), len(line), _TIME_TO_CONNECT))
+            _ranks_of[groups[-1]] = line
+    except RuntimeError as error:
+        failure = f"rank {me}: {str(error).partition(chr(10))[0]}"
+    if failure := next(filter(None, topology.gather_objects(failure)), None):
+        warn_caller(
+            "gloo cannot connect the ranks, so the host waits for its GPU in each backward and each step, which is "
+            f"right but slower. Set GLOO_SOCKET_IFNAME to an interface that joins the hosts. Gloo said, on {failure}"
+        )
+        return []
+    return groups
+
+
+def _as_tensor(values: np.ndarray) -> torch.Tensor:
+    return torch.frombuffer(values, dtype=_DTYPES[values.dtype])

@@ -1,0 +1,313 @@
+"""The process's one list of optimizers, and the way from autograd's hooks to the round.
+
+Note [One round for all]
+------------------------
+A backward may reach the parameters of several optimizers, in an order that differs between the ranks, and one rank may
+skip all of an optimizer's parameters. So all optimizers on the same ranks share one `Rounds`: one schedule, one queue
+of launches and one exchange.
+
+Optimizers on different sets of ranks cannot, and neither can one with `static_graph`, which has no exchange. NCCL may
+deadlock unless all ranks launch in one order, even across process groups. So those take turns: in a backward that also
+reaches an older optimizer, the newer launches nothing until the end, where the rounds finish oldest first.
+
+Ranks collect garbage at different times. An optimizer that is gone on one rank therefore stays in the round there, and
+sends zeros, until an exchange has told all ranks.
+"""
+
+from __future__ import annotations
+
+import abc
+import gc
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from .._platform import torch_private
+from .._platform.torch_private import backward_id
+from ..comm.hosts import GRAD_SYNC
+from ..comm.pending import blocks_host
+from ..domain import Domain
+from ..errors import Problem, Warnings
+from ..gradients.base import Gradients
+from ..gradients.ending import next_position
+from ..state.param_info import ParamInfo
+from .hooks import Hooks
+from .reducer import Reducer
+from .round import Phase, Rounds
+from .whole import WholeGradients, describe_companions
+
+_TAKING_TURNS = (
+    "one backward reaches two optimizers that cannot share their launches, since their ranks differ or one has "
+    "static_graph or capturable. So the newer one keeps its gradients whole until backward ends, and reduces them "
+    "without overlap. Build the larger one first. To accept this, pass overlap_grad_sync=False to the newer"
+)
+
+_members: weakref.WeakValueDictionary[int, Member] = weakref.WeakValueDictionary()  # by position
+
+
+class Watcher:
+    """How code outside the core hears of what happens in it."""
+
+    def before_backward(self) -> None:
+        """A backward pass, or one inside it, has brought the first gradient that this optimizer is to reduce."""
+
+    def after_backward(self, reached: Callable[[], Iterable[Tensor]]) -> None:
+        """A backward has been reduced, which gave gradients to these parameters on some rank."""
+
+    def before_implied_sync(self) -> None:
+        """Gradients that `no_sync` held back are about to be reduced, and the script has not called `grad_sync()`."""
+
+
+class Member(abc.ABC):
+    """One optimizer, as the coordinator knows it."""
+
+    def __init__(self, domain: Domain, ranks: Sequence[int], user: object, may_reduce: bool) -> None:
+        self.domain = domain
+        self.position = next_position()
+        self.user = weakref.ref(user)
+        self.may_reduce = may_reduce
+        self.chosen: Gradients | None = None
+        self.rounds: Rounds | None = None
+        self.watchers: list[Watcher] = []
+        self.syncing = True  # whether a backward is to be reduced now
+        self.held_back = False  # whether one has not been, since the last round
+        self.is_dropped = False
+        self.model_communicates = False
+        self.companion_params: list[Tensor] = []  # see Note [Companions] in whole.py
+        self._companions: WholeGradients | None = None
+        self._job = (id(dist.group.WORLD), domain.device) if ranks else None
+        self._ranks = sorted(ranks)
+        self._hooks, self._companion_hooks = Hooks(), Hooks()
+        self._backward: int | None = None  # the latest that has brought a gradient
+        self._receiver: Gradients | None = None  # of that one's gradients
+        self._may_be_reentrant: bool | None = None
+        self._successors: list[tuple[int, int]] = []  # the position of a newer optimizer, and a row that it took
+        self._has_new_successor = False
+        self._warnings = Warnings()
+        _members[self.position] = self
+
+    @abc.abstractmethod
+    def choose(self) -> Gradients:
+        """Choose who reduces the gradients, if that is still open."""
+
+    @property
+    def is_undecided(self) -> bool:
+        return self.chosen is None and self.superseded is None
+
+    def on_superseded(self) -> None:
+        """A newer optimizer has claimed one of the parameters."""
+        if self.chosen is not None:
+            self.chosen.release()
+
+    def watch(self, infos: Sequence[ParamInfo]) -> None:
+        """Hook parameters that have been added. It is collective."""
+        if self.may_reduce:
+            self._claim(infos)
+            self.rounds = self.rounds or self._join()
+        if self.domain.options.grad_mode == "full" and self.may_reduce:
+            self._hooks.before_accumulating(infos, self._before_gradient)
+        if self.domain.topology.is_distributed:
+            self._hooks.after_accumulating(infos, self._on_gradient)
+        if self.chosen is not None:
+            self.chosen.extend()
+
+    def set_companions(self, params: list[Tensor]) -> None:
+        """Reduce these for other optimizers. All ranks call it between the same two rounds."""
+        if list(map(id, params)) != list(map(id, self.companion_params)):
+            infos, hooks = describe_companions(params), Hooks()
+            hooks.before_accumulating(infos, self._before_companion_gradient)
+            hooks.after_accumulating(infos, self._on_companion_gradient)
+            self.companion_params, self._companions, self._companion_hooks = params, None, hooks
+
+    def drop(self) -> None:
+        """The optimizer is gone. The garbage collector may call this at any moment, and on one rank alone."""
+        self.is_dropped = True
+        _members.pop(self.position, None)
+        self._hooks, self._companion_hooks, self.watchers = Hooks(), Hooks(), []
+        if self.rounds is None:
+            return
+        if all(member.is_dropped for member in self.rounds.members):
+            self.rounds.keep([])
+            return
+        self.domain.drop_state()
+        for reducer in (self.chosen, self._companions):
+            if isinstance(reducer, Reducer):
+                reducer.is_dropped = True
+                if self.rounds.is_idle:
+                    reducer.release()
+                    reducer.free()
+
+    # Backward
+
+    def enter_backward(self) -> None:
+        """Call this before storing a gradient from autograd."""
+        if backward_id() == self._backward:
+            return
+        receiver = None if self.superseded is not None else self.choose()
+        if isinstance(receiver, Reducer):
+            for watcher in self.watchers:
+                watcher.before_backward()
+            receiver.rounds.enter(self)
+        self._backward, self._receiver = backward_id() if torch_private.in_backward() else None, receiver
+
+    def _on_gradient(self, row: int) -> None:
+        if backward_id() != self._backward:
+            self.enter_backward()
+        if self._receiver is not None:
+            self._receiver.on_gradient(row)
+
+    def _before_gradient(self, row: int) -> None:
+        if self.superseded is None and isinstance(gradients := self.choose(), WholeGradients):
+            gradients.before_gradient(row)
+
+    def _on_companion_gradient(self, row: int) -> None:
+        self.enter_backward()
+        if isinstance(self._receiver, Reducer):
+            self.reducers()[1].on_gradient(row)
+
+    def _before_companion_gradient(self, row: int) -> None:
+        if self._companions is None and torch_private.will_accumulate(self.companion_params[row]):
+            self.reducers()
+        if self._companions is not None and self.superseded is None:
+            self._companions.before_gradient(row)
+
+    def sync(self, assigned: bool) -> None:
+        """Reduce what `no_sync` held back, and with `assigned`, tensors that were put in `.grad`. It is collective."""
+        rounds, wanted = self.rounds, self.held_back
+        assert rounds is not None
+        rounds.recover()
+        if assigned:
+            wanted = wanted or any(each.has_local(info.row) for each in self.reducers() for info in each.domain.infos)
+            if not self.domain.options.is_static:  # some ranks may have assigned nothing
+                wanted = bool(self.domain.hosts.check_in([wanted], GRAD_SYNC)[0])
+        elif wanted:
+            for watcher in self.watchers:
+                watcher.before_implied_sync()
+        if wanted and rounds.phase is Phase.IDLE and self.reducers():
+            rounds.reduce_now(self)
+
+    def note_zeroing(self) -> None:
+        """The optimizer drops its own gradients. Those of the companions stay, and still have to be reduced."""
+        self.held_back = self.held_back and bool(self.companion_params)
+
+    def take_problem(self) -> int:
+        """What has been found wrong since the last exchange."""
+        theirs = 0 if self._companions is None else self._companions.domain.take_problem()
+        problem = self.domain.take_problem() or Problem.shifted(theirs, len(self.domain.infos))
+        if self.superseded is not None and isinstance(self.chosen, Reducer):
+            return Problem.SUPERSEDED.code(self.superseded)
+        return problem
+
+    # For the round
+
+    def reducers(self) -> list[Reducer]:
+        """One for the optimizer's own domain, and one for that of its companions."""
+        if self.is_dropped and self.chosen is None:
+            return []
+        if self.superseded is not None or not isinstance(own := self.choose(), Reducer):
+            return []
+        # Only now, since the model may have been converted.
+        if self.companion_params and self._companions is None and not self.is_dropped:
+            self._companions = WholeGradients(self.domain.beside(describe_companions(self.companion_params)), self)
+        return [own] if self._companions is None else [own, self._companions]
+
+    def inspect_model(self) -> bool:
+        """Call it in backward. It sets `model_communicates`, and returns whether backward may be reentrant."""
+        if self._may_be_reentrant is None:
+            models = self.domain.models
+            self.model_communicates = models.communicates_in_backward([info.param for info in self.domain.infos])
+            self._may_be_reentrant = models.may_be_reentrant()
+        return self._may_be_reentrant
+
+    def must_wait_its_turn(self, is_reentrant: bool) -> bool:
+        """Call it in backward. Ranks need not agree on the answer, since it changes no round's own order."""
+        assert self.rounds is not None
+        for other in members():
+            is_older = other.rounds is not None and other.rounds.position < self.rounds.position
+            if not (is_older and other.syncing and other._job == self._job and self._can_cross(other)):
+                continue
+            if other.superseded is not None or not (other.chosen is None or isinstance(other.chosen, Reducer)):
+                continue
+            params = [*(info.param for info in other.domain.infos), *other.companion_params]
+            if is_reentrant or any(torch_private.will_get_gradients(params)):
+                if self.domain.options.overlap_grad_sync:
+                    self._warnings.once(_TAKING_TURNS)
+                return True
+        return False
+
+    def _can_cross(self, other: Member) -> bool:
+        """Gloo minds the order of launches only within each group."""
+        ours, theirs = (each.domain.topology.all_groups for each in (self, other))
+        is_gloo = self.domain.device.type == "cpu" and all(map(blocks_host, ours))
+        return not is_gloo or not set(ours).isdisjoint(theirs)
+
+    def _join(self) -> Rounds:
+        """Join the round of the optimizers on these ranks that every rank still has, or start one."""
+
+        def peers() -> list[Member]:
+            alike = (each for each in members() if (each._job, each._ranks) == (self._job, self._ranks))
+            dynamic = (each for each in alike if not (each.domain.options.is_static or self.domain.options.is_static))
+            return [each for each in dynamic if each.rounds is not None and each.rounds.phase is Phase.IDLE]
+
+        if peers():
+            gc.collect()
+        names = set.intersection(*self.domain.topology.gather_objects({each.domain.name for each in peers()}))
+        shared = [each.rounds for each in peers() if each.domain.name in names and each.rounds is not None]
+        rounds = shared[-1] if shared else Rounds(self)
+        rounds.keep([*(member for member in rounds.members if member.domain.name in names), self])
+        return rounds
+
+    # Two optimizers for one parameter. Only one can reduce its gradient, and a script usually drops the older.
+
+    @property
+    def superseded(self) -> int | None:
+        """A row that a newer optimizer has claimed. It is cached, since ranks collect garbage at different times."""
+        if self._has_new_successor:
+            self.check_successors()
+        return self._successors[0][1] if self._successors else None
+
+    @property
+    def has_successors(self) -> bool:
+        """As `superseded`, without a look at whether they are still alive."""
+        return bool(self._successors)
+
+    def check_successors(self) -> None:
+        """Take the parameters back if the newer optimizers are gone, as after a search for the learning rate."""
+        self._has_new_successor = False
+        if any(position in _members for position, _ in self._successors):
+            gc.collect()
+        self._successors = [pair for pair in self._successors if pair[0] in _members]
+
+    def _claim(self, infos: Sequence[ParamInfo]) -> None:
+        for other in claimants([info.param for info in infos]):
+            if other is not self:
+                rows = other.domain.row_of
+                other._successors.append((self.position, max(rows.get(id(info.param), 0) for info in infos)))
+                other._has_new_successor = True
+                other.on_superseded()
+
+
+def members() -> list[Member]:
+    """The live optimizers, oldest first, which is one order on all ranks."""
+    return [member for _, member in sorted(_members.items())]
+
+
+def claimants(params: Sequence[Tensor]) -> list[Member]:
+    """The optimizers that may reduce the gradient of any of these as their own."""
+    ids = set(map(id, params))
+    return [member for member in members() if member.may_reduce and not ids.isdisjoint(member.domain.row_of)]
+
+
+def previous_users(infos: Sequence[ParamInfo]) -> list[Any]:
+    """The optimizers that a new one for these parameters takes over from."""
+    return [member.user() for member in claimants([info.param for info in infos])]
+
+
+def is_reduced(param: Tensor, other_than: Member | None = None) -> bool:
+    """Whether an optimizer reduces this parameter's gradient, as its own or for another one."""
+    others = (member for member in members() if member is not other_than and not member.has_successors)
+    is_companion = any(param is companion for member in others for companion in member.companion_params)
+    return is_companion or bool(claimants([param]))
