@@ -13,55 +13,14 @@ with contextlib.suppress(AttributeError, OSError):  # Linux only
     # Gloo's socket thread spins on a lock that a sender holds. Under this policy it does not preempt that sender.
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
-# The tables below name tests by the start of their ids, after "tests/".
-
-# The tests that compile GPU kernels. They share one build of the CUDA extension and one Triton cache.
-GPU_KERNELS = tuple(
-    f"gpu_code/test_{name}.py"
-    for name in ("compiles", "computes", "fallback", "optimizer", "planted_faults", "sanitizers")
-)
-
-# pyproject.toml describes the markers. `make test-quick` runs the tests that have none.
-MARKERS = {
-    "compiled": (
-        *GPU_KERNELS,
-        "test_install.py",
-        "engine/test_model_checks.py::test_recompiling",
-        "gradients/test_takeover.py::test_a_compiled_wrapper",
-        "weights/test_weights.py::test_compiling",
-    ),
-    "framework": ("integrations/", "optimizer/test_pretrained.py"),
-    "network": ("test_install.py", "optimizer/test_pretrained.py"),
-    "slow": (
-        "test_benchmarks.py",
-        "test_examples.py",
-        "fsdp/",
-        "checkpoint/test_demo.py",
-        "comm/test_order.py::test_every_rank",
-        "comm/test_out_of_step.py",
-        "comm/test_wire.py",
-        "gradients/test_backward.py::test_512",
-        "gradients/test_collectives.py",
-        "gradients/test_rounded_shards.py",
-        "gradients/test_steady.py::test_both_paths",
-        "gpu_code/test_gpu_suite.py",
-        "gpu_code/test_ordering.py",
-        "gpu_code/test_staging.py",
-        "kernels/test_interpreter.py",
-        "kernels/test_low_bit.py::test_gradients_of_any_size",
-        "optimizer/test_low_bit.py::test_any_number_of_shards",
-        "optimizer/test_rounding_error.py",
-        "storage/test_moved_memory.py",
-        "optimizer/test_random_scripts.py",
-        "optimizer/test_user_actions.py",
-        "checkpoint/test_interruptions.py",
-    ),
-}
-
 # A parallel run hands a worker one file at a time, or one of these batches. A batch keeps together the files that share
 # a costly set-up. The batches go first, in this order, so that no worker starts a long one as the others finish.
+# Tests are named by the start of their ids, after "tests/": the process that hands them out cannot see their markers.
 BATCHES = [
-    GPU_KERNELS,
+    tuple(  # they share one build of the CUDA extension and one Triton cache
+        f"gpu_code/test_{name}.py"
+        for name in ("compiles", "computes", "fallback", "optimizer", "planted_faults", "sanitizers")
+    ),
     ("integrations/megatron/",),
     ("test_install.py",),
     ("test_benchmarks.py",),
@@ -80,22 +39,12 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
-def is_among(test_id, names):
-    return test_id.removeprefix("tests/").startswith(names)
-
-
 def batch_of(test_id):
     """Return a key that the tests of one batch or file share, and that sorts in the order they start."""
     for index, names in enumerate(BATCHES):
-        if is_among(test_id, names):
+        if test_id.removeprefix("tests/").startswith(names):
             return index, ""
     return len(BATCHES), test_id.partition("::")[0]
-
-
-def pytest_itemcollected(item):
-    for marker, names in MARKERS.items():
-        if is_among(item.nodeid, names):
-            item.add_marker(marker)
 
 
 @pytest.hookimpl(trylast=True)

@@ -29,6 +29,8 @@ from benchmarks.publish import publish
 
 PAGE = Path(__file__).parents[1] / "docs/benchmarks.md"
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     "script",

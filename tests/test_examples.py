@@ -8,6 +8,8 @@ import pytest
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SMALL = ["--steps", "25", "--layers", "1", "--width", "32", "--context", "16", "--global-batch", "7", "--lr", "0.02"]
 
+pytestmark = pytest.mark.slow
+
 
 def run(ranks, script, *args):
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"] if ranks > 1 else []

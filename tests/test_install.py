@@ -38,6 +38,8 @@ assert os.wait()[1] == 0
 print(fused_dist_adam.__file__, fused_dist_adam.__version__, optimizer.backend, sep="\\n")
 """
 
+pytestmark = [pytest.mark.compiled, pytest.mark.network]
+
 
 def run(*command, cwd, **environment):
     environment = os.environ | {name: str(value) for name, value in environment.items()}

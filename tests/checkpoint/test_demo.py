@@ -18,7 +18,7 @@ DEMO = Path(__file__).parents[2] / "examples" / "train_gpt.py"
 STEPS = 24
 SMALL = ["--steps", STEPS, "--layers", 1, "--width", 32, "--context", 8, "--global-batch", 6, "--lr", 0.03]
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:torch.distributed is disabled")]
 
 
 def run_rank(rank, size, port, arguments, log):

@@ -22,6 +22,8 @@ PACKAGE = str(Path(fused_dist_adam.__file__).parent)
 TRIALS = int(os.environ.get("INTERRUPTIONS", 12))  # for each set-up
 TIMEOUT = timedelta(seconds=20)
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def pair():

@@ -37,6 +37,7 @@ def on_nccl(seed, ranks, late, timeout=100, **options):
     return [[call[1:] for call in calls] for calls in job.calls]
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(
     st.integers(0, 1000), st.sampled_from([4, 6]), st.booleans(), st.integers(1, 3), st.sampled_from([2**-10, 2**-11])

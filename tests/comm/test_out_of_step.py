@@ -24,6 +24,8 @@ from tests.ranks import Ranks
 
 TIMEOUT = 1.6  # seconds
 
+pytestmark = pytest.mark.slow
+
 
 def short_group(seconds=TIMEOUT):
     dist.barrier()

@@ -20,6 +20,8 @@ from tests.ranks import Ranks
 VARIABLE = "FUSED_DIST_ADAM_TRANSPORT"
 BF16 = torch.bfloat16
 
+pytestmark = pytest.mark.slow
+
 
 def bytes_a_parameter(dtype, **options):
     """In a steady step, as the kernel counts them on the loopback device."""

@@ -163,6 +163,7 @@ def test_a_parametrization_added_after_attach_reads_fresh_weights(check):
     check(attached(script), overlap_param_sync=True)
 
 
+@pytest.mark.compiled
 def test_recompiling_while_gradients_are_sharded(check):
     def script(run):
         torch.compiler.reset()

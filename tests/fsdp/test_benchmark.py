@@ -2,6 +2,8 @@ import pytest
 
 from benchmarks import fsdp
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.slow
 def test_the_benchmark_runs():

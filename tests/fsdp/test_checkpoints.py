@@ -16,6 +16,8 @@ from fused_dist_adam import AdamW, AdamW8bit
 from tests.fsdp.harness import assert_identical, assert_matches, backward, build, net, outcome, train
 from tests.harness import HYPER, new_model
 
+pytestmark = pytest.mark.slow
+
 
 def save(model, optimizer, folder):
     dcp.save(dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True)), checkpoint_id=folder)

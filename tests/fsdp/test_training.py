@@ -33,6 +33,8 @@ from tests.fsdp.harness import (
 )
 from tests.harness import HYPER, logged, new_model
 
+pytestmark = pytest.mark.slow
+
 
 def no_clip(model, optimizer):
     return None

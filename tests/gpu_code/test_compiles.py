@@ -17,6 +17,8 @@ from .variants import CHECKED
 CPU = torch.device("cpu")
 USUAL = MAIN + CODED[:3]
 
+pytestmark = pytest.mark.compiled
+
 
 @pytest.fixture
 def show(record_property):

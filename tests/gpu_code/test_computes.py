@@ -23,6 +23,8 @@ CUDA_EXTRAS = [
     CODED[1],
 ]
 
+pytestmark = pytest.mark.compiled
+
 
 def check_update(backend, precision):
     fragments = kernels.check_update(backend, CPU, precision)

@@ -15,6 +15,8 @@ from .training import Script, weights
 
 TRITON_BACKEND = "fused_dist_adam.kernels.triton_backend"
 
+pytestmark = pytest.mark.compiled
+
 
 @pytest.fixture
 def on_two_gpus(ranks, extension, tmp_path_factory):

@@ -24,6 +24,8 @@ ROOT = Path(__file__).parents[2]
 ONE_CARD = Machine(cards=1, free_gb=16, backends=("triton",))
 NOT_ON_A_GPU_MACHINE = ["pytest", "hypothesis", "matplotlib", "deepspeed", "megatron", "tqdm"]
 
+pytestmark = pytest.mark.slow
+
 
 def run_command(tmp_path, module, *arguments):
     for package in NOT_ON_A_GPU_MACHINE:

@@ -17,6 +17,8 @@ from .stand_in.triton_driver import Driver
 
 BACKENDS = ["triton", "cuda"]
 
+pytestmark = pytest.mark.compiled
+
 
 class Sharded(DistributedFusedAdam):
     _always_shard = True

@@ -44,7 +44,7 @@ CASES = [
     (64, 2, "plain"),
 ]
 
-pytestmark = pytest.mark.usefixtures("branches")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("branches")]
 
 
 @pytest.fixture

@@ -20,6 +20,8 @@ from .test_compiles import assert_wide
 
 CPU = torch.device("cpu")
 
+pytestmark = pytest.mark.compiled
+
 
 def update(backend):
     kernels.check_update(backend, CPU, MAIN[0])

@@ -11,6 +11,8 @@ from .stand_in import cuda, host
 
 CPU = torch.device("cpu")
 
+pytestmark = pytest.mark.compiled
+
 
 @pytest.fixture(scope="module", params=host.SANITIZERS)
 def program(request, tmp_path_factory):

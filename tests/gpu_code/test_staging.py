@@ -33,7 +33,7 @@ SCRIPTS = {
 PLAIN = Script({}, BF16)
 WINDOW = 2**12  # bytes: the scripts' `bucket_cap_mb`
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::UserWarning")]
 
 
 @pytest.fixture(autouse=True)

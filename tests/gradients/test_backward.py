@@ -155,6 +155,7 @@ def test_the_norm_between_two_backwards_is_fresh(check, mode):
     check(script, grad_mode=mode)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sync", [True, False])
 def test_512_equal_bf16_gradients_sum_exactly(ranks, sync):
     def script():

@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint
 import fused_dist_adam
 from tests.harness import HYPER, TINY_BUCKETS, Net, batch, compare, logged, new_model, rank, train, world
 
+pytestmark = pytest.mark.slow
+
 
 class MeanOverRanks(torch.autograd.Function):
     """Communicates in backward, as SyncBatchNorm does."""

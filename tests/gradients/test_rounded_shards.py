@@ -14,6 +14,8 @@ from tests.harness import TINY_BUCKETS, rank, world
 BF16 = torch.bfloat16
 SIZES = (4096, 300, 7)  # the first takes several messages
 
+pytestmark = pytest.mark.slow
+
 
 def gradients(number, of):
     """Small integers times a power of two, so that any sum of them is exact in fp32 but not in bf16."""

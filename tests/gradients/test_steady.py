@@ -36,8 +36,8 @@ def eventful_run(dtype, seed, **options):
     return norms, list(run.model.parameters()), run.optimizer.state_dict()["state"]
 
 
-@pytest.mark.parametrize("world", [1, 2])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("world", [pytest.param(1, marks=pytest.mark.slow), 2])
+@pytest.mark.parametrize("dtype", [pytest.param(torch.float32, marks=pytest.mark.slow), torch.bfloat16])
 def test_both_paths_give_the_same_bits(ranks, world, dtype, mode):
     def script():
         results, counts = [], []

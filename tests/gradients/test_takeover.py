@@ -234,6 +234,7 @@ def test_copies_of_the_wrapper_are_ordinary_wrappers(ranks):
     ranks(2).run(script)
 
 
+@pytest.mark.compiled
 def test_a_compiled_wrapper(ranks):
     class Wide(Net):
         def forward(self, x, order):

@@ -5,6 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 
 def test_the_triton_kernels_pass_under_the_interpreter():
     folder = Path(__file__).parent

@@ -88,6 +88,7 @@ def test_an_update_matches_float64_and_the_reference_bit_for_bit(backend, precis
     kernels.assert_same_bits(*(kernels.check_update(each, CPU, precision) for each in (backend, TorchBackend())))
 
 
+@pytest.mark.slow
 @examples(12 if INTERPRETED else 40)
 @given(st.integers(0, 1000), st.integers(-85, 70), st.sampled_from([0, 2, 9, 40]), st.sampled_from([0.999, 0.5, 0.0]))
 def test_gradients_of_any_size_give_the_references_bits_which_survive_decoding(

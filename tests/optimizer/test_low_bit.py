@@ -30,6 +30,7 @@ def test_it_has_the_signature_of_adamw():
     assert inspect.signature(AdamW8bit) == inspect.signature(AdamW)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "options"),
     [

@@ -15,6 +15,8 @@ from tests.ranks import Ranks
 
 STEPS = 5
 
+pytestmark = [pytest.mark.framework, pytest.mark.network]
+
 
 @pytest.fixture(scope="module")
 def pair():

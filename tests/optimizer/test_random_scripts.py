@@ -5,6 +5,7 @@ import sys
 import types
 from contextlib import nullcontext
 
+import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -83,7 +84,8 @@ def play(action, *args, **kwargs):
         getattr(kept.pair, action)(*args)
 
 
-def test_random_scripts_match_ddp(ranks):
+@pytest.mark.parametrize("scripts", [4, pytest.param(25, marks=pytest.mark.slow)])
+def test_random_scripts_match_ddp(ranks, scripts):
     def everywhere(*args, **kwargs):
         ranks(RANKS).run(play, *args, **kwargs)
 
@@ -143,4 +145,4 @@ def test_random_scripts_match_ddp(ranks):
             if self.started and sys.exception() is None:
                 everywhere("end")
 
-    run_state_machine_as_test(Script, settings=settings(max_examples=25, stateful_step_count=20))
+    run_state_machine_as_test(Script, settings=settings(max_examples=scripts, stateful_step_count=20))

@@ -16,6 +16,8 @@ SHAPE = (6, 1024)
 SEED = 0
 FORMATS = {"8-bit": AdamW8bit, "bf16": functools.partial(AdamW, dtype=torch.bfloat16)}
 
+pytestmark = pytest.mark.slow
+
 
 @functools.cache
 def gradients():

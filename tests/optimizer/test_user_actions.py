@@ -22,6 +22,8 @@ SCRIPTS = int(os.environ.get("ACTION_SCRIPTS", 0))
 FIRST_LAYERS, LAYERS = 2, 4
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 
+pytestmark = pytest.mark.slow
+
 
 def free_state(run):
     free_and_refill([entry[key] for entry in run.optimizer.state.values() for key in MOMENTS if key in entry])

@@ -15,6 +15,8 @@ from tests.harness import HYPER, Net, Ours, assert_same_training, attached, batc
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
+pytestmark = pytest.mark.slow
+
 
 def moments(run):
     return [run.optimizer.state[param][key] for param in run.model.parameters() for key in MOMENTS]

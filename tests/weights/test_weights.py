@@ -246,6 +246,7 @@ def test_scripted_modules_get_fresh_weights(check):
     check(script, overlap_param_sync=True)
 
 
+@pytest.mark.compiled
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("eager_steps", [0, 1])
 def test_compiling_the_model_with_its_loss_breaks_no_graph(check, overlap, eager_steps):

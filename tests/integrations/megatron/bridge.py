@@ -28,6 +28,8 @@ OVERRIDES = """
 FP32 = "mixed_precision=null model.bf16=false model.params_dtype=torch.float32"
 CLIP = 0.5  # the example's
 
+pytestmark = pytest.mark.framework
+
 
 class Run(NamedTuple):
     records: torch.Tensor  # for each iteration: the loss, or 0 before the last stage, and the two norms

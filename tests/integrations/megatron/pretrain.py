@@ -25,6 +25,8 @@ FLAGS = """
     --distributed-backend gloo --bf16 --use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather
 """
 
+pytestmark = pytest.mark.framework
+
 
 def run_example(flags, ours):
     """Returns the loss, or 0 before the last stage, the gradient norm and the weights' norm of each iteration."""

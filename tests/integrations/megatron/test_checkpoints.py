@@ -12,6 +12,8 @@ from tests.integrations.megatron.compare import EXPERTS, SWIGLU, assert_same_rec
 
 SWIGLU_EXPERTS = {"ep": 2, "model": {**EXPERTS, **SWIGLU}}
 
+pytestmark = pytest.mark.framework
+
 
 def read(folder):
     """Every tensor of a checkpoint, whole, by torch's own reader."""

@@ -9,6 +9,8 @@ from torch.utils._pytree import tree_leaves
 
 from tests.integrations.megatron.compare import job
 
+pytestmark = pytest.mark.framework
+
 
 class Operations(TorchDispatchMode):
     """Records collectives as (name, bytes of their tensors), and matrix products between them."""

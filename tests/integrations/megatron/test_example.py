@@ -4,7 +4,11 @@ import re
 import runpy
 from pathlib import Path
 
+import pytest
+
 EXAMPLE = Path(__file__).parents[3] / "examples" / "megatron_gpt.py"
+
+pytestmark = pytest.mark.framework
 
 
 def run_example(flags):

@@ -14,6 +14,8 @@ from .test_checkpoints import mean_records, resume, train_and_save
 LOW_BIT = {"low_bit": True}
 BF16 = {"dtype": torch.bfloat16}
 
+pytestmark = pytest.mark.framework
+
 
 def test_it_follows_megatrons_own_optimizer(ranks):
     def script():

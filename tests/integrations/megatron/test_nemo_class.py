@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+pytestmark = pytest.mark.framework
+
 
 def build(model=None, **options):
     from fused_dist_adam.integrations.nemo import MegatronDistributedFusedAdam

@@ -6,6 +6,8 @@ import torch.distributed as dist
 
 from tests.integrations.megatron.compare import job
 
+pytestmark = pytest.mark.framework
+
 
 @pytest.mark.parametrize("distributed_size", [1, 2])
 def test_every_weight_counts_once_through_one_number_a_parameter(ranks, distributed_size):

@@ -9,6 +9,8 @@ import torch.distributed as dist
 
 from tests.integrations.megatron.compare import job
 
+pytestmark = pytest.mark.framework
+
 
 def prepare(**model):
     from tests.integrations.megatron import training

@@ -26,6 +26,8 @@ LAYOUTS = {
     "experts": {"ep": 2, "model": EXPERTS},
 }
 
+pytestmark = pytest.mark.framework
+
 
 @pytest.mark.parametrize("distributed", [True, False], ids=["distributed", "plain"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])

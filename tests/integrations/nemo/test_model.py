@@ -14,6 +14,8 @@ import torch
 ROOT = Path(__file__).parents[3]
 OURS = "{name: distributed_fused_adam, distributed_size: 2}"
 
+pytestmark = pytest.mark.framework
+
 
 def fit(*args, **kwargs):
     """Returns the weights, and the first moments that this rank holds."""

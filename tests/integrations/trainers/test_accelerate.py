@@ -15,6 +15,8 @@ from tests.integrations.trainers.harness import (
     run_example,
 )
 
+pytestmark = pytest.mark.framework
+
 
 def fit(kind, epochs, save=None, resume=None, **options):
     from accelerate import Accelerator

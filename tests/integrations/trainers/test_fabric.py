@@ -9,6 +9,8 @@ from tests.integrations.trainers.harness import CLIP, assert_identical, assert_m
 AS_UNDER_TORCHRUN = {"TORCHELASTIC_RUN_ID": "test"}
 MICROBATCHES = 2
 
+pytestmark = pytest.mark.framework
+
 
 class WithMasters(torch.optim.AdamW):
     """Torch's AdamW on fp32 copies of the weights as they are at the first step."""

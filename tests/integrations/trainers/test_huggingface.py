@@ -7,6 +7,8 @@ import torch.distributed as dist
 import fused_dist_adam
 from tests.integrations.trainers.harness import CLIP, assert_identical, assert_matches, outcome, run_example
 
+pytestmark = pytest.mark.framework
+
 
 def new_trainer(folder, sharded=True, arguments=None, **keywords):
     from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments

@@ -1,6 +1,10 @@
 import subprocess
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.framework
+
 
 def test_importing_the_package_imports_no_trainer():
     script = "import sys, fused_dist_adam; print(*sys.modules)"

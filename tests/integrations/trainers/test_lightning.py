@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -15,6 +16,8 @@ from tests.integrations.trainers.harness import (
 )
 
 AS_UNDER_TORCHRUN = {"TORCHELASTIC_RUN_ID": "test"}
+
+pytestmark = pytest.mark.framework
 
 
 def fit(kind, epochs, folder, resume=None, precision="32-true"):

@@ -8,6 +8,8 @@ from fused_dist_adam import AdamW8bit
 from . import test_accelerate, test_huggingface, test_lightning
 from .harness import assert_identical
 
+pytestmark = pytest.mark.framework
+
 
 def test_under_accelerate(pair, tmp_path):
     def script():

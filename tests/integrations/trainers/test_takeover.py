@@ -15,6 +15,8 @@ from tests.integrations.trainers.harness import assert_matches, new_ranks, run_e
 
 SHARDED = {"grad_mode": "sharded", "bucket_cap_mb": 0.002}
 
+pytestmark = pytest.mark.framework
+
 
 @pytest.fixture(scope="module")
 def trio():
