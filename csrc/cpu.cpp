@@ -10,6 +10,7 @@
 #include "streaming.h"
 
 #ifdef __x86_64__
+#include "cpu_avx2.h"
 #include "cpu_low_bit_avx512.h"
 #endif
 
@@ -44,9 +45,11 @@ Isa best_isa() {
   return __builtin_cpu_supports("avx2") ? kAvx2 : kPortable;
 }
 
-template <class Kernel, class Args>
+using Avx2Loops = avx2::Loops;
+
+template <class Kernel, class Args, class OnAvx2 = Kernel>
 auto compiled_for(int64_t isa) {
-  return isa == kAvx512 ? run_avx512<Kernel, Args> : isa == kAvx2 ? run_avx2<Kernel, Args> : run_portable<Kernel, Args>;
+  return isa == kAvx512 ? run_avx512<Kernel, Args> : isa == kAvx2 ? run_avx2<OnAvx2, Args> : run_portable<Kernel, Args>;
 }
 
 auto coded_update_for(int64_t isa) {
@@ -59,7 +62,9 @@ auto coded_update_for(int64_t isa) {
 
 Isa best_isa() { return kPortable; }
 
-template <class Kernel, class Args>
+using Avx2Loops = PlainLoops;
+
+template <class Kernel, class Args, class = Kernel>
 auto compiled_for(int64_t) {
   return run_portable<Kernel, Args>;
 }
@@ -107,7 +112,11 @@ struct Target {
     }
     const auto general = compiled_for<UpdateChunk<kAnyFormat>, UpdateArgs>(isa);
     auto special = general;
-    dispatch_format(args.format, [&](auto known) { special = compiled_for<UpdateChunk<known()>, UpdateArgs>(isa); });
+    dispatch_format(args.format, [&](auto known) {
+      if constexpr (known() != kAnyFormat) {
+        special = compiled_for<UpdateChunk<known()>, UpdateArgs, UpdateChunk<known(), Avx2Loops>>(isa);
+      }
+    });
     for_each_chunk(args, args.chunk_count, [=](const UpdateArgs& all, int64_t chunk) {
       (all.fragments[all.chunks[chunk].owner].max_exp_avg_sq ? general : special)(all, chunk);
     });
@@ -115,7 +124,7 @@ struct Target {
   }
 
   const char* run(const NormArgs& args) const {
-    for_each_chunk(args, args.chunk_count, compiled_for<NormChunk, NormArgs>(isa));
+    for_each_chunk(args, args.chunk_count, compiled_for<NormChunk<>, NormArgs, NormChunk<Avx2Loops>>(isa));
     finish_norm(args);
     return nullptr;
   }

@@ -15,6 +15,9 @@ namespace fda::cpu {
 constexpr int kShortStride = 64;  // elements between two rounds of prefetches; longer bursts stall the loads
 constexpr int kCacheLine = 64;
 constexpr int kPrefetchDistance = 256;  // in elements
+constexpr int kNormLead = 3 * kPrefetchDistance;  // further ahead still, since the norm runs faster than the update
+// The number of running sums is fixed, so that the order of the additions is the same at every vector width.
+constexpr int kNormLanes = 32;
 
 template <int kSize>
 struct Tile {
@@ -58,10 +61,17 @@ FDA_INLINE void prefetch_operands(Format format, const Fragment& fragment, const
   if (format.master() != kNoMaster) prefetch(fragment.master, format.master() == kCopy ? 4 : 2, start, kCount);
 }
 
+// The two loops that an instruction set may replace with its own, as cpu_avx2.h does.
+struct PlainLoops {
+  FDA_INLINE static void update_stride(Dtype grad_dtype, const Fragment& fragment, const void* grad, const Coefficients& c,
+                                       int64_t start);
+  FDA_INLINE static void accumulate_pairs(const uint16_t* data, int64_t start, int64_t end, double* squares, int32_t* largest);
+};
+
 // `update_tile` for a full stride of bf16 weights with remainders. It gives the bits of `join_master` and `split_weight`,
 // but works on the 16-bit halves, of which a vector holds twice as many.
-FDA_INLINE void update_halves(Dtype grad_dtype, const Fragment& fragment, const void* grad, const Coefficients& c,
-                              int64_t start) {
+FDA_INLINE void PlainLoops::update_stride(Dtype grad_dtype, const Fragment& fragment, const void* grad,
+                                          const Coefficients& c, int64_t start) {
   constexpr int kHigh = __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, kLow = 1 - kHigh;
   uint16_t* weights = static_cast<uint16_t*>(fragment.param) + start;
   int16_t* remainders = static_cast<int16_t*>(fragment.master) + start;
@@ -92,10 +102,27 @@ FDA_INLINE void update_halves(Dtype grad_dtype, const Fragment& fragment, const 
   }
 }
 
+// Starts the norm's running sums and maxima, which are zero, on a multiple of `kNormLanes` bf16 values. Two values widen
+// from one word with a shift and a mask, where singly they would need shuffles too.
+FDA_INLINE void PlainLoops::accumulate_pairs(const uint16_t* data, int64_t start, int64_t end, double* squares,
+                                             int32_t* largest) {
+  for (; start < end; start += kNormLanes) {
+    prefetch(data, 2, start + kNormLead, kNormLanes);
+    FDA_INDEPENDENT_ITERATIONS
+    for (int lane = 0; lane < kNormLanes / 2; ++lane) {
+      uint32_t pair;
+      memcpy(&pair, data + start + 2 * lane, sizeof pair);
+      const int32_t low = (pair << 16) & ~kSign, high = pair & kHighHalf & ~kSign;
+      squares[lane] += square(from_bits(low)) + square(from_bits(high));
+      largest[lane] = larger(largest[lane], larger(low, high));
+    }
+  }
+}
+
 // With a known format, and no amsgrad, the whole update is one loop, in registers. Master weights make that loop so long
 // a chain that the processor cannot overlap its iterations, so there each stage is a short loop of its own. So it is for
 // any other format, over one scale block, with the branches between the loops.
-template <int kFormat>
+template <int kFormat, class Loops = PlainLoops>
 struct UpdateChunk {
   FDA_INLINE static void run(const UpdateArgs& args, int64_t index) {
     const Chunk chunk = args.chunks[index];
@@ -115,7 +142,7 @@ struct UpdateChunk {
       if constexpr (kFormat == kAnyFormat) {
         update_tile(Tile<kStride>{start, count}, format, fragment, grad, c);
       } else if (format.master() == kRemainder && count == kStride) {
-        update_halves(format.grad(), fragment, grad, c, start);
+        Loops::update_stride(format.grad(), fragment, grad, c, start);
       } else if (format.master() == kCopy && count == kStride) {
         update_tile(Tile<kStride>{start, kStride}, format, fragment, grad, c);
       } else {
@@ -126,23 +153,7 @@ struct UpdateChunk {
   }
 };
 
-// The number of running sums is fixed, so that the order of the additions is the same at every vector width.
-constexpr int kNormLanes = 32;
-
-// Two bf16 values widen from one word with a shift and a mask, where singly they would need shuffles too.
-FDA_INLINE void accumulate_pairs(const uint16_t* stored, double* squares, int32_t* largest) {
-  constexpr int kPairs = kNormLanes / 2;
-  FDA_INDEPENDENT_ITERATIONS
-  for (int lane = 0; lane < kPairs; ++lane) {
-    uint32_t pair;
-    memcpy(&pair, stored + 2 * lane, sizeof pair);
-    const int32_t low = (pair << 16) & ~kSign, high = pair & kHighHalf & ~kSign;
-    squares[lane] += square(from_bits(low)) + square(from_bits(high));
-    largest[lane] = larger(largest[lane], larger(low, high));
-  }
-}
-
-template <Dtype kDtype>
+template <Dtype kDtype, class Loops = PlainLoops>
 FDA_INLINE Partial norm_of(const void* data, int64_t start, int64_t end) {
   double squares[kNormLanes] = {};
   int32_t largest[kNormLanes] = {};
@@ -155,11 +166,13 @@ FDA_INLINE Partial norm_of(const void* data, int64_t start, int64_t end) {
       largest[lane] = larger(largest[lane], magnitude_bits(value));
     }
   };
-  for (; end - start >= kNormLanes; start += kNormLanes) {
-    prefetch(data, size_of(kDtype), start + 3 * kPrefetchDistance, kNormLanes);  // this loop runs faster than the update
-    if constexpr (kDtype == kBfloat16) {
-      accumulate_pairs(static_cast<const uint16_t*>(data) + start, squares, largest);
-    } else {
+  if constexpr (kDtype == kBfloat16) {
+    const int64_t tail = end - (end - start) % kNormLanes;
+    Loops::accumulate_pairs(static_cast<const uint16_t*>(data), start, tail, squares, largest);
+    start = tail;
+  } else {
+    for (; end - start >= kNormLanes; start += kNormLanes) {
+      prefetch(data, size_of(kDtype), start + kNormLead, kNormLanes);
       accumulate(kNormLanes);
     }
   }
@@ -173,6 +186,7 @@ FDA_INLINE Partial norm_of(const void* data, int64_t start, int64_t end) {
   return {squares[0], largest[0]};
 }
 
+template <class Loops = PlainLoops>
 struct NormChunk {
   FDA_INLINE static void run(const NormArgs& args, int64_t index) {
     const Chunk chunk = args.chunks[index];
@@ -183,7 +197,7 @@ struct NormChunk {
     const int64_t start = int64_t(chunk.index) * kNormChunk;
     const int64_t end = start + at_most(span.numel - start, kNormChunk);
     args.partials[index] = span.dtype == kFloat32    ? norm_of<kFloat32>(data, start, end)
-                           : span.dtype == kBfloat16 ? norm_of<kBfloat16>(data, start, end)
+                           : span.dtype == kBfloat16 ? norm_of<kBfloat16, Loops>(data, start, end)
                                                      : norm_of<kFloat16>(data, start, end);
   }
 };

@@ -5,15 +5,8 @@
 // nothing is spent on overflows, since a stride that has one is left to the general code.
 #pragma once
 
-// GCC 12 warns of the undefined vectors in its own header.
-#pragma GCC diagnostic push
-#ifndef __clang__
-#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
-#endif
-#include <immintrin.h>
-#pragma GCC diagnostic pop
-
 #include "cpu_low_bit.h"
+#include "intrinsics.h"
 
 #define FDA_AVX512_TARGET target("avx512f,avx512bw,avx512dq,avx512vl")
 #define FDA_AVX512 inline __attribute__((always_inline, FDA_AVX512_TARGET))

@@ -61,8 +61,9 @@ def test_huge_and_tiny_gradients_neither_overflow_nor_vanish(backend, dtype, val
     assert norm_of(backend, torch.full((100,), -value, dtype=dtype)) == [100 * value**2, value]
 
 
-def test_processors_and_thread_counts_agree_bitwise():
-    tensor, threads, results = torch.randn(1_000_003), torch.get_num_threads(), set()
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_processors_and_thread_counts_agree_bitwise(dtype):
+    tensor, threads, results = torch.randn(1_000_003).pow(3).to(dtype), torch.get_num_threads(), set()
     try:
         for count in 1, 3:
             torch.set_num_threads(count)

@@ -16,9 +16,11 @@ from .conftest import CPU, INTERPRETED
 from .harness import (
     BF16,
     FP16,
+    FP32,
     PRECISIONS,
     Parameter,
     assert_step_matches_float64,
+    bits,
     coefficients_of,
     describe,
     examples,
@@ -87,6 +89,24 @@ def test_ranks_on_different_hardware_get_the_same_bits(fused_backend, model):
         parameters = [Parameter(**arguments) for arguments, _ in model]
         step(backend, parameters, [s for _, s in model])
         results.append(torch.cat([parameter.memory() for parameter in parameters]))
+    assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("grad", [BF16, FP32])
+@pytest.mark.parametrize("decoupled", [True, False])
+def test_zeros_of_both_signs_and_extremes_give_the_same_bits_on_all_hardware(fused_backend, grad, decoupled):
+    values = torch.tensor([0.0, -0.0, 1e-40, -1e-40, 0.3, -3e38, torch.inf, torch.nan])
+    weights, grads, first, second = torch.cartesian_prod(values, values, values, values.abs()).T.contiguous()
+    results = []
+    for backend in fused_backend, CpuBackend(CPU, "portable"):
+        parameter = Parameter(precision_of(BF16, Master.REMAINDER, grad=grad), len(weights))
+        parameter.set_weight(weights)
+        parameter.grad.copy_(grads)
+        for moment, given_values in zip(parameter.moments.values(), (first, second), strict=True):
+            moment.copy_(given_values)
+        step(backend, [parameter], [Settings(weight_decay=0.1, decoupled=decoupled)])
+        moments = [moment.where(~moment.isnan(), torch.nan) for moment in parameter.moments.values()]  # any NaN will do
+        results.append(bits(torch.stack([parameter.weight(), *moments])))
     assert torch.equal(*results)
 
 
