@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .. import low_bit, sharded_step, step, update
+from .. import low_bit, message_sum, sharded_step, step, update
 from .stage import Findings, Machine, Stage, Target
 
 SHARE_OF_A_COPY = 0.9
 
 
-def update_targets(rows: Sequence[Mapping[str, Any]]) -> list[Target]:
-    """Judge each of our rows in the table of `benchmarks.update`."""
+def update_targets(rows: Sequence[Mapping[str, Any]], peer: str = update.TORCH) -> list[Target]:
+    """Judge each of our rows in the table of `benchmarks.update` or `benchmarks.message_sum`."""
     ms = {(row["Work"], row["Contestant"]): row["ms"].median for row in rows}
     targets = []
     for (work, name), ours in ms.items():
@@ -22,14 +22,16 @@ def update_targets(rows: Sequence[Mapping[str, Any]]) -> list[Target]:
             share = ms[work, update.MOVER] / ours
             claim = f"{name}, {work}: {share:.1%} of a device copy's bandwidth (target: {SHARE_OF_A_COPY:.0%})"
             targets.append(Target(claim, share >= SHARE_OF_A_COPY))
-        lead = ms[work, update.TORCH] / ours
-        targets.append(Target(f"{name}, {work}: {lead:.2f}x as fast as {update.TORCH} (target: ahead)", lead > 1))
+        lead = ms[work, peer] / ours
+        targets.append(Target(f"{name}, {work}: {lead:.2f}x as fast as {peer} (target: ahead)", lead > 1))
     return targets
 
 
 def bandwidth(machine: Machine) -> Findings:
     (report,) = update.run(machine.device, machine.tiny, machine.backends)
-    return Findings(", ".join(machine.backends), [report.markdown()], update_targets(report.rows))
+    (sums,) = message_sum.run(machine.device, machine.tiny, machine.backends)
+    targets = update_targets(report.rows) + update_targets(sums.rows, message_sum.TORCH)
+    return Findings(", ".join(machine.backends), [report.markdown(), sums.markdown()], targets)
 
 
 def low_bit_targets(rows: Sequence[Mapping[str, Any]]) -> list[Target]:

@@ -290,3 +290,10 @@ def check_far_end(backend, device, numel, zeros=torch.zeros):
     norm = backend.prepare_norm([Span(0, grad.dtype, 0, numel)], 1, device)([grad])
     expected = torch.stack([tail_grad.double().square().sum(), tail_grad.double().abs().max()])
     torch.testing.assert_close(norm.flatten().cpu(), expected, rtol=1e-12, atol=0)
+
+
+def check_far_end_of_sum(backend, device, numel, zeros=torch.zeros):
+    parts, out = zeros(2 * numel, dtype=BF16, device=device).view(2, numel), zeros(numel, dtype=FP32, device=device)
+    parts[0, -8:], parts[1, -8:] = 1, 2
+    backend.prepare_sum(parts, 1, out)()
+    assert out[-16:].tolist() == [0] * 8 + [3] * 8

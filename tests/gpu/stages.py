@@ -1,5 +1,6 @@
 """The stages of `make test-gpu`, the most valuable first. docs/gpu.md says what each shows."""
 
+import contextlib
 import dataclasses
 import functools
 
@@ -11,7 +12,7 @@ from benchmarks.gpu.stage import CannotRun, Stage
 from fused_dist_adam.kernels import select_backend
 from fused_dist_adam.kernels.torch_backend import TorchBackend
 
-from . import interop, kernels, low_bit, offload, parity, training
+from . import interop, kernels, low_bit, offload, parity, streams, training
 from .ranks import Ranks
 from .variants import CODED, MAIN, OTHERS
 
@@ -39,10 +40,27 @@ def norm_kernel(device, name):
     torch.testing.assert_close(first, second, rtol=0, atol=0, equal_nan=True)
 
 
+def sum_kernel(device, name):
+    backend, is_gpu = select_backend(name, device, MAIN[:1]), device.type == "cuda"
+    kernels.check_sum(backend, device)
+    kernels.check_sum(backend, device, [(16, 5, 200_000 if is_gpu else 4160)])
+    parts, out = torch.zeros(3, 64, dtype=torch.bfloat16, device=device), torch.zeros(64, device=device)
+    torch.get_device_module(device).synchronize(device)
+    with torch.cuda.stream(torch.cuda.Stream(device)) if is_gpu else contextlib.nullcontext():
+        replay = training._captured(device, lambda: backend.prepare_sum(parts, 2, out)())
+        for value in (1, 2):
+            parts.fill_(value)
+            with training._host_may_not_wait(device):
+                replay()
+            assert (out == 3 * value).all()
+
+
 def huge_tensor(device, name):
     """It takes 16 GiB of GPU memory."""
     numel = (2**31 if device.type == "cuda" else 2**15) + 5000
-    kernels.check_far_end(select_backend(name, device, MAIN[:1]), device, numel)
+    backend = select_backend(name, device, MAIN[:1])
+    kernels.check_far_end(backend, device, numel)
+    kernels.check_far_end_of_sum(backend, device, numel)
 
 
 def bare_all_reduce(device, name):
@@ -53,7 +71,9 @@ def bare_all_reduce(device, name):
 
 
 def _kernels_of(backend, ranks, machine):
-    return ranks.run([update_kernel, low_bit_kernel, norm_kernel], dataclasses.replace(machine, backends=(backend,)))
+    return ranks.run(
+        [update_kernel, low_bit_kernel, norm_kernel, sum_kernel], dataclasses.replace(machine, backends=(backend,))
+    )
 
 
 def nccl_on_one_card(machine):
@@ -91,6 +111,7 @@ def plan(machine):
         stage("gloo", shared_card, GROUPED + parity.WITH_DDP + training.WITH_PEERS, gigabytes=8),
         stage("offload", Ranks([0]), offload.CHECKS + offload.IN_ONE_PROCESS),
         stage("offload-nccl", Ranks(every_card, "nccl"), offload.CHECKS),
+        stage("streams", Ranks([0]), streams.CHECKS, 60),
         stage("interop", Ranks([0], "nccl"), interop.CHECKS),
         stage("huge-tensor", last_card, [huge_tensor], 120, gigabytes=19),
         stage("no-set-device", Ranks(every_card, "nccl", select_device=False), [training.fp32], 120, cards=2),

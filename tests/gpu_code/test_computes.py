@@ -67,4 +67,6 @@ def test_a_tensor_past_2_to_the_31_elements(start, device, backend, monkeypatch)
 
     device.only_blocks = slice(-2, None)
     monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)  # the norms of the blocks left out
-    kernels.check_far_end(start(backend), CPU, 2**31 + 5000, untouched_pages)
+    backend = start(backend)
+    kernels.check_far_end(backend, CPU, 2**31 + 5000, untouched_pages)
+    kernels.check_far_end_of_sum(backend, CPU, 2**31 + 5000, untouched_pages)

@@ -1,13 +1,9 @@
 """The host never waits for the device in a steady step, and still hears of its problems."""
 
-from unittest import mock
-
 import pytest
 import torch
 
 from fused_dist_adam import AdamW8bit
-from fused_dist_adam._platform.cuda import upload
-from fused_dist_adam.kernels import gpu
 
 from .stand_in.nccl import Job
 from .stand_in.stream import Stream, gpu_branches
@@ -76,20 +72,6 @@ def test_a_planted_sync_is_seen(operation):
     with Stream() as stream:
         operation(x)
     assert stream.syncs
-
-
-@pytest.mark.parametrize(
-    "start",
-    [lambda device: upload((1, 2), torch.int64, device), lambda device: gpu.upload(torch.tensor([1, 2]), device)[0]],
-    ids=["settings", "addresses"],
-)
-def test_each_upload_starts_from_a_new_pinned_buffer_and_does_not_block(start, monkeypatch):
-    device, buffers = torch.device("cuda", 1), [mock.Mock(), mock.Mock()]
-    monkeypatch.setattr(torch.Tensor, "pin_memory", mock.Mock(side_effect=buffers))
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    for pinned in buffers:
-        assert start(device) is pinned.to.return_value
-        pinned.to.assert_called_once_with(device, non_blocking=True)
 
 
 @pytest.mark.parametrize("lr", [float, torch.tensor])

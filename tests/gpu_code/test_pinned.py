@@ -1,7 +1,7 @@
-"""Large tensors pin their own pages. The CUDA runtime is a mock."""
+"""Large tensors pin their own pages. A stand-in for the CUDA runtime copies from them as late as a GPU may."""
 
 import contextlib
-from unittest import mock
+import ctypes
 
 import pytest
 import torch
@@ -12,28 +12,62 @@ GPU = torch.device("cuda", 1)
 NUMEL = 2**18 + 5
 
 
+class Runtime:
+    """Like a GPU, it knows only addresses, so it keeps no tensor alive. A copy from unpinned pages is lost."""
+
+    def __init__(self, capacity):
+        self._capacity = capacity
+        self.ranges = {}  # the pinned bytes, by their address
+        self._copies = []
+
+    def cudaHostRegister(self, address, nbytes, flags):
+        if sum(self.ranges.values()) + nbytes > self._capacity:
+            return 2  # cudaErrorMemoryAllocation
+        self.ranges[address] = nbytes
+        return 0
+
+    def cudaHostUnregister(self, address):
+        del self.ranges[address]
+
+    def start_copy(self, target, source):
+        self._copies.append((target.data_ptr(), source.data_ptr(), source.nbytes))
+
+    def synchronize(self, device):
+        while device == GPU and self._copies:
+            target, source, nbytes = self._copies.pop(0)
+            if any(start <= source <= start + size - nbytes for start, size in self.ranges.items()):
+                ctypes.memmove(target, source, nbytes)
+
+
 @pytest.fixture
 def runtime(monkeypatch):
-    runtime = mock.Mock()
+    """It has room for exactly one tensor of `NUMEL` floats."""
+    runtime = Runtime(capacity=4 * NUMEL)
     monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
     monkeypatch.setattr(torch.cuda, "synchronize", runtime.synchronize)
     monkeypatch.setattr(pinned, "selected", lambda device: contextlib.nullcontext())
     return runtime
 
 
-def test_pages_are_pinned_at_their_exact_size_until_the_last_view_and_copy_are_done(runtime):
-    runtime.cudaHostRegister.return_value = 0
-    tensor = pinned.empty(NUMEL, torch.float32, GPU)
-    address, view = tensor.data_ptr(), tensor[3:].detach()
-    del tensor
-    assert runtime.mock_calls == [mock.call.cudaHostRegister(address, 4 * NUMEL, 1)]
+def test_a_copy_arrives_although_its_source_was_dropped_and_the_pages_are_then_released(runtime):
+    values, on_the_gpu = torch.randn(NUMEL), torch.zeros(NUMEL - 3)
+    view = pinned.empty(NUMEL, torch.float32, GPU).copy_(values)[3:].detach()
+    runtime.start_copy(on_the_gpu, view)
     del view
-    assert runtime.mock_calls[1:] == [mock.call.synchronize(GPU), mock.call.cudaHostUnregister(address)]
+    runtime.synchronize(GPU)
+    assert torch.equal(on_the_gpu, values[3:])
+    assert not runtime.ranges
 
 
-def test_pages_that_cannot_be_pinned_are_an_error(runtime, monkeypatch):
-    runtime.cudaHostRegister.return_value = 2
-    monkeypatch.setattr(torch, "ones", mock.Mock(side_effect=RuntimeError("out of memory")))
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_pages_that_cannot_be_pinned_are_an_error_until_there_is_room(runtime, monkeypatch):
+    def launch(*args, **kwargs):
+        raise RuntimeError("out of memory")  # CUDA repeats its last error
+
+    monkeypatch.setattr(torch, "ones", launch)
+    first = pinned.empty(NUMEL, torch.float32, GPU)
     with pytest.raises(RuntimeError, match="more host memory"):
         pinned.empty(NUMEL, torch.float32, GPU)
-    runtime.cudaHostUnregister.assert_not_called()
+    assert list(runtime.ranges) == [first.data_ptr()]
+    del first
+    assert pinned.empty(NUMEL, torch.float32, GPU).numel() == NUMEL

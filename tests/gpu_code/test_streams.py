@@ -8,6 +8,7 @@ import torch
 from fused_dist_adam._platform import cuda, torch_private
 from fused_dist_adam.runtime import gather
 
+from .stand_in.bus import Bus
 from .stand_in.nccl import Job
 from .training import Script
 
@@ -46,13 +47,16 @@ def test_a_stream_that_did_not_wait_for_a_gather_follows_the_one_that_did(stream
     streams.main.wait_event.assert_not_called()
 
 
-def test_a_hook_on_another_stream_follows_the_one_before_it(streams):
-    order, gradient = cuda.StreamOrder(GPU), mock.Mock()
-    order.follow()
-    order.protect([gradient])
-    gradient.record_stream.assert_not_called()
-    streams.current = streams.side
-    order.follow()
-    order.protect([gradient, None])
-    streams.side.wait_stream.assert_called_once_with(streams.main)
-    gradient.record_stream.assert_called_once_with(streams.side)
+@pytest.mark.parametrize("follows", [True, False], ids=["as it is", "with the wait left out"])
+def test_a_hook_on_another_stream_reads_what_the_one_before_it_wrote(streams, follows):
+    """Both streams run only as far as somebody waits for them."""
+    bus, order = Bus(late="copies"), cuda.StreamOrder(GPU)
+    main, side = bus.Stream(GPU), bus.Stream(GPU)
+    message, sent = torch.zeros(4), torch.zeros(4)
+    for stream, work in (main, lambda: message.fill_(1)), (side, lambda: sent.copy_(message)):
+        streams.current = stream
+        if follows:
+            order.follow()
+        stream.put(work)
+    side.synchronize()
+    assert sent.tolist() == [float(follows)] * 4

@@ -52,6 +52,9 @@ class Queue:
     def wait_event(self, event):
         self.put(event.synchronize)
 
+    def wait_stream(self, other):
+        self.wait_event(other.record_event())
+
     def record_event(self):
         return Event(self)
 
