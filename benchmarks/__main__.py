@@ -12,6 +12,7 @@ import torch
 
 from . import (
     curves,
+    device_work,
     fsdp,
     host_cost,
     hosts,
@@ -41,6 +42,7 @@ SCRIPTS = {
     "hosts": hosts.run,
     "overlap": overlap.run,
     "host_cost": host_cost.run,
+    "device_work": device_work.run,
     "scaling": scaling.run,
     "loss": loss.run,
     "megatron_step": lambda device, tiny: [megatron_step.compare(device, tiny, torch.float32)],  # bf16 takes minutes

@@ -11,6 +11,7 @@ import torch
 from benchmarks import __main__ as command
 from benchmarks import (
     curves,
+    device_work,
     host_cost,
     hosts,
     loss,
@@ -26,6 +27,8 @@ from benchmarks import (
 from benchmarks.common import Job, Timing, interleave, parse_arguments, require_agreement
 from benchmarks.gpt2 import GPT2, TINY, Shape
 from benchmarks.publish import publish
+from fused_dist_adam import AdamW
+from fused_dist_adam.kernels import select_backend
 
 PAGE = Path(__file__).parents[1] / "docs/benchmarks.md"
 
@@ -34,7 +37,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize(
     "script",
-    [update, low_bit, memory, curves, step, wrapper, hosts, overlap, host_cost, scaling, loss],
+    [update, low_bit, memory, curves, step, wrapper, hosts, overlap, host_cost, device_work, scaling, loss],
     ids=lambda script: script.__name__,
 )
 def test_a_script_prints_its_reports_and_has_a_place_in_the_docs(script, tmp_path, capsys):
@@ -64,6 +67,24 @@ def test_a_script_prints_its_reports_and_has_a_place_in_the_docs(script, tmp_pat
         for row in reports[0].rows:  # all send at least the fp32 gradients, and no link beats its limit by much
             assert row["MB each way"] >= 4 * TINY.parameters / 1e6
             assert row["Step, ms"].median > row["Traffic, ms"] / 2
+
+
+def test_the_count_of_device_work_agrees_with_one_by_hand():
+    trained, unused = (torch.ones(5000, dtype=torch.bfloat16, requires_grad=True) for _ in range(2))
+    trained.grad = torch.ones_like(trained)
+    optimizer, parts, out = AdamW([trained, unused]), torch.ones(3, 64, dtype=torch.bfloat16), torch.empty(64)
+    add_up = select_backend("cpu", out.device, []).prepare_sum(parts, 0, out)
+    optimizer.step()
+    with device_work.counting() as step_work:
+        optimizer.clip_grad_norm(1.0)
+        optimizer.step()
+    assert step_work.nbytes["ours", "norm"] == 5000 * 2
+    assert step_work.nbytes["ours", "update"] == 5000 * (2 + 2 * (2 + 2 + 4 + 4))
+    with device_work.counting() as work:
+        add_up()
+        out.copy_(parts[0]).add_(parts[1])
+    assert work.launches == {("ours", "sum"): 1, ("torch", "copy_"): 1, ("torch", "add_"): 1}
+    assert work.nbytes == {("ours", "sum"): 64 * 10, ("torch", "copy_"): 64 * 6, ("torch", "add_"): 64 * 10}
 
 
 @pytest.mark.parametrize(("slow_ms", "share"), [(100, 1), (120, 0.75), (180, 0), (220, -0.5)])
