@@ -73,14 +73,17 @@ class Domain:
         other.infos, other.row_of = list(companions), {id(info.param): info.row for info in companions}
         other.options = replace(self.options, average_grad_sync=True)
         other.placement, other.is_of_companions, other._problem = LocalPlacement(), True, 0
-        other.drop_state()
+        del other.state
         return other
 
-    def drop_state(self) -> None:
-        """Free it, in a domain that lives on only for the sake of the other ranks."""
-        del self.state
+    def let_go(self) -> None:
+        """Keep only the layout, in a domain whose optimizer is gone and that has yet to send zeros to other ranks."""
+        self.groups = []
+        vars(self).pop("state", None)
         for info in self.infos:
-            info.state = {}
+            info.let_go()
+        for bucket in self.placement.buckets:
+            bucket.let_go()
 
     def report(self, problem: Problem, row: int) -> None:
         """All ranks will raise it at their next exchange: at the end of backward, or at the start of a step."""

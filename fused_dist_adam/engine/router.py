@@ -77,7 +77,8 @@ class Router(Member):
                 info.widen_gradient()
 
     def drop(self) -> None:
-        self._takeover, self._gather_hooks = None, Hooks()
+        self._takeover, self._gather_hooks, self.also_reduce = None, Hooks(), ()
+        self._gathers.pending.clear()
         super().drop()
 
     def decide(self) -> Gradients:

@@ -132,13 +132,14 @@ class Member(abc.ABC):
         if all(member.is_dropped for member in self.rounds.members):
             self.rounds.keep([])
             return
-        self.domain.drop_state()
+        self.companion_params = []
         for reducer in (self.chosen, self._companions):
             if isinstance(reducer, Reducer):
                 reducer.is_dropped = True
-                if self.rounds.is_idle:
-                    reducer.release()
-                    reducer.free()
+        if self.rounds.is_idle:  # otherwise the end of this round lets go of everything
+            self.domain.let_go()
+            for gradients in filter(None, (self.chosen, self._companions)):
+                gradients.let_go()
 
     # Backward
 

@@ -281,6 +281,12 @@ class ShardedGradients(Reducer):
         self._shards.free()
         self._was_freed = True
 
+    def let_go(self) -> None:
+        super().let_go()
+        self.release()
+        self._records = []
+        self._shards.free()
+
     def nbytes(self) -> int:
         return self._shards.nbytes + sum(record.local.nbytes for record in self._records if record.local is not None)
 
@@ -307,6 +313,8 @@ class ShardedGradients(Reducer):
     # For the handles
 
     def is_current(self, handle: GradHandle) -> bool:
+        if self.is_dropped:
+            return False
         record = self._records[handle.address.row]
         return (handle is record.handle and record.state is REDUCED) or record.is_current(handle)
 

@@ -52,6 +52,12 @@ class Bucket:
         start = message.index * self.layout.message_numel
         return [self.infos[0].in_memory_order(tensors[0])[start : start + self.layout.message_numel]]
 
+    def let_go(self) -> None:
+        """Keep only what a reduction needs."""
+        self.weights = self.weights.new_empty(0)
+        for message in self.messages:
+            message.weights = message.own = self.weights
+
     def _contents(self, message: int) -> Contents:
         layout = self.layout
         if layout.messages == 1:
