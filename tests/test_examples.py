@@ -31,13 +31,14 @@ def test_the_demo_learns_the_same_on_any_number_of_ranks():
     assert "backend: cpu" in result.stdout and "with unsharded Adam" in result.stdout
 
 
-def test_the_demo_settles_on_the_steady_path_and_logs_what_was_decided():
+def test_the_demo_trains_through_the_planned_round_and_the_native_kernel():
     size = ["--steps", "6", "--layers", "2", "--context", "16"]  # which still fills several buckets
     result = run(2, "train_gpt.py", *size, "--log-level", "debug")
     assert result.returncode == 0, result.stderr
     paths = re.findall(r"fused_dist_adam \w+: step (\d+) took the (\w+) path", result.stderr)
     assert [int(step) for step, _ in paths] == [1, 2, 3, 4, 5, 6]  # once each, so only the first rank logs
     assert paths[0][1] == "general" and {path for _, path in paths[2:]} == {"steady"}, result.stderr
+    assert re.findall(r"round (\d+) followed its plan", result.stderr) == ["2", "3", "4", "5", "6"]
     decided = dict(re.findall(r"fused_dist_adam INFO: (\w+): (.*)", result.stderr))
     assert decided["kernel"] == "cpu" and 'grad_mode="sharded"' in decided["gradients"]
     assert "ranks [0, 1]" in decided["groups"] and decided["transport"]

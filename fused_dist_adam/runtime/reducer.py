@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +25,9 @@ class Sent:
     kept: set[int] = field(default_factory=set)  # a sum from an earlier round is being added to
     wide: set[int] = field(default_factory=set)  # the gradient does not fit the narrow wire
     postponed: set[int] = field(default_factory=set)  # so it was left out, and its bucket has to be sent again
+
+    def __iter__(self) -> Iterator[set[int]]:
+        return iter(vars(self).values())
 
 
 class Reducer(Gradients):

@@ -22,11 +22,12 @@ from __future__ import annotations
 import contextlib
 import enum
 import gc
+import itertools
 import threading
 import weakref
 from collections import deque
 from collections.abc import Collection, Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -34,18 +35,17 @@ from torch import Tensor
 
 from .._platform import torch_private
 from .._platform.cuda import StreamOrder, selected
-from ..errors import RESTART, Problem, SharedError, error_for, is_out_of_memory
+from ..errors import RESTART, Problem, SharedError, error_for, is_out_of_memory, logger
 from ..gradients.ending import Waiter, at_end_of_backward
 from ..plan.planned import Launches, Planner
 from ..plan.schedule import Schedule
 from ..state.param_info import ParamInfo
+from .exchange import Agreed, Report, exchange
 from .pipeline import Pipeline
 from .reducer import Reducer, Sent
 
 if TYPE_CHECKING:
     from .coordinator import Member
-
-END_OF_BACKWARD = "the end of backward"
 
 
 class Phase(enum.Enum):
@@ -65,15 +65,6 @@ _NEXT = {
     Phase.ABANDONING: {Phase.IDLE, Phase.FAILED, Phase.BROKEN},
     Phase.BROKEN: set(),
 }
-
-
-class _Agreed(NamedTuple):
-    """The rows of which each was true on any rank."""
-
-    used: set[int]
-    reached: set[int]  # by this very backward
-    late: set[int]
-    wide: set[int]
 
 
 class Rounds:
@@ -243,7 +234,7 @@ class Rounds:
         self._planner = Planner(self._schedule)
         self._buckets: list[tuple[Reducer, Any]] = []  # by their numbers in the schedule
         self._ordered = 0  # how many there were when their order was last agreed
-        self._static: tuple[set[int], _Agreed] | None = None  # what every round uses here, and the first exchange
+        self._static: tuple[set[int], Agreed] | None = None  # what every round uses here, and the first exchange
         self._included, self._active = [], []
 
     def _add_new_buckets(self) -> None:
@@ -312,6 +303,7 @@ class Rounds:
             except BaseException as error:
                 self._stop_launching(error)
                 raise
+            logger.debug("round %d %s", self.count, "followed its plan" if was_planned else "had no plan that fitted")
             if had_backward and not was_planned:
                 self._included[0].domain.steady.left_for("another order of gradients")
             try:
@@ -330,7 +322,7 @@ class Rounds:
         if self._dropped:
             self.keep(member for member in self.members if member not in self._dropped)
 
-    def _finish_static(self, used_here: set[int], agreed: _Agreed) -> _Agreed | None:
+    def _finish_static(self, used_here: set[int], agreed: Agreed) -> Agreed | None:
         late = self._late()
         self._drain()
         for reducer in self._active:
@@ -338,18 +330,18 @@ class Rounds:
         self._topology.count_backward()
         if self.has_failed:
             return None
-        changed = late | (self._sent("used") ^ used_here)
+        changed = late | (self._sent().used ^ used_here)
         for reducer in self._active:
             if rows := self._rows_of(reducer, changed):
                 reducer.domain.report(Problem.GRAPH_CHANGED, min(rows))
             reducer.conclude(self._rows_of(reducer, agreed.used))
         return agreed
 
-    def _finish_dynamic(self) -> _Agreed | None:
+    def _finish_dynamic(self) -> Agreed | None:
         schedule, late = self._schedule, self._late()
-        if (agreed := self._exchange(late, self._sent("kept"))) is None:
+        if (agreed := self._exchange(late, self._sent().kept)) is None:
             return None
-        used_here = self._sent("used") | late if self._is_static else set()
+        used_here = self._sent().used | late if self._is_static else set()
         if agreed.late:
             self._included[0].domain.steady.left_for("a late gradient")
             for reducer in self._active:
@@ -375,50 +367,36 @@ class Rounds:
         """The rows whose gradient on this rank has missed its bucket."""
         if self.has_failed:
             return set()
-        late, unscheduled = self._schedule.late | self._sent("postponed"), self._schedule.unscheduled(len(self._infos))
+        late, unscheduled = self._schedule.late | self._sent().postponed, self._schedule.unscheduled(len(self._infos))
         for reducer in self._active:
             if not reducer.is_dropped:
-                late.update(
-                    reducer.first_row + row for row in self._rows_of(reducer, unscheduled) if reducer.has_local(row)
-                )
+                waiting = filter(reducer.has_local, self._rows_of(reducer, unscheduled))
+                late.update(reducer.first_row + row for row in waiting)
         return late
 
-    def _exchange(self, late: set[int], kept: set[int]) -> _Agreed | None:
+    def _exchange(self, late: set[int], kept: set[int]) -> Agreed | None:
         """Returns None if this rank's backward has failed, and raises on a problem of any rank."""
         self._drain()
-        problems = [Problem.shifted(each.domain.take_problem(), each.first_row) for each in self._active]
-        taking_part = hash(tuple(reducer.first_row for reducer in self._active)) % 2**31
-        head = [self.has_failed, max(problems, default=0), taking_part, -taking_part]
-        head += [member.is_dropped for member in self.members]
-        values = np.zeros(len(head) + 6 * len(self._infos), np.int32)
-        values[: len(head)], marks = head, values[len(head) :].reshape(6, -1)
-        for mark, rows in zip(
-            marks, (self._sent("used"), self._schedule.arrivals, late, self._sent("wide"), kept), strict=False
-        ):
-            if rows:
-                mark[list(rows)] = 1
-        marks[5] = 1 - marks[4]
-        self._hosts.maximum(values, END_OF_BACKWARD)
-
-        failed, code, highest, negated_lowest, *is_dropped = values[: len(head)].tolist()
-        self._dropped += [member for member, flag in zip(self.members, is_dropped, strict=True) if flag]
+        sent = self._sent()
+        problem = max([0, *(Problem.shifted(each.domain.take_problem(), each.first_row) for each in self._active)])
+        included = hash(tuple(reducer.first_row for reducer in self._active)) % 2**31
+        dropped = [member.is_dropped for member in self.members]
+        mine = Report(
+            self.has_failed, problem, included, dropped, sent.used, self._schedule.arrivals, late, sent.wide, kept
+        )
+        agreed = exchange(self._hosts, len(self._infos), mine)
+        self._dropped += itertools.compress(self.members, agreed.dropped)
         for reducer in [reducer for reducer in self._active if reducer.member in self._dropped]:
             self._active.remove(reducer)
-            marks[:, reducer.first_row : reducer.first_row + len(reducer.domain.infos)] = 0
-        agreed = _Agreed(*(set(mark.nonzero()[0].tolist()) for mark in marks[:4]))
-        if failed or code or not agreed.late:  # otherwise this backward has a second exchange
+            agreed = agreed.without(range(reducer.first_row, reducer.first_row + len(reducer.domain.infos)))
+        problem = agreed.problem or min(map(Problem.UNEVEN_ZEROING.code, agreed.unevenly_kept), default=0)
+        if problem or not agreed.late:  # otherwise this backward has a second exchange
             self._topology.count_backward()
         if self.has_failed:
             return None
-        if failed:
-            code = Problem.BACKWARD_FAILED.code()
-        elif highest + negated_lowest:
-            code = Problem.UNEVEN_SYNCING.code()
-        elif not code and (uneven := marks[4] & marks[5]).any():
-            code = Problem.UNEVEN_ZEROING.code(int(uneven.argmax()))
-        if code:
+        if problem:
             self._spoil()
-            raise error_for(code, self._infos)
+            raise error_for(problem, self._infos)
         return agreed
 
     def _agree_on_order(self) -> None:
@@ -441,9 +419,15 @@ class Rounds:
 
     # Small parts
 
-    def _sent(self, name: str) -> set[int]:
-        sets = [(getattr(reducer.sent, name), reducer.first_row) for reducer in self._active]
-        return set().union(*({first + row for row in rows} if first else rows for rows, first in sets))
+    def _sent(self) -> Sent:
+        """Of all domains together."""
+        if len(self._layout) == 1:
+            return self._layout[0][0].sent
+        total = Sent()
+        for reducer in self._active:
+            for rows, theirs in zip(total, reducer.sent, strict=True):
+                rows.update(reducer.first_row + row for row in theirs)
+        return total
 
     def _rows_of(self, reducer: Reducer, rows: set[int]) -> set[int]:
         """Those of `rows` that are in the reducer's domain, counted from its start."""

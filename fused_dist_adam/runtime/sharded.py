@@ -33,9 +33,9 @@ from ..gradients.record import LOCAL, REDUCED, SPOILED, WITH_HANDLE, WITH_SUM, E
 from ..plan.layout import Fragment
 from ..state.buckets import Bucket
 from ..state.param_info import ParamInfo
+from .exchange import END_OF_BACKWARD
 from .pipeline import Transfer
 from .reducer import Reducer
-from .round import END_OF_BACKWARD
 from .shards import Shards
 
 if TYPE_CHECKING:

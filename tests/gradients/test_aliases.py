@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import fused_dist_adam
+from fused_dist_adam.comm import collectives
 from tests.harness import Net, batch, new_model, rank, train
 
 ROWS = 1300  # too many for the gradient to be copied as a small one
@@ -86,3 +87,32 @@ def test_autograd_may_reuse_the_memory_once_the_gradient_is_reduced(check, mode,
 
     options = {"grad_mode": mode, "env": {"FUSED_DIST_ADAM_TRANSPORT": transport}}
     check(lambda run: train(run, loss=loss), make=WithPositions, params=positions_first_in_backward, **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_gradient_that_fills_its_messages_is_sent_from_where_it_lies_unless_it_is_aliased(ranks, dtype):
+    def script():
+        sent, results = [], []
+
+        def noting(send):
+            return lambda incoming, outgoing, *rest: sent.append(outgoing.data_ptr()) or send(incoming, outgoing, *rest)
+
+        for is_aliased in (False, True):
+            weight, made, aliases = nn.Parameter(torch.ones(256, 256, dtype=dtype)), [], []
+            optimizer = fused_dist_adam.AdamW([weight], bucket_cap_mb=1 / 16)
+            weight.register_post_accumulate_grad_hook(lambda param, made=made: made.append(param.grad.data_ptr()))
+            if is_aliased:
+                weight.register_post_accumulate_grad_hook(lambda param, kept=aliases: kept.append(param.grad.detach()))
+            with pytest.MonkeyPatch.context() as patch:
+                for name in ("reduce_scatter", "all_to_all"):
+                    patch.setattr(collectives, name, noting(getattr(collectives, name)))
+                for step in range(2):  # the first round travels in fp32
+                    sent.clear()
+                    optimizer.zero_grad()
+                    (batch(step, 256).to(dtype) @ weight).float().square().mean().backward()
+            quarters = [made[-1] + at * weight.nbytes // 4 for at in range(4)]
+            assert len(sent) == 4 and (set(sent).isdisjoint(quarters) if is_aliased else sent == quarters)
+            results.append(optimizer.full_grad(weight))
+        assert torch.equal(*results) and results[0].any()
+
+    ranks(2).run(script, env={"FUSED_DIST_ADAM_TRANSPORT": "native"})

@@ -72,8 +72,9 @@ def halves():
 
 @pytest.mark.parametrize("transport", ["gloo", "native"])
 @pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("static", [False, True], ids=["one round", "taking turns"])
 def test_two_optimizers_on_one_given_group_whose_layers_the_ranks_run_in_different_orders(
-    ranks, mode, transport, reentrant
+    ranks, mode, transport, reentrant, static
 ):
     def loss(model, step):
         x = batch(step).requires_grad_()
@@ -84,9 +85,12 @@ def test_two_optimizers_on_one_given_group_whose_layers_the_ranks_run_in_differe
     def script():
         model, expected = new_model(halves), new_model(halves)
         options = {"process_group": dist.group.WORLD, "grad_mode": mode, "bucket_cap_mb": 0.001, "pipeline_size": 8}
-        optimizers = [fused_dist_adam.AdamW(half.parameters(), **HYPER, **options) for half in model]
+        optimizers = [
+            fused_dist_adam.AdamW(half.parameters(), **HYPER, **options, static_graph=static) for half in model
+        ]
         optimizers.append(torch.optim.AdamW(expected.parameters(), **HYPER))
-        with pytest.warns(UserWarning, match="the same process group"):
+        warnings.simplefilter("error", UserWarning)
+        with pytest.warns(UserWarning, match="cannot share their launches") if static else contextlib.nullcontext():
             for step in range(3):
                 loss(model, step).backward()
                 loss(expected, step).backward()
@@ -101,11 +105,12 @@ def test_two_optimizers_on_one_given_group_whose_layers_the_ranks_run_in_differe
 
 
 @pytest.mark.parametrize("older", ["not reached", "held back", "replaced"])
-def test_an_optimizer_overlaps_while_an_older_one_on_its_group_sends_nothing(ranks, older):
+@pytest.mark.parametrize("static", [False, True], ids=["one round", "taking turns"])
+def test_an_optimizer_overlaps_while_an_older_one_on_its_group_sends_nothing(ranks, older, static):
     def script():
         warnings.simplefilter("error", UserWarning)
         model, options = new_model(halves), {"process_group": dist.group.WORLD, "bucket_cap_mb": 0.001}
-        first = fused_dist_adam.AdamW(model[older == "replaced"].parameters(), **options)
+        first = fused_dist_adam.AdamW(model[older == "replaced"].parameters(), **options, static_graph=static)
         second = fused_dist_adam.AdamW(model[1].parameters(), **options)
         x = batch(0).requires_grad_()
         x.register_hook(lambda grad: lines.append("the input"))

@@ -5,6 +5,7 @@ import random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fused_dist_adam.plan.planned import Planner
 from fused_dist_adam.plan.schedule import Backlog, Schedule
 
 RANKS = 64
@@ -63,6 +64,37 @@ def test_a_bucket_is_launched_with_the_last_gradient_that_it_and_those_before_it
     for bucket, _, count in launches:
         needed = [index + 1 for index, row in enumerate(arrivals) if row < sum(sizes[: bucket + 1])]
         assert count == max(needed, default=1)
+
+
+def through_planner(planner, schedule, arrivals, reachable, may_plan):
+    schedule.begin()
+    planner.begin(lambda rows: [row in reachable for row in rows], may_plan)
+    launches = [list(planner.arrive(row)) for row in arrivals]
+    rest, was_planned = planner.finish()
+    outcome = launches, list(rest), set(schedule.late), list(schedule.arrivals)
+    schedule.conclude(arrivals, (), for_good=False)
+    return outcome, was_planned
+
+
+@given(SIZES, st.integers(0, 2**32), st.booleans())
+def test_a_plan_launches_as_the_schedule_would_wherever_a_backward_leaves_it(sizes, seed, counts_arrivals):
+    draw, rows = random.Random(seed), range(sum(sizes))
+    schedules = [new_schedule(sizes), new_schedule(sizes)]
+    planners = [Planner(schedule) for schedule in schedules]
+    arrivals = draw.sample(rows, len(rows))
+    for schedule in schedules:
+        schedule.counts_arrivals = counts_arrivals
+    for _ in range(6):
+        same_until = draw.randint(1, len(arrivals))
+        arrivals = arrivals[:same_until] + draw.choices(rows, k=draw.randint(0, 3))
+        reachable = set(arrivals) ^ set(draw.sample(rows, draw.randint(0, 1)))  # autograd's answer may be wrong
+        for repeat in range(4):
+            (planned, was_planned), (general, _) = (
+                through_planner(planner, schedule, arrivals, reachable, may_plan)
+                for planner, schedule, may_plan in zip(planners, schedules, (True, False), strict=True)
+            )
+            assert planned == general
+            assert was_planned or not repeat or reachable != set(arrivals)
 
 
 def test_a_rank_that_skips_a_branch_does_not_wait_for_the_buckets_behind_it():

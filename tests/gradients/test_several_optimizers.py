@@ -1,0 +1,168 @@
+"""Optimizers on the same ranks share one round. See Note [One round for all]."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import fused_dist_adam
+from tests.harness import HYPER, TINY_BUCKETS, Net, batch, logged, new_model, rank
+
+NATIVE = {"FUSED_DIST_ADAM_TRANSPORT": "native"}
+
+
+def two_nets():
+    return nn.ModuleList([Net(), Net()])
+
+
+def through(net, x):
+    for layer in net.layers:
+        x = x + layer(x).tanh()
+    return x
+
+
+def average(params):
+    """As DDP with `find_unused_parameters=True`."""
+    for param in params:
+        used = torch.tensor(float(param.grad is not None))
+        dist.all_reduce(used)
+        if used:
+            param.grad = torch.zeros_like(param) if param.grad is None else param.grad
+            dist.all_reduce(param.grad.div_(dist.get_world_size()))
+
+
+def compare(script, **options):
+    """`script(model, optimizers, backward)` runs with two of ours, and with two of torch's."""
+    model, expected = new_model(two_nets), new_model(two_nets)
+    ours = [fused_dist_adam.AdamW(net.parameters(), **HYPER, **TINY_BUCKETS, **options) for net in model]
+    with logged() as lines:
+        script(model, ours, torch.Tensor.backward)
+    theirs = [torch.optim.AdamW(net.parameters(), **HYPER) for net in expected]
+    script(expected, theirs, lambda loss: (loss.backward(), average(expected.parameters())))
+    torch.testing.assert_close(model.state_dict(), expected.state_dict())
+    assert not torch.equal(model[0].layers[0].weight, new_model(two_nets)[0].layers[0].weight)
+    return lines
+
+
+def launches(lines):
+    return [line.partition(": ")[2] for line in lines if line.startswith("#")]
+
+
+def test_one_rank_skips_all_parameters_of_one_optimizer_and_all_launch_in_one_order(ranks, mode):
+    def script(model, optimizers, backward):
+        for step in range(5):
+            nets = [model[step % 2]] if rank() == step % 3 else [model[rank()], model[1 - rank()]]
+            x = batch(step)
+            for net in nets:
+                x = through(net, x)
+            backward(x.square().mean())
+            nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    first, second = ranks(2).run(lambda: launches(compare(script, grad_mode=mode)), env=NATIVE)
+    assert first == second and len(first) > 50
+
+
+def test_a_gan_soon_sends_only_the_gradients_that_each_backward_has(ranks, mode):
+    def script(model, optimizers, backward):
+        (generator, critic), (of_generator, of_critic) = model, optimizers
+        for step in range(6):
+            of_critic.zero_grad()
+            backward(critic(through(generator, batch(step)).detach()) - critic(batch(100 + step)))
+            of_critic.step()
+            of_critic.zero_grad()
+            critic.requires_grad_(False)
+            backward(-critic(through(generator, batch(step))))
+            critic.requires_grad_(True)
+            of_generator.step()
+            of_generator.zero_grad()
+
+    def last_rounds():
+        lines = compare(script, grad_mode=mode)
+        starts = [index for index, line in enumerate(lines) if "took the" in line]
+        kind = "reduce-scatter" if mode == "sharded" else "all-reduce"
+        ends = zip(starts[-3:], starts[-2:], strict=False)
+        sent = [sum(kind in line and "bucket" in line for line in launches(lines[a:b])) for a, b in ends]
+        return sent, [line for line in lines if line.startswith("round")][-2:]
+
+    for sent, rounds in ranks(2).run(last_rounds, env=NATIVE):
+        assert sent[0] == sent[1] <= 8  # one network has 8 tensors
+        assert all("followed its plan" in line for line in rounds)
+
+
+def test_a_gradient_that_waits_for_its_step_outlasts_the_other_optimizers_backward(ranks, mode):
+    def script(model, optimizers, backward):
+        for step in range(4):
+            for net in model:
+                backward(net(batch(step)))
+                nn.utils.clip_grad_norm_(net.parameters(), 0.05)
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    ranks(2).run(lambda: compare(script, grad_mode=mode) and None)
+
+
+def test_an_optimizer_that_one_rank_has_collected_and_another_not_yet(ranks, mode):
+    def script(model, optimizers, backward):
+        lingering = []
+        for step in range(5):
+            backward(model[0](batch(step) if step > 1 else through(model[1], batch(step))))
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+            if step == 1:
+                lingering += optimizers[1:] if rank() else ()
+                del optimizer, optimizers[1]
+
+    ranks(2).run(lambda: compare(script, grad_mode=mode) and None)
+
+
+def test_a_dropped_optimizer_frees_its_model_while_another_lives(ranks, mode):
+    def script():
+        model, other = new_model(), new_model()
+        optimizers = [fused_dist_adam.AdamW(net.parameters(), grad_mode=mode) for net in (model, other)]
+        (model(batch(0)) + other(batch(0))).backward()
+        optimizers[1].step()
+        info = optimizers[1]._engine.infos[0]
+        remains = [weakref.ref(each) for each in (info.param, info.weight, *info.state.values())]
+        gc.disable()
+        try:
+            del other, optimizers[1]
+            assert not any(reference() is not None for reference in remains)
+        finally:
+            gc.enable()
+        model(batch(1)).backward()
+        optimizers[0].step()
+
+    ranks(2).run(script)
+
+
+def test_an_offloaded_optimizer_stays_off_the_device_while_another_trains(ranks):
+    def script():
+        model = new_model(two_nets)
+        resting, training = (fused_dist_adam.AdamW(net.parameters()) for net in model)
+        model[0](batch(0)).backward()
+        resting.step()
+        resting.zero_grad()
+        resting.offload()
+        model[1](batch(1)).backward()
+        training.step()
+        assert resting.memory_report()["gradients"] == 0
+
+    ranks(2).run(script)
+
+
+def test_ranks_that_hold_back_different_optimizers_are_told(ranks):
+    def script():
+        model = new_model(two_nets)
+        optimizers = [fused_dist_adam.AdamW(net.parameters()) for net in model]
+        with pytest.raises(RuntimeError, match="disagree on which optimizers"), optimizers[rank()].no_sync():
+            (model[0](batch(0)) + model[1](batch(0))).backward()
+
+    ranks(2).run(script, env=NATIVE)
