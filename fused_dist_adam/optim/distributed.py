@@ -473,13 +473,8 @@ class DistributedFusedAdam(Optimizer):
         self._lifecycle = Lifecycle(self, recipe, get_groups)
         self._checkpoints = Checkpoints(self._lifecycle)
         self.register_state_dict_post_hook(extras.save, prepend=True)  # first, so that the script's hooks see them
-
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        """`GradScaler.step` asks this first. If true, it leaves the skip to the device, and Lightning won't clip."""
-        is_capturable = self._lifecycle.recipe.options.capturable
-        self._engine.router.local_edits.were_unscaled |= not is_capturable
-        return is_capturable
+        if recipe.options.capturable:  # GradScaler then leaves the skip to the device; Lightning then refuses to clip
+            self._step_supports_amp_scaling = True
 
     def _check_arguments(self) -> None:
         """Subclasses validate their own arguments here, where an error reaches all ranks."""
