@@ -97,15 +97,15 @@ class Domain:
         return sorted(homeless, key=lambda info: info.row)
 
     def allocate_state(self, infos: Sequence[ParamInfo]) -> None:
-        """Bring the state of placed parameters in line with their groups' `amsgrad`."""
+        """Bring the state of placed parameters in line with the settings of their groups."""
         with torch.inference_mode(False), torch.no_grad():
             for info in infos:
                 if info.is_placed:
-                    self.state.allocate(info, self.has_amsgrad(info))
+                    self.state.allocate(info, self.moments_of(info))
         self.version += 1
 
-    def has_amsgrad(self, info: ParamInfo) -> bool:
-        return bool(self.groups[info.group]["amsgrad"])
+    def moments_of(self, info: ParamInfo) -> tuple[str, ...]:
+        return info.rule.moments_of(self.groups[info.group])
 
 
 def _items(options: Options, shards: int, infos: Sequence[ParamInfo], placing: Sequence[ParamInfo]) -> list[Item]:

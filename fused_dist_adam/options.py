@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from datetime import timedelta
 from numbers import Real
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,8 +13,6 @@ from torch import Tensor
 from .kernels import Master, Precision
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_FLAGS = ("amsgrad", "maximize", "decoupled_weight_decay", "bias_correction")
-HYPERPARAMETERS = ("lr", "betas", "eps", "weight_decay", *_FLAGS)  # of each group
 # Torch's groups have these too, to choose among its kernels. Ours show them for the scripts that look.
 KERNEL_CHOICES = {"foreach": None, "fused": None, "capturable": False, "differentiable": False}
 _GRAD_MODES = ("auto", "sharded", "full", "external")
@@ -29,7 +25,6 @@ _RAW_BITS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 class Options:
     """The constructor's keywords, other than hyperparameters and process groups. All ranks must pass the same."""
 
-    # Pickles of earlier releases lack later fields, and get these defaults.
     distributed_size: int | None = None
     grad_mode: str = "auto"
     average_grad_sync: bool = True
@@ -59,7 +54,7 @@ class Options:
     def validate(self) -> None:
         for field in fields(self):
             if str(field.type).startswith("bool"):
-                _require_flag(field.name, getattr(self, field.name))
+                require_flag(field.name, getattr(self, field.name))
         if self.distributed_size is not None:
             _require_count("distributed_size", self.distributed_size)
         _require_count("pipeline_size", self.pipeline_size)
@@ -90,14 +85,6 @@ class Options:
         if self.with_scaled_states and self.dtype.itemsize != 2:
             raise ValueError(
                 f"with_scaled_states scales 16-bit state, but dtype={self.dtype}; pass dtype=torch.float16"
-            )
-
-    def check_group(self, group: Mapping[str, Any]) -> None:
-        """Refuse the settings of a parameter group that these options rule out."""
-        if self.low_bit and group["amsgrad"]:
-            raise ValueError(
-                "amsgrad=True is not supported with 8-bit state, which has no format for the largest second moment; "
-                "drop it, or use AdamW with dtype=torch.bfloat16"
             )
 
     def precision(self, param: torch.dtype) -> Precision:
@@ -145,31 +132,12 @@ def default_bucket_bytes(device: torch.device, shards: int, gradient_bytes: floa
     return int(max(min(gradient_bytes / 32, 256 * _MIB), max(8, 2 * shards) * _MIB))
 
 
-def validate_hyperparameters(group: Mapping[str, Any]) -> None:
-    for name in ("lr", "eps", "weight_decay"):
-        if not 0 <= _number(name, group[name]) < math.inf:
-            raise ValueError(f"{name}={group[name]} must be finite and not negative")
-    betas = group["betas"]
-    if not hasattr(betas, "__len__") or isinstance(betas, str) or len(betas) != 2:
-        raise ValueError(f"betas={betas!r} must be a pair, such as (0.9, 0.999)")
-    if not all(0 <= _number("betas", beta) < 1 for beta in betas):
-        raise ValueError(f"betas={betas} must both be at least 0 and below 1")
-    validate_flags(group)
-    if group.get("differentiable"):
-        raise ValueError("differentiable=True cannot work, since the update is not traced by autograd; use torch.optim")
-
-
-def validate_flags(group: Mapping[str, Any]) -> None:
-    for name in _FLAGS:
-        _require_flag(name, group.get(name))
-
-
-def _require_flag(name: str, value: object) -> None:
+def require_flag(name: str, value: object) -> None:
     if value not in (False, True, None):  # text such as "false" would count as true
         raise ValueError(f"{name}={value!r} must be True or False")
 
 
-def _number(name: str, value: object) -> float:
+def as_number(name: str, value: object) -> float:
     if isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1):
         return float(value)
     raise ValueError(f"{name} must be a number or a tensor of one element, not {value!r}")

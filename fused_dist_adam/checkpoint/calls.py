@@ -17,7 +17,6 @@ from ..comm.topology import raising_together
 from ..engine.lifecycle import Lifecycle
 from ..engine.step import Engine
 from ..errors import warn_caller
-from ..state.formats import OUR_KEYS
 from ..state.table import peek
 from . import dtensors, loading, rest, schema, tensor_parallel, whole
 from .meeting import distinct
@@ -84,7 +83,7 @@ class Checkpoints:
         infos = self._engine.infos
         for row, entry in entries.items():
             live = peek(optimizer.state, infos[row].param)
-            entry |= {key: value for key, value in live.items() if key not in OUR_KEYS}
+            entry |= {key: value for key, value in live.items() if key not in infos[row].own_keys}
         by_name = sharded and not torch_private.called_by_checkpoint_helper()
         return torch_private.after_state_dict(optimizer, schema.pack(optimizer.param_groups, infos, entries, by_name))
 

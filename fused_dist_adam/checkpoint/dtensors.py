@@ -8,7 +8,6 @@ from torch import Tensor
 from .._platform import fsdp
 from .._platform.downloads import Downloads
 from ..domain import Domain
-from ..state.formats import MOMENTS
 from ..state.param_info import ParamInfo
 from .sharded import saved_keys
 from .ties import TieTable
@@ -45,7 +44,7 @@ class LostLoad:
 
 
 def _has_live_moments(info: ParamInfo) -> bool:
-    return info.formats.holding(MOMENTS[0]).is_plain
+    return info.formats.moments.is_plain
 
 
 def _flat(info: ParamInfo, key: str, ties: TieTable, downloads: Downloads | None) -> Tensor:

@@ -16,7 +16,7 @@ from .._platform.torch_private import is_dtensor, outside_dynamo
 from ..comm import collectives, mesh
 from ..comm.topology import raising_together
 from ..engine.step import Engine
-from ..state.formats import MOMENTS, runs
+from ..state.formats import runs
 from ..state.param_info import ParamInfo
 from . import loading, tensor_parallel
 from .calls import Checkpoints
@@ -47,9 +47,10 @@ def state_norms(
 
 
 def _norms(engine: Engine, infos: Sequence[ParamInfo]) -> dict[Tensor, dict[str, Tensor]]:
-    squares = torch.zeros(len(infos), len(MOMENTS), dtype=torch.float64, device=engine.domain.device)
+    most = max(len(info.rule.moments) for info in engine.infos)
+    squares = torch.zeros(len(infos), most, dtype=torch.float64, device=engine.domain.device)
     for index, info in enumerate(infos):
-        for column, key in enumerate(_moment_keys(engine, info)):
+        for column, key in enumerate(engine.domain.moments_of(info)):
             for part in _own_values(info, key):
                 squares[index, column] += torch.linalg.vector_norm(part, dtype=torch.float64).square().to(squares)
     _sum_over(engine.topology.shard_group, squares, "the state's norms")
@@ -61,7 +62,7 @@ def _norms(engine: Engine, infos: Sequence[ParamInfo]) -> dict[Tensor, dict[str,
     return {
         info.param: {
             key: norms[column].to(info.device, torch.promote_types(saved_dtype(info, key), torch.float32))
-            for column, key in enumerate(_moment_keys(engine, info))
+            for column, key in enumerate(engine.domain.moments_of(info))
         }
         for info, norms in zip(infos, squares.sqrt(), strict=True)
     }
@@ -77,7 +78,7 @@ class _Block:
             engine, (info,) = ranks.engine, _asked_about(ranks, "full_state", [param])
             self._engine, self._info = engine, info
             self.state: dict[str, Any] = {"step": engine.domain.state.steps[info.row].to("cpu", copy=True)}
-            self.state |= {key: _gather(engine, info, key) for key in _moment_keys(engine, info)}
+            self.state |= {key: _gather(engine, info, key) for key in engine.domain.moments_of(info)}
             self._given = {key: _digest(value) for key, value in self.state.items()}
             self._stored = self._stored_digests()
 
@@ -118,7 +119,7 @@ class _Block:
             label = f"full_state()'s {key!r} of {info.label}"
             value = _as_stored(info, key, label, self.state[key])
             if (digest := _digest(value)) != given:
-                check_sign(key, label, [value])
+                check_sign(info.rule, key, label, [value])
                 edits[key], digests[key] = value, digest
         if edits and not info.param.is_floating_point():
             raise ValueError(f"{info.label} holds integers and is never trained, so its state cannot be edited")
@@ -165,10 +166,6 @@ def _groups_with_copies(engine: Engine, info: ParamInfo) -> list[ProcessGroup]:
     axes = param.device_mesh.get_all_groups() if info.is_dtensor else []
     others = engine.domain.mesh_groups or tensor_parallel.split_groups(engine.infos)
     return engine.topology.groups + [group for group in others if group in axes]
-
-
-def _moment_keys(engine: Engine, info: ParamInfo) -> tuple[str, ...]:
-    return info.formats.moments.value_keys(engine.domain.has_amsgrad(info))
 
 
 def _own_values(info: ParamInfo, key: str) -> Iterator[Tensor]:

@@ -16,10 +16,11 @@ from torch import Tensor
 from .._platform import torch_private
 from ..comm.topology import raising_together
 from ..engine.step import Engine
-from ..options import HYPERPARAMETERS, KERNEL_CHOICES, validate_hyperparameters
+from ..options import KERNEL_CHOICES
 from ..plan.layout import Fragment
-from ..rules.adam import Settings
-from ..state.formats import CODED_KEYS, ENCODED_KEYS, MASTER, MOMENTS, OUR_KEYS, REMAINDER
+from ..rules import RULE_KEY, rule_of
+from ..rules.settings import Settings
+from ..state.formats import CODED_KEYS, ENCODED_KEYS, MASTER, REMAINDER
 from ..state.param_info import ParamInfo
 from . import extras, schema, sharded, tensor_parallel
 from .boxed import MERGE, BoxedTensor
@@ -27,9 +28,9 @@ from .ties import TieTable
 from .values import check_sign, write
 from .whole import Blank, Entries
 
-# What a group keeps if the checkpoint lacks it. All else is replaced, as in torch: a scheduler's `initial_lr` that
-# stayed behind would set the rate of the next scheduler.
-_KEPT = (*HYPERPARAMETERS, *KERNEL_CHOICES, "param_names")
+# A group keeps these and its hyperparameters if the checkpoint lacks them. All else is replaced, as in torch: a
+# scheduler's `initial_lr` that stayed behind would set the rate of the next scheduler.
+_KEPT = (RULE_KEY, *KERNEL_CHOICES, "param_names")
 
 
 @dataclass
@@ -41,8 +42,7 @@ class Checked:
 
     def fingerprint(self) -> tuple[int, bytes]:
         steps = [(row, entry["step"]) for row, entry in self.entries.items()]
-        amsgrad = [bool(group["amsgrad"]) for group in self.settings]
-        return Settings(self.settings).digest(), hashlib.sha256(repr((steps, amsgrad)).encode()).digest()
+        return Settings(self.settings).digest(), hashlib.sha256(repr(steps).encode()).digest()
 
 
 def check(engine: Engine, saved: Mapping[str, Any]) -> Checked:
@@ -56,9 +56,14 @@ def check(engine: Engine, saved: Mapping[str, Any]) -> Checked:
             )
     entries = {row: entry for row, entry in entries.items() if entry}
     for index, group in enumerate(groups):
-        settings[index] = {key: value for key, value in group.items() if key in _KEPT} | settings[index]
-        validate_hyperparameters(settings[index])
-        engine.domain.options.check_group(settings[index])
+        rule = rule_of(group)
+        settings[index] = {key: group[key] for key in group if key in _KEPT + rule.hyperparameters} | settings[index]
+        if rule_of(settings[index]) is not rule:
+            raise ValueError(
+                f"group {index} of the checkpoint has another update rule, {settings[index][RULE_KEY]!r}; build the "
+                "optimizer with the groups that saved it"
+            )
+        rule.validate(settings[index], engine.domain.options)
     for row, entry in entries.items():
         info = engine.infos[row]
         _check_entry(info, entry, settings[info.group])
@@ -78,18 +83,18 @@ def apply(engine: Engine, checked: Checked) -> TieTable:
         for key, value in settings.items():
             group[key] = _assigned(filled, group.get(key), value)
     domain.place([engine.infos[row] for row, entry in checked.entries.items() if entry["step"]])
-    engine.changes.follow_state(domain.state.table)  # for `amsgrad`
+    engine.changes.follow_state(domain.state.table)  # the settings decide which moments there are
     ties: TieTable = {}
     table = {}
     for row, entry in checked.entries.items():
         info = engine.infos[row]
         if not info.is_placed:
             continue
-        keys = [key for key in info.formats.value_keys(domain.has_amsgrad(info)) if key in entry]
+        keys = [key for key in info.formats.value_keys(domain.moments_of(info)) if key in entry]
         ties |= write(info, {key: fragments_of(info, entry[key]) for key in keys})
         written = {info.formats.holding(key) for key in keys}
         kept = {key: field for key, field in info.state.items() if info.formats.holding(key) in written}
-        own = {key: _copied(value) for key, value in entry.items() if key not in OUR_KEYS}
+        own = {key: _copied(value) for key, value in entry.items() if key not in info.own_keys}
         table[info.param] = {"step": entry["step"]} | kept | own
     domain.state.adopt(table)  # resets whatever the checkpoint lacks
     extras.replace(domain.state.table, checked.extras)
@@ -101,7 +106,8 @@ def _check_no_rank_was_skipped(engine: Engine, entries: Entries) -> None:
 
     After a save with `use_collectives=False`, that is any tensor of which the rank held nothing then.
     """
-    moments = {row: entry["exp_avg"] for row, entry in entries.items() if isinstance(entry["exp_avg"], BoxedTensor)}
+    firsts = {row: entry[engine.infos[row].rule.moments[0]] for row, entry in entries.items()}
+    moments = {row: moment for row, moment in firsts.items() if isinstance(moment, BoxedTensor)}
     filled = set().union(*engine.topology.gather_objects({row for row in moments if moments[row].was_filled}))
     with raising_together(engine.topology.groups + tensor_parallel.split_groups(engine.infos), engine.domain.device):
         for row, moment in moments.items():
@@ -120,11 +126,11 @@ def fragments_of(info: ParamInfo, value: Tensor) -> Callable[[Fragment], Tensor]
 def _check_entry(info: ParamInfo, entry: dict[str, Any], settings: Mapping[str, Any]) -> None:
     if any(isinstance(entry.get(key), Tensor) for key in ENCODED_KEYS):
         raise ValueError(f"the state of {info.label} was taken from optimizer.state; pass optimizer.state_dict()")
-    if MOMENTS[0] not in entry and isinstance(entry.get(CODED_KEYS[0]), Mapping):
+    if info.rule.moments[0] not in entry and isinstance(entry.get(CODED_KEYS[0]), Mapping):
         raise ValueError(
             f"flatten_optimizer_state_dict=True has dropped the 8-bit moments of {info.label}; turn it off"
         )
-    for key in ("step", *MOMENTS[: 2 + bool(settings["amsgrad"])]):
+    for key in ("step", *info.rule.moments_of(settings)):
         if key not in entry:
             raise ValueError(
                 f"the checkpoint's state of {info.label} has no {key!r}, only {list(entry)}; is this the state of "
@@ -136,11 +142,11 @@ def _check_entry(info: ParamInfo, entry: dict[str, Any], settings: Mapping[str, 
             "the optimizer with store_params=True"
         )
     entry["step"] = step_count(f"the checkpoint's 'step' of {info.label}", entry["step"])
-    for key in (*MOMENTS, MASTER):
+    for key in (*info.rule.moments, MASTER):
         if key in entry:
             label = f"the checkpoint's {key!r} of {info.label}"
             _check_tensor(info, label, entry[key])
-            check_sign(key, label, _own_parts(info, entry[key]))
+            check_sign(info.rule, key, label, _own_parts(info, entry[key]))
     if not entry["step"] and type(entry.get(MASTER)) in (Tensor, Blank) and not entry[MASTER].count_nonzero():
         del entry[MASTER]  # from a new optimizer, whose master is the model's weight
 

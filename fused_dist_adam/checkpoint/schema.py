@@ -73,7 +73,7 @@ def unpack(
         elif (VERSION_KEY in group and key not in stateless) or "format" in saved:
             lost.append(info)  # torch, in contrast, has no entry until a parameter gets a gradient
     for info, key in zip(infos, keys, strict=True):
-        moment = entries.get(info.row, {}).get("exp_avg")
+        moment = entries.get(info.row, {}).get(info.rule.moments[0])
         if key not in listed and isinstance(moment, BoxedTensor) and not moment.was_filled:
             warn_caller(
                 f"the checkpoint has no {info.label}, so allow_partial_load has left its state as it was. Were the "

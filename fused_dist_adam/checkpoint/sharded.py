@@ -11,7 +11,7 @@ from .._platform.downloads import Downloads
 from ..domain import Domain
 from ..plan import layout
 from ..plan.layout import Box, Fragment
-from ..state.formats import MASTER, MOMENTS
+from ..state.formats import MASTER
 from ..state.memory import StateMemory
 from ..state.param_info import ParamInfo
 from . import tensor_parallel
@@ -39,7 +39,7 @@ def expose(domain: Domain, ties: TieTable) -> Entries:
 
 
 def saved_keys(domain: Domain, info: ParamInfo) -> list[str]:
-    keys = list(info.formats.value_keys(domain.has_amsgrad(info)))
+    keys = list(info.formats.value_keys(domain.moments_of(info)))
     if info.precision.param.itemsize == 2 and MASTER not in keys:
         keys.append(MASTER)  # dcp.load fails on a missing key, and the next run may keep masters
     return keys
@@ -52,8 +52,8 @@ class HalfLoad:
         self._fills: list[bool] = []
         self._steps, self._steps_then = domain.state.steps, domain.state.steps.clone()
         for row, entry in entries.items():
-            if isinstance(moment := entry[MOMENTS[0]], BoxedTensor):
-                moment.fills = None if domain.infos[row].formats.holding(MOMENTS[0]).is_plain else self._fills
+            if isinstance(moment := entry[domain.infos[row].rule.moments[0]], BoxedTensor):
+                moment.fills = None if domain.infos[row].formats.moments.is_plain else self._fills
 
     def has_happened(self) -> bool:
         return bool(self._fills) and not self._steps.equal(self._steps_then)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._platform.downloads import Downloads
 from ..plan.layout import Fragment
-from ..state.formats import MASTER, MOMENTS, REMAINDER, Stored
+from ..state.formats import MASTER, REMAINDER, StateSchema, Stored
 from ..state.param_info import ParamInfo
 from .ties import TieTable, find_ties
 
@@ -18,12 +18,12 @@ def saved_dtype(info: ParamInfo, key: str) -> torch.dtype:
     return info.formats.holding(key).value_dtype
 
 
-def check_sign(key: str, label: str, parts: Iterable[Tensor]) -> None:
+def check_sign(rule: StateSchema, key: str, label: str, parts: Iterable[Tensor]) -> None:
     """Refuse a negative second moment. `parts` are those of the value under `key` that this rank is about to store."""
-    if key in MOMENTS[1:] and any((part < 0).any() for part in parts):
+    if key in rule.squares and any((part < 0).any() for part in parts):
         raise ValueError(
             f"{label} has negative elements, but it is a mean of squares: its root would make the weights NaN. Was it "
-            "damaged, or swapped with 'exp_avg'? To go on with it, take clamp(min=0)"
+            f"damaged, or swapped with {rule.moments[0]!r}? To go on with it, take clamp(min=0)"
         )
 
 

@@ -15,7 +15,7 @@ from .._platform.downloads import Downloads
 from ..comm.transport import Transport
 from ..domain import Domain
 from ..state.buckets import Bucket
-from ..state.formats import MASTER, MOMENTS
+from ..state.formats import MASTER
 from ..state.param_info import ParamInfo
 from . import tensor_parallel
 from .ties import TieTable
@@ -69,7 +69,7 @@ def gather(domain: Domain, ties: TieTable, keep: bool, transport: Transport | No
     downloads = Downloads()
     if domain.topology.shards > 1:
         for bucket in domain.placement.buckets:
-            for key in (*MOMENTS, MASTER):
+            for key in (*dict.fromkeys(key for info in bucket.infos for key in info.rule.moments), MASTER):
                 _gather_bucket(domain, transport or domain.transport, bucket, key, ties, flats, downloads)
     else:
         for (row, key), flat in flats.items():
@@ -119,7 +119,7 @@ def _gather_bucket(
 
 
 def _keys(domain: Domain, info: ParamInfo) -> tuple[str, ...]:
-    return info.formats.value_keys(domain.has_amsgrad(info))
+    return info.formats.value_keys(domain.moments_of(info))
 
 
 def _zeros(numel: int, dtype: torch.dtype) -> Tensor:

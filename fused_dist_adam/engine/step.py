@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import secrets
 from collections.abc import Iterable, Sequence
 
@@ -16,10 +15,10 @@ from ..errors import RESTART, SharedError, Warnings, warn_caller
 from ..gradients.base import Gradients, Ready
 from ..guards.changes import Changes
 from ..guards.model_checks import ModelChecks
-from ..rules.adam import Coefficients, Settings
-from ..rules.launches import Launches
+from ..rules.settings import Settings
 from ..runtime.gather import Gathers
 from ..runtime.overlap import GatherOverlap
+from ..runtime.update import Updater
 from ..state.param_info import ParamInfo
 from . import also_reduce
 from .integrity import Integrity
@@ -46,10 +45,7 @@ class Engine:
         self.resizing = Resizing(domain, self.name)
         router.before_choosing = self.resizing.follow_at_first_gradient
         self.steps_taken = 0  # calls, whether or not they changed anything
-        self._coefficients = Coefficients(domain.device)
-        self._bound_to: object = None
-        self._group_of: tuple[int, ...] = ()
-        self._unplaced: list[ParamInfo] = []  # frozen parameters that have never had a gradient
+        self._updater = Updater(domain, gathers)
 
     def extend(self, infos: Sequence[ParamInfo], place: bool = True) -> None:
         """Take on validated parameters, of the groups that have been added since the last call. It is collective."""
@@ -59,7 +55,6 @@ class Engine:
         self.domain.extend(infos)
         if place:
             self.domain.place([info for info in infos if info.param.requires_grad])
-        self._group_of += tuple(info.group for info in infos)
         self.changes.extend()
         self.router.watch(infos)
 
@@ -88,7 +83,10 @@ class Engine:
             overflow = found_inf.to(self.domain.device).reshape(()) != 0
             skip = overflow if skip is None else skip | overflow
         if any(ready.has_grad):
-            self._update(gradients, ready, settings, grad_scale, skip)
+            launches = self._updater.prepare(gradients, ready, self.changes.weights())
+            if not is_capturing(self.domain.device):  # a capture that is refused has changed nothing
+                self._mark("step()")
+            self._updater.run(launches, ready, settings, grad_scale, skip)
             self._finish_gathers()
             self.changes.update_mirrors()
         elif is_asynchronous(self.domain.device):  # the host does not know yet whether other ranks have gradients
@@ -118,8 +116,9 @@ class Engine:
             self.agreement.raise_own(problem)
             self.steps_taken += 1
             return None
-        digests = settings.digest(ready.has_grad), settings.device_digest(self.domain.device)
         sample = gradients.sample(ready, self.steps_taken)
+        on_gpu = settings.device_digest(self.domain.device)
+        digests = settings.digest(ready.has_grad), sample.new_zeros(1) if on_gpu is None else on_gpu
         if gradients.mode != "external" and not self.router.has_taken_over:
             self.model_checks.warn_without_ddp()
         self._mark("step()")  # from here on, other ranks may complete this step
@@ -134,46 +133,6 @@ class Engine:
             self._mark(None)
             self.agreement.raise_own(problem)
         return skip
-
-    def _update(
-        self, gradients: Gradients, ready: Ready, settings: Settings, grad_scale: Tensor | None, skip: Tensor | None
-    ) -> None:
-        launches, steps = self._bound_launches(gradients, ready), self.domain.state.steps
-        self.domain.keep_for_graph(launches, steps)
-        weights = self.changes.weights()
-        # The kernels write behind autograd's back.
-        torch.autograd.graph.increment_version(
-            weights if all(ready.has_grad) else list(itertools.compress(weights, ready.has_grad))
-        )
-        scale = ready.scale
-        if grad_scale is not None:
-            scale = (1 if scale is None else scale) / grad_scale.to(self.domain.device).double().reshape(())
-        if not is_capturing(self.domain.device):  # a capture that is refused has changed nothing
-            self._mark("step()")
-        coefficients = launches.narrow(
-            self._coefficients.advance(steps, settings, self._group_of, ready.has_grad, scale, skip)
-        )
-        for batch in launches.batches:
-            batch.update(ready.tensors, coefficients)
-            self.gathers.start(batch.messages, coefficients)
-        if launches.is_staged:
-            self.domain.state.finish_copies_if_held()
-
-    def _bound_launches(self, gradients: Gradients, ready: Ready) -> Launches:
-        domain = self.domain
-        domain.place([info for info in self._unplaced if ready.has_grad[info.row]])
-        launches = domain.state.launches
-        if not isinstance(launches, Launches) or self._bound_to != self._launch_key(gradients, ready):
-            domain.steady.left_for("the update's tables")
-            launches = domain.state.launches = None  # their staging buffers go before new ones are allocated
-            domain.place([info for info in self.infos if ready.has_grad[info.row]])
-            self._unplaced = [info for info in self.infos if not info.is_placed]
-            launches = domain.state.launches = Launches(domain, ready.dtypes, gradients.offset)
-            self._bound_to = self._launch_key(gradients, ready)
-        return launches
-
-    def _launch_key(self, gradients: Gradients, ready: Ready) -> object:
-        return self.domain.version, self.domain.placement.reorderings, gradients.mode, ready.dtypes
 
     def _finish_gathers(self) -> None:
         if self.gathers.may_outlast_step and self.gathers.pending:
@@ -224,7 +183,7 @@ class Engine:
 
     def _gather_unchanged(self) -> None:
         """Take part in the gathers of a step that changes nothing."""
-        idle = self._coefficients.idle(len(self.infos))
+        idle = torch.zeros(len(self.infos), dtype=torch.bool, device=self.domain.device)
         for batch in self.domain.placement.batches(()):
             self.gathers.start(batch.messages, idle)
         self.gathers.finish()

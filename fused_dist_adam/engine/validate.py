@@ -16,12 +16,12 @@ from .._platform import torch_private
 from ..comm import mesh
 from ..comm.topology import Topology
 from ..errors import warn_caller
-from ..options import Options, validate_hyperparameters
+from ..options import Options
+from ..rules import rule_of
 from ..state.param_info import ParamInfo, check_disjoint
 from . import presharded
 
 _BROADCAST_BYTES = 8 * 2**20
-_COMPARED = ("lr", "betas", "eps", "weight_decay", "amsgrad", "maximize", "decoupled_weight_decay", "bias_correction")
 
 
 def new_infos(
@@ -31,10 +31,9 @@ def new_infos(
     infos: list[ParamInfo] = []
     seen = {id(info.param) for info in existing}
     for index, group in enumerate(groups[first_group:], first_group):
-        validate_hyperparameters(group)
-        options.check_group(group)
+        rule_of(group).validate(group, options)
         for param, name in zip(group["params"], group.get("param_names") or itertools.repeat(None), strict=False):
-            infos.append(ParamInfo(len(existing) + len(infos), index, name, param, options))
+            infos.append(ParamInfo(len(existing) + len(infos), index, name, param, options, rule_of(group)))
             if id(param) in seen:
                 raise ValueError(f"{infos[-1].label} was passed twice, and would be updated twice; pass it once")
             seen.add(id(param))
@@ -61,7 +60,8 @@ def check_ranks_agree(
 ) -> None:
     facts = {f"option {name}": repr(value) for name, value in dataclasses.asdict(options).items()}
     facts["number of parameters"] = str(len(infos))
-    facts |= {f"{name} of group {at}": _text(group[name]) for at, group in enumerate(groups) for name in _COMPARED}
+    for at, group in enumerate(groups):
+        facts |= {f"{name} of group {at}": _text(group[name]) for name in rule_of(group).hyperparameters}
     facts |= {f"parameter {info.row}": info.describe() for info in infos}
     digests = everyone.gather_objects(_digest(facts))
     other = next((rank for rank, digest in enumerate(digests) if digest != digests[0]), None)

@@ -13,6 +13,8 @@ from .._platform import fsdp
 from .._platform.storage_views import has_memory
 from ..domain import Domain
 from ..errors import Problem
+from ..rules import rule_of
+from ..rules.base import Rule
 from ..runtime.gather import Gathers
 from ..state.param_info import ParamInfo
 from ..steady import Guard, unbound
@@ -25,7 +27,8 @@ class Changes:
         self._domain = domain
         self._gathers = gathers
         self._members: list[list[Tensor]] = []
-        self._amsgrad: list[bool] = []
+        self._rules: list[Rule] = []  # by group, as are the next
+        self._moments: list[tuple[str, ...]] = []
         self._params: list[Tensor] = []
         self._has_dtensors = False
         self._addresses: list[int] | None = None
@@ -35,7 +38,8 @@ class Changes:
         """Groups have been added."""
         groups, infos = self._domain.groups, self._domain.infos
         self._members += [list(group["params"]) for group in groups[len(self._members) :]]
-        self._amsgrad += [bool(group["amsgrad"]) for group in groups[len(self._amsgrad) :]]
+        self._rules += map(rule_of, groups[len(self._rules) :])
+        self._moments += [rule_of(group).moments_of(group) for group in groups[len(self._moments) :]]
         self._params = [info.param for info in infos]
         self._has_dtensors = any(info.is_dtensor for info in infos)
         self._addresses = None
@@ -48,7 +52,7 @@ class Changes:
         """Without `may_move` it only looks. A script may have swapped other weights in just while it saves."""
         domain, placement = self._domain, self._domain.placement
         groups = [group["params"] for group in domain.groups]
-        if len(groups) != len(self._members) or not all(map(_same_objects, groups, self._members)):
+        if list(map(rule_of, domain.groups)) != self._rules or not all(map(_same_objects, groups, self._members)):
             return Problem.REGROUPED.code()
         weights = self.weights()
         if list(map(Tensor.data_ptr, weights)) == self._addresses and self._layouts_are_as_before(*weights):
@@ -70,23 +74,23 @@ class Changes:
         return 0
 
     def update_mirrors(self) -> None:
-        """Call this after the update. See Note [Moved weights] in storage/placement.py."""
+        """Call this after the update. See Note [Moved weights] in state/placement.py."""
         for info in self._domain.placement.mirrored:
             self._gathers.wait_for([info.row])
             assert info.weight is not None
             info.data.data.copy_(info.unflatten(info.weight))
 
     def follow_state(self, table: Mapping[Tensor, Any]) -> int:
-        """Follow edits of `amsgrad` and of `optimizer.state`, which is `table`."""
+        """Follow edits of `optimizer.state`, which is `table`, and of settings that decide which moments there are."""
         domain = self._domain
         if domain.state.was_edited(table) or domain.state.has_moved():
             domain.steady.left_for("an edit of optimizer.state")
             domain.state.expect_moves()  # the script may hold the tensors that it has put there
             if problem := domain.state.adopt(table, is_scripts=True):
                 return problem
-        amsgrad = [bool(group["amsgrad"]) for group in domain.groups]
-        if amsgrad != self._amsgrad:
-            self._amsgrad = amsgrad
+        moments = [rule.moments_of(group) for rule, group in zip(self._rules, domain.groups, strict=False)]
+        if moments != self._moments:
+            self._moments = moments
             domain.allocate_state(domain.infos)
         return 0
 

@@ -1,104 +1,98 @@
-"""The kernels' coefficients for one step, computed on the device so that the host never waits for it."""
+"""Adam and AdamW. kernels/interface.py gives the formula in which the coefficients appear."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._platform.cuda import Uploads, is_capturing
-from ..kernels import Column
+from ..kernels import Backend, Backends, Column, Operands, Precision, Update
+from ..options import Options, as_number
+from ..state.formats import MOMENTS, CodedMoments, ScaledMoments, StateFormat
+from .base import Number, Piece, Rule
+
+_COLUMNS = len(Column)  # two more constants follow these: the bases of the bias corrections
 
 
-class Settings:
-    """The hyperparameters of all groups at one step, with a row for each group."""
+class AdamRule(Rule):
+    flags = ("amsgrad", "maximize", "decoupled_weight_decay", "bias_correction")
+    hyperparameters = ("lr", "betas", "eps", "weight_decay", *flags)
+    moments = MOMENTS
+    squares = MOMENTS[1:]
 
-    def __init__(self, groups: Sequence[Mapping[str, Any]]) -> None:
-        self.on_gpu: dict[tuple[int, int], Tensor] = {}  # the host cannot read these without waiting
-        self.has_cpu_tensor = False
-        self.rows = tuple(self._row(index, group) for index, group in enumerate(groups))  # with 0 for those on a GPU
+    def moments_of(self, group: Mapping[str, Any]) -> tuple[str, ...]:
+        return MOMENTS if group["amsgrad"] else MOMENTS[:2]
 
-    def digest(self, has_grad: tuple[bool, ...] = ()) -> int:
-        """A hash of what the host knows about a step. It is the same in every process, as it holds only numbers."""
-        return hash((has_grad, self.rows))
+    def format(self, precision: Precision) -> StateFormat:
+        if precision.is_coded:
+            if precision.param == torch.float64:
+                raise ValueError("is float64, but 8-bit state is computed in fp32; give it to an AdamW")
+            return CodedMoments()
+        return ScaledMoments(precision.state) if precision.scaled else super().format(precision)
 
-    def device_digest(self, device: torch.device) -> Tensor:
-        """One fp64 number on `device` that stands for the settings that `digest` cannot read."""
-        total = torch.zeros(1, dtype=torch.float64, device=device)
-        for (index, column), value in self.on_gpu.items():
-            total.add_(value.to(device).reshape(1), alpha=(1 + index * len(self.rows[0]) + column) ** 0.5)
-        return total
+    def validate(self, group: Mapping[str, Any], options: Options) -> None:
+        for name in ("lr", "eps", "weight_decay"):
+            if not 0 <= as_number(name, group[name]) < math.inf:
+                raise ValueError(f"{name}={group[name]} must be finite and not negative")
+        betas = group["betas"]
+        if not hasattr(betas, "__len__") or isinstance(betas, str) or len(betas) != 2:
+            raise ValueError(f"betas={betas!r} must be a pair, such as (0.9, 0.999)")
+        if not all(0 <= as_number("betas", beta) < 1 for beta in betas):
+            raise ValueError(f"betas={betas} must both be at least 0 and below 1")
+        super().validate(group, options)
 
-    def _row(self, index: int, group: Mapping[str, Any]) -> tuple[float, ...]:
-        beta1, beta2 = group["betas"]
-        numbers = [group["lr"], beta1, beta2, group["eps"], group["weight_decay"]]
-        for column, value in enumerate(numbers):
-            if type(value) is not float and isinstance(value, Tensor):
-                if value.is_cpu:
-                    self.has_cpu_tensor = True
-                else:
-                    self.on_gpu[index, column], numbers[column] = value, 0.0
-        flags = group["decoupled_weight_decay"], group["bias_correction"], group["maximize"]
-        return *map(float, numbers), *map(bool, flags)
-
-
-class Coefficients:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._settings = Uploads(torch.float64, device)
-        self._groups = Uploads(torch.int64, device)
-        self._active = Uploads(torch.bool, device)
-
-    def advance(
-        self,
-        steps: Tensor,
-        settings: Settings,
-        group_of: tuple[int, ...],
-        has_grad: tuple[bool, ...],
-        grad_scale: Tensor | None,
-        skip: Tensor | None,
-    ) -> Tensor:
-        """Count a step for each parameter that has a gradient, unless `skip` is true, and return the fp64 matrix."""
-        table = self._table(settings)  # a single row is broadcast, which spares most of the arithmetic
-        table = table.t() if len(settings.rows) == 1 else table.t().index_select(1, self._groups.of(group_of))
-        lr, beta1, beta2, eps, decay, decoupled, corrected, maximize = table.unbind()
-        active = self._active.of(has_grad)
-        if skip is not None:
-            active = active & ~skip
-        steps += active
-        count = steps.double().clamp_(1, 2**30)  # the kernels convert it to int32
-        sign = 1 - 2 * maximize
-        columns = {
-            Column.ACTIVE: active.double(),
-            Column.GRAD_SCALE: sign if grad_scale is None else sign * grad_scale,
-            Column.L2: decay * (1 - decoupled),
-            Column.DECAY: 1 - lr * decay * decoupled,
-            Column.ONE_MINUS_BETA1: 1 - beta1,
-            Column.BETA2: beta2,
-            Column.ONE_MINUS_BETA2: 1 - beta2,
-            Column.STEP_SIZE: lr / (1 - corrected * beta1**count),
-            Column.INV_SQRT_CORRECTION: (1 - corrected * beta2**count).rsqrt(),
-            Column.EPS: eps,
-            Column.STEP: count,
-        }
-        return torch.stack(torch.broadcast_tensors(*[columns[column] for column in Column])).t()
-
-    def idle(self, rows: int) -> Tensor:
-        """The matrix of a step that changes nothing."""
-        return torch.zeros(rows, len(Column), device=self._device)
-
-    def _table(self, settings: Settings) -> Tensor:
-        """One row of settings for each group. Those that are tensors on a GPU are read there."""
-        if settings.has_cpu_tensor and is_capturing(self._device):
-            raise RuntimeError(
-                "a hyperparameter is a tensor on the CPU, so the CUDA graph would keep its present value for ever; "
-                "put it on the parameters' GPU, or pass a float if it never changes"
+    def validate_flags(self, group: Mapping[str, Any], options: Options) -> None:
+        super().validate_flags(group, options)
+        if options.low_bit and group["amsgrad"]:
+            raise ValueError(
+                "amsgrad=True is not supported with 8-bit state, which has no format for the largest second moment; "
+                "drop it, or use AdamW with dtype=torch.bfloat16"
             )
-        table = self._settings.of(settings.rows)
-        if settings.on_gpu:
-            table = table.clone()
-            for position, value in settings.on_gpu.items():
-                table[position].copy_(value.reshape(()))
-        return table
+
+    def numbers(self, group: Mapping[str, Any]) -> Sequence[Any]:
+        beta1, beta2 = group["betas"]
+        return group["lr"], beta1, beta2, group["eps"], group["weight_decay"], *[bool(group[f]) for f in self.flags]
+
+    def constants(self, numbers: Sequence[Number]) -> Sequence[Number]:
+        lr, beta1, beta2, eps, decay, _, maximize, decoupled, corrected = numbers
+        row: list[Number] = [0.0] * _COLUMNS
+        row[Column.GRAD_SCALE] = -1.0 if maximize else 1.0
+        row[Column.L2] = 0.0 if decoupled else decay
+        row[Column.DECAY] = 1 - lr * decay if decoupled else 1.0
+        row[Column.ONE_MINUS_BETA1] = 1 - beta1
+        row[Column.BETA2] = beta2
+        row[Column.ONE_MINUS_BETA2] = 1 - beta2
+        row[Column.STEP_SIZE] = lr
+        row[Column.EPS] = eps
+        return (*row, beta1, beta2) if corrected else (*row, 0.0, 0.0)  # 1 - 0**step is no correction
+
+    def coefficients(
+        self, constants: Tensor, steps: Tensor, active: Tensor, grad_scale: Tensor | None, dtype: torch.dtype
+    ) -> Tensor:
+        columns = constants.unbind()
+        columns[Column.ACTIVE].copy_(active)
+        count = columns[Column.STEP].copy_(steps).clamp_(1, 2**30)  # the kernels convert it to int32
+        correction1, correction2 = torch.rsub(constants[_COLUMNS:].pow_(count), 1).unbind()
+        columns[Column.STEP_SIZE].div_(correction1)
+        torch.rsqrt(correction2, out=columns[Column.INV_SQRT_CORRECTION])
+        if grad_scale is not None:
+            columns[Column.GRAD_SCALE].mul_(grad_scale)
+        return constants[:_COLUMNS].t().to(dtype, memory_format=torch.contiguous_format, copy=True)
+
+    def bind(
+        self, pieces: Sequence[Piece], device: torch.device, backends: Backends
+    ) -> Iterable[tuple[Update, Sequence[Piece]]]:
+        served: dict[Backend, list[Piece]] = {}
+        for piece in pieces:
+            served.setdefault(backends.get(device, piece.precision), []).append(piece)
+        return [(backend.prepare_update([*map(_operands, own)], device), own) for backend, own in served.items()]
+
+
+def _operands(piece: Piece) -> Operands:
+    info = piece.info
+    fields = {info.fields[key].operand: tensor for key, tensor in piece.stored.items()}
+    first_index = info.first_index + piece.fragment.start
+    return Operands(info.row, piece.precision, piece.grad_offset, piece.weights, first_index=first_index, **fields)

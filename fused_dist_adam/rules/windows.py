@@ -1,69 +1,94 @@
-"""Cuts an update into windows, whose state fits a staging buffer. See Note [Staged state] in storage/staging.py."""
+"""The update of state that lives on the host, in windows that fit a staging buffer.
+
+See Note [Staged state] in state/staging.py.
+"""
 
 from __future__ import annotations
 
 import bisect
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..options import Options
-from ..plan.layout import Fragment
-from ..state.formats import Field, Stored
+from ..domain import Domain
+from ..state.formats import Field
 from ..state.param_info import ParamInfo
+from ..state.staging import Staging
+from .base import Piece, Rule
 
 WINDOW_BYTES = 2**25  # large enough that a window's copies outlast the host's work of queueing them
 _CUT = 128  # elements; every format's blocks divide it
 _ALIGNMENT = 128  # bytes; the kernels' widest loads need aligned tensors
 
-
-class Cutting(NamedTuple):
-    """A part of a fragment, and where its state lies in the host's memory."""
-
-    info: ParamInfo
-    fragment: Fragment  # the part, as if it were a whole fragment
-    stored: dict[str, list[Tensor]]  # for each field, a contiguous view of each of its planes
+Launch = Callable[[Sequence[Tensor | None], Mapping[Rule, Tensor]], None]  # takes all gradients and all coefficients
+Bind = Callable[[Sequence[Piece]], list[Launch]]
 
 
 @dataclass
-class Window:
+class _Window:
     device: torch.device
-    cuttings: list[Cutting] = field(default_factory=list)
+    parts: list[tuple[Piece, int, int]] = field(default_factory=list)  # with a start and a stop within the piece
     nbytes: int = 0
 
-    def lay_out(self, buffer: Tensor) -> list[dict[str, Tensor]]:
-        """The place of each cutting's state in a buffer of bytes."""
-        places: list[dict[str, Tensor]] = []
-        offset = 0
-        for info, fragment, _ in self.cuttings:
-            places.append({})
-            for key, kind in info.fields.items():
-                nbytes = _field_bytes(kind, fragment.numel)
-                places[-1][key] = buffer[offset : offset + nbytes].view(kind.dtype)
-                offset += _aligned(nbytes)
-        return places
+
+def bind_staged(domain: Domain, batches: Sequence[Sequence[Piece]], bind: Bind) -> list[list[Launch]]:
+    """The launches of each batch, with their copies. `bind` makes the launches for state that is on the device."""
+    capacity = int(min(WINDOW_BYTES, (domain.options.bucket_cap_mb or WINDOW_BYTES) * 2**20))
+    windows = [_cut(batch, capacity) for batch in batches]
+    in_order = [window for of_batch in windows for window in of_batch]
+    bound: dict[int, Launch] = {}
+    with torch.inference_mode(False):
+        for device in dict.fromkeys(window.device for window in in_order):
+            staging, here = domain.state.memory.staging(device), [each for each in in_order if each.device == device]
+            buffers = staging.reserve([window.nbytes for window in here])
+            for number, (window, buffer) in enumerate(zip(here, buffers, strict=True)):
+                bound[id(window)] = _bind_window(staging, number, window, buffer, bind)
+    return [[bound[id(window)] for window in of_batch] for of_batch in windows]
 
 
-def window_bytes(options: Options) -> int:
-    return int(min(WINDOW_BYTES, (options.bucket_cap_mb or WINDOW_BYTES) * 2**20))
+def _bind_window(staging: Staging, number: int, window: _Window, buffer: Tensor, bind: Bind) -> Launch:
+    """Lay the window's state out in a buffer of bytes, and bind the kernels to that."""
+    on_host: list[Tensor] = []
+    staged: list[Tensor] = []
+    pieces, offset = [], 0
+    for (info, fragment, stored, precision, grad_offset), start, stop in window.parts:
+        places = {}
+        for key, kind in info.fields.items():
+            nbytes = _field_bytes(kind, stop - start)
+            places[key] = buffer[offset : offset + nbytes].view(kind.dtype)
+            offset += _aligned(nbytes)
+            first, last = (_length(kind, numel) // kind.planes for numel in (start, stop))
+            on_host += [plane[first:last] for plane in stored[key].view(kind.planes, -1)]
+            staged += places[key].view(kind.planes, -1).unbind()
+        part = fragment._replace(start=fragment.start + start, stop=fragment.start + stop, offset=fragment.offset + start)
+        pieces.append(Piece(info, part, places, precision, grad_offset + start))
+    rows, launches = [piece.info.row for piece in pieces], bind(pieces)
+
+    def launch_staged(grads: Sequence[Tensor | None], coefficients: Mapping[Rule, Tensor]) -> None:
+        if any(grads[row] is not None for row in rows):  # otherwise nothing would change, so nothing need travel
+            staging.bring(number, staged, on_host)
+            for launch in launches:
+                launch(grads, coefficients)
+            staging.send_back(number, staged, on_host)
+
+    return launch_staged
 
 
-def cut(fragments: Iterable[tuple[ParamInfo, Fragment, Stored]], capacity: int) -> list[Window]:
+def _cut(pieces: Iterable[Piece], capacity: int) -> list[_Window]:
     """Fill windows of `capacity` bytes, or of the least that can be cut if that is more."""
-    windows: list[Window] = []
-    for info, fragment, stored in fragments:
-        start = 0
-        while start < fragment.numel:
+    windows: list[_Window] = []
+    for piece in pieces:
+        info, start, stop = piece.info, 0, piece.fragment.numel
+        while start < stop:
             window = windows[-1] if windows and windows[-1].device == info.device else None
-            numel = 0 if window is None else _most_that_fit(info, fragment.numel - start, capacity - window.nbytes)
+            numel = 0 if window is None else _most_that_fit(info, stop - start, capacity - window.nbytes)
             if window is None or not numel:
-                windows.append(window := Window(info.device))
-                numel = _most_that_fit(info, fragment.numel - start, capacity) or min(_CUT, fragment.numel - start)
-            window.cuttings.append(_cutting(info, fragment, stored, start, start + numel))
+                windows.append(window := _Window(info.device))
+                numel = _most_that_fit(info, stop - start, capacity) or min(_CUT, stop - start)
+            window.parts.append((piece, start, start + numel))
             window.nbytes += _state_bytes(info, numel)
             start += numel
     return windows
@@ -73,16 +98,6 @@ def _most_that_fit(info: ParamInfo, numel: int, room: int) -> int:
     if _state_bytes(info, numel) <= room:
         return numel
     return _CUT * bisect.bisect_right(range(_CUT, numel, _CUT), room, key=functools.partial(_state_bytes, info))
-
-
-def _cutting(info: ParamInfo, fragment: Fragment, stored: Stored, start: int, stop: int) -> Cutting:
-    """`start` and `stop` are counted from the start of the fragment, as are the blocks of its state."""
-    views = {}
-    for key, kind in info.fields.items():
-        first, last = (_length(kind, numel) // kind.planes for numel in (start, stop))
-        views[key] = [plane[first:last] for plane in stored[key].view(kind.planes, -1)]
-    part = fragment._replace(start=fragment.start + start, stop=fragment.start + stop, offset=fragment.offset + start)
-    return Cutting(info, part, views)
 
 
 def _state_bytes(info: ParamInfo, numel: int) -> int:

@@ -12,7 +12,6 @@ from .._platform.cuda import SharedWaits
 from ..comm.transport import Wait
 from ..domain import Domain
 from ..errors import Problem
-from ..kernels import Column
 from ..state.buckets import Bucket, Message
 
 
@@ -30,14 +29,14 @@ class Gathers:
         """Whether this rank still lacks the other ranks' updates of the parameter."""
         return self._bucket_of.get(row) in self.pending
 
-    def start(self, messages: Sequence[tuple[Bucket, Message]], coefficients: Tensor) -> None:
-        """`coefficients` are those of the update before it."""
+    def start(self, messages: Sequence[tuple[Bucket, Message]], active: Tensor) -> None:
+        """`active` says for each row whether the update before it has changed the parameter."""
         self._waits.reset()
         transport = self._domain.transport
         together: dict[torch.dtype, list[Message]] = {}
         for bucket, message in messages:
             if bucket.precision.rounding != bucket.precision.param:
-                wait = self._start_narrow(bucket, message, coefficients[:, Column.ACTIVE] != 0)
+                wait = self._start_narrow(bucket, message, active)
             elif self.may_outlast_step or len(messages) == 1:
                 wait = transport.gather(message.weights, message.own, bucket.name)
             else:

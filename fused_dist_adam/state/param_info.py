@@ -16,7 +16,7 @@ from .._platform import torch_private
 from ..comm import mesh
 from ..options import FLOAT_DTYPES, Options
 from ..plan.layout import Fragment
-from .formats import Field, formats_for
+from .formats import ENCODED_KEYS, MASTER, Field, Formats, StateSchema, formats_for
 
 _widened: Counter[int] = Counter()  # for each fp16 parameter's id, the live `ParamInfo`s that need fp32 gradients
 
@@ -24,7 +24,13 @@ _widened: Counter[int] = Counter()  # for each fp16 parameter's id, the live `Pa
 class ParamInfo:
     """A parameter, and its row in every per-parameter table. For a DTensor, the shape is this rank's local one."""
 
-    def __init__(self, row: int, group: int, name: str | None, param: Tensor, options: Options) -> None:
+    def __init__(
+        self, row: int, group: int, name: str | None, param: Tensor, options: Options, rule: StateSchema | None = None
+    ) -> None:
+        """A parameter without a `rule` has no state: its gradient is reduced, but another optimizer updates it."""
+        self.rule = rule or StateSchema()
+        # Any other key of `optimizer.state[param]` is the script's.
+        self.own_keys = ("step", *self.rule.moments, MASTER, *ENCODED_KEYS)
         self.row = row
         self.group = group
         self.name = name
@@ -79,18 +85,17 @@ class ParamInfo:
         vars(self).pop("label", None)
 
     def set_dtypes(self, options: Options) -> None:
-        _check_dtype(self.dtype, self.label, options)
+        self.formats = self._formats(self.dtype, options)
         self._options = options
         self.precision, self.wire_dtype = options.dtypes(self.dtype if self.dtype in FLOAT_DTYPES else torch.float32)
         # What a gradient can travel as with no loss, when it is still as autograd made it. See Note [Narrow wire].
         is_free = options.grad_sync_dtype is None and self.dtype == torch.bfloat16
         self.narrow_wire = self.dtype if is_free else self.wire_dtype
-        self.formats = formats_for(self.precision)
 
     def check_conversion(self) -> None:
         """Refuse a parameter that has become one that the constructor would have refused."""
         _check_kind(self.data, self.label, self.param.requires_grad)
-        _check_dtype(self.param.dtype, self.label, self._options)
+        self._formats(self.param.dtype, self._options)
 
     def note_conversion(self) -> None:
         """Take the dtype and the shape that the parameter has now. It must not be placed."""
@@ -186,6 +191,12 @@ class ParamInfo:
             f"{self.precision.rounding}{frozen}"
         )
 
+    def _formats(self, dtype: torch.dtype, options: Options) -> Formats:
+        try:
+            return formats_for(self.rule, options.precision(dtype if dtype in FLOAT_DTYPES else torch.float32))
+        except ValueError as error:
+            raise ValueError(f"{self.label} {error}") from None
+
 
 def check_disjoint(infos: Sequence[ParamInfo]) -> None:
     """Two updates of one element would race, and moving both parameters into buckets would untie them."""
@@ -213,18 +224,13 @@ def _narrow_gradient(param: Tensor) -> None:
         param.grad = grad.to(param.dtype) if type(grad) is Tensor else None
 
 
-def _check_dtype(dtype: torch.dtype, label: str, options: Options) -> None:
-    if options.low_bit and dtype == torch.float64:
-        raise ValueError(f"{label} is float64, but 8-bit state is computed in fp32; give it to an AdamW")
-
-
 def _check_kind(data: Tensor, label: str, trainable: bool) -> None:
     if data.is_meta:
         raise ValueError(f"{label} is on the meta device; materialize the model before building the optimizer")
     if data.is_complex():
         raise ValueError(f"{label} is complex; store it as torch.view_as_real(...), or use torch.optim for it")
     if data.layout != torch.strided:
-        raise ValueError(f"{label} is sparse, which Adam does not support; make it dense")
+        raise ValueError(f"{label} is sparse, which the kernels cannot update; make it dense")
     if data.dtype not in FLOAT_DTYPES and (trainable or data.is_floating_point()):  # integers stay frozen
         raise ValueError(f"{label} has dtype {data.dtype}; leave it out, or use one of {list(FLOAT_DTYPES)}")
     if type(data).__torch_dispatch__ is not Tensor.__torch_dispatch__:

@@ -21,7 +21,6 @@ from .._platform import torch_private
 from .._platform.storage_views import has_memory, with_own_storage
 from ..errors import Problem, Warnings
 from ..steady import Guard, unbound
-from .formats import CODED_KEYS, MOMENTS, OUR_KEYS
 from .memory import StateMemory
 from .originals import Originals
 from .param_info import ParamInfo
@@ -77,9 +76,9 @@ class State:
             shown["step"] = _Shown(shown["step"].tensor)
         self._seen = None
 
-    def allocate(self, info: ParamInfo, amsgrad: bool) -> None:
+    def allocate(self, info: ParamInfo, moments: tuple[str, ...]) -> None:
         """Give a placed parameter exactly the tensors that it needs, and keep those that it has."""
-        info.fields = info.formats.fields(amsgrad)
+        info.fields = info.formats.fields(moments)
         existing, info.state = info.state, {}
         for key in info.fields:
             if key in existing:
@@ -109,8 +108,7 @@ class State:
 
     def is_blank(self) -> bool:
         """Whether all step counts and moments are zero."""
-        moments = (info.state[key] for info in self._infos for key in MOMENTS + CODED_KEYS if key in info.state)
-        return not self.steps.any() and not any(map(torch.count_nonzero, moments))
+        return not self.steps.any() and all(map(_has_zero_moments, self._infos))
 
     def was_edited(self, table: Mapping[Tensor, Any]) -> bool:
         """Whether the script has changed the dicts, as opposed to the tensors in them."""
@@ -268,7 +266,7 @@ class State:
                 else:
                     view = self._for_the_script(key, view)
                 shown[key] = _Shown(view)
-        extras = {key: value for key, value in previous.items() if key not in OUR_KEYS}
+        extras = {key: value for key, value in previous.items() if key not in info.own_keys}
         is_ours = isinstance(previous, Entry) and previous.activity is self._activity  # the script may hold this dict
         entry = previous if isinstance(previous, Entry) and is_ours else Entry(self._activity)
         dict.clear(entry)
@@ -301,6 +299,11 @@ class State:
             for key in [key for key in info.state if entry.get(key) is not shown[key].tensor]:
                 del info.state[key], shown[key]
                 self.launches = self._seen = None
+
+
+def _has_zero_moments(info: ParamInfo) -> bool:
+    format = info.formats.moments
+    return format.is_zero({key: field for key, field in info.state.items() if info.formats.holding(key) is format})
 
 
 def _extents(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:

@@ -21,7 +21,8 @@ from torch import Tensor
 
 from ...checkpoint.values import check_sign
 from ...comm.topology import Topology
-from ...options import validate_hyperparameters
+from ...options import Options
+from ...rules import RULES
 from .boxes import Boxes
 from .local import STATE_KEYS, LocalAdam
 from .placements import is_expert
@@ -193,7 +194,7 @@ def _matching(group: Mapping[str, Any], saved_groups: Sequence[Mapping[str, Any]
     if any(_fixed(other) != _fixed(best[0]) for other in best):
         raise _unmatched(f"several parameter groups that are equally like {_fixed(group)}")
     settings = _settings(max(best, key=lambda other: sum(other.get(key) == group[key] for key in _SCHEDULED)))
-    validate_hyperparameters({**group, **settings})
+    RULES["adam"].validate({**group, **settings}, Options())
     return settings
 
 
@@ -222,7 +223,7 @@ def _check_fragment(part: Owned, fragments: Mapping[str, Any]) -> None:
             f"the state holds nothing for this rank's fragment {part.label}. A state_dict() fits only the rank and "
             "the layout that saved it; to change them, use sharded_state_dict with dist_checkpointing"
         )
-    check_sign("exp_avg_sq", f"the checkpoint's 'exp_avg_sq' of {part.label}", [state["exp_avg_sq"]])
+    check_sign(RULES["adam"], "exp_avg_sq", f"the checkpoint's 'exp_avg_sq' of {part.label}", [state["exp_avg_sq"]])
 
 
 def _warn_of_shifted_state(owned: Sequence[Owned], fragments: Mapping[str, Any]) -> None:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
 from ...kernels import Master, Precision
 from ...kernels.precision import REMAINDER_DTYPES
-from .base import MASTER, MOMENTS, Field, StateFormat, Stored, runs
+from .base import MASTER, MOMENTS, Field, StateFormat, StateSchema, Stored, runs
 from .coded import CODED_KEYS, CodedMoments
 from .masters import REMAINDER, MasterCopy, MasterRemainder, NoMaster
-from .plain import PlainMoments
 from .scaled import SCALES, ScaledMoments
 
 __all__ = [
@@ -18,18 +16,19 @@ __all__ = [
     "ENCODED_KEYS",
     "MASTER",
     "MOMENTS",
-    "OUR_KEYS",
     "REMAINDER",
+    "CodedMoments",
     "Field",
     "Formats",
+    "ScaledMoments",
     "StateFormat",
+    "StateSchema",
     "Stored",
     "formats_for",
     "runs",
 ]
 
 ENCODED_KEYS = (REMAINDER, SCALES, *CODED_KEYS)  # in `optimizer.state`, but never in a checkpoint
-OUR_KEYS = ("step", *MOMENTS, MASTER, *ENCODED_KEYS)  # any other key of `optimizer.state[p]` is the script's
 
 
 class Formats(NamedTuple):
@@ -42,16 +41,16 @@ class Formats(NamedTuple):
         """The format of a value or a field."""
         return self.master if key in (MASTER, REMAINDER) else self.moments
 
-    def value_keys(self, amsgrad: bool) -> tuple[str, ...]:
-        return self.moments.value_keys(amsgrad) + self.master.value_keys(amsgrad)
+    def value_keys(self, moments: tuple[str, ...]) -> tuple[str, ...]:
+        """What a checkpoint holds of a parameter that has these moments."""
+        return moments if isinstance(self.master, NoMaster) else (*moments, MASTER)
 
-    def fields(self, amsgrad: bool) -> dict[str, Field]:
-        return self.moments.fields(amsgrad) | self.master.fields(amsgrad)
+    def fields(self, moments: tuple[str, ...]) -> dict[str, Field]:
+        return self.moments.fields(moments) | self.master.fields([MASTER])
 
 
-@functools.cache
-def formats_for(precision: Precision) -> Formats:
-    floats = ScaledMoments if precision.scaled else PlainMoments
-    masters: dict[Master, StateFormat] = {Master.NONE: NoMaster(precision.param), Master.COPY: MasterCopy()}
-    masters |= {master: MasterRemainder(dtype) for master, dtype in REMAINDER_DTYPES.items()}
-    return Formats(CodedMoments() if precision.is_coded else floats(precision.state), masters[precision.master])
+def formats_for(schema: StateSchema, precision: Precision) -> Formats:
+    if precision.master in REMAINDER_DTYPES:
+        return Formats(schema.format(precision), MasterRemainder(REMAINDER_DTYPES[precision.master]))
+    master = MasterCopy() if precision.master == Master.COPY else NoMaster(precision.param)
+    return Formats(schema.format(precision), master)

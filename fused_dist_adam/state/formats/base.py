@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import abc
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._platform.cuda import is_asynchronous
+from ...kernels import Precision
 
-MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")  # Adam's
 MASTER = "master_param"
 # Elements converted at once, which bounds the temporaries. A GPU needs many to outweigh the cost of its launches.
 _CPU_RUN, _GPU_RUN = 2**16, 2**22
@@ -29,21 +29,27 @@ class Field(NamedTuple):
     planes: int = 1  # a fragment's part is so many equal runs, each of which covers all its elements
 
 
-class StateFormat(abc.ABC):
+class StateFormat:
     """How a parameter's moments, or its master weight, lie in memory.
 
     A format stores *fields*, which the kernels work on. They stand for *values*: plain floats, one for each element,
     under torch's keys. Checkpoints hold values, so any format loads the checkpoint of any other.
+
+    This class stores each value as it is, under its own key. Its subclasses encode them.
     """
 
-    is_plain = False  # whether each value is stored as it is, under its own key
-    value_dtype: torch.dtype
+    is_plain = True
 
-    @abc.abstractmethod
-    def value_keys(self, amsgrad: bool) -> tuple[str, ...]: ...
+    def __init__(self, value_dtype: torch.dtype = torch.float32) -> None:
+        self.value_dtype = value_dtype
 
-    @abc.abstractmethod
-    def fields(self, amsgrad: bool) -> dict[str, Field]: ...
+    def fields(self, keys: Sequence[str]) -> dict[str, Field]:
+        """The tensors that hold the values of `keys`."""
+        return {key: Field(self.value_dtype, key) for key in keys}
+
+    def is_zero(self, stored: Stored) -> bool:
+        """Whether all values are zero. `stored` has only this format's fields."""
+        return not any(map(torch.count_nonzero, stored.values()))
 
     def can_adopt(self, entry: Mapping[str, Any], is_in_order: Callable[[Tensor], bool]) -> bool:
         """Whether what a script has left in `optimizer.state[p]` keeps its meaning when it is copied into the fields.
@@ -64,6 +70,26 @@ class StateFormat(abc.ABC):
         """Encode some or all values of a fragment. They may be on any device, or be the stored tensors themselves."""
         for key, value in values.items():
             stored[key].copy_(value)
+
+
+class StateSchema:
+    """What an update rule stores for each parameter, beside the step count and the master weight that all rules have.
+
+    A *moment* is any value that a rule keeps for each element, such as Adam's `exp_avg`. It starts at zero.
+    """
+
+    moments: tuple[str, ...] = ()  # all that a parameter can have. It always has the first
+    squares: tuple[str, ...] = ()  # those of them that cannot be negative
+
+    def moments_of(self, group: Mapping[str, Any]) -> tuple[str, ...]:
+        """Those that the parameters of a group have, with its present settings."""
+        return self.moments
+
+    def format(self, precision: Precision) -> StateFormat:
+        """How they are stored. It may raise a `ValueError`, whose text follows the parameter's name."""
+        if precision.is_coded or precision.scaled:
+            raise ValueError("has an update rule without 8-bit or scaled state; give it to an optimizer without that")
+        return StateFormat(precision.state)
 
 
 def runs(numel: int, device: torch.device) -> Iterator[slice]:

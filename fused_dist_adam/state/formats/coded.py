@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,14 +23,11 @@ _FIELDS = (
 
 
 class CodedMoments(StateFormat):
-    """There is no code for amsgrad's maximum, so `Options.check_group` refuses it."""
+    """There is no code for amsgrad's maximum, so Adam's rule refuses that combination."""
 
-    value_dtype = torch.float32
+    is_plain = False
 
-    def value_keys(self, amsgrad: bool) -> tuple[str, ...]:
-        return _VALUE_KEYS
-
-    def fields(self, amsgrad: bool) -> dict[str, Field]:
+    def fields(self, keys: Sequence[str]) -> dict[str, Field]:
         return dict(zip(CODED_KEYS, _FIELDS, strict=True))
 
     def can_adopt(self, entry: Mapping[str, Any], is_in_order: Callable[[Tensor], bool]) -> bool:

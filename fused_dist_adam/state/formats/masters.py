@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,13 +17,9 @@ REMAINDER = "param_remainder"
 class NoMaster(StateFormat):
     """The model's weight itself."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.value_dtype = dtype
+    is_plain = False
 
-    def value_keys(self, amsgrad: bool) -> tuple[str, ...]:
-        return ()
-
-    def fields(self, amsgrad: bool) -> dict[str, Field]:
+    def fields(self, keys: Sequence[str]) -> dict[str, Field]:
         return {}
 
     def read(self, key: str, stored: Stored, weights: Callable[[], Tensor], out: Tensor, copy: Copy) -> None:
@@ -33,13 +29,7 @@ class NoMaster(StateFormat):
 class MasterCopy(StateFormat):
     """An fp32 copy."""
 
-    is_plain = True
-    value_dtype = torch.float32
-
-    def value_keys(self, amsgrad: bool) -> tuple[str, ...]:
-        return (MASTER,)
-
-    def fields(self, amsgrad: bool) -> dict[str, Field]:
+    def fields(self, keys: Sequence[str]) -> dict[str, Field]:
         return {MASTER: Field(torch.float32, "master")}
 
     def reset(self, key: str, field: Tensor, weights: Callable[[], Tensor]) -> None:
@@ -49,15 +39,13 @@ class MasterCopy(StateFormat):
 class MasterRemainder(StateFormat):
     """The low bits that extend a bf16 weight: an int16 makes it fp32, and an int8 gives it 24 bits."""
 
-    value_dtype = torch.float32
+    is_plain = False
 
     def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
         self._dtype = dtype
 
-    def value_keys(self, amsgrad: bool) -> tuple[str, ...]:
-        return (MASTER,)
-
-    def fields(self, amsgrad: bool) -> dict[str, Field]:
+    def fields(self, keys: Sequence[str]) -> dict[str, Field]:
         return {REMAINDER: Field(self._dtype, "master")}
 
     def can_adopt(self, entry: Mapping[str, Any], is_in_order: Callable[[Tensor], bool]) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -14,17 +14,18 @@ SCALES = "moment_scales"
 
 
 class ScaledMoments(StateFormat):
-    value_dtype = torch.float32
+    is_plain = False
 
     def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
         self._dtype = dtype
 
-    def value_keys(self, amsgrad: bool) -> tuple[str, ...]:
-        return MOMENTS[: 2 + amsgrad]
-
-    def fields(self, amsgrad: bool) -> dict[str, Field]:
+    def fields(self, keys: Sequence[str]) -> dict[str, Field]:
         scales = Field(torch.float32, "scales", lambda numel: len(MOMENTS) * scale_blocks(numel), planes=len(MOMENTS))
-        return {key: Field(self._dtype, key) for key in self.value_keys(amsgrad)} | {SCALES: scales}
+        return {key: Field(self._dtype, key) for key in keys} | {SCALES: scales}
+
+    def is_zero(self, stored: Stored) -> bool:
+        return super().is_zero({key: field for key, field in stored.items() if key != SCALES})
 
     def reset(self, key: str, field: Tensor, weights: Callable[[], Tensor]) -> None:
         field.fill_(1 if key == SCALES else 0)
