@@ -1,28 +1,74 @@
-"""The module names that pickles of earlier releases refer to. Nothing else may use them."""
+"""The versions of a pickled optimizer.
+
+A pickle names only public classes. Beside torch's `defaults`, `state` and `param_groups`, it has one dict of plain
+values under `KEY`. To rename or drop an option, raise `VERSION`, and add a step to `upgrade`.
+
+Up to release 0.1.0, pickles named the modules in which classes happened to live, and held three internal objects.
+"""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Mapping
 from types import ModuleType
+from typing import Any
 
-from ..comm.groups import GroupArguments
-from ..engine.build import Recipe
-from ..optim.distributed import DistributedFusedAdam
-from ..optim.torch_like import Adam, AdamW, AdamW8bit
-from ..runtime import overlap
+KEY = "fused_dist_adam"
+VERSION = 1
 
-_MOVED: dict[str, dict[str, type]] = {
-    "apex": {"DistributedFusedAdam": DistributedFusedAdam},
-    "assembly": {"Recipe": Recipe},
-    "attachment": {"_Hook": overlap._Hook},
-    "groups": {"GroupArguments": GroupArguments},
-    "optimizer": {"DistributedFusedAdam": DistributedFusedAdam},
-    "torch_like": {"Adam": Adam, "AdamW": AdamW, "AdamW8bit": AdamW8bit},
+_OLD_MODULES = {
+    "apex": ("DistributedFusedAdam",),
+    "optimizer": ("DistributedFusedAdam",),
+    "torch_like": ("Adam", "AdamW", "AdamW8bit"),
+    "attachment": ("_Hook",),
+    "weights.overlap": ("_Hook",),
+    "assembly": ("Recipe",),
+    "engine.build": ("Recipe",),
+    "groups": ("GroupArguments",),
+    "comm.groups": ("GroupArguments",),
+    "options": ("Options",),
 }
 
 
-def register() -> None:
-    for name, classes in _MOVED.items():
-        module = ModuleType(f"fused_dist_adam.{name}")
-        vars(module).update(classes)
-        sys.modules[module.__name__] = module
+class _StandIn:
+    """Receives the attributes of an internal object."""
+
+
+def register(classes: Mapping[str, type]) -> None:
+    """Make the old names lead to `classes`, or else to a stand-in. Call it when the package has been imported.
+
+    A name that is still in use stays as it is. Its class then serves as the stand-in: pickle fills an instance's
+    `__dict__` without calling the constructor, and `upgrade` reads only that.
+    """
+    for path, names in _OLD_MODULES.items():
+        module = sys.modules.setdefault(f"fused_dist_adam.{path}", ModuleType(f"fused_dist_adam.{path}"))
+        for name in names:
+            vars(module).setdefault(name, classes.get(name, _StandIn))
+
+
+def upgrade(state: dict[str, Any]) -> dict[str, Any]:
+    """Return a pickled optimizer's state in the present version."""
+    if "_recipe" in state:
+        state = _from_unversioned(dict(state))
+    if KEY in state and state[KEY]["version"] > VERSION:
+        raise ValueError(
+            f"this optimizer was pickled in format {state[KEY]['version']}, and this release reads up to {VERSION}; "
+            "upgrade fused_dist_adam"
+        )
+    return state
+
+
+def _from_unversioned(state: dict[str, Any]) -> dict[str, Any]:
+    recipe = vars(state.pop("_recipe"))
+    options = dict(vars(recipe["options"]))  # those that were added later get their defaults
+    choices = {"foreach": None, "fused": None, "capturable": options["capturable"], "differentiable": False}
+    for group in (state["defaults"], *state["param_groups"]):
+        group.update(choices | group)
+    state[KEY] = {
+        "version": 1,
+        "options": options,
+        "options_by_parameter": {row: dict(vars(own)) for row, own in recipe["overrides"].items()},
+        "is_presharded": recipe.get("is_presharded", False),
+        "contiguous_grad_buffer": state.pop("_offers_grad_buffer", False),
+    }
+    return state

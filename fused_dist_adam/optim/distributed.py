@@ -1,44 +1,31 @@
-"""The public classes. `DistributedFusedAdam` implements everything, by handing each call to the part that does it."""
+"""`DistributedFusedAdam`: the constructor's keywords, and the methods of Apex's class. base.py has all others."""
 
 from __future__ import annotations
 
-import dataclasses
-import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.optim.optimizer import Optimizer, ParamsT
 
-from .._platform.cuda import is_capturing
-from .._platform.torch_private import in_backward, outside_dynamo, profiled
-from ..checkpoint import extras, live
-from ..checkpoint.calls import Checkpoints
+from .._platform.torch_private import outside_dynamo
 from ..comm.groups import GroupArguments
 from ..ddp.takeover import check_takeover_of
 from ..engine import also_reduce as listing
-from ..engine import build, offload
-from ..engine.lifecycle import Lifecycle
-from ..engine.memory import memory_report
-from ..engine.step import Engine
-from ..errors import Problem
-from ..gradients.base import Gradients
-from ..gradients.norms import total_norm
-from ..options import KERNEL_CHOICES, Options, validate_flags
-from .apex import arguments as apex_arguments
-from .apex import dtypes, loss_scaling
-from .apex.grad_buffer import GradBuffer
+from ..engine import build
+from ..migrations import pickles
+from ..options import KERNEL_CHOICES, Options
+from . import apex
+from .base import ShardedOptimizer
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 
-class DistributedFusedAdam(Optimizer):
+class DistributedFusedAdam(ShardedOptimizer):
     """Adam whose state and gradients are sharded over data-parallel ranks.
 
     All ranks build it, with the same model and options, after `init_process_group` and after the model has its device
@@ -93,17 +80,13 @@ class DistributedFusedAdam(Optimizer):
         nccl_ub: For Apex's scripts. It has no effect, and warns.
     """
 
-    _standalone = False  # ignore torch.distributed, for a subclass that does its own communication
-    _always_shard = False  # use buckets and collectives even in a group of one, to test them on one GPU
-    _always_decoupled = False  # as torch's AdamW, whatever a checkpoint says
     _low_bit = False  # 8-bit moments and 24-bit master weights
     _replaces_apex = True  # warn where Apex would have done something else
     _kernel_choices: Mapping[str, Any] = {}  # torch's `foreach` and the like, if a subclass takes them
     _offers_grad_buffer = False
-    _grad_buffer: GradBuffer | None = None
-    _also_reduce: Sequence[Tensor] = ()  # each engine's `Router` reads it; a copy is for one process, and needs none
+    _grad_buffer: apex.GradBuffer | None = None
 
-    @apex_arguments.accepting_apex_positions
+    @apex.accepting_apex_positions
     def __init__(
         self,
         params: ParamsT,
@@ -156,7 +139,7 @@ class DistributedFusedAdam(Optimizer):
 
         def make_param_groups() -> build.Groups:
             Optimizer.__init__(self, params, defaults)
-            apex_arguments.check_device(device, self.parameters())
+            apex.check_device(device, self.parameters())
             self._check_arguments()
             self._also_reduce = listing.listed(also_reduce, self.parameters(), grad_mode, average_grad_sync)
             if grad_mode == "sharded" and recipe.participants().is_distributed:
@@ -170,50 +153,27 @@ class DistributedFusedAdam(Optimizer):
         if self._also_reduce and is_local and any(info.is_dtensor for info in self._engine.infos):
             listing.check_is_alone(groups)  # other local engines may yet be replaced, so `step` checks those
         warnings = self._engine.warnings
-        apex_arguments.warn_without_effect(warnings, contiguous_param_buffer=contiguous_param_buffer, nccl_ub=nccl_ub)
-        apex_arguments.warn_of_none(
+        apex.warn_without_effect(warnings, contiguous_param_buffer=contiguous_param_buffer, nccl_ub=nccl_ub)
+        apex.warn_of_none(
             warnings, average_grad_sync=average_grad_sync, adam_w_mode=adam_w_mode, bias_correction=bias_correction
         )
-        dtypes.warn_of_lost_updates(self._engine)
-
-    @property
-    def backend(self) -> str:
-        """The kernels in use: "triton", "cuda", "cpu" or "torch"."""
-        return self._engine.domain.backends.name
-
-    @property
-    def distributed_size(self) -> int:
-        """The number of ranks that share one copy of the state."""
-        return self._engine.topology.shards
-
-    # Training
+        apex.warn_of_lost_updates(self._engine)
 
     @outside_dynamo
-    def step(self, closure: Callable[[], Any] | None = None, **apex: Any) -> Any:
+    def step(self, closure: Callable[[], Any] | None = None, **keywords: Any) -> Any:
         """Update the weights. All ranks call it. Gradients stay as they are.
 
         Apex's `grad_scaler=` unscales first, and skips the step on overflow. It is not in the signature, since
         `GradScaler` would then pass itself, and warn that it does.
         """
-        scaler = apex.pop("grad_scaler", None)
-        if apex:
-            raise TypeError(f"step() got an unexpected keyword argument {next(iter(apex))!r}")
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        grad_scale, found_inf = vars(self).get("grad_scale"), vars(self).get("found_inf")  # GradScaler sets these
+        scaler = keywords.pop("grad_scaler", None)
+        if keywords:
+            raise TypeError(f"step() got an unexpected keyword argument {next(iter(keywords))!r}")
+        loss, found_inf = self._call(closure), vars(self).get("found_inf")
         if scaler is not None and scaler.is_enabled():
             self._synced_gradients()
-            found_inf = loss_scaling.unscale_once(scaler, self)
-        self._flush_grad_buffer()
-        self._check_step_is_allowed()
-        self._checkpoints.before_step()
-        with torch.no_grad():
-            self._check_flags()
-            problem = self._lifecycle.follow_changes()
-            if self._also_reduce and not self._engine.topology.is_distributed:
-                listing.check_is_alone(self._lifecycle.recipe.arguments)
-            self._engine.step(problem, grad_scale, found_inf)
-        self._checkpoints.after_step()
+            found_inf = apex.unscale_once(scaler, self)
+        self._step(found_inf)
         if self._grad_buffer is not None:
             self._grad_buffer.expect_writes()
         return loss
@@ -221,208 +181,26 @@ class DistributedFusedAdam(Optimizer):
     @outside_dynamo
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Reset the gradients, as in torch. `model.zero_grad()` works too."""
-        self._engine.router.reclaim()
-        gradients = self._engine.router.so_far()
-        gradients.before_zeroing()
         super().zero_grad(set_to_none)
-        gradients.after_zeroing()
         if self._grad_buffer is not None:
             self._grad_buffer.zero()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, as in torch. All ranks call it, and get the first rank's weights."""
+        if isinstance(param_group, dict) and "adam_w_mode" in param_group:
+            param_group["decoupled_weight_decay"] = param_group.pop("adam_w_mode")
+        super().add_param_group(param_group)
+        if hasattr(self, "_lifecycle"):
+            apex.warn_of_lost_updates(self._engine)
 
-        def append() -> None:
-            if isinstance(param_group, dict) and "adam_w_mode" in param_group:
-                param_group["decoupled_weight_decay"] = param_group.pop("adam_w_mode")
-            Optimizer.add_param_group(self, param_group)
-
-        if hasattr(self, "_lifecycle"):  # Lightning Fabric's wrapper is a subclass that forwards attributes
-            build.add_group(self._lifecycle.checked(), append)
-            dtypes.warn_of_lost_updates(self._engine)
-        else:  # torch's constructor is calling
-            append()
-
-    @contextmanager
-    def no_sync(self, greedy_grad_copy: bool = False) -> Iterator[None]:
-        """Backward passes inside this context accumulate on each rank, and do not communicate.
-
-        Sharded gradients accumulate in fp32, which is what Apex's `greedy_grad_copy` asks for. Plain ones accumulate
-        in `.grad`, in its own type.
-        """
-        router = self._engine.router
-        with router.not_syncing():
-            yield
-        if self._engine.domain.is_presharded:
-            self._engine.warnings.once(
-                "optimizer.no_sync() has no effect, since FSDP2 reduces these gradients; use the model's "
-                "set_requires_gradient_sync(False)"
-            )
-        if self._engine.topology.is_distributed and router.chosen is not None and router.chosen.mode == "external":
-            self._engine.warnings.once(
-                "optimizer.no_sync() has no effect, since the optimizer does not reduce these gradients; use the "
-                "no_sync() of the wrapper that does"
-            )
-
-    @outside_dynamo
-    def grad_sync(self) -> None:
-        """Reduce the gradients that `no_sync` held back or that were assigned to `.grad`. All ranks call it."""
-        self._flush_grad_buffer()
-        self._lifecycle.current().router.settle().sync(assigned=True)
-
-    def attach(self, model: nn.Module) -> None:
-        """Make `model` wait for each weight when it needs it, so that `overlap_param_sync` can take effect."""
-        self._lifecycle.current().overlap.add(model)
-
-    def param_sync(self) -> None:
-        """Wait for the all-gathers that `overlap_param_sync` left running."""
-        self._engine.overlap.finish()
-
-    # Gradients and memory
-
-    @outside_dynamo
-    def grad_norm(
-        self,
-        parameters: Tensor | Iterable[Tensor] | None = None,
-        norm_type: float = 2.0,
-        force: bool = False,
-        *,
-        across: ProcessGroup | None = None,
-    ) -> Tensor:
-        """Return the norm of the reduced gradients, as a 0-dim fp32 tensor.
-
-        Args:
-            parameters: Default: all.
-            norm_type: 2 or inf.
-            force: For Apex's scripts. The norm is never out of date.
-            across: Ranks that hold other parameters of the model, such as pipeline stages.
-        """
-        return self._norm(self._lifecycle.current().rows_of(parameters), norm_type, across).float()
-
-    @outside_dynamo
-    def clip_grad_norm(
-        self,
-        max_norm: float,
-        parameters: Tensor | Iterable[Tensor] | None = None,
-        norm_type: float = 2.0,
-        *,
-        across: ProcessGroup | None = None,
-    ) -> Tensor:
-        """Make the next step scale the gradients down to `max_norm`, and return their `grad_norm` before that."""
-        if not isinstance(max_norm, Tensor) and not float(max_norm) >= 0:
-            raise ValueError(f"max_norm={max_norm} must not be negative")
-        rows = self._lifecycle.current().rows_of(parameters)
-        is_subset = parameters is not None and self._replaces_apex
-        if is_subset and len(rows) < sum(param.grad is not None for param in self.parameters()):
-            self._engine.warnings.once(
-                "clip_grad_norm(parameters=...) scales only those gradients, as torch does, where Apex scales all. "
-                "fused_dist_adam.AdamW does the same without this warning"
-            )
-        norm = self._norm(rows, norm_type, across)
-        self._engine.router.decide().clip(rows, (max_norm / (norm + 1e-6)).clamp(max=1))
-        return norm.float()
-
-    @outside_dynamo
-    def full_grad(self, param: Tensor) -> Tensor | None:
-        """Return a copy of the whole reduced gradient of `param`, or None if it has none. All ranks call it."""
-        (row,) = self._lifecycle.current().rows_of([param])
-        gradients, info = self._synced_gradients(), self._engine.infos[row]
-        with torch.no_grad():
-            whole = gradients.whole(row)
-        return None if whole is None else info.as_gradient(info.flatten(whole))
-
-    def memory_report(self) -> dict[str, int]:
-        """Return the bytes that this rank holds on its device, by use, with their `total`; and those on the `host`."""
-        return memory_report(self._engine, 0 if self._grad_buffer is None else self._grad_buffer.nbytes)
-
-    @outside_dynamo
     def offload(self) -> None:
-        """Move the state to the host, and free the gradient shards and buffers. Call it after `zero_grad()`.
-
-        It does not communicate. It raises, and changes nothing, if there are gradients or a CUDA graph of the step.
-        """
+        """Move the state to the host, and free the gradient shards and buffers. Call it after `zero_grad()`."""
         if self._grad_buffer is not None:
             raise RuntimeError(
                 "offload() cannot free the memory that grad_buffer_view() has handed out, which may hold gradients; "
                 "use offload_state=True, or drop the gradient buffer"
             )
-        try:
-            offload.offload(self._lifecycle)
-        finally:
-            self._checkpoints.follow_state()
-
-    @outside_dynamo
-    def reload(self) -> None:
-        """Bring the state back after `offload()`, unless `offload_state=True` keeps it on the host."""
-        try:
-            offload.reload(self._lifecycle)
-        finally:
-            self._checkpoints.follow_state()
-
-    # Reading and editing the state
-
-    def full_state(self, param: Tensor) -> AbstractContextManager[dict[str, Any]]:
-        """A context that gives `step` and the whole moments of `param`, in its shape. All ranks enter it.
-
-        Edits, in place or by assignment, must be the same on all ranks. They are written back at the end of the block,
-        unless it raised.
-        """
-        return live.full_state(self._checkpoints, param)
-
-    @outside_dynamo
-    def state_norms(self, parameters: Tensor | Iterable[Tensor] | None = None) -> dict[Tensor, dict[str, Tensor]]:
-        """Return the 2-norm of each whole moment, as `norms[param]["exp_avg"]`, without gathering. All ranks call it.
-
-        Args:
-            parameters: Default: all.
-        """
-        return live.state_norms(self._checkpoints, parameters)
-
-    # Checkpoints
-
-    @outside_dynamo
-    def state_dict(self, sharded: bool | None = None) -> dict[str, Any]:
-        """Return the state in torch's layout, as whole tensors on the CPU. All ranks call it.
-
-        With `sharded=True` nothing is gathered, and the result is for `torch.distributed.checkpoint`.
-        """
-        return self._checkpoints.save(sharded)
-
-    @outside_dynamo
-    def consolidate_state_dict(self, to: int = 0) -> None:
-        """Gather the state on data-parallel rank `to`, where `state_dict()` is then local. All ranks call it."""
-        self._checkpoints.consolidate(to)
-
-    @outside_dynamo
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Load a state dict of this optimizer, of torch's Adam or AdamW, or of Apex. All ranks call it."""
-        self._checkpoints.load(state_dict, self._always_decoupled)
-
-    def __getstate__(self) -> dict[str, Any]:
-        if self._engine.topology.is_distributed:
-            raise RuntimeError(
-                "a sharded optimizer cannot be pickled or copied, since each rank holds a part of it; save "
-                "optimizer.state_dict() instead"
-            )
-        recipe = dataclasses.replace(self._lifecycle.recipe, arguments=GroupArguments(), standalone=True)
-        return super().__getstate__() | {"_recipe": recipe, "_offers_grad_buffer": self._offers_grad_buffer}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if (recipe := vars(self).pop("_recipe", None)) is not None:
-            for settings in (self.defaults, *self.param_groups):  # those of earlier releases lack these
-                for key, value in (KERNEL_CHOICES | {"capturable": recipe.options.capturable}).items():
-                    settings.setdefault(key, value)
-            own = extras.of(self.state)
-            self.state = defaultdict(dict, {key: entry for key, entry in self.state.items() if key not in own})
-            self._start(recipe, lambda: self.param_groups)
-            extras.replace(self.state, own)
-
-    # For Apex's scripts
-
-    def parameters(self) -> Iterator[Tensor]:
-        """The parameters of all groups."""
-        return (param for group in self.param_groups for param in group["params"])
+        super().offload()
 
     def init_params(
         self,
@@ -433,7 +211,7 @@ class DistributedFusedAdam(Optimizer):
     ) -> None:
         """Give parameters their own dtypes, before training. The first call that names a parameter decides for it."""
         given = {"dtype": dtype, "grad_sync_dtype": grad_sync_dtype, "param_sync_dtype": param_sync_dtype}
-        dtypes.set_dtypes(self._lifecycle, params, self._grad_buffer is not None, **given)
+        apex.set_dtypes(self._lifecycle, params, self._grad_buffer is not None, **given)
 
     def init_params_bucket(self, params: Tensor | Iterable[Tensor], **dtypes: torch.dtype | None) -> None:
         """As `init_params`. It does not group the parameters, and warns."""
@@ -451,7 +229,7 @@ class DistributedFusedAdam(Optimizer):
         if not self._offers_grad_buffer:
             raise RuntimeError("grad_buffer_view() needs contiguous_grad_buffer=True in the constructor")
         (row,) = self._lifecycle.current().rows_of([param])
-        self._grad_buffer = self._grad_buffer or GradBuffer(self._engine)
+        self._grad_buffer = self._grad_buffer or apex.GradBuffer(self._engine)
         return self._grad_buffer.view(self._engine.infos[row])
 
     @outside_dynamo
@@ -460,67 +238,37 @@ class DistributedFusedAdam(Optimizer):
         if (inv_scale is None) == (grad_scaler is None):
             raise ValueError("unscale_grads() takes either inv_scale or grad_scaler")
         self._synced_gradients()
-        if inv_scale is not None:
-            loss_scaling.multiply_gradients(self.parameters(), inv_scale)
-        else:
-            loss_scaling.unscale_once(grad_scaler, self)
+        if inv_scale is None:
+            apex.unscale_once(grad_scaler, self)
+            return
+        with torch.no_grad():
+            for param in self.parameters():
+                if param.grad is not None:
+                    param.grad.mul_(inv_scale.reshape(()) if isinstance(inv_scale, Tensor) else inv_scale)
 
-    @property
-    def _engine(self) -> Engine:
-        return self._lifecycle.engine
+    def __getstate__(self) -> dict[str, Any]:
+        state = super().__getstate__()
+        state[pickles.KEY]["contiguous_grad_buffer"] = self._offers_grad_buffer
+        return state
 
-    def _start(self, recipe: build.Recipe, get_groups: Callable[[], build.Groups]) -> None:
-        self._lifecycle = Lifecycle(self, recipe, get_groups)
-        self._checkpoints = Checkpoints(self._lifecycle)
-        self.register_state_dict_post_hook(extras.save, prepend=True)  # first, so that the script's hooks see them
-        if recipe.options.capturable:  # GradScaler then leaves the skip to the device; Lightning then refuses to clip
-            self._step_supports_amp_scaling = True
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = pickles.upgrade(state)
+        super().__setstate__(state)
+        if pickles.KEY in state:
+            self._offers_grad_buffer = state[pickles.KEY]["contiguous_grad_buffer"]
 
-    def _check_arguments(self) -> None:
-        """Subclasses validate their own arguments here, where an error reaches all ranks."""
-
-    def _check_step_is_allowed(self) -> None:
-        if is_capturing(self._engine.domain.device):
-            if self._engine.domain.state.memory.on_host:
-                raise RuntimeError(
-                    "step() cannot be captured in a CUDA graph while the state is on the host; call reload() after "
-                    "offload(), and drop offload_state=True"
-                )
-            if not self._lifecycle.recipe.options.capturable:
-                raise RuntimeError("step() is being captured in a CUDA graph; build the optimizer with capturable=True")
-        if self._engine.topology.is_distributed and in_backward():
-            raise RuntimeError("step() was called inside backward, where gradients are not reduced yet; call it after")
-
-    def _check_flags(self) -> None:
-        """A script may have set one in `param_groups` since the last step."""
-        try:
-            for group in self.param_groups:
-                validate_flags(group)
-                if self._low_bit:
-                    self._lifecycle.recipe.options.check_group(group)
-        except ValueError:
-            with suppress(RuntimeError):  # ranks with valid flags are in this step, and must raise too
-                self._engine.step(Problem.DISAGREE.code(), None, None)
-            raise
-
-    def _flush_grad_buffer(self) -> None:
+    def _flush_gradients(self) -> None:
         if self._grad_buffer is not None:
             if self._grad_buffer.engine is not self._lifecycle.current():
                 raise RuntimeError("the model changed after grad_buffer_view() was called; build a new optimizer")
             self._grad_buffer.flush()
 
-    def _synced_gradients(self) -> Gradients:
-        self._flush_grad_buffer()
-        gradients = self._engine.router.decide()
-        gradients.sync()
-        return gradients
+    def _other_gradient_bytes(self) -> int:
+        return 0 if self._grad_buffer is None else self._grad_buffer.nbytes
 
-    def _norm(self, rows: Sequence[int], norm_type: float, across: ProcessGroup | None) -> Tensor:
-        if float(norm_type) not in (2, math.inf):
-            raise ValueError(
-                f'norm_type={norm_type} is not supported; use 2 or inf, or grad_mode="full" with '
-                "torch.nn.utils.clip_grad_norm_"
+    def _note_partial_clip(self, rows: Sequence[int]) -> None:
+        if self._replaces_apex and len(rows) < sum(param.grad is not None for param in self.parameters()):
+            self._engine.warnings.once(
+                "clip_grad_norm(parameters=...) scales only those gradients, as torch does, where Apex scales all. "
+                "fused_dist_adam.AdamW does the same without this warning"
             )
-        gradients = self._synced_gradients()
-        with torch.no_grad(), profiled("norm"):
-            return total_norm(gradients.statistics(rows), float(norm_type), across)

@@ -75,7 +75,9 @@ class Constants:
                 if isinstance(value, Tensor):
                     computed_there[position, group], constants[group][position] = value, 0.0
         zeros = [0.0] * len(next(iter(constants.values())))
-        table = self._uploads.of(tuple(zip(*[constants.get(at, zeros) for at in range(len(settings.rows))], strict=True)))
+        table = self._uploads.of(
+            tuple(zip(*[constants.get(at, zeros) for at in range(len(settings.rows))], strict=True))
+        )
         if computed_there:
             table = table.clone()
             for place, value in computed_there.items():

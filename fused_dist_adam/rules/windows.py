@@ -63,7 +63,9 @@ def _bind_window(staging: Staging, number: int, window: _Window, buffer: Tensor,
             first, last = (_length(kind, numel) // kind.planes for numel in (start, stop))
             on_host += [plane[first:last] for plane in stored[key].view(kind.planes, -1)]
             staged += places[key].view(kind.planes, -1).unbind()
-        part = fragment._replace(start=fragment.start + start, stop=fragment.start + stop, offset=fragment.offset + start)
+        part = fragment._replace(
+            start=fragment.start + start, stop=fragment.start + stop, offset=fragment.offset + start
+        )
         pieces.append(Piece(info, part, places, precision, grad_offset + start))
     rows, launches = [piece.info.row for piece in pieces], bind(pieces)
 

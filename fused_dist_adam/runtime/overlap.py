@@ -100,7 +100,7 @@ class GatherOverlap:
             elif rows:
                 covered.update(rows)
                 self._modules.append((weakref.ref(module), rows))
-                self._handles.append(module.register_forward_pre_hook(_Hook(self._key), prepend=True))
+                self._handles.append(module.register_forward_pre_hook(AttachHook(self._key), prepend=True))
         self._uncovered = sorted(set(row_of.values()) - (covered - unguarded))
         self._indexed = self._tables()
 
@@ -145,8 +145,11 @@ for _name in ("__getitem__", "__setitem__", "__delitem__", "copy", "get", "items
     setattr(_WaitingParameters, _name, _after_waiting(_name))
 
 
-class _Hook:
-    """Covers modules that keep their own references to their weights. A copy of the model gets an idle one."""
+class AttachHook:
+    """Covers modules that keep their own references to their weights. A copy of the model gets an idle one.
+
+    A pickled model names this class, under the path that the package's `__init__` gives it.
+    """
 
     def __init__(self, key: int = -1) -> None:
         self.key = key
@@ -160,7 +163,7 @@ class _Hook:
             overlap.join_stream()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Hook, ()
+        return AttachHook, ()
 
 
 def _meet_compiler(key: int) -> bool:

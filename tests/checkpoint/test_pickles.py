@@ -4,7 +4,11 @@ Each optimizer was pickled together with its model, after two steps of `train`. 
 """
 
 import copy
+import operator
 import pickle
+import pickletools
+import sys
+import types
 
 import pytest
 import torch
@@ -12,12 +16,14 @@ from torch import nn
 
 import fused_dist_adam
 from fused_dist_adam.integrations.nemo import MegatronDistributedFusedAdam
+from fused_dist_adam.migrations import pickles
 
 from .test_fixtures import FIXTURES, SETTINGS, new_model, train
 
-PICKLES = FIXTURES / "format-1" / "pickles"
+releases = pytest.mark.parametrize("release", ["format-1", "release-0.1.0"])
 
 
+@releases
 @pytest.mark.parametrize(
     ("name", "kind", "reference_kind", "tolerance"),
     [
@@ -28,8 +34,8 @@ PICKLES = FIXTURES / "format-1" / "pickles"
         ("apex", fused_dist_adam.DistributedFusedAdam, torch.optim.AdamW, 1e-3),
     ],
 )
-def test_a_pickled_optimizer_of_an_earlier_release_trains_on(name, kind, reference_kind, tolerance):
-    model, optimizer = torch.load(PICKLES / f"{name}.pt", weights_only=False)
+def test_a_pickled_optimizer_of_an_earlier_release_trains_on(release, name, kind, reference_kind, tolerance):
+    model, optimizer = torch.load(FIXTURES / release / "pickles" / f"{name}.pt", weights_only=False)
     assert type(optimizer) is kind and optimizer.param_groups[0]["fused"] is None
     train(model, optimizer, [2])
 
@@ -44,9 +50,65 @@ def test_a_pickled_optimizer_of_an_earlier_release_trains_on(name, kind, referen
     assert moments == [torch.float16 if name == "apex" else torch.float32, torch.float32]
 
 
-def test_a_pickled_model_of_an_earlier_release_runs_and_trains():
+def test_a_pickled_adamw8bit_of_an_earlier_release_trains_on_as_if_never_pickled():
+    model, optimizer = torch.load(FIXTURES / "release-0.1.0" / "pickles" / "adamw8bit.pt", weights_only=False)
+    train(model, optimizer, [2])
+    fresh = new_model()
+    uninterrupted = fused_dist_adam.AdamW8bit(fresh.parameters(), **SETTINGS | {"amsgrad": False})
+    train(fresh, uninterrupted, range(3))
+    assert type(optimizer) is fused_dist_adam.AdamW8bit
+    torch.testing.assert_close(model.state_dict(), fresh.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(optimizer.state_dict()["state"], uninterrupted.state_dict()["state"], rtol=0, atol=0)
+
+
+def our_names(value):
+    """The classes of this package that a pickle of `value` names."""
+    names = [name for code, name, _ in pickletools.genops(pickle.dumps(value, protocol=2)) if code.name == "GLOBAL"]
+    return {name.replace(" ", ".") for name in names if name.startswith("fused_dist_adam")}
+
+
+@pytest.mark.parametrize(
+    "path", ["Adam", "AdamW", "AdamW8bit", "DistributedFusedAdam", "integrations.nemo.MegatronDistributedFusedAdam"]
+)
+def test_a_new_pickle_names_only_the_public_class(path):
+    model = new_model()
+    optimizer = operator.attrgetter(path)(fused_dist_adam)(model.parameters())
+    optimizer.init_params(model["bias"], grad_sync_dtype=torch.float16)
+    optimizer.attach(model)
+    train(model, optimizer, [0])
+    assert our_names(optimizer) == {f"fused_dist_adam.{path}"}
+    assert our_names(model) == {"fused_dist_adam.AttachHook"}
+
+
+def test_a_copy_keeps_the_dtypes_of_init_params():
+    model = new_model()
+    optimizer = fused_dist_adam.DistributedFusedAdam(model.parameters())
+    optimizer.init_params(model["bias"], dtype=torch.bfloat16)
+    other, copied = pickle.loads(pickle.dumps((model, optimizer)))
+    assert [copied.state[other[key]]["exp_avg"].dtype for key in ("weight", "bias")] == [torch.float32, torch.bfloat16]
+
+
+def test_a_pickle_of_a_later_release_is_refused(monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr(pickles, "VERSION", pickles.VERSION + 1)
+        data = pickle.dumps(fused_dist_adam.AdamW(new_model().parameters()))
+    with pytest.raises(ValueError, match=r"pickled in format \d+.*upgrade fused_dist_adam"):
+        pickle.loads(data)
+
+
+def test_an_old_pickle_opens_after_the_internal_classes_that_it_names_have_gone(monkeypatch):
+    for path, name in (("engine.build", "Recipe"), ("comm.groups", "GroupArguments"), ("options", "Options")):
+        monkeypatch.setitem(sys.modules, f"fused_dist_adam.{path}", types.ModuleType(name))
+    pickles.register({})
+    model, optimizer = torch.load(FIXTURES / "release-0.1.0" / "pickles" / "apex.pt", weights_only=False)
+    assert optimizer.state[model["weight"]]["exp_avg"].dtype == torch.float16
+    assert optimizer.grad_buffer_view(model["bias"]).shape == (3,)
+
+
+@releases
+def test_a_pickled_model_of_an_earlier_release_runs_and_trains(release):
     """It was saved on one of two ranks, while attached to an optimizer whose gathers were in flight."""
-    saved = torch.load(PICKLES / "attached-model.pt", weights_only=False)
+    saved = torch.load(FIXTURES / release / "pickles" / "attached-model.pt", weights_only=False)
     model, plain = saved["model"], nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
     assert model[0]._forward_pre_hooks
     plain.load_state_dict(saved["weights"])

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -49,6 +50,14 @@ def mean_records(results):
         losses = [record[0] for record in step if record[0]]
         records.append((sum(losses) / len(losses), *step[0][1:]))
     return records
+
+
+def test_a_checkpoint_of_an_earlier_release_resumes(ranks):
+    """Release 0.1.0 saved it after two steps. Megatron's own optimizer, run from the start, is the reference."""
+    folder = Path(__file__).parents[2] / "checkpoint" / "fixtures" / "release-0.1.0" / "megatron"
+    model = {"hidden": 8, "vocabulary": 8, "layers": 1, "dtype": torch.bfloat16}
+    expected = mean_records(ranks(2).run(lambda: job(**model).train(4)[2:]))
+    assert_same_records(mean_records(ranks(2).run(resume, folder, {}, **model)), expected, torch.bfloat16)
 
 
 @pytest.fixture(scope="module")

@@ -1,1 +1,0 @@
-"""What only scripts written for Apex's `DistributedFusedAdam` use."""
