@@ -51,6 +51,10 @@ class Options:
     def is_static(self) -> bool:
         return self.static_graph or self.capturable
 
+    @property
+    def gathers_overlap_forward(self) -> bool:
+        return self.overlap_param_sync and not self.capturable  # a gather cannot outlast a CUDA graph
+
     def validate(self) -> None:
         for field in fields(self):
             if str(field.type).startswith("bool"):
@@ -99,6 +103,10 @@ class Options:
         """The precision of a weight of type `param`, and the type in which its gradient is sent."""
         precision = self.precision(param)
         return precision, self.grad_sync_dtype or precision.grad
+
+    def shard_dtype(self, precision: Precision) -> torch.dtype:
+        """The type in which a rank keeps its part of a reduced gradient."""
+        return torch.bfloat16 if self.low_bit and precision.param == torch.bfloat16 else precision.grad
 
     def bucket_bytes(self, device: torch.device, shards: int, gradient_bytes: float) -> int:
         if self.bucket_cap_mb:

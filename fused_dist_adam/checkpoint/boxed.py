@@ -30,7 +30,6 @@ class BoxedTensor(Tensor):
     # A live counter and its value then: of steps on a copy of the state, and of offloads and reloads on a view of it.
     stamp: tuple[Tensor, Tensor] | None = None
     was_filled = False  # from a checkpoint
-    fills: list[bool] | None = None  # on a copy of the moments: the optimizer hears of `dcp.load` through this
 
     __torch_function__ = torch_private.PLAIN_TORCH_FUNCTION
 
@@ -73,8 +72,6 @@ class BoxedTensor(Tensor):
                 f"the checkpoint holds only a part of an optimizer tensor of shape {list(self.shape)}. {MERGE}"
             )
         self.was_filled = True
-        if self.fills is not None:
-            self.fills[:] = [True]
         return chunks
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:

@@ -20,7 +20,7 @@ from ..errors import warn_caller
 from ..state.table import peek
 from . import dtensors, loading, rest, schema, tensor_parallel, whole
 from .meeting import distinct
-from .sharded import HalfLoad, expose
+from .sharded import LostLoad, expose
 from .ties import TieTable
 from .whole import Entries
 
@@ -39,15 +39,15 @@ class _UntilNextStep:
     was_loaded: bool = False
     ties: TieTable = field(default_factory=dict)
     consolidated: _Consolidated | None = None
-    half_loads: list[HalfLoad | dtensors.LostLoad] = field(default_factory=list)
+    lost_loads: list[LostLoad] = field(default_factory=list)
 
-    def settle_ties(self) -> None:
+    def match_ties_to_weights(self) -> None:
         for ties in self.ties.values():
-            ties.settle()
+            ties.match_weights()
 
     def before_following(self, lifecycle: Lifecycle) -> None:
         if (self.ties or self.consolidated) and not is_capturing(lifecycle.engine.domain.device):
-            self.settle_ties()  # the model's weights may have been loaded since
+            self.match_ties_to_weights()  # the model's weights may have been loaded since
             if lifecycle.was_edited():
                 self.consolidated = None
 
@@ -58,7 +58,7 @@ class Checkpoints:
         self.after_step()
 
     def before_step(self) -> None:
-        if self._recent.half_loads and any(each.has_happened() for each in self._recent.half_loads):
+        if any(map(LostLoad.has_happened, self._recent.lost_loads)):
             raise RuntimeError(
                 "dcp.load has filled a sharded state dict whose moments are decoded copies, so they have not "
                 "reached the optimizer. Pass that dict to optimizer.load_state_dict()"
@@ -109,7 +109,8 @@ class Checkpoints:
         finally:
             self._recent.consolidated = None
 
-    def load(self, saved: Mapping[str, Any], always_decoupled: bool) -> None:
+    def load(self, saved: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
+        """Each group gets the `fixed` settings, whatever the checkpoint says."""
         optimizer = self._lifecycle.optimizer
         with self.together("load_state_dict") as (engine, groups, device, _):
             with raising_together(groups, device):
@@ -129,13 +130,13 @@ class Checkpoints:
                     "is reset. To keep it, unfreeze the parameter while loading"
                 )
             engine.integrity.changing = "load_state_dict()"  # the other ranks may be through with it already
-        for settings in checked.settings if always_decoupled else ():
-            settings["decoupled_weight_decay"] = True
+        for settings in checked.settings:
+            settings.update(fixed)
         with torch.no_grad(), torch.inference_mode(False):
             self.note_edit()
-            self._recent.half_loads.clear()
+            self._recent.lost_loads.clear()
             self._recent.ties = loading.apply(engine, checked)
-            self._recent.settle_ties()
+            self._recent.match_ties_to_weights()
         engine.integrity.changing = None
         torch_private.after_load_state_dict(optimizer)
 
@@ -198,12 +199,8 @@ class Checkpoints:
             domain = rest.alone(self._lifecycle).domain
         domain.place([info for info in domain.infos if info.param.requires_grad])
         domain.state.expect_moves()  # the script gets tensors on the state's memory
-        if domain.is_presharded:
-            entries = dtensors.expose(domain, self._recent.ties)
-            self._recent.half_loads.append(dtensors.LostLoad(domain, entries))
-            return entries
-        entries = expose(domain, self._recent.ties)
-        self._recent.half_loads.append(HalfLoad(domain, entries))
+        entries = (dtensors.expose if domain.is_presharded else expose)(domain, self._recent.ties)
+        self._recent.lost_loads.append(LostLoad(domain, entries))
         return entries
 
     def _is_blank(self) -> bool:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from .._platform import torch_private
 from ..errors import warn_caller
+from ..rules import RULES
 
 
 def of(table: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -18,7 +19,7 @@ def of(table: Mapping[Any, Any]) -> dict[Any, Any]:
 
 def is_extra(key: object, value: object, parameter_keys: Collection[str]) -> bool:
     """Whether an item of a checkpoint's "state" is one. The state of a parameter that we lack must not pass for one."""
-    has_moments = isinstance(value, Mapping) and "exp_avg" in value
+    has_moments = isinstance(value, Mapping) and any(rule.moments[0] in value for rule in RULES.values())
     return not (has_moments or str(key).isdigit() or str(key) in parameter_keys)
 
 
@@ -39,7 +40,7 @@ def save(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
         else:
             warn_caller(
                 f"optimizer.state[{key!r}] is not saved, since a checkpoint could not tell it from a parameter's "
-                "state. Use a key that is neither a number nor a parameter's name, and a value without 'exp_avg'"
+                "state. Use a key that is neither a number nor a parameter's name, and a value without a moment's key"
             )
 
 

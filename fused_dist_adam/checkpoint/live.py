@@ -22,7 +22,7 @@ from . import loading, tensor_parallel
 from .calls import Checkpoints
 from .meeting import distinct
 from .rest import Together
-from .values import check_sign, read, saved_dtype, write
+from .values import check_sign, read, read_owned, saved_dtype, write
 
 _LEAVING = "full_state().__exit__"  # its own name, so that a rank that leaves never meets one that enters
 
@@ -182,8 +182,7 @@ def _own_values(info: ParamInfo, key: str) -> Iterator[Tensor]:
 def _gather(engine: Engine, info: ParamInfo, key: str) -> Tensor:
     """Each rank fills its part into zeros, which are summed. A checkpoint's gather would send the whole bucket."""
     flat = torch.zeros(info.numel, dtype=saved_dtype(info, key), device=info.device)
-    for fragment, stored in zip(info.fragments, info.fragment_states(), strict=True):
-        read(info, key, fragment, stored, flat[fragment.start : fragment.stop], {})
+    read_owned(info, key, flat, {})
     _sum_over(engine.topology.shard_group, flat.view(torch.uint8), "full_state")  # as bytes, to keep every bit
     return tensor_parallel.joined(info, info.unflatten(flat)).to(info.device)
 

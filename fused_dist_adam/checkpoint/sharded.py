@@ -7,6 +7,7 @@ import math
 import torch
 from torch import Tensor
 
+from .._platform import fsdp
 from .._platform.downloads import Downloads
 from ..domain import Domain
 from ..plan import layout
@@ -29,7 +30,7 @@ def expose(domain: Domain, ties: TieTable) -> Entries:
     for info in domain.infos:
         if info.is_placed:
             step = domain.state.steps[info.row]
-            entries[info.row] = {"step": step}
+            entries[info.row] = {"step": exposed_step(domain, info)}
             entries[info.row] |= {
                 key: _expose(info, key, step, domain.state.memory, ties, info.row not in silent, downloads)
                 for key in saved_keys(domain, info)
@@ -45,18 +46,21 @@ def saved_keys(domain: Domain, info: ParamInfo) -> list[str]:
     return keys
 
 
-class HalfLoad:
-    """Notices that `dcp.load` has written the live step counts, and moments that are only copies."""
+def exposed_step(domain: Domain, info: ParamInfo) -> Tensor:
+    """The live count if the moments are live too, so that `dcp.load` changes both or neither."""
+    step = domain.state.steps[info.row]
+    return step if info.formats.moments.is_plain else step.clone()
+
+
+class LostLoad:
+    """Notices that `dcp.load` has filled entries that are only copies of the state: it writes their step counts."""
 
     def __init__(self, domain: Domain, entries: Entries) -> None:
-        self._fills: list[bool] = []
-        self._steps, self._steps_then = domain.state.steps, domain.state.steps.clone()
-        for row, entry in entries.items():
-            if isinstance(moment := entry[domain.infos[row].rule.moments[0]], BoxedTensor):
-                moment.fills = None if domain.infos[row].formats.moments.is_plain else self._fills
+        self._steps = [entries[row]["step"] for row in entries if not domain.infos[row].formats.moments.is_plain]
+        self._versions = fsdp.versions(self._steps)
 
     def has_happened(self) -> bool:
-        return bool(self._fills) and not self._steps.equal(self._steps_then)
+        return fsdp.versions(self._steps) != self._versions
 
 
 def fits(info: ParamInfo, value: BoxedTensor) -> bool:

@@ -28,7 +28,8 @@ class Ties:
     places: Tensor  # in the fragment
     masters: Tensor
 
-    def settle(self) -> None:
+    def match_weights(self) -> None:
+        """Choose each remainder by the way in which the model's present weight was rounded."""
         if not has_memory(self.remainders) or not has_memory(self.info.data):  # the script has freed it for now
             return
         weights = self.info.current_weights(self.fragment)[self.places]

@@ -49,6 +49,12 @@ def read(
         found.restore(out)
 
 
+def read_owned(info: ParamInfo, key: str, flat: Tensor, ties: TieTable, downloads: Downloads | None = None) -> None:
+    """As `read`, for all of this rank's fragments. `flat` has an element for each of the parameter's."""
+    for fragment, stored in zip(info.fragments, info.fragment_states(), strict=True):
+        read(info, key, fragment, stored, flat[fragment.start : fragment.stop], ties, downloads)
+
+
 def write(info: ParamInfo, values: Mapping[str, Callable[[Fragment], Tensor]]) -> TieTable:
     """Store values, each given as a function that returns a fragment's flat part of it."""
     ties: TieTable = {}

@@ -10,39 +10,31 @@ import numpy
 import torch
 from torch import Tensor
 
-from .._platform import torch_private
 from .._platform.downloads import Downloads
 from ..comm.transport import Transport
 from ..domain import Domain
 from ..state.buckets import Bucket
 from ..state.formats import MASTER
 from ..state.param_info import ParamInfo
+from ..state.staying import Unmarked
 from . import tensor_parallel
 from .ties import TieTable
-from .values import read, saved_dtype
+from .values import read, read_owned, saved_dtype
 
 Entries = dict[int, dict[str, Any]]  # by row
 
 
-class Blank(Tensor):
+class Blank(Unmarked):
     """Zeros in pages that take no memory until they are written.
 
     Accelerate moves a new optimizer's state dict to the GPU and loads it again. The unsharded state might not fit
     there, so a blank stays where it is unless it is given a dtype too, as torch's own optimizers do.
     """
 
-    __torch_function__ = torch_private.PLAIN_TORCH_FUNCTION
-
     def to(self, *args: Any, **kwargs: Any) -> Tensor:
         if len(args) == 1 and not kwargs and isinstance(args[0], torch.device):
             return self
         return self.detach().to(*args, **kwargs)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.clone()
 
 
 def blank(domain: Domain, infos: Sequence[ParamInfo]) -> Entries:
@@ -73,9 +65,7 @@ def gather(domain: Domain, ties: TieTable, keep: bool, transport: Transport | No
                 _gather_bucket(domain, transport or domain.transport, bucket, key, ties, flats, downloads)
     else:
         for (row, key), flat in flats.items():
-            info = domain.infos[row]
-            for fragment, stored in zip(info.fragments, info.fragment_states(), strict=True):
-                read(info, key, fragment, stored, flat[fragment.start : fragment.stop], ties, downloads)
+            read_owned(domain.infos[row], key, flat, ties, downloads)
     downloads.finish()
     if not keep:
         return {}

@@ -36,11 +36,12 @@ class Agreement:
         self._infos = infos
         self._arriving: deque[tuple[Tensor, torch.cuda.Event]] = deque()
 
-    def share(self, code: int, digest: int, device_digest: Tensor, sample: Tensor) -> Tensor | None:
+    def share(self, code: int, digest: int, device_digest: Tensor | None, sample: Tensor) -> Tensor | None:
         """Raise, or return a 0-dim tensor that is true if a rank has a problem, or `None` if none can have.
 
         Ranks whose digests differ have one too, as do those whose `sample` of the gradients differs beyond rounding.
         """
+        device_digest = sample.new_zeros(1) if device_digest is None else device_digest
         # One MAX over the values and their negations gives both the highest and the lowest of each.
         mine = torch.cat([sample.new_full((1,), digest % 2**53), device_digest, sample])
         values = torch.cat([sample.new_full((1,), code), mine, -mine])

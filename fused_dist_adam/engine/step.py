@@ -8,12 +8,13 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from .._platform.cuda import is_asynchronous, is_capturing
+from .._platform.cuda import is_capturing
 from ..comm.agreement import Agreement
 from ..domain import Domain
 from ..errors import RESTART, SharedError, Warnings, warn_caller
 from ..gradients.base import Gradients, Ready
 from ..guards.changes import Changes
+from ..guards.idle_options import warn_of_idle_options
 from ..guards.model_checks import ModelChecks
 from ..rules.settings import Settings
 from ..runtime.gather import Gathers
@@ -69,38 +70,71 @@ class Engine:
             )
         return [self.domain.row_of[key] for key in wanted]
 
-    def step(self, problem: int, grad_scale: Tensor | None, found_inf: Tensor | None) -> None:
+    def step(self, problem: int, loss_scale: Tensor | None, found_inf: Tensor | None) -> None:
         """`problem` is the code of one that this rank has already found. The other two come from a `GradScaler`."""
         self._check_last_call_ended()
         earlier = self.agreement.poll()
         self.overlap.finish()
-        gradients = self.router.decide()
-        gradients.sync(assigned=self.router.may_inherit_gradients)
-        ready = gradients.collect()
+        gradients, ready = self._finish_reduction()
         settings = Settings(self.domain.groups)
-        skip = self._agree(problem or self.router.take_problem() or ready.problem, gradients, ready, settings)
-        if found_inf is not None:
-            overflow = found_inf.to(self.domain.device).reshape(()) != 0
-            skip = overflow if skip is None else skip | overflow
+        skip = self._agree(problem, gradients, ready, settings, found_inf)
         if any(ready.has_grad):
             launches = self._updater.prepare(gradients, ready, self.changes.weights())
-            if not is_capturing(self.domain.device):  # a capture that is refused has changed nothing
-                self._mark("step()")
-            self._updater.run(launches, ready, settings, grad_scale, skip)
-            self._finish_gathers()
+            self._mark_as_changing()
+            self._updater.run(launches, ready, settings, loss_scale, skip)
+            self.overlap.end_step()
             self.changes.update_mirrors()
-        elif is_asynchronous(self.domain.device):  # the host does not know yet whether other ranks have gradients
-            self._gather_unchanged()
         gradients.after_step()
-        self._mark(None)
-        self._warn_of_idle_options(any(ready.has_grad))
-        self.domain.steady.end_step(self.steps_taken)
+        self._mark_as_whole()
+        self._report(any(ready.has_grad))
         self.agreement.raise_late(earlier)  # only now, since the other ranks may not raise in this step
 
-    def _mark(self, call: str | None) -> None:
-        """See Note [Interruptions]."""
-        self.integrity.changing = call
-        self.integrity.is_exchanging = call is not None and self.topology.is_distributed
+    def _finish_reduction(self) -> tuple[Gradients, Ready]:
+        gradients = self.router.decide()
+        gradients.sync(assigned=self.router.may_inherit_gradients)
+        return gradients, gradients.collect()
+
+    def _agree(
+        self, problem: int, gradients: Gradients, ready: Ready, settings: Settings, found_inf: Tensor | None
+    ) -> Tensor | None:
+        """Raise if a rank has a problem. Returns whether to skip the update, if only the device can know that."""
+        problem, skip = problem or self.router.take_problem() or ready.problem, None
+        if self.topology.is_distributed:
+            if gradients.mode != "external" and not self.router.has_taken_over:
+                self.model_checks.warn_without_ddp()
+            digests = settings.digest(ready.has_grad), settings.device_digest(self.domain.device)
+            sample = gradients.sample(ready, self.steps_taken)
+            self._mark_as_changing()  # from here on, other ranks may complete this step
+            try:
+                skip = self.agreement.share(problem, *digests, sample)
+            except SharedError:
+                self._mark_as_whole()
+                raise
+            if skip is not None and (problem or not any(ready.has_grad)):
+                self._gather_unchanged()
+                self.steps_taken += bool(problem)
+        self.agreement.raise_own(problem)
+        self.steps_taken += 1
+        if found_inf is None:
+            return skip
+        overflow = found_inf.to(self.domain.device).reshape(()) != 0
+        return overflow if skip is None else skip | overflow
+
+    def _gather_unchanged(self) -> None:
+        """The other ranks' hosts do not know that this step changes nothing, and go on to its gathers."""
+        idle = torch.zeros(len(self.infos), dtype=torch.bool, device=self.domain.device)
+        for batch in self.domain.placement.batches((), self.gathers.may_outlast_step):
+            self.gathers.start(batch.gathers, idle)
+        self.gathers.finish()
+        self._mark_as_whole()
+
+    def _mark_as_changing(self) -> None:
+        """See Note [Interruptions]. In one process, a capture that is refused midway has changed nothing."""
+        if self.topology.is_distributed or not is_capturing(self.domain.device):
+            self.integrity.changing, self.integrity.is_exchanging = "step()", self.topology.is_distributed
+
+    def _mark_as_whole(self) -> None:
+        self.integrity.changing, self.integrity.is_exchanging = None, False
 
     def _check_last_call_ended(self) -> None:
         integrity = self.integrity
@@ -110,80 +144,14 @@ class Engine:
         if integrity.changing:  # torch would go on too
             warn_caller(f"{integrity.changing} was interrupted, so the state may be part old and part new")
 
-    def _agree(self, problem: int, gradients: Gradients, ready: Ready, settings: Settings) -> Tensor | None:
-        """Raise if this rank knows of a problem. On a GPU, returns whether another has one, which skips the update."""
-        if not self.topology.is_distributed:
-            self.agreement.raise_own(problem)
-            self.steps_taken += 1
-            return None
-        sample = gradients.sample(ready, self.steps_taken)
-        on_gpu = settings.device_digest(self.domain.device)
-        digests = settings.digest(ready.has_grad), sample.new_zeros(1) if on_gpu is None else on_gpu
-        if gradients.mode != "external" and not self.router.has_taken_over:
-            self.model_checks.warn_without_ddp()
-        self._mark("step()")  # from here on, other ranks may complete this step
-        try:
-            skip = self.agreement.share(problem, *digests, sample)
-        except SharedError:
-            self._mark(None)
-            raise
-        self.steps_taken += 1
-        if problem:  # on a GPU the other ranks go on to a skipped update, and its gathers
-            self._gather_unchanged()
-            self._mark(None)
-            self.agreement.raise_own(problem)
-        return skip
-
-    def _finish_gathers(self) -> None:
-        if self.gathers.may_outlast_step and self.gathers.pending:
-            self.overlap.defer()
+    def _report(self, had_gradients: bool) -> None:
+        if had_gradients:
+            router, is_attached = self.router, bool(self.overlap.models)
+            warn_of_idle_options(self.domain, self.warnings, router.has_taken_over, router.was_handed_back, is_attached)
         else:
-            self.gathers.finish()
-
-    def _warn_of_idle_options(self, had_gradients: bool) -> None:
-        options = self.domain.options
-        if not had_gradients:
             self.warnings.once(
                 "step() found no gradients, and changed nothing. If the model's parameters were replaced after the "
                 "optimizer was built, as by fully_shard(), load_state_dict(assign=True) or to_empty(), build the "
                 "optimizer afterwards"
             )
-            return
-        if self.router.was_handed_back:
-            self.warnings.once(
-                'grad_mode="sharded" has ended, since another optimizer has stepped the same parameters and needs '
-                "whole gradients. DistributedDataParallel reduces them again; build a new optimizer to shard them"
-            )
-        elif options.shard_accumulation and self.topology.is_distributed and not self.router.has_taken_over:
-            self.warnings.once(
-                "shard_accumulation=True has no effect without a DistributedDataParallel wrapper; to reduce each "
-                "microbatch, leave out optimizer.no_sync()"
-            )
-        if self.domain.state.memory.on_host:
-            self._warn_of_needless_copies()
-        if options.overlap_param_sync and self.topology.is_distributed:
-            if options.capturable:
-                self.warnings.once(
-                    "overlap_param_sync=True has no effect with capturable=True: a gather cannot outlast a graph"
-                )
-            elif not self.overlap.models:
-                self.warnings.once("overlap_param_sync=True has no effect until optimizer.attach(model) is called")
-
-    def _warn_of_needless_copies(self) -> None:
-        if not self.domain.options.offload_state:
-            self.warnings.once(
-                "step() was called after offload(), so it copies the state to the device and back, which is right but "
-                "slow. Call reload() first, or pass offload_state=True if the state is meant to stay on the host"
-            )
-        elif not is_asynchronous(self.domain.device):
-            self.warnings.once(
-                f"offload_state=True saves no memory for parameters on {self.domain.device}, and costs two copies of "
-                "the state in each step. It is for parameters on a GPU"
-            )
-
-    def _gather_unchanged(self) -> None:
-        """Take part in the gathers of a step that changes nothing."""
-        idle = torch.zeros(len(self.infos), dtype=torch.bool, device=self.domain.device)
-        for batch in self.domain.placement.batches(()):
-            self.gathers.start(batch.messages, idle)
-        self.gathers.finish()
+        self.domain.steady.end_step(self.steps_taken)

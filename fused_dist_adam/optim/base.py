@@ -37,7 +37,7 @@ class ShardedOptimizer(Optimizer):
 
     _standalone = False  # ignore torch.distributed, for a subclass that does its own communication
     _always_shard = False  # use buckets and collectives even in a group of one, to test them on one GPU
-    _always_decoupled = False  # as torch's AdamW, whatever a checkpoint says
+    _fixed_settings: Mapping[str, Any] = {}  # of each group, whatever a checkpoint says
     _also_reduce: Sequence[Tensor] = ()  # each engine's `Router` reads it; a copy is for one process, and needs none
 
     @property
@@ -229,7 +229,7 @@ class ShardedOptimizer(Optimizer):
     @outside_dynamo
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Load a state dict of this optimizer, of torch's Adam or AdamW, or of Apex. All ranks call it."""
-        self._checkpoints.load(state_dict, self._always_decoupled)
+        self._checkpoints.load(state_dict, self._fixed_settings)
 
     def __getstate__(self) -> dict[str, Any]:
         if self._engine.topology.is_distributed:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -51,7 +51,7 @@ class Adam(DistributedFusedAdam):
 class AdamW(Adam):
     """`torch.optim.AdamW`, sharded. `options` are the further keywords of `DistributedFusedAdam`."""
 
-    _always_decoupled = True
+    _fixed_settings: Mapping[str, Any] = {"decoupled_weight_decay": True}  # as in torch
 
     def __init__(
         self,

@@ -24,11 +24,11 @@ class BoundBatch:
     """Usually one launch. Several rules or devices, fp64 parameters, and state on the host need more."""
 
     def __init__(self, batch: Batch, launches: list[Launch]) -> None:
-        self.messages = batch.messages
+        self.gathers = batch.gathers
         self._name = batch.name
         self._launches = launches
         # Outside a bucket, a parameter with gaps between its elements is updated in a dense copy.
-        self._with_gaps: list[ParamInfo] = [] if batch.messages else [i for i, _ in batch.fragments if not i.is_dense]
+        self._with_gaps: list[ParamInfo] = [] if batch.gathers else [i for i, _ in batch.fragments if not i.is_dense]
 
     def update(self, grads: Sequence[Tensor | None], coefficients: Mapping[Rule, Tensor]) -> None:
         """`grads` has an entry for each parameter."""
@@ -74,7 +74,7 @@ class Launches:
                     launches.append(_launch(update, rule, None if is_all else rows, device, device != domain.device))
             return launches
 
-        batches = domain.placement.batches(infos)
+        batches = domain.placement.batches(infos, domain.options.gathers_overlap_forward)
         work = [[piece_of(*fragment) for fragment in batch.fragments] for batch in batches]
         bound = bind_staged(domain, work, bind) if self.is_staged else map(bind, work)
         self.batches = [BoundBatch(batch, launches) for batch, launches in zip(batches, bound, strict=True)]

@@ -12,16 +12,18 @@ from .._platform.cuda import SharedWaits
 from ..comm.transport import Wait
 from ..domain import Domain
 from ..errors import Problem
-from ..state.buckets import Bucket, Message
+from ..state.buckets import Bucket, Gather
 
 
 class Gathers:
+    """`pending` lists each gather under its first bucket. One that spans buckets never outlasts `step()`."""
+
     def __init__(self, domain: Domain) -> None:
         self._domain = domain
         self._bucket_of = domain.placement.bucket_of
         self.pending: dict[Bucket, list[Wait]] = {}
         self._versions: dict[Bucket, list[int]] = {}
-        self.may_outlast_step = domain.options.overlap_param_sync and not domain.options.capturable
+        self.may_outlast_step = domain.options.gathers_overlap_forward
         self._problem = 0
         self._waits = SharedWaits(domain.device)
 
@@ -29,27 +31,19 @@ class Gathers:
         """Whether this rank still lacks the other ranks' updates of the parameter."""
         return self._bucket_of.get(row) in self.pending
 
-    def start(self, messages: Sequence[tuple[Bucket, Message]], active: Tensor) -> None:
-        """`active` says for each row whether the update before it has changed the parameter."""
+    def start(self, gathers: Sequence[Gather], updated: Tensor | None) -> None:
+        """`updated` says for each row whether the step has changed the parameter. None stands for all."""
         self._waits.reset()
-        transport = self._domain.transport
-        together: dict[torch.dtype, list[Message]] = {}
-        for bucket, message in messages:
-            if bucket.precision.rounding != bucket.precision.param:
-                wait = self._start_narrow(bucket, message, active)
-            elif self.may_outlast_step or len(messages) == 1:
-                wait = transport.gather(message.weights, message.own, bucket.name)
+        for gather in gathers:
+            bucket = gather.bucket
+            if bucket.narrows_weights:
+                waits = [self._start_narrow(gather, updated)]
             else:
-                together.setdefault(bucket.precision.param, []).append(message)
-                continue
-            self.pending.setdefault(bucket, []).append(wait)
-        for same in together.values():
-            first = messages[0][0]  # step() waits for all of them before anything can ask about one
-            waits = transport.gather_many([each.weights for each in same], [each.own for each in same], first.name)
-            self.pending.setdefault(first, []).extend(waits)
+                waits = self._domain.transport.gather_many(gather.wholes, gather.owns, bucket.name)
+            self.pending.setdefault(bucket, []).extend(waits)
 
     def watch_for_edits(self) -> None:
-        """A weight that is edited before its gather has ended would keep the edit only in this rank's fragment."""
+        """Note the weights' versions. A gather would overwrite an edit everywhere but in this rank's own fragment."""
         self._versions = {bucket: [info.param._version for info in bucket.infos] for bucket in self.pending}
 
     def take_problem(self) -> int:
@@ -83,9 +77,10 @@ class Gathers:
                 del waits[0]
             del self.pending[bucket]
 
-    def _start_narrow(self, bucket: Bucket, message: Message, active: Tensor) -> Wait:
+    def _start_narrow(self, gather: Gather, updated: Tensor | None) -> Wait:
         """Gather in `param_sync_dtype`. Updated weights are already rounded to it; the others must keep their bits."""
         transport, topology = self._domain.transport, self._domain.topology
+        bucket, message = gather.bucket, gather.first
         numel, dtype = message.weights.numel(), bucket.precision.rounding
         buffer = transport.pool.take(numel * dtype.itemsize)
         wire = buffer.flat(numel, dtype)
@@ -94,9 +89,12 @@ class Gathers:
 
         def wait() -> None:
             gathered()
-            for row, (offset, length, *_) in zip(bucket.rows, message.contents.regions, strict=True):
-                weights = message.weights[offset : offset + length]
-                weights.copy_(torch.where(active[row], wire[offset : offset + length], weights))
+            if updated is None:
+                message.weights.copy_(wire)
+            else:
+                for row, (offset, length, *_) in zip(bucket.rows, message.contents.regions, strict=True):
+                    weights = message.weights[offset : offset + length]
+                    weights.copy_(torch.where(updated[row], wire[offset : offset + length], weights))
             transport.pool.give_back(buffer)
 
         return wait

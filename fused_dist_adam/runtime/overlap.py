@@ -53,14 +53,15 @@ class GatherOverlap:
         self._models.add(model)
         self._index()
 
-    def defer(self) -> None:
-        """Leave the pending gathers to the model, and wait now for those that it cannot wait for."""
-        if self._compiled:
+    def end_step(self) -> None:
+        """Wait for the step's gathers, except for those that an attached model will wait for in its next forward."""
+        may_defer = self._gathers.may_outlast_step and self._gathers.pending
+        if may_defer and self._compiled:
             self._warnings.once(
                 "overlap_param_sync=True has no effect on a model under torch.compile, whose graph reads all weights "
                 "at once; step() now waits for the gathers"
             )
-        if self._compiled or not self._models:
+        if not may_defer or self._compiled or not self._models:
             self._gathers.finish()
             return
         if self._indexed != self._tables():  # parameters were added, or have moved, as under a new parametrization

@@ -64,9 +64,10 @@ class Updater:
             rule: rule.coefficients(matrix, state.steps, active, scale, launches.coefficient_dtype)
             for rule, matrix in constants.items()
         }
+        updated = None if skip is None and all(ready.has_grad) else active
         for batch in launches.batches:
             batch.update(ready.tensors, coefficients)
-            self._gathers.start(batch.messages, active)
+            self._gathers.start(batch.gathers, updated)
         if launches.is_staged:
             state.finish_copies_if_held()
 

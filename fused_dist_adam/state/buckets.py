@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from .._platform.storage_views import with_own_storage
@@ -33,8 +33,9 @@ class Bucket:
         self.name = f"bucket of {self.infos[0].name or f'parameter {self.rows[0]}'}"  # for logs and the profiler
         self.precision = self.infos[0].precision
         self.wire_dtype = self.infos[0].wire_dtype
-        # See Note [Rounded shards] in gradients/shards.py.
-        self.rounds_gradients = (self.precision.param, self.precision.state) == (torch.bfloat16, torch.int8)
+        # See Note [Rounded shards] in runtime/shards.py.
+        self.rounds_gradients = self.infos[0].shard_dtype != self.precision.grad
+        self.narrows_weights = self.precision.rounding != self.precision.param  # for the gather: `param_sync_dtype`
         self.weights = transport.new_weights(layout.numel, self.precision.param)
         self.messages = [
             Message(index, self._contents(index), weights, weights.view(layout.shards, -1)[rank])
@@ -61,6 +62,15 @@ class Bucket:
             left = self.infos[0].numel - message * layout.message_numel
             regions = [Region.flat(0, max(0, min(layout.message_numel, left)))]
         return Contents(regions, layout.message_numel, self.name)
+
+
+class Gather(NamedTuple):
+    """The all-gather of one or more messages, in one launch."""
+
+    bucket: Bucket  # of the first message
+    first: Message
+    wholes: list[Tensor]  # each message's `weights`
+    owns: list[Tensor]  # and its `own`
 
 
 def move_into_bucket(info: ParamInfo) -> None:

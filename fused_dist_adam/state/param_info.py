@@ -88,7 +88,8 @@ class ParamInfo:
         self.formats = self._formats(self.dtype, options)
         self._options = options
         self.precision, self.wire_dtype = options.dtypes(self.dtype if self.dtype in FLOAT_DTYPES else torch.float32)
-        # What a gradient can travel as with no loss, when it is still as autograd made it. See Note [Narrow wire].
+        self.shard_dtype = options.shard_dtype(self.precision)
+        # A gradient that autograd made in bf16 can travel in bf16 with no loss. See Note [Narrow wire].
         is_free = options.grad_sync_dtype is None and self.dtype == torch.bfloat16
         self.narrow_wire = self.dtype if is_free else self.wire_dtype
 

@@ -23,18 +23,18 @@ from ..comm.topology import Topology
 from ..comm.transport import Transport
 from ..errors import Warnings
 from ..plan.layout import Fragment, Item, plan_buckets
-from .buckets import Bucket, Message, move_into_bucket
+from .buckets import Bucket, Gather, Message, move_into_bucket
 from .param_info import ParamInfo
 
-_LARGEST_BATCH = 32  # messages
+_FIRST_BATCH, _BATCH_GROWTH, _LARGEST_BATCH = 2, 4, 64  # in messages
 
 
 class Batch(NamedTuple):
-    """Fragments that are updated in one launch, and the messages that can then be gathered."""
+    """Fragments that are updated in one launch, and the gathers that can start after it."""
 
     name: str
     fragments: list[tuple[ParamInfo, int]]  # each as an index into its parameter's `fragments`
-    messages: list[tuple[Bucket, Message]]
+    gathers: list[Gather]
 
 
 class Placement(abc.ABC):
@@ -69,8 +69,8 @@ class Placement(abc.ABC):
     def follow(self, moved: Sequence[ParamInfo]) -> ParamInfo | None:
         """Make an update of `weight` reach the parameters that have moved. Returns one for which that is impossible."""
 
-    def batches(self, infos: Sequence[ParamInfo]) -> list[Batch]:
-        """The order of an update."""
+    def batches(self, infos: Sequence[ParamInfo], overlaps_forward: bool) -> list[Batch]:
+        """The order of an update. With `overlaps_forward`, each bucket's gather can be waited for on its own."""
         return [Batch("", [(info, index) for info in infos for index in range(len(info.fragments))], [])]
 
     @abc.abstractmethod
@@ -157,24 +157,22 @@ class BucketedPlacement(Placement):
                 move_into_bucket(info)
         return None
 
-    def batches(self, infos: Sequence[ParamInfo]) -> list[Batch]:
+    def batches(self, infos: Sequence[ParamInfo], overlaps_forward: bool) -> list[Batch]:
         """The reverse of the order of reduction, which is the order in which the next forward needs the weights.
 
-        A launch costs the host more than its update costs a GPU, and an update is far quicker than its gather. So each
-        batch is twice the one before, and still ends while earlier gathers run. Where this thread does the gather's
-        copying itself, a batch is one message, which is then still in cache.
+        The first batch is small, so that the links start early. Updating a shard is several times quicker than
+        gathering all shards, so each batch can be that much larger than the one before, and still be updated while
+        earlier gathers run. Where this thread does the gather's copying itself, a batch is one message, which is then
+        still in cache.
         """
+        size, most = (_FIRST_BATCH, _LARGEST_BATCH) if self._transport.is_background else (1, 1)
+        messages = iter([(bucket, message) for bucket in reversed(self.buckets) for message in bucket.messages])
         batches: list[Batch] = []
         batch_of: dict[tuple[Bucket, int], Batch] = {}
-        most = _LARGEST_BATCH if self._transport.is_background else 1
-        size = 1
-        for bucket in reversed(self.buckets):
-            for message in bucket.messages:
-                if not batches or len(batches[-1].messages) == size:
-                    size = min(2 * size, most) if batches else size
-                    batches.append(Batch(bucket.name, [], []))
-                batches[-1].messages.append((bucket, message))
-                batch_of[bucket, message.index] = batches[-1]
+        while members := list(itertools.islice(messages, size)):
+            batches.append(Batch(members[0][0].name, [], _coalesce(members, overlaps_forward)))
+            batch_of.update(((bucket, message.index), batches[-1]) for bucket, message in members)
+            size = min(_BATCH_GROWTH * size, most)
         for info in infos:
             for index, fragment in enumerate(info.fragments):
                 batch_of[self.bucket_of[info.row], fragment.message].fragments.append((info, index))
@@ -184,3 +182,14 @@ class BucketedPlacement(Placement):
         messages = [message for bucket in self.buckets for message in bucket.messages]
         for wait in [self._transport.gather(each.weights, each.own, each.contents.label) for each in messages]:
             wait()
+
+
+def _coalesce(messages: Sequence[tuple[Bucket, Message]], overlaps_forward: bool) -> list[Gather]:
+    """Put as many messages into one launch as are waited for together, and have one dtype."""
+    gathers: dict[object, Gather] = {}
+    for bucket, message in messages:
+        key = message if bucket.narrows_weights else bucket if overlaps_forward else bucket.precision.param
+        gather = gathers.setdefault(key, Gather(bucket, message, [], []))
+        gather.wholes.append(message.weights)
+        gather.owns.append(message.own)
+    return list(gathers.values())

@@ -16,6 +16,21 @@ from ..errors import Warnings
 from .part import StatePart
 
 
+class Unmarked(Tensor):
+    """A base for subclasses that only override a method. Results, copies and pickles of them are plain tensors."""
+
+    __torch_function__ = torch_private.PLAIN_TORCH_FUNCTION
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self.detach())
+
+
 class _Staying(Tensor):
     warnings: Warnings | None
 
@@ -36,19 +51,8 @@ class _StayingPart(_Staying, StatePart):
     """A rank's flat part."""
 
 
-class _StayingWhole(_Staying):
-    """A moment in its parameter's shape. Whatever is made from it is a plain tensor."""
-
-    __torch_function__ = torch_private.PLAIN_TORCH_FUNCTION
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.clone()
-
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return repr(self.detach())
+class _StayingWhole(_Staying, Unmarked):
+    """A moment in its parameter's shape."""
 
 
 def staying(tensor: Tensor, is_part: bool, warnings: Warnings) -> Tensor:

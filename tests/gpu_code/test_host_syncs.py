@@ -7,7 +7,7 @@ import torch
 
 from fused_dist_adam import AdamW8bit
 from fused_dist_adam._platform.cuda import upload
-from fused_dist_adam.kernels import gpu
+from fused_dist_adam.kernels import Column, gpu
 
 from .stand_in.nccl import Job
 from .stand_in.stream import Stream, gpu_branches
@@ -49,8 +49,8 @@ def test_a_steady_step_has_no_host_sync_and_a_static_backward_has_none(ranks, na
                 script.update(model, optimizer)
             if step:
                 assert update.syncs == []
-                ((settings,),) = update.uploads
-                assert settings[0] == optimizer.param_groups[0]["lr"]
+                (constants,) = update.uploads
+                assert constants[Column.STEP_SIZE] == (optimizer.param_groups[0]["lr"],)
                 # Otherwise each synced backward reads which parameters the other ranks used.
                 reads = not static and ranks > 1 and name != "external"
                 assert backward.syncs == ["tolist"] * sum(script.synced) * reads
