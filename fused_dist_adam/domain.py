@@ -51,7 +51,9 @@ class Domain:
             self.placement = BucketedPlacement(topology, self.transport, items_of)
         self.backends = Backends(options.backend, topology.gather_objects)
         shaped = topology.shards == 1 and not is_presharded
-        self.state = State(self.infos, device, shaped, stays_put=options.capturable, on_host=options.offload_state)
+        self.state = State(
+            self.infos, device, shaped, fixed_addresses=options.capturable, on_host=options.offload_state
+        )
         self.steady = SteadyPath()
         self.version = 0  # changes whenever what was bound to the parameters or their addresses has to be bound again
         self._in_graphs: list[object] = []

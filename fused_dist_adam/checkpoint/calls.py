@@ -33,8 +33,8 @@ class _Consolidated:
 
 
 @dataclass
-class _UntilNextStep:
-    """What a checkpoint call leaves behind for later ones."""
+class _SinceLastStep:
+    """What checkpoint calls have left for later ones. The next step makes it out of date."""
 
     was_loaded: bool = False
     ties: TieTable = field(default_factory=dict)
@@ -65,7 +65,7 @@ class Checkpoints:
             )
 
     def after_step(self) -> None:
-        self._recent = _UntilNextStep()
+        self._recent = _SinceLastStep()
         self._lifecycle.before_following = self._recent.before_following
 
     def save(self, sharded: bool | None) -> dict[str, Any]:
@@ -129,7 +129,7 @@ class Checkpoints:
                     f"the checkpoint's state of {checked.dropped[0].label} was not passed on, since it is frozen, and "
                     "is reset. To keep it, unfreeze the parameter while loading"
                 )
-            engine.integrity.changing = "load_state_dict()"  # the other ranks may be through with it already
+            engine.integrity.changing = "load_state_dict()"  # already, since other ranks may finish before we start
         for settings in checked.settings:
             settings.update(fixed)
         with torch.no_grad(), torch.inference_mode(False):
@@ -208,7 +208,7 @@ class Checkpoints:
         engine = self._engine
         if self._recent.was_loaded or engine.steps_taken or engine.integrity.changing:
             return False
-        # Only values may decide, since a script can move the state on some of the ranks.
+        # All ranks must give one answer. So moving the state, which a script may do on one rank, must not count.
         if self._lifecycle.was_edited() and (self._lifecycle.follow_state() or self._lifecycle.was_edited()):
             return False
         return not engine.resizing.resized() and engine.domain.state.is_blank()

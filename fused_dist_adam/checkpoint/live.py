@@ -24,7 +24,7 @@ from .meeting import distinct
 from .rest import Together
 from .values import check_sign, read, read_owned, saved_dtype, write
 
-_LEAVING = "full_state().__exit__"  # its own name, so that a rank that leaves never meets one that enters
+_LEAVING = "full_state().__exit__"  # differs from the entry's, so that ranks in different blocks do not pair up
 
 
 @contextmanager

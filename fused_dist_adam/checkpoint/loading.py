@@ -67,7 +67,7 @@ def check(engine: Engine, saved: Mapping[str, Any]) -> Checked:
     for row, entry in entries.items():
         info = engine.infos[row]
         _check_entry(info, entry, settings[info.group])
-    if torch_private.called_by_checkpoint_helper():  # which cannot pass them on
+    if torch_private.called_by_checkpoint_helper():  # torch's helpers drop the script's extras, so keep ours
         own = extras.of(engine.domain.state.table)
     return Checked(settings, entries, lost, {key: _copied(value) for key, value in own.items()})
 

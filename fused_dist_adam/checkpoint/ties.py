@@ -16,10 +16,12 @@ from ..state.param_info import ParamInfo
 
 @dataclass
 class Ties:
-    """Loaded master weights of one fragment that lie halfway between two bf16 values, the nearer to zero being even.
+    """The loaded master weights of one fragment that lie exactly halfway between two bf16 values.
 
-    The remainder depends on how the model's weight was rounded, which is known only when that has been loaded too.
-    Half a step up does not fit into a remainder, so a weight that was rounded to even loses the master's last bit.
+    We round such a tie away from zero, and store a remainder of minus half a step. Torch rounds it to the even value,
+    which may be the one nearer to zero. A model that torch rounded then needs plus half a step, which is one more than
+    a remainder can hold. So we store the largest remainder, and add the missing bit when saving. Which case applies is
+    known only once the model's weights are loaded too, which may happen after the optimizer's state.
     """
 
     info: ParamInfo

@@ -1,4 +1,4 @@
-"""One optimizer's working parts, for one set of ranks, devices and dtypes, and the step that runs over them."""
+"""The step, and the parts of one optimizer that it uses. They are built for one set of ranks, devices and dtypes."""
 
 from __future__ import annotations
 

@@ -49,7 +49,11 @@ class Changes:
         return fsdp.local_tensors(self._params) if self._has_dtensors else self._params
 
     def follow_parameters(self, may_move: bool) -> int:
-        """Without `may_move` it only looks. A script may have swapped other weights in just while it saves."""
+        """Follow parameters that have new memory, and report changed groups, dtypes or shapes.
+
+        A save passes `may_move=False`, which only reports: the script may have swapped in other weights, such as a
+        moving average, and will swap them back.
+        """
         domain, placement = self._domain, self._domain.placement
         groups = [group["params"] for group in domain.groups]
         if list(map(rule_of, domain.groups)) != self._rules or not all(map(_same_objects, groups, self._members)):
@@ -66,7 +70,7 @@ class Changes:
             return 0
         if problem := self._follow_storage([info for info in domain.infos if placement.has_moved(info)]):
             return problem
-        if not placement.mirrored:  # those have to be copied in before each step
+        if not placement.mirrored:  # a mirrored weight is copied in before each step, so it needs the checks above
             self._addresses = list(map(Tensor.data_ptr, weights))
         # A plain `.grad` has its parameter's layout, so in one process the guard on the gradients serves for both.
         is_covered = not domain.topology.is_distributed and domain.steady.enabled
@@ -74,7 +78,7 @@ class Changes:
         return 0
 
     def update_mirrors(self) -> None:
-        """Call this after the update. See Note [Moved weights] in state/placement.py."""
+        """Copy updated weights out to parameters that live outside their bucket. See Note [Moved weights]."""
         for info in self._domain.placement.mirrored:
             self._gathers.wait_for([info.row])
             assert info.weight is not None
@@ -86,7 +90,7 @@ class Changes:
         if domain.state.was_edited(table) or domain.state.has_moved():
             domain.steady.left_for("an edit of optimizer.state")
             domain.state.expect_moves()  # the script may hold the tensors that it has put there
-            if problem := domain.state.adopt(table, is_scripts=True):
+            if problem := domain.state.adopt(table, from_script=True):
                 return problem
         moments = [rule.moments_of(group) for rule, group in zip(self._rules, domain.groups, strict=False)]
         if moments != self._moments:

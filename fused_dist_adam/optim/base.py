@@ -38,7 +38,7 @@ class ShardedOptimizer(Optimizer):
     _standalone = False  # ignore torch.distributed, for a subclass that does its own communication
     _always_shard = False  # use buckets and collectives even in a group of one, to test them on one GPU
     _fixed_settings: Mapping[str, Any] = {}  # of each group, whatever a checkpoint says
-    _also_reduce: Sequence[Tensor] = ()  # each engine's `Router` reads it; a copy is for one process, and needs none
+    _also_reduce: Sequence[Tensor] = ()  # each engine's `Router` reads it. It is not pickled
 
     @property
     def backend(self) -> str:

@@ -19,6 +19,7 @@ from ..engine import build
 from ..migrations import pickles
 from ..options import KERNEL_CHOICES, Options
 from . import apex
+from .apex import unscale_once
 from .base import ShardedOptimizer
 
 if TYPE_CHECKING:
@@ -160,19 +161,19 @@ class DistributedFusedAdam(ShardedOptimizer):
         apex.warn_of_lost_updates(self._engine)
 
     @outside_dynamo
-    def step(self, closure: Callable[[], Any] | None = None, **keywords: Any) -> Any:
+    def step(self, closure: Callable[[], Any] | None = None, **apex: Any) -> Any:
         """Update the weights. All ranks call it. Gradients stay as they are.
 
         Apex's `grad_scaler=` unscales first, and skips the step on overflow. It is not in the signature, since
         `GradScaler` would then pass itself, and warn that it does.
         """
-        scaler = keywords.pop("grad_scaler", None)
-        if keywords:
-            raise TypeError(f"step() got an unexpected keyword argument {next(iter(keywords))!r}")
+        scaler = apex.pop("grad_scaler", None)
+        if apex:
+            raise TypeError(f"step() got an unexpected keyword argument {next(iter(apex))!r}")
         loss, found_inf = self._call(closure), vars(self).get("found_inf")
         if scaler is not None and scaler.is_enabled():
             self._synced_gradients()
-            found_inf = apex.unscale_once(scaler, self)
+            found_inf = unscale_once(scaler, self)
         self._step(found_inf)
         if self._grad_buffer is not None:
             self._grad_buffer.expect_writes()
@@ -239,7 +240,7 @@ class DistributedFusedAdam(ShardedOptimizer):
             raise ValueError("unscale_grads() takes either inv_scale or grad_scaler")
         self._synced_gradients()
         if inv_scale is None:
-            apex.unscale_once(grad_scaler, self)
+            unscale_once(grad_scaler, self)
             return
         with torch.no_grad():
             for param in self.parameters():

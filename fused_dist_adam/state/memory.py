@@ -18,9 +18,9 @@ class StateMemory:
     def __init__(self, on_host: bool) -> None:
         self.on_host = on_host
         with torch.inference_mode(False):
-            self.moves = torch.zeros((), dtype=torch.int64, device="cpu")  # a view from before a move is out of date
+            self.moves = torch.zeros((), dtype=torch.int64, device="cpu")  # counts offloads and reloads
         self._stagings: dict[torch.device, Staging] = {}
-        # By row and key. Pinning is slower than copying, so what one offload has pinned is kept for the next.
+        # Host tensors from the last offload, by row and key. They are kept for the next, since pinning memory is slow.
         self._spare: dict[tuple[int, str], Tensor] = {}
 
     @property

@@ -1,7 +1,8 @@
 """Dicts and tensors that a script has put into `optimizer.state`, and that we have replaced with our own.
 
-Torch would go on using them, so a script may edit one later. A dict is therefore kept equal to ours, both ways.
-An edit of a tensor that had to be copied cannot be followed, since the copy has moved on, and so it warns.
+Under torch's optimizers those objects stay in use, so a script may keep one and edit it later. We therefore copy edits
+between its dict and ours, in both directions. If its tensor had to be copied, steps have since changed the copy, so
+an edit of the original cannot be applied, and gives a warning.
 """
 
 from __future__ import annotations

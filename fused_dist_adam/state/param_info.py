@@ -48,7 +48,7 @@ class ParamInfo:
         self.set_dtypes(options)
         # A frozen parameter has none of the following until it first gets a gradient.
         self.weight: Tensor | None = None  # all of it, flat, in memory order
-        self.lent: UntypedStorage | None = None  # the script's way to `weight` in a bucket; see Note [Moved weights]
+        self.lent: UntypedStorage | None = None  # the parameter's own storage object on `weight`: Note [Moved weights]
         self.fragments: list[Fragment] = []  # the parts that this rank updates
         self.state: dict[str, Tensor] = {}  # flat, with the fragments end to end
         self.fields: dict[str, Field] = {}  # what each tensor of `state` is
@@ -132,15 +132,19 @@ class ParamInfo:
             return value
         return torch.cat([value[:0], *(value[length(part.start) : length(part.stop)] for part in self.fragments)])
 
-    def is_set_aside(self) -> bool:
+    def is_swapped_out(self) -> bool:
         """Whether the script has pointed the parameter elsewhere, but still holds a tensor on its place in a bucket."""
         lent = self.lent
         return lent is not None and lent is not self.data.untyped_storage() and torch_private.storage_users(lent) > 0
 
     def current_weights(self, fragment: Fragment) -> Tensor:
-        """The model's weights of a fragment; or the trained ones, if it is converted or has others swapped in."""
+        """A fragment's weights, as the model has them.
+
+        A script may convert the model, or swap in averaged weights, just while it saves. Then these are the weights
+        that were being trained, which the state belongs to.
+        """
         flat = self.weight
-        if flat is None or not (self.was_converted() or self.is_set_aside()):
+        if flat is None or not (self.was_converted() or self.is_swapped_out()):
             flat = self.flatten(self.data.detach())
         return flat[fragment.start : fragment.stop]
 

@@ -141,7 +141,7 @@ class BucketedPlacement(Placement):
             for info, storage in zip(moved, storages, strict=True)
         ]
         for info in moved:  # all of them first, since one may have been pointed at another's place
-            if info.lent is not None and info.is_set_aside():
+            if info.lent is not None and info.is_swapped_out():
                 if not give_private_copy(info.lent):
                     self._warnings.once(
                         f"{info.label} was given new storage, and a tensor that the script took from its old `.data` "

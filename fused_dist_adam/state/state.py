@@ -45,17 +45,18 @@ class _Shown:
 
 class State:
     def __init__(
-        self, infos: Sequence[ParamInfo], device: torch.device, shaped: bool, stays_put: bool, on_host: bool
+        self, infos: Sequence[ParamInfo], device: torch.device, shaped: bool, fixed_addresses: bool, on_host: bool
     ) -> None:
-        """With `shaped`, every parameter has one owner, and its moments appear in its own shape.
-
-        With `stays_put`, a CUDA graph may hold the addresses, so what the script replaces is copied into place.
-
-        With `on_host`, the moments and master weights stay in pinned host memory for the whole run.
+        """
+        Args:
+            shaped: This rank has the whole of each parameter, so `optimizer.state` shows moments in its shape.
+            fixed_addresses: A CUDA graph may use the state's memory, so a tensor that the script puts into
+                `optimizer.state` is copied there.
+            on_host: The moments and master weights stay in pinned host memory for the whole run.
         """
         self._infos = infos
         self._shaped = shaped
-        self._stays_put = stays_put
+        self._fixed_addresses = fixed_addresses
         self._stays_on_host = on_host
         self.memory = StateMemory(on_host)
         self._activity = Activity(self.memory.finish_copies)
@@ -66,7 +67,7 @@ class State:
         self._seen: tuple[list[Tensor], list[tuple[int, int]], Guard] | None = None  # what `has_moved` compares with
         self.steps = torch.zeros(0, dtype=torch.float32, device=device)
         self.table = Table(self._activity)  # this is `optimizer.state`
-        self.launches: object = None  # whatever is bound to the tensors; it is dropped when one of them is
+        self.launches: object = None  # the update's launches, which hold addresses; dropped when a tensor is replaced
 
     def grow(self) -> None:
         """Give new parameters a step count."""
@@ -94,7 +95,7 @@ class State:
         self.memory.release_staging()
 
     def switch_memory(self, others: Sequence[dict[str, Tensor]]) -> None:
-        """Go on with the result of `memory.copy_across`. The tensors of `optimizer.state` move along."""
+        """Use the copies that `memory.copy_across` made as the state, and point `optimizer.state` at them."""
         self.launches = None
         self.memory.switch(self._infos, others)
         for info in self._infos:
@@ -102,7 +103,7 @@ class State:
                 self._show(info, peek(self.table, info.param))
 
     def finish_copies_if_held(self) -> None:
-        """A script that holds a tensor on the host may read it at any moment, and nothing would make that wait."""
+        """Wait for offloaded state to reach the host, if the script holds tensors of it that it could read now."""
         if self._activity.was_read:
             self.memory.finish_copies()
 
@@ -132,14 +133,14 @@ class State:
             return False
 
     def expect_moves(self) -> None:
-        """The script has got hold of the tensors by some other way than `optimizer.state`."""
+        """Check the tensors' addresses before each step from now on, since the script has been handed them."""
         self._activity.was_read = True
         self.memory.finish_copies()
 
-    def adopt(self, table: Mapping[Any, Any], is_scripts: bool = False) -> int:
+    def adopt(self, table: Mapping[Any, Any], from_script: bool = False) -> int:
         """Take over what the script left in `optimizer.state`, where a missing entry resets.
 
-        `is_scripts` is false for a table of our own making. Returns a problem's code, in which case nothing has
+        `from_script` is false if we built the table, as from a checkpoint. Returns a problem's code, in which case nothing has
         changed.
         """
         self.memory.finish_copies()
@@ -152,9 +153,9 @@ class State:
                     return Problem.BAD_STATE.code(info.row)
                 if not all(has_memory(torch_private.local_tensor(entry[key])) for key in info.fields if key in entry):
                     return Problem.FREED.code(info.row)
-            if is_scripts:
+            if from_script:
                 for info, entry in entries:
-                    self._let_go(info, entry)
+                    self._detach_removed(info, entry)
                 if table is not self.table:  # the script may put the earlier one back
                     is_ours = isinstance(table, Table) and table.activity is self._activity
                     self.table = table if isinstance(table, Table) and is_ours else Table(self._activity)
@@ -170,8 +171,8 @@ class State:
                     self.steps[row] = count
             counters: set[int] = set()
             for info, entry in entries:
-                if is_scripts:
-                    self._show_in_place_of(info, entry, counters)
+                if from_script:
+                    self._show_in_scripts_entry(info, entry, counters)
                 else:
                     self._show(info, entry)
         if table is not self.table:
@@ -182,13 +183,13 @@ class State:
         self._activity.was_edited = False
         return 0
 
-    def _let_go(self, info: ParamInfo, entry: Mapping[str, Any]) -> None:
-        """A tensor that the script has taken out of its entry keeps its value, even if we go on using its memory."""
+    def _detach_removed(self, info: ParamInfo, entry: Mapping[str, Any]) -> None:
+        """Give a copy to each tensor that the script has removed from the entry, if we keep writing its memory."""
         for key, shown in self._shown[info.row].items():
-            if entry.get(key) is not shown.tensor and (key == "step" or self._stays_put) and not shown.has_left():
+            if entry.get(key) is not shown.tensor and (key == "step" or self._fixed_addresses) and not shown.has_left():
                 shown.tensor.data = shown.tensor.clone()
 
-    def _show_in_place_of(self, info: ParamInfo, entry: Mapping[str, Any], counters: set[int]) -> None:
+    def _show_in_scripts_entry(self, info: ParamInfo, entry: Mapping[str, Any], counters: set[int]) -> None:
         """As `_show`, for an entry that the script may hold. `counters` are the ids of the step counts so far."""
         earlier, step, view = self._shown[info.row], entry.get("step"), self._step_view(info.row)
         given = {key: value for key, value in entry.items() if key not in earlier or value is not earlier[key].tensor}
@@ -217,7 +218,7 @@ class State:
             flat = info.flatten(value) if info.owned == info.numel else info.owned_part(info.flatten(value))
         memory = flat.device, flat.data_ptr()
         is_usable = flat.dtype == field.dtype and flat.is_contiguous() and self.memory.can_keep(flat, info.device)
-        is_moving = self._stays_put and key in info.state and info.state[key].data_ptr() != flat.data_ptr()
+        is_moving = self._fixed_addresses and key in info.state and info.state[key].data_ptr() != flat.data_ptr()
         if not is_usable or memory in taken or is_moving or flat.is_inference():
             return self._new_field(info, key).copy_(flat)
         taken.add(memory)
@@ -238,7 +239,7 @@ class State:
             is_same = is_kept and new is not None and new.data_ptr() == info.state[key].data_ptr()
             if not is_in_place:
                 self.launches = None
-            if not (is_kept and (self._stays_put or is_same)):
+            if not (is_kept and (self._fixed_addresses or is_same)):
                 self.launches = self._seen = None
                 info.state.pop(key, None)  # frees it first
                 if new is None:
@@ -289,13 +290,13 @@ class State:
         return self.memory.empty(_length(info, key), info.fields[key].dtype, info.device)
 
     def _step_view(self, row: int) -> Tensor:
-        """All counts share one allocation, which a script must not be able to resize or move through one of them."""
+        """A view with its own storage object, so that resizing it cannot affect the tensor of all step counts."""
         return with_own_storage(self.steps[row : row + 1]).view(())
 
     def _free_replaced(self, row: int, entry: Entry) -> None:
-        """A script that moves the state to the host expects the old memory to be freed at once."""
+        """Free the tensors that the script has just replaced, as when it moves the state to the CPU to make room."""
         info, shown = self._infos[row], self._shown[row]
-        if peek(self.table, info.param) is entry and not self._stays_put:
+        if peek(self.table, info.param) is entry and not self._fixed_addresses:
             for key in [key for key in info.state if entry.get(key) is not shown[key].tensor]:
                 del info.state[key], shown[key]
                 self.launches = self._seen = None
@@ -328,7 +329,7 @@ def _reset(info: ParamInfo, key: str) -> None:
     field = info.state[key]
 
     def weights() -> Tensor:
-        """They are joined where the state is, since the device may have no room for that."""
+        """This rank's elements of the weight. For offloaded state they are joined on the host, to save memory."""
         flat = info.flatten(info.data.detach())
         parts = [flat[:0], *(flat[fragment.start : fragment.stop] for fragment in info.fragments)]
         return torch.cat([part.to(field.device) for part in parts])

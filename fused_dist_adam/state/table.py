@@ -18,7 +18,7 @@ class Activity:
     was_read = False  # ever: from then on the script may hold the tensors, and move their memory
 
     def __init__(self, finish_copies: Callable[[], None]) -> None:
-        self.finish_copies = finish_copies  # makes state that is on its way to the host fit to be looked at
+        self.finish_copies = finish_copies  # waits for offloaded state that is still being copied to the host
 
 
 class Entry(dict[str, Any]):
@@ -63,7 +63,7 @@ class Table(dict[Any, Any]):
 
 
 def peek(table: Mapping[Any, Any], key: object) -> Any:
-    """Our own look at an entry, which does not count as the script's."""
+    """Read an entry without setting `was_read`, which is meant for the script's reads."""
     return dict.get(table, key, {}) if isinstance(table, dict) else table.get(key, {})
 
 

@@ -160,10 +160,12 @@ def test_the_codes_in_a_released_pickle_keep_their_meaning():
             assert (entry[key] - exact[key]).norm() < 0.05 * exact[key].norm()
 
 
-def test_a_step_after_dcp_load_alone_is_refused(ranks, tmp_path):
+@pytest.mark.parametrize("steps_before", [0, 2])
+def test_a_step_after_dcp_load_alone_is_refused(ranks, tmp_path, steps_before):
     def script():
         dcp.save({"optimizer": trained(steps=2)[1].state_dict(sharded=True)}, checkpoint_id=tmp_path)
         model, optimizer = build()
+        train(model, optimizer, range(5, 5 + steps_before))  # other moments, and perhaps the checkpoint's step count
         state = {"optimizer": optimizer.state_dict(sharded=True)}
         dcp.load(state, checkpoint_id=tmp_path)
         with pytest.raises(RuntimeError, match=r"Pass that dict to optimizer.load_state_dict"):

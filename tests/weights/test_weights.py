@@ -3,6 +3,7 @@
 import copy
 import io
 import warnings
+from unittest import TestCase
 
 import pytest
 import safetensors.torch
@@ -214,6 +215,28 @@ def test_forward_starts_before_the_last_gather_is_waited_for(ranks):
         assert pending == [False, True]
 
     ranks(2).run(script)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_step_gathers_many_messages_in_few_launches(ranks, overlap):
+    def script():
+        model = new_model(lambda: Net(width=128))
+        optimizer = fused_dist_adam.AdamW(model.parameters(), bucket_cap_mb=0.001, overlap_param_sync=overlap)
+        optimizer.attach(model)
+        model(batch(0, 128)).backward()
+        with TestCase().assertLogs("fused_dist_adam.collectives", "DEBUG") as logs:
+            optimizer.step()
+        optimizer.param_sync()
+        launches = sum("all-gather" in line and "bucket of" in line for line in logs.output)
+        buckets = optimizer._engine.domain.placement.buckets
+        assert sum(len(bucket.messages) for bucket in buckets) > 100
+        assert 1 < launches <= 6 + overlap * len(buckets)
+        theirs = nn.utils.parameters_to_vector(model.parameters()).detach()
+        ours = theirs.clone()
+        torch.distributed.broadcast(theirs, 0)
+        assert torch.equal(ours, theirs)
+
+    ranks(2).run(script, env={"FUSED_DIST_ADAM_TRANSPORT": "native"})
 
 
 def test_a_weight_used_behind_the_models_back_is_refused(ranks):
