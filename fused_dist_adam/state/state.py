@@ -140,8 +140,8 @@ class State:
     def adopt(self, table: Mapping[Any, Any], from_script: bool = False) -> int:
         """Take over what the script left in `optimizer.state`, where a missing entry resets.
 
-        `from_script` is false if we built the table, as from a checkpoint. Returns a problem's code, in which case nothing has
-        changed.
+        `from_script` is false if we built the table, as from a checkpoint. Returns a problem's code, in which case
+        nothing has changed.
         """
         self.memory.finish_copies()
         entries = [(info, peek(table, info.param)) for info in self._infos if info.is_placed]

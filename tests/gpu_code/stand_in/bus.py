@@ -116,7 +116,7 @@ class Bus(threading.local):
             finally:
                 self._is_in_batch = False
                 self.compute.run()  # torch's own operations are not queued, and from here on they read the weights
-            self.log.append(("gather", len(batch.messages)))
+            self.log.append(("gather", sum(len(each.wholes) for each in batch.gathers)))
 
         with (
             mock.patch.object(copies, "runtime", lambda device: self),
