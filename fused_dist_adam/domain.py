@@ -60,7 +60,9 @@ class Domain:
         self.backends = Backends(options.backend, topology.gather_objects)
         self.transport.prepare_sum = self.backends.prepare_sum
         shaped = topology.shards == 1 and not is_presharded
-        self.state = State(self.infos, device, shaped, stays_put=options.capturable, on_host=options.offload_state)
+        self.state = State(
+            self.infos, device, shaped, fixed_addresses=options.capturable, on_host=options.offload_state
+        )
         self.steady = SteadyPath()
         self.version = 0  # changes whenever what was bound to the parameters or their addresses has to be bound again
         self._in_graphs: list[object] = []
@@ -142,15 +144,15 @@ class Domain:
         return sorted(homeless, key=lambda info: info.row)
 
     def allocate_state(self, infos: Sequence[ParamInfo]) -> None:
-        """Bring the state of placed parameters in line with their groups' `amsgrad`."""
+        """Bring the state of placed parameters in line with the settings of their groups."""
         with torch.inference_mode(False), torch.no_grad():
             for info in infos:
                 if info.is_placed:
-                    self.state.allocate(info, self.has_amsgrad(info))
+                    self.state.allocate(info, self.moments_of(info))
         self.version += 1
 
-    def has_amsgrad(self, info: ParamInfo) -> bool:
-        return bool(self.groups[info.group]["amsgrad"])
+    def moments_of(self, info: ParamInfo) -> tuple[str, ...]:
+        return info.rule.moments_of(self.groups[info.group])
 
 
 def _items(options: Options, shards: int, infos: Sequence[ParamInfo], placing: Sequence[ParamInfo]) -> list[Item]:

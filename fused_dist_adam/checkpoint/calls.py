@@ -17,11 +17,10 @@ from ..comm.topology import raising_together
 from ..engine.lifecycle import Lifecycle
 from ..engine.step import Engine
 from ..errors import warn_caller
-from ..state.formats import OUR_KEYS
 from ..state.table import peek
 from . import dtensors, loading, rest, schema, tensor_parallel, whole
 from .meeting import distinct
-from .sharded import HalfLoad, expose
+from .sharded import LostLoad, expose
 from .ties import TieTable
 from .whole import Entries
 
@@ -34,21 +33,21 @@ class _Consolidated:
 
 
 @dataclass
-class _UntilNextStep:
-    """What a checkpoint call leaves behind for later ones."""
+class _SinceLastStep:
+    """What checkpoint calls have left for later ones. The next step makes it out of date."""
 
     was_loaded: bool = False
     ties: TieTable = field(default_factory=dict)
     consolidated: _Consolidated | None = None
-    half_loads: list[HalfLoad | dtensors.LostLoad] = field(default_factory=list)
+    lost_loads: list[LostLoad] = field(default_factory=list)
 
-    def settle_ties(self) -> None:
+    def match_ties_to_weights(self) -> None:
         for ties in self.ties.values():
-            ties.settle()
+            ties.match_weights()
 
     def before_following(self, lifecycle: Lifecycle) -> None:
         if (self.ties or self.consolidated) and not is_capturing(lifecycle.engine.domain.device):
-            self.settle_ties()  # the model's weights may have been loaded since
+            self.match_ties_to_weights()  # the model's weights may have been loaded since
             if lifecycle.was_edited():
                 self.consolidated = None
 
@@ -59,14 +58,14 @@ class Checkpoints:
         self.after_step()
 
     def before_step(self) -> None:
-        if self._recent.half_loads and any(each.has_happened() for each in self._recent.half_loads):
+        if any(map(LostLoad.has_happened, self._recent.lost_loads)):
             raise RuntimeError(
                 "dcp.load has filled a sharded state dict whose moments are decoded copies, so they have not "
                 "reached the optimizer. Pass that dict to optimizer.load_state_dict()"
             )
 
     def after_step(self) -> None:
-        self._recent = _UntilNextStep()
+        self._recent = _SinceLastStep()
         self._lifecycle.before_following = self._recent.before_following
 
     def save(self, sharded: bool | None) -> dict[str, Any]:
@@ -84,7 +83,7 @@ class Checkpoints:
         infos = self._engine.infos
         for row, entry in entries.items():
             live = peek(optimizer.state, infos[row].param)
-            entry |= {key: value for key, value in live.items() if key not in OUR_KEYS}
+            entry |= {key: value for key, value in live.items() if key not in infos[row].own_keys}
         by_name = sharded and not torch_private.called_by_checkpoint_helper()
         return torch_private.after_state_dict(optimizer, schema.pack(optimizer.param_groups, infos, entries, by_name))
 
@@ -110,7 +109,8 @@ class Checkpoints:
         finally:
             self._recent.consolidated = None
 
-    def load(self, saved: Mapping[str, Any], always_decoupled: bool) -> None:
+    def load(self, saved: Mapping[str, Any], fixed: Mapping[str, Any]) -> None:
+        """Each group gets the `fixed` settings, whatever the checkpoint says."""
         optimizer = self._lifecycle.optimizer
         with self.together("load_state_dict") as (engine, groups, device, _):
             with raising_together(groups, device):
@@ -129,14 +129,14 @@ class Checkpoints:
                     f"the checkpoint's state of {checked.dropped[0].label} was not passed on, since it is frozen, and "
                     "is reset. To keep it, unfreeze the parameter while loading"
                 )
-            engine.integrity.changing = "load_state_dict()"  # the other ranks may be through with it already
-        for settings in checked.settings if always_decoupled else ():
-            settings["decoupled_weight_decay"] = True
+            engine.integrity.changing = "load_state_dict()"  # already, since other ranks may finish before we start
+        for settings in checked.settings:
+            settings.update(fixed)
         with torch.no_grad(), torch.inference_mode(False):
             self.note_edit()
-            self._recent.half_loads.clear()
+            self._recent.lost_loads.clear()
             self._recent.ties = loading.apply(engine, checked)
-            self._recent.settle_ties()
+            self._recent.match_ties_to_weights()
         engine.integrity.changing = None
         torch_private.after_load_state_dict(optimizer)
 
@@ -199,12 +199,8 @@ class Checkpoints:
             domain = rest.alone(self._lifecycle).domain
         domain.place([info for info in domain.infos if info.param.requires_grad])
         domain.state.expect_moves()  # the script gets tensors on the state's memory
-        if domain.is_presharded:
-            entries = dtensors.expose(domain, self._recent.ties)
-            self._recent.half_loads.append(dtensors.LostLoad(domain, entries))
-            return entries
-        entries = expose(domain, self._recent.ties)
-        self._recent.half_loads.append(HalfLoad(domain, entries))
+        entries = (dtensors.expose if domain.is_presharded else expose)(domain, self._recent.ties)
+        self._recent.lost_loads.append(LostLoad(domain, entries))
         return entries
 
     def _is_blank(self) -> bool:
@@ -212,7 +208,7 @@ class Checkpoints:
         engine = self._engine
         if self._recent.was_loaded or engine.steps_taken or engine.integrity.changing:
             return False
-        # Only values may decide, since a script can move the state on some of the ranks.
+        # All ranks must give one answer. So moving the state, which a script may do on one rank, must not count.
         if self._lifecycle.was_edited() and (self._lifecycle.follow_state() or self._lifecycle.was_edited()):
             return False
         return not engine.resizing.resized() and engine.domain.state.is_blank()

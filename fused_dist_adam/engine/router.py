@@ -66,7 +66,7 @@ class Router(Member):
     def watch(self, infos: Sequence[ParamInfo]) -> None:
         super().watch(infos)
         if self._gathers.may_outlast_step and self.domain.topology.is_distributed:
-            self._gather_hooks.after_accumulating(infos, self._check_weight_had_arrived)
+            self._gather_hooks.after_accumulating(infos, self._gathers.note_gradient)
         if self._takeover is not None:
             self._takeover.start()
         self.review_companions()
@@ -224,10 +224,6 @@ class Router(Member):
         if isinstance(gradients, ddp.DdpGradients):
             return "reduced by the DistributedDataParallel wrapper"
         return "reduced by the script" if self.domain.topology.is_distributed else "read in place"
-
-    def _check_weight_had_arrived(self, row: int) -> None:
-        if self._gathers.pending and self._gathers.is_stale(row):
-            self.domain.report(Problem.STALE_WEIGHTS, row)
 
 
 @functools.cache

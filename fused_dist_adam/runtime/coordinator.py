@@ -190,6 +190,10 @@ class Member(abc.ABC):
         if wanted and rounds.phase is Phase.IDLE and self.reducers():
             rounds.reduce_now(self)
 
+    def note_step(self) -> None:
+        if self.rounds is not None:
+            self.rounds.note_step(self)
+
     def note_zeroing(self) -> None:
         """The optimizer drops its own gradients. Those of the companions stay, and still have to be reduced."""
         self.held_back = self.held_back and bool(self.companion_params)

@@ -53,14 +53,15 @@ class GatherOverlap:
         self._models.add(model)
         self._index()
 
-    def defer(self) -> None:
-        """Leave the pending gathers to the model, and wait now for those that it cannot wait for."""
-        if self._compiled:
+    def end_step(self) -> None:
+        """Wait for the step's gathers, except for those that an attached model will wait for in its next forward."""
+        may_defer = self._gathers.may_outlast_step and self._gathers.pending
+        if may_defer and self._compiled:
             self._warnings.once(
                 "overlap_param_sync=True has no effect on a model under torch.compile, whose graph reads all weights "
                 "at once; step() now waits for the gathers"
             )
-        if self._compiled or not self._models:
+        if not may_defer or self._compiled or not self._models:
             self._gathers.finish()
             return
         if self._indexed != self._tables():  # parameters were added, or have moved, as under a new parametrization
@@ -100,7 +101,7 @@ class GatherOverlap:
             elif rows:
                 covered.update(rows)
                 self._modules.append((weakref.ref(module), rows))
-                self._handles.append(module.register_forward_pre_hook(_Hook(self._key), prepend=True))
+                self._handles.append(module.register_forward_pre_hook(AttachHook(self._key), prepend=True))
         self._uncovered = sorted(set(row_of.values()) - (covered - unguarded))
         self._indexed = self._tables()
 
@@ -145,8 +146,11 @@ for _name in ("__getitem__", "__setitem__", "__delitem__", "copy", "get", "items
     setattr(_WaitingParameters, _name, _after_waiting(_name))
 
 
-class _Hook:
-    """Covers modules that keep their own references to their weights. A copy of the model gets an idle one."""
+class AttachHook:
+    """Covers modules that keep their own references to their weights. A copy of the model gets an idle one.
+
+    A pickled model names this class, under the path that the package's `__init__` gives it.
+    """
 
     def __init__(self, key: int = -1) -> None:
         self.key = key
@@ -160,7 +164,7 @@ class _Hook:
             overlap.join_stream()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Hook, ()
+        return AttachHook, ()
 
 
 def _meet_compiler(key: int) -> bool:
