@@ -6,11 +6,13 @@
 
 #ifdef __GLIBC__
 #include <malloc.h>
+#include <sys/auxv.h>
+#include <unistd.h>
 #endif
 
 namespace fda::heap {
 
-enum Request : int { kJoinHoles, kReleaseHoles, kKeepTop };
+enum Request : int { kGradientArrived, kReleaseHoles };
 
 #ifdef __GLIBC__
 
@@ -35,11 +37,37 @@ inline void join_holes() {
   std::free(large);
 }
 
+constexpr size_t kBlock = 120 << 10;  // bytes; glibc may map a larger request apart from the heap
+
+// Holds one block at the end of the heap, and moves it there again whenever the heap has grown. To reach the end it
+// takes blocks until the holes are used up, each pointing to the one before. The caller holds the GIL.
+inline void hold_end() {
+  static void* held = nullptr;
+  static void* known_end = nullptr;
+  void* const end = sbrk(0);
+  if (end <= known_end) return;
+  void* taken = held;
+  // The heap follows the program. A block from elsewhere is from another thread's arena, or from another allocator.
+  void* const program = reinterpret_cast<void*>(getauxval(AT_PHDR));
+  while ((held = std::malloc(kBlock)) && program < held && held < end && sbrk(0) == end) {
+    *static_cast<void* volatile*>(held) = taken;
+    taken = held;
+  }
+  while (taken) {
+    void* before = *static_cast<void**>(taken);
+    std::free(taken);
+    taken = before;
+  }
+  if (held) *static_cast<void**>(held) = nullptr;
+  known_end = sbrk(0);
+}
+
 inline void serve(int request) {
-  if (request == kJoinHoles) join_holes();
+  if (request == kGradientArrived) {
+    hold_end();
+    join_holes();
+  }
   if (request == kReleaseHoles) malloc_trim(0);
-  // Either setting ends glibc's own adjustment of both, so the first gets the value at which that would stop.
-  if (request == kKeepTop && mallopt(M_MMAP_THRESHOLD, 32 << 20)) mallopt(M_TRIM_THRESHOLD, 256 << 20);
 }
 
 #else

@@ -3,6 +3,9 @@
 An aligned allocation needs a hole slightly larger than itself, and leaves the rest as a sliver, which goes into a
 per-thread cache and so still counts as used. A freed gradient thus lies between two slivers, in a hole too small for
 the next gradient of its shape, and backward would keep most of the memory that sharding saves.
+
+glibc also returns the free end of its heap to the system after each backward, only to fault it in again in the next.
+One small block that we hold at that end prevents this. None of glibc's settings is changed.
 """
 
 from __future__ import annotations
@@ -10,13 +13,12 @@ from __future__ import annotations
 import functools
 import importlib
 import mmap
-import os
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-_JOIN_HOLES, _RELEASE_HOLES, _KEEP_TOP = range(3)  # `Request` in csrc/heap.h
+_GRADIENT_ARRIVED, _RELEASE_HOLES = range(2)  # `Request` in csrc/heap.h
 _LARGE = 2**20  # bytes
 SMALL_GRADIENT = 2**16  # bytes
 SMALL_MODEL = 2**23  # bytes of gradients; below this there is no memory worth the time
@@ -27,7 +29,7 @@ def settle(gradient: Tensor) -> Tensor:
 
     A small gradient's bookkeeping may sit in a large one's sliver, and be held until backward ends, so it is copied.
     """
-    _request()(_JOIN_HOLES)
+    _request()(_GRADIENT_ARRIVED)
     return gradient.clone() if gradient.nbytes < SMALL_GRADIENT else gradient
 
 
@@ -39,16 +41,9 @@ def lasting_zeros(numel: int, dtype: torch.dtype, device: torch.device) -> Tenso
 
 
 def prepare(device: torch.device) -> None:
-    """Call this after the weights have moved into buckets. It returns their old storage to the system.
-
-    It also stops glibc from returning the end of the heap after each backward, only to fault it in again in the next,
-    unless the user has configured glibc's allocator.
-    """
+    """Call this after the weights have moved into buckets. It returns their old storage to the system."""
     if device.type == "cpu":
         _request()(_RELEASE_HOLES)
-        settings = os.environ.get("GLIBC_TUNABLES", "")
-        if "glibc.malloc." not in settings and not any(name.startswith("MALLOC_") for name in os.environ):
-            _request()(_KEEP_TOP)
 
 
 @functools.cache

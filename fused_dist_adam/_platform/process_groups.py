@@ -1,17 +1,18 @@
-"""The private calls that watching a process group from another thread needs."""
+"""What torch shows of a process group only through private calls: its store, its options, and how it is split."""
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Container
+from datetime import timedelta
+from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from . import torch_private
 
-_THREAD_LOCAL_CAPTURE = 1  # the same number in CUDA and in HIP
+_DEFAULT_TIMEOUT = timedelta(minutes=10)  # as NCCL's
+_INHERITED_OPTIONS = ("is_high_priority_stream", "config", "lazy_init", "encryption_psk", "_timeout")
 
 
 def job_store(group: ProcessGroup) -> dist.Store:
@@ -25,14 +26,55 @@ def live_groups() -> Container[ProcessGroup]:
     return dist.distributed_c10d._world.pg_map
 
 
-def spare_other_threads_captures() -> bool:
-    """Let this thread query GPU events without ruining another thread's CUDA graph capture, as NCCL's watchdog does.
+def options_of(group: ProcessGroup) -> Any:
+    """The backend's own object, whose `_timeout` shows later changes too. `None` if the backend has no options."""
+    return next((backend.options for backend in _backends_with_options(group)), None)
 
-    Returns whether it now can.
+
+def timeout_of(group: ProcessGroup) -> timedelta:
+    return getattr(options_of(group), "_timeout", _DEFAULT_TIMEOUT)
+
+
+def set_timeout(group: ProcessGroup, timeout: timedelta) -> None:
+    for backend in _backends_with_options(group):
+        backend._set_default_timeout(timeout)
+
+
+def inherited_options(parent: ProcessGroup) -> Any:
+    """The `pg_options` that give a new group the stream priority and NCCL config of `parent`, or `None` without NCCL.
+
+    Both of torch's NCCL backends take the same class. `new_group` writes the new group's ranks and name into the object
+    that it gets, so each group needs a new one. A whole copy would also carry over what the parent was split from.
     """
-    library, prefix = ("libamdhip64.so", "hip") if torch.version.hip else ("libcuda.so.1", "cu")
-    try:
-        exchange = getattr(ctypes.CDLL(library), f"{prefix}ThreadExchangeStreamCaptureMode")
-    except (OSError, AttributeError):
-        return False
-    return bool(exchange(ctypes.byref(ctypes.c_int(_THREAD_LOCAL_CAPTURE))) == 0)
+    for theirs in (backend.options for backend in _backends_with_options(parent)):
+        if hasattr(theirs, "is_high_priority_stream"):
+            options = type(theirs)()
+            for name in _INHERITED_OPTIONS:
+                if hasattr(theirs, name):
+                    setattr(options, name, getattr(theirs, name))  # `config` is a C struct, so this copies it
+            return options
+    return None
+
+
+def splits_world_for(like: ProcessGroup) -> bool:
+    """Whether torch makes a group like this one by splitting the world's communicator, in which all ranks take part.
+
+    It does when the world is bound to a GPU: by `device_id=`, and from torch 2.15 by default.
+    """
+    world: Any = dist.group.WORLD
+    return (
+        world.bound_device_id is not None
+        and world._get_backend(world.bound_device_id).supports_splitting
+        and dist.get_backend(like) == dist.get_backend()
+        and not getattr(inherited_options(like), "lazy_init", False)
+    )
+
+
+def seed_of_split_names() -> str:
+    """`split_group` connects only ranks that agree on this. Older versions count the groups that each rank is in."""
+    return dist.distributed_c10d._hash_ranks_to_str([])
+
+
+def _backends_with_options(group: ProcessGroup) -> list[Any]:
+    backends = map(group._get_backend, group._device_types)
+    return [backend for backend in backends if getattr(backend, "options", None) is not None]

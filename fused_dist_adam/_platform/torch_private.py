@@ -62,18 +62,11 @@ _unregistered: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()  # those of `ne
 
 
 def backend_for(group: ProcessGroup, device: torch.device) -> str | None:
-    """The name of the backend that carries tensors of `device` in `group`, if any does."""
+    """The name of the backend that carries tensors of `device` in `group`, if any does. All of NCCL's are "nccl"."""
     if group in _unregistered:
         return "gloo" if device.type == "cpu" else None
-    return dict(entry.split(":") for entry in dist.get_backend_config(group).split(",")).get(device.type)
-
-
-def group_timeout(group: ProcessGroup) -> timedelta | None:
-    for device in group._device_types:
-        options = getattr(group._get_backend(device), "options", None)
-        if options is not None:
-            return cast(timedelta, options._timeout)
-    return None
+    name = dict(entry.split(":") for entry in dist.get_backend_config(group).split(",")).get(device.type)
+    return "nccl" if name in ("nccl2", "nccl-lazy", "nccl-legacy") else name
 
 
 # A number for the backward pass that this thread is running, or -1. A reentrant pass has its own.

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import json
-import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import NamedTuple, TypeVar
@@ -13,12 +11,12 @@ from torch.distributed import ProcessGroup, Store
 
 from .._platform import torch_private
 from ..comm import collectives
+from ..comm.poll import Poll, wait_for_count
 from ..comm.topology import Topology
 from ..errors import RESTART, warn_caller
 
 _T = TypeVar("_T")
 WARN_AFTER = timedelta(seconds=30)
-_LONGEST_PAUSE = 0.2  # seconds
 _SLOW = 1.0  # seconds
 _SAVING_ALONE = (
     ". To save from one rank, first call optimizer.consolidate_state_dict() on all; under Hugging Face's Trainer, use "
@@ -53,9 +51,17 @@ def meet(
 
     Each group comes with a name for this job's keys, since a restarted job may find the counts of the one that died.
     """
-    start = time.monotonic()
     advice = "Each rank holds a part of the state, so all must call it" + _SAVING_ALONE * (method == "state_dict")
     warned = False
+
+    def while_waiting(seconds: float) -> None:
+        nonlocal warned
+        if seconds >= _SLOW:
+            when_slow()
+        if not warned and seconds >= WARN_AFTER.total_seconds():
+            warned = True
+            warn_caller(f"optimizer.{method}() is still waiting for other ranks. {advice}")
+
     standings: set[Standing] = set()
     names = []
     for group, name in groups:
@@ -63,14 +69,7 @@ def meet(
         count = store.add(key, 1)
         complete = -(-count // size) * size  # the count runs on from one meeting to the next
         try:
-            while count < complete and (waited := time.monotonic() - start) < timeout.total_seconds():
-                if waited >= _SLOW:
-                    when_slow()
-                if not warned and waited >= WARN_AFTER.total_seconds():
-                    warned = True
-                    warn_caller(f"optimizer.{method}() is still waiting for other ranks. {advice}")
-                time.sleep(min(0.001 + waited / 20, _LONGEST_PAUSE))
-                count = int(store.get(key))
+            count = wait_for_count(store, key, complete, timeout, while_waiting)
         finally:
             if count < complete:
                 count = _withdraw(store, key, complete)
@@ -79,8 +78,8 @@ def meet(
                 f"{complete - count} of {size} ranks did not call optimizer.{method}() within "
                 f"checkpoint_timeout={timeout}. {advice}"
             )
-        names.append(f"{key}/{complete}")
-        standings = _pool(standings or {standing()}, group, store, names[-1], max(timeout, WARN_AFTER))
+        names.append(f"{name}/{method}/{complete}")
+        standings = _pool(standings or {standing()}, group, Poll(store, names[-1], size), max(timeout, WARN_AFTER))
     return Met(standings or {standing()}, names)
 
 
@@ -105,18 +104,11 @@ def _store_of(group: ProcessGroup, method: str) -> Store:
         ) from None
 
 
-def _pool(known: set[Standing], group: ProcessGroup, store: Store, key: str, timeout: timedelta) -> set[Standing]:
-    """What all ranks of the meeting `key` know. Only the first rank with each different answer writes it out."""
-    answer = json.dumps([collectives.count_on(group), sorted(known, key=repr)])
-    if store.add(f"{key}/{answer}", 1) == 1:
-        store.append(f"{key}/answers", f"{answer}\n")  # type: ignore[attr-defined]
-    count, start = store.add(f"{key}/answered", 1), time.monotonic()
-    while count < group.size():
-        if (waited := time.monotonic() - start) > timeout.total_seconds():
-            raise RuntimeError(f"a rank was interrupted at the start of a checkpoint call. {RESTART}")
-        time.sleep(min(0.001 + waited / 20, _LONGEST_PAUSE))
-        count = int(store.get(f"{key}/answered"))
-    launched, lists = zip(*map(json.loads, store.get(f"{key}/answers").splitlines()), strict=True)
+def _pool(known: set[Standing], group: ProcessGroup, poll: Poll, timeout: timedelta) -> set[Standing]:
+    """What all ranks of the group know."""
+    if (answers := poll.hold([collectives.count_on(group), sorted(known, key=repr)], timeout)) is None:
+        raise RuntimeError(f"a rank was interrupted at the start of a checkpoint call. {RESTART}")
+    launched, lists = zip(*answers, strict=True)
     known = {Standing(*fields) for each in lists for fields in each}
     return known if len(set(launched)) == 1 else {each._replace(may_be_ahead=True) for each in known}
 

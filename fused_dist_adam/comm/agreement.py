@@ -12,7 +12,7 @@ from .._platform import torch_private
 from .._platform.cuda import download, is_asynchronous, is_capturing
 from ..errors import Labelled, Problem, error_for
 from .check_in import maximum_over_ranks
-from .stalls.report import START_OF_STEP
+from .progress import START_OF_STEP
 from .topology import Topology
 
 _ROUNDING = 1e-3

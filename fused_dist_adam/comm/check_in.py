@@ -15,8 +15,7 @@ from torch import Tensor
 from .._platform import torch_private
 from . import collectives
 from .pending import blocks_host
-from .stalls import report
-from .stalls.report import START_OF_STEP
+from .progress import CAUSES, START_OF_STEP, summary
 from .topology import Topology
 
 GRAD_SYNC = "grad_sync()"
@@ -44,5 +43,5 @@ def _by_all_gather(group: dist.ProcessGroup, values: Tensor, purpose: str) -> Te
     if len(set(purposes)) > 1:
         ranks = dist.get_process_group_ranks(group)
         places = {rank: f"at {_PURPOSES[int(index)]}" for rank, index in zip(ranks, purposes, strict=True)}
-        raise RuntimeError(f"the ranks are out of step:\n{report.summary(places, ranks, 0)}\n{report.CAUSES}")
+        raise RuntimeError(f"the ranks are out of step:\n{summary(places, ranks, 0)}\n{CAUSES}")
     return rows.amax(0)[1 : 1 + count].to(values.device)

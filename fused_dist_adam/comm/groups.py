@@ -1,41 +1,33 @@
-"""From the constructor's group arguments to a `Topology`."""
+"""From the constructor's group arguments to a `Topology`, with as few new process groups as possible.
+
+Each NCCL group costs GPU memory, so all optimizers share the ones that are made here. They launch in one order.
+"""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from .._platform import torch_private
-from .._platform.group_options import inherited_options
+from .._platform import process_groups
+from . import collectives
 from .mesh import data_parallel_groups
+from .notes import follow, notes_on
 from .topology import Topology
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 _Pair = tuple[ProcessGroup | None, ProcessGroup | None]
-_Group = TypeVar("_Group")
+# Every rank of the job passes a value that JSON can hold, and gets those of all ranks, perhaps without repeats.
+Ask = Callable[[Any], list[Any]]
 
-
-@dataclass
-class Loan(Generic[_Group]):
-    """A process group that one optimizer at a time has to itself.
-
-    When a rank skips a branch, it launches a bucket at another point of backward than its peers. On a group shared with
-    SyncBatchNorm or a second optimizer, the ranks' collectives would then pair up wrongly.
-    """
-
-    group: _Group
-    user: Callable[[], object | None] = lambda: None
-
-
-_world_copies: weakref.WeakKeyDictionary[ProcessGroup, list[Loan[ProcessGroup]]] = weakref.WeakKeyDictionary()
-_subgroups: weakref.WeakKeyDictionary[ProcessGroup, dict[int, _Pair]] = weakref.WeakKeyDictionary()
+# By the group that they were made from, and then by their role: a copy, a group of one, or a shard size and an axis.
+_made: weakref.WeakKeyDictionary[ProcessGroup, dict[object, ProcessGroup]] = weakref.WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -68,8 +60,8 @@ class GroupArguments:
         whole = whole if even_alone else _unless_alone(whole)
         return Topology(whole, None, whole)
 
-    def resolve(self, everyone: Topology, size: int | None, user: object, replaced: Sequence[object]) -> Topology:
-        """Cut `everyone` into shards and replicas, for `user`, who takes over from `replaced`. It is collective."""
+    def resolve(self, everyone: Topology, size: int | None) -> Topology:
+        """Cut `everyone` into shards and replicas. It is collective."""
         if set(self.given) - {"process_group"}:
             return self._ready_made(everyone, size)
         whole = everyone.whole_group
@@ -77,18 +69,18 @@ class GroupArguments:
         if whole is None:
             return everyone
         if self.process_group is None:
-            whole = _copy_of_world(everyone, whole, user, replaced)
+            whole = copy_of_world(everyone.gather_objects)
         if size in (1, whole.size()):
             return Topology(whole, None, whole) if size == whole.size() else Topology(None, whole, whole)
-        if size not in _subgroups.get(whole, {}):
-            if whole.size() != dist.get_world_size():
-                raise ValueError(
-                    f"distributed_size={size} needs new groups inside process_group, and torch creates groups only "
-                    "when all ranks of the job ask. Call fused_dist_adam.new_shard_groups(process_group, "
-                    f"{size}) on every rank first"
-                )
-            _create_subgroups(whole, size, [(tuple(dist.get_process_group_ranks(whole)), size)])
-        return Topology(*_subgroups[whole][size], whole)
+        if whole.size() == dist.get_world_size():
+            return Topology(*cut(whole, size, everyone.gather_objects), whole)
+        if None in (halves := _halves_of(whole, size)):
+            raise ValueError(
+                f"distributed_size={size} needs new groups inside process_group, and torch creates groups only "
+                "when all ranks of the job ask. Call fused_dist_adam.new_shard_groups(process_group, "
+                f"{size}) on every rank first"
+            )
+        return Topology(*halves, whole)
 
     def _ready_made(self, everyone: Topology, size: int | None) -> Topology:
         topology = everyone
@@ -117,26 +109,104 @@ def new_shard_groups(process_group: ProcessGroup | None, distributed_size: int |
     that gets the same two arguments then finds the groups. Returns this rank's shard group and replica group, with
     `None` for a group of one rank.
     """
-    world = Topology(dist.group.WORLD, None, dist.group.WORLD)
-    member = isinstance(process_group, ProcessGroup)
+    member = process_group if isinstance(process_group, ProcessGroup) else None
+    return cut(member, distributed_size, _ask_by_collective)
+
+
+def cut(whole: ProcessGroup | None, size: int | None, ask: Ask) -> _Pair:
+    """As `new_shard_groups`."""
     request = None
-    with world.raising_together():
-        if member:
-            ranks = tuple(dist.get_process_group_ranks(process_group))
-            request = ranks, _checked_size(distributed_size, len(ranks))
-    known = request is None or (process_group is not None and request[1] in _subgroups.get(process_group, {}))
-    answers = world.gather_objects((request, known))
+    if whole is not None:
+        size = whole.size() if size is None else size
+        number = size if isinstance(size, int) else repr(size)  # all ranks check it below, and so raise together
+        is_there = isinstance(size, int) and None not in _halves_of(whole, size)
+        request = [dist.get_process_group_ranks(whole), number, is_there]
+    requests = [(tuple(ranks), _checked_size(n, len(ranks)), found) for ranks, n, found in filter(None, ask(request))]
     sizes: dict[tuple[int, ...], int] = {}
-    for other, _ in answers:
-        if other is not None and sizes.setdefault(*other) != other[1]:
-            raise ValueError(f"ranks {list(other[0])} passed different values of distributed_size; pass the same")
-    missing = {other for other, found in answers if other is not None and not found and 1 < other[1] < len(other[0])}
-    _create_subgroups(process_group if member else None, request[1] if request else 0, sorted(missing))
-    if request is None or process_group is None:
+    for ranks, n, _ in requests:
+        if sizes.setdefault(ranks, n) != n:
+            raise ValueError(f"ranks {list(ranks)} passed different values of distributed_size; pass the same")
+    if len(set().union(*sizes)) < sum(map(len, sizes)):
+        raise ValueError(f"the ranks passed groups that overlap, {list(map(list, sizes))}; each passes its own or None")
+    missing = sorted({(ranks, n) for ranks, n, found in requests if not found and 1 < n < len(ranks)})
+    axes = {
+        "replicas": [ranks[start::n] for ranks, n in missing for start in range(n)],
+        "shards": [ranks[start : start + n] for ranks, n in missing for start in range(0, len(ranks), n)],
+    }
+    for axis, lines in axes.items():
+        if lines:
+            _make(lines, whole, (size, axis), ask)
+    if whole is None or size is None:
         return None, None
-    if request[1] == len(request[0]):
-        return _unless_alone(process_group), None
-    return (None, process_group) if request[1] == 1 else _subgroups[process_group][request[1]]
+    if size == whole.size():
+        return _unless_alone(whole), None
+    return (None, whole) if size == 1 else _halves_of(whole, size)
+
+
+def copy_of_world(ask: Ask) -> ProcessGroup:
+    """The group of optimizers that were given none. Every rank of the job calls this.
+
+    When a rank skips a branch, it launches a bucket at another point of backward than its peers. On the world group
+    itself, our collectives could then pair up with those of the model, such as SyncBatchNorm's.
+    """
+    world = _world()
+    copy = _found(world, "copy")
+    if copy is None or not _are_in_step([copy, *_made.get(copy, {}).values()], ask):
+        _make([range(world.size())], world, "copy", ask)
+    return _made[world]["copy"]
+
+
+def group_of_one(wanted: bool, ask: Ask | None = None) -> ProcessGroup | None:
+    """A real group of only this rank, for frameworks that do not take `None`. Every rank of the job calls this."""
+    world, ask = _world(), ask or _ask_by_collective
+    if any(ask(wanted and _found(world, "alone") is None)):
+        _make([[rank] for rank in range(world.size())], world, "alone", ask)
+    return _found(world, "alone")
+
+
+def _make(lines: Sequence[Sequence[int]], parent: ProcessGroup | None, role: object, ask: Ask) -> None:
+    """Make a group of the ranks of each line, and keep this rank's. Every rank of the job passes the same `lines`."""
+    like, members = parent or _world(), [sorted(line) for line in lines]
+    timeout = process_groups.timeout_of(like)
+    # Each `new_group` may split the whole world's communicator, while `split_group` needs one split for all lines.
+    splits = len(lines) > 1 and sum(map(len, lines)) == dist.get_world_size() and process_groups.splits_world_for(like)
+    seeds = set(ask(process_groups.seed_of_split_names() if splits else None)) if len(lines) > 1 else {None}
+    if splits and len(seeds) == 1:
+        made = [dist.split_group(None, members, timeout, process_groups.inherited_options(like))]
+    else:
+        backend = None if dist.get_backend(like) == dist.get_backend() else dist.get_backend(like)
+        made = [dist.new_group(ranks, timeout, backend, process_groups.inherited_options(like)) for ranks in members]
+    for group in made:
+        if isinstance(group, ProcessGroup):  # this rank is a member
+            follow(group, like)
+            _made.setdefault(like, {})[role] = group
+
+
+def _found(parent: ProcessGroup, role: object) -> ProcessGroup | None:
+    """What `_make` has kept, unless the script has destroyed it."""
+    group = _made.get(parent, {}).get(role)
+    return group if group is not None and group in process_groups.live_groups() else None
+
+
+def _halves_of(whole: ProcessGroup, size: int) -> _Pair:
+    return _found(whole, (size, "shards")), _found(whole, (size, "replicas"))
+
+
+def _are_in_step(groups: Iterable[ProcessGroup], ask: Ask) -> bool:
+    """After a failure, a group may have closed its connections, or hold a collective that only some ranks launched."""
+    live = [group for group in groups if group in process_groups.live_groups()]
+    mine = [[group.group_name, -1 if notes_on(group).has_failed else collectives.count_on(group)] for group in live]
+    counts: dict[str, int] = {}
+    return all(counts.setdefault(name, count) == count >= 0 for answer in ask(mine) for name, count in answer)
+
+
+def _world() -> ProcessGroup:
+    assert dist.group.WORLD is not None
+    return dist.group.WORLD
+
+
+def _ask_by_collective(value: Any) -> list[Any]:
+    return Topology(whole_group=_world()).gather_objects(value)
 
 
 def _checked_size(size: int | None, ranks: int) -> int:
@@ -147,48 +217,6 @@ def _checked_size(size: int | None, ranks: int) -> int:
             f"distributed_size={size} does not divide the {ranks} data-parallel ranks; use one of {divisors}{hint}"
         )
     return size or ranks
-
-
-def _create_subgroups(mine: ProcessGroup | None, my_size: int, requests: Sequence[tuple[tuple[int, ...], int]]) -> None:
-    """Create the groups of all `requests`, which every rank of the job passes alike, and keep this rank's."""
-    for ranks, size in requests:
-        rows = [ranks[start : start + size] for start in range(0, len(ranks), size)]
-        columns = [ranks[start::size] for start in range(size)]
-        made = [(members, new_group_like(members, mine)) for members in rows + columns]
-        if mine is not None and (ranks, size) == (tuple(dist.get_process_group_ranks(mine)), my_size):
-            shard, replica = (group for members, group in made if dist.get_rank() in members)
-            _subgroups.setdefault(mine, {})[size] = shard, replica
-
-
-def new_group_like(ranks: Sequence[int], like: ProcessGroup | None) -> Any:
-    if like is None:
-        return dist.new_group(list(ranks))
-    backend = dist.get_backend(like)
-    inherits = backend == dist.get_backend()
-    timeout = torch_private.group_timeout(like)
-    return dist.new_group(list(ranks), timeout, None if inherits else backend, inherited_options(like))
-
-
-def lend(
-    loans: list[Loan[_Group]],
-    create: Callable[[], _Group],
-    everyone: Topology,
-    user: object,
-    replaced: Sequence[object] = (),
-) -> _Group:
-    """Give `user` a group that no rank's live optimizer uses, other than those that it replaces. It is collective."""
-    leaving = {id(other) for other in (None, user, *replaced)}
-    free = {index for index, loan in enumerate(loans) if id(loan.user()) in leaving}
-    index = min(set.intersection(*everyone.gather_objects(free)), default=len(loans))  # ranks collect garbage apart
-    if index == len(loans):
-        loans.append(Loan(create()))
-    loans[index].user = weakref.ref(user)
-    return loans[index].group
-
-
-def _copy_of_world(everyone: Topology, world: ProcessGroup, user: object, replaced: Sequence[object]) -> ProcessGroup:
-    copies = _world_copies.setdefault(world, [])
-    return lend(copies, lambda: new_group_like(range(world.size()), world), everyone, user, replaced)
 
 
 def _check_grid(everyone: Topology, topology: Topology) -> None:

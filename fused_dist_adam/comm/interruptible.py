@@ -2,10 +2,10 @@
 
 Note [Waiting for gloo]
 -----------------------
-`Work.wait()` blocks in C++, where no signal handler runs. For an ordinary collective it takes a timeout that leaves the
-collective running, so it is called in a loop. For a send or a receive, a timeout closes all connections of the group,
-and a second wait never returns. The reduce-scatter ignores the timeout, and the collectives of objects have no `Work`.
-These become an `Errand`: another thread makes the blocking call, once, and the caller waits for that thread.
+`Work.wait()` blocks in C++, where no signal handler runs. For a collective it takes a timeout that leaves it
+running, so it is called in a loop. For a send or a receive, a timeout closes all connections of the group, and a second
+wait never returns; and the collectives of objects have no `Work`. These become an `Errand`: another thread makes the
+blocking call, once, and the caller waits for that thread.
 """
 
 from __future__ import annotations
@@ -19,8 +19,7 @@ from queue import SimpleQueue
 
 from torch.distributed import Work
 
-_SLICE = 0.1  # seconds for which a signal handler may be delayed
-_SLICE_FOR_TORCH = timedelta(seconds=_SLICE)
+MOMENT = timedelta(seconds=0.1)  # for which a signal handler may be delayed
 
 _idle: list[SimpleQueue[Errand]] = []  # the inboxes of the threads that have nothing to do
 _running: set[Errand] = set()
@@ -32,32 +31,21 @@ def is_from_backend(error: BaseException) -> bool:
 
 
 class CollectiveWait:
-    __slots__ = ("_work", "failure")
+    """As `Errand`, for a collective. It needs no other thread."""
 
     def __init__(self, work: Work) -> None:
         self._work = work
         self.failure: BaseException | None = None
 
     def wait_a_moment(self) -> bool:
-        """Returns whether the operation has ended. If it ended badly, `failure` says how."""
+        has_ended = self._work.is_completed()  # if not, an error may only mean that the moment is over
         try:
-            if self._work.is_completed():
-                self._work.wait()  # raises if it has failed
-            else:
-                return self._wait_for_a_slice()
+            self._work.wait(MOMENT)
         except RuntimeError as error:
             if not is_from_backend(error):
                 raise
-            self.failure = error
-        return True
-
-    def _wait_for_a_slice(self) -> bool:
-        try:
-            self._work.wait(_SLICE_FOR_TORCH)
-        except RuntimeError as error:
-            if not is_from_backend(error):
-                raise
-            return False  # the slice ran out or the operation failed, which the next call tells apart
+            self.failure = error if has_ended else None
+            return has_ended
         return True
 
 
@@ -75,11 +63,11 @@ class Errand:
         self.failure: BaseException | None = None
 
     def wait_a_moment(self) -> bool:
-        """As `CollectiveWait.wait_a_moment`."""
+        """Returns whether the call has ended. If it ended badly, `failure` says how."""
         if not self._claim.locked():
             _free_inbox().put(self)
         if not self._has_ended:
-            self._ended.acquire(timeout=_SLICE)
+            self._ended.acquire(timeout=MOMENT.total_seconds())
         return self._has_ended
 
     def run(self, when_free: Callable[[], None]) -> None:

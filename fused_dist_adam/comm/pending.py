@@ -5,80 +5,99 @@ from __future__ import annotations
 import atexit
 import os
 import time
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
 from .._platform import torch_private
-from .interruptible import CollectiveWait, Errand, wait_for_errands
-from .stalls import report, watchdog
-from .stalls.progress import Stall
+from .interruptible import MOMENT, CollectiveWait, Errand, is_from_backend, wait_for_errands
+from .notes import notes_on, progress_on
+from .progress import CAUSES, Stall, waiting
 
-_CPU = torch.device("cpu")
 _UNUSED_TAG = 0x0AD9FFFF
 
-_blocks: dict[int, bool] = {}  # by the id of a group
 _unfinished: dict[object, ProcessGroup] = {}  # the waits that are blocked, or that an exception has left
 
 
-class Pending:
-    """An operation in flight. Its tensors must be left alone until `wait` has returned."""
+class Pending(Protocol):
+    """An operation in flight. Its tensors must be left alone until `wait` has returned.
 
-    __slots__ = ("_work", "label", "number")
-
-    def __init__(self, work: Work, label: str, number: int) -> None:
-        self._work = work
-        self.label = label
-        self.number = number
+    On a GPU it is torch's own `Work`, which keeps those tensors alive. So drop it after the wait.
+    """
 
     def wait(self) -> None:
         """On a GPU this orders the current stream after the operation, and does not block the host.
 
         It may be called again, also after an exception has left it.
         """
-        self._work.wait()
 
 
-class Blocking(Pending):
-    """An operation of gloo on a CPU. See Note [Waiting for gloo] in interruptible.py."""
+class Blocking:
+    """A collective of gloo on a CPU. See Note [Waiting for gloo] in interruptible.py."""
 
-    __slots__ = ("_group", "_operation", "_waiter")
+    __slots__ = ("_copy", "_group", "_label", "_operation", "_work")
 
     def __init__(
-        self, work: Work, label: str, number: int, operation: str, group: ProcessGroup, is_ordinary: bool
+        self, work: Work, operation: str, label: str, group: ProcessGroup, copy: tuple[Tensor, Tensor] | None = None
     ) -> None:
-        self._work, self.label, self.number = work, label, number
-        self._operation, self._group = operation, group
-        self._waiter: CollectiveWait | Errand | None = CollectiveWait(work) if is_ordinary else None
+        """`copy` is a target and a source, for a result that has to be moved once it is there."""
+        self._work: Work | None = work
+        self._operation = operation
+        self._label = label
+        self._group = group
+        self._copy = copy
 
     def wait(self) -> None:
-        if self._waiter is None:
-            self._waiter = Errand(self._work.wait)
-        _block(self._waiter, self._operation, self.label, self._group)
+        if (work := self._work) is None:
+            return
+        _unfinished[self] = self._group
+        try:
+            work.wait(MOMENT)
+        except RuntimeError as error:
+            if not is_from_backend(error):
+                raise
+        else:
+            work = None
+        if work is not None:  # it is slow, or it has failed
+            _block(CollectiveWait(work), self._operation, self._label, self._group, key=self)
+        _unfinished.pop(self, None)
+        if (copy := self._copy) is not None:
+            copy[0].copy_(copy[1])
+        self._work = self._copy = None
 
-    @staticmethod
-    def all_of(operations: Sequence[Blocking]) -> Callable[[], None]:
-        """One wait in place of theirs, for sends and receives on one group. It wakes the other thread only once."""
-        if not operations:
-            return lambda: None
-        works, label, group = [each._work for each in operations], operations[0].label, operations[0]._group
-        errand = Errand(lambda: [work.wait() for work in works])
-        return lambda: _block(errand, "send and receive", label, group)
+
+class Message:
+    """A send or a receive of gloo."""
+
+    __slots__ = ("_errand", "_operation", "group", "label", "work")
+
+    def __init__(self, work: Work, operation: str, label: str, group: ProcessGroup) -> None:
+        self.work, self._operation, self.label, self.group = work, operation, label, group
+        self._errand: Errand | None = None
+
+    def wait(self) -> None:
+        self._errand = self._errand or Errand(self.work.wait)
+        _block(self._errand, self._operation, self.label, self.group)
+
+
+def wait_for_all(messages: Sequence[Message]) -> Callable[[], None]:
+    """One wait in place of theirs, for sends and receives on one group. It wakes the other thread only once."""
+    if not messages:
+        return lambda: None
+    works, label, group = [each.work for each in messages], messages[0].label, messages[0].group
+    errand = Errand(lambda: [work.wait() for work in works])
+    return lambda: _block(errand, "send and receive", label, group)
 
 
 def blocks_host(group: ProcessGroup) -> bool:
     """Whether waiting for a CPU tensor on this group is gloo's blocking wait."""
-    try:
-        return _blocks[id(group)]
-    except KeyError:
-        weakref.finalize(group, _blocks.pop, id(group), None).atexit = False
-        return _blocks.setdefault(id(group), torch_private.backend_for(group, _CPU) in watchdog.BLOCKING_BACKENDS)
+    return notes_on(group).blocks_host
 
 
 def call_blocking(call: Callable[[], object], operation: str, label: str, group: ProcessGroup) -> None:
@@ -90,31 +109,40 @@ def call_blocking(call: Callable[[], object], operation: str, label: str, group:
             call()
 
 
+def note_foreign_wait(operation: str, label: str, group: ProcessGroup) -> Callable[[], None]:
+    """Note a wait in another party's code, until the result is called or dropped."""
+    notice = ExitStack()
+    notice.enter_context(_noted(operation, label, group))  # a generator that is dropped runs its `finally`
+    return notice.close
+
+
 def raise_explained(error: BaseException, operation: str, label: str, group: ProcessGroup) -> NoReturn:
     with _noted(operation, label, group) as stall:
         _raise_explained(error, stall, group)
 
 
-def _block(waiter: CollectiveWait | Errand, operation: str, label: str, group: ProcessGroup) -> None:
-    _unfinished[waiter] = group
+def _block(
+    waiter: CollectiveWait | Errand, operation: str, label: str, group: ProcessGroup, key: object = None
+) -> None:
+    _unfinished[key := key or waiter] = group
     if waiter.wait_a_moment() and waiter.failure is None:
-        _unfinished.pop(waiter, None)
+        _unfinished.pop(key, None)
         return
     with _noted(operation, label, group) as stall:
         while not waiter.wait_a_moment():
             pass
-        _unfinished.pop(waiter, None)
+        _unfinished.pop(key, None)
         if waiter.failure is not None:
             _raise_explained(waiter.failure, stall, group)
 
 
 @contextmanager
 def _noted(operation: str, label: str, group: ProcessGroup) -> Iterator[Stall]:
-    """Show the watchdog that this thread is waiting."""
-    if (progress := watchdog.progress_of.get(id(group))) is None:
+    """Note that this thread is waiting, for the report on a stall."""
+    if (progress := progress_on(group)) is None:
         yield Stall(f"waiting for {label} ({operation})", time.monotonic())
         return
-    stall = Stall(report.waiting(progress.position, torch_private.in_backward(), operation, label), time.monotonic())
+    stall = Stall(waiting(progress.position, torch_private.in_backward(), operation, label), time.monotonic())
     try:
         progress.blocked[stall] = stall
         yield stall
@@ -122,22 +150,17 @@ def _noted(operation: str, label: str, group: ProcessGroup) -> Iterator[Stall]:
         progress.blocked.pop(stall, None)
 
 
-def note_foreign_wait(operation: str, label: str, group: ProcessGroup) -> Callable[[], None]:
-    """Show the watchdog a wait in another party's code, until the result is called or dropped."""
-    notice = ExitStack()
-    notice.enter_context(_noted(operation, label, group))  # a generator that is dropped runs its `finally`
-    return notice.close
-
-
 def _raise_explained(error: BaseException, stall: Stall, group: ProcessGroup) -> NoReturn:
     if type(error) is not RuntimeError and not isinstance(error, dist.DistError):  # such as an object's, in pickle
         raise error
-    places = None
-    if (progress := watchdog.progress_of.get(id(group))) is not None:
-        if progress.last_seen is None:  # a broken group fails again at each use, and one roll call is enough
-            progress.last_seen = watchdog.inquire(progress, progress.oldest_blocked() or stall) or ""
-        places = progress.last_seen
-    raise type(error)(report.failure(stall.place, places, str(error))) from error
+    notes_on(group).has_failed = True
+    progress = progress_on(group)
+    places = progress and progress.locate_ranks(stall)
+    others = f" The ranks were last seen here:\n{places}\n" if places else " "
+    raise type(error)(
+        f"an exchange with the other ranks failed while this rank was {stall.place}. They are out of step, or one is "
+        f"gone.{others}{CAUSES}. If a rank is only slow, raise the process group's timeout. The backend said: {error}"
+    ) from error
 
 
 @atexit.register
@@ -147,7 +170,7 @@ def _end_unfinished_waits() -> None:
         for peer in range(group.size()):
             if peer != group.rank():
                 with suppress(RuntimeError):
-                    group.recv([torch.zeros(1, device=_CPU)], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+                    group.recv([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
     wait_for_errands(seconds=5)
 
 

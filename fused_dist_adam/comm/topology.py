@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from . import collectives
-from .stalls.watchdog import progress_of
+from .notes import notes_on
 
 _T = TypeVar("_T")
 _COMPARING = "comparing the ranks' settings"
@@ -68,11 +68,11 @@ class Topology:
 
     def count_step(self) -> None:
         """For the report on a stall, which says how far each rank has come."""
-        if (groups := self.groups) and (progress := progress_of.get(id(groups[0]))):
+        if (groups := self.groups) and (progress := notes_on(groups[0]).progress):
             progress.count_step()
 
     def count_backward(self) -> None:
-        if (groups := self.groups) and (progress := progress_of.get(id(groups[0]))):
+        if (groups := self.groups) and (progress := notes_on(groups[0]).progress):
             progress.count_backward()
 
     def all_reduce(self, tensor: Tensor, op: Any, label: str) -> None:

@@ -15,13 +15,13 @@ from .._platform.cuda import selected
 from .._platform.torch_private import local_tensor
 from ..comm import mesh
 from ..comm.groups import GroupArguments
-from ..comm.stalls import watchdog
 from ..comm.topology import Topology, raising_together
 from ..comm.warm_up import warm_up
 from ..ddp import wrappers as ddp
 from ..domain import Domain
 from ..errors import logger
 from ..guards.model_checks import ModelChecks
+from ..guards.stalls import watchdog
 from ..options import Options
 from ..runtime.gather import Gathers
 from ..runtime.hooks import previous_users
@@ -86,10 +86,10 @@ def build(recipe: Recipe, user: object, get_groups: Callable[[], Groups]) -> Eng
     if everyone.is_distributed and reachable:
         ranks = everyone.gather_objects(dist.get_rank())
         _check_across(everyone, options, groups, infos, device, ranks, model_checks)
-        topology = recipe.arguments.resolve(everyone, options.distributed_size, user, previous_users(infos))
+        topology = recipe.arguments.resolve(everyone, options.distributed_size)
     else:
         size = options.distributed_size if reachable and not recipe.standalone else None
-        ranks, topology = [], (recipe.arguments if reachable else GroupArguments()).resolve(Topology(), size, user, [])
+        ranks, topology = [], (recipe.arguments if reachable else GroupArguments()).resolve(Topology(), size)
     domain = Domain(groups, options, replace(topology, device=device), device, recipe.is_presharded)
     gathers = Gathers(domain)
     engine = Engine(domain, Router(domain, gathers, ranks, user), gathers, model_checks)
@@ -161,7 +161,7 @@ def _warm_up(domain: Domain) -> None:
         is_narrow = any(info.narrow_wire.itemsize < info.precision.grad.itemsize for info in domain.infos)
         warm_up(
             domain.topology,
-            max(bucket.layout.shard_numel for bucket in buckets),
+            [(each.layout.shard_numel, dtype) for each in buckets for dtype in (each.wire_dtype, each.weights.dtype)],
             scatters=domain.options.grad_mode in ("auto", "sharded"),
             sends_to_owners=is_narrow and domain.transport.sums_at_owner,
         )

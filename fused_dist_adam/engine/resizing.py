@@ -9,14 +9,12 @@ and all ranks later raise that a parameter was converted.
 from __future__ import annotations
 
 import hashlib
-import time
 
 from .._platform import process_groups
+from ..comm.poll import Poll
 from ..ddp.wrappers import find_wrappers
 from ..domain import Domain
 from ..state.param_info import ParamInfo
-
-_PAUSE = 0.01  # seconds
 
 
 class Resizing:
@@ -63,15 +61,12 @@ class Resizing:
     def _vote(self, infos: list[ParamInfo]) -> bool:
         topology = self._domain.topology
         self._votes += 1
-        store, key = process_groups.job_store(topology.groups[0]), f"fused_dist_adam/{self._name}/shapes/{self._votes}"
+        poll = Poll(process_groups.job_store(topology.groups[0]), f"{self._name}/shapes/{self._votes}", topology.size)
         if infos:
-            store.add(f"{key}/{_digest(infos)}", 1)
-        votes = store.add(key, 1)
-        deadline = time.monotonic() + self._domain.options.checkpoint_timeout.total_seconds()
-        while infos and votes < topology.size and time.monotonic() < deadline:
-            time.sleep(_PAUSE)
-            votes = store.add(key, 0)
-        return bool(infos) and store.add(f"{key}/{_digest(infos)}", 0) == topology.size
+            return poll.hold(_digest(infos), self._domain.options.checkpoint_timeout) == [_digest(infos)]
+        poll.answer(None)
+        poll.leave()
+        return False
 
     def _lay_out(self, infos: list[ParamInfo]) -> None:
         domain = self._domain

@@ -1,6 +1,7 @@
 """Shard groups as NeMo's scripts choose them: by size or by node, among the data-parallel ranks.
 
-Each optimizer gets groups of its own, so that it keeps its overlap. See Note [Taking turns].
+SHARP serves only the first NCCL communicator of a job, so these scripts create the groups early and run their first
+collective on one of them. The two public functions therefore run no collective, and agree through the store.
 """
 
 from __future__ import annotations
@@ -10,28 +11,22 @@ import os
 import socket
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from ..comm.group_of_one import group_of_one
-from ..comm.groups import GroupArguments, Loan, lend, new_group_like, new_shard_groups
-from ..comm.topology import Topology
+from ..comm.groups import GroupArguments, copy_of_world, cut, group_of_one, new_shard_groups
+from ..comm.poll import ask_whole_job
 
-# The first two go by the data-parallel group. For each size, the copy of it that a script has cut and nobody uses yet.
-_prepared: weakref.WeakKeyDictionary[ProcessGroup, dict[int, ProcessGroup]] = weakref.WeakKeyDictionary()
-# Megatron's own group (`None`, since an entry must not keep its key alive) and then copies of it.
-_lent: weakref.WeakKeyDictionary[ProcessGroup, list[Loan[ProcessGroup | None]]] = weakref.WeakKeyDictionary()
-# For each group that a script was given, a weak reference to the copy that it was cut from.
-_returned: weakref.WeakKeyDictionary[ProcessGroup, Callable[[], object]] = weakref.WeakKeyDictionary()
+_returned: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()  # by `create_distributed_pgs`
 
 
 def create_distributed_pgs(*, distributed_size: int) -> dict[str, Any]:
     """Cut the data-parallel ranks into shard groups. Every rank of the job calls this, after Megatron's set-up if any.
 
-    Each call creates new groups, which are for one optimizer.
+    Calls with the same size return the same groups, which any number of optimizers may share.
 
     Args:
         distributed_size: How many consecutive data-parallel ranks share one copy of the optimizer's state.
@@ -41,16 +36,15 @@ def create_distributed_pgs(*, distributed_size: int) -> dict[str, Any]:
         ranks: `rank` of `world_size`, which is `device_id` of `devices` in shard group `node_id` of `nodes`.
     """
     whole = _data_parallel_group("create_distributed_pgs")
-    with GroupArguments().participants().raising_together():
-        if type(distributed_size) is not int or distributed_size < 1:
-            raise ValueError(f"distributed_size={distributed_size!r} must be a positive integer")
-    copy = _copy_of(whole)
-    shard, replica = new_shard_groups(copy, distributed_size)
-    alone = group_of_one(shard is None or replica is None)
+    is_valid = type(distributed_size) is int and distributed_size > 0
+    for invalid in filter(None, ask_whole_job(None if is_valid else repr(distributed_size))):
+        raise ValueError(f"distributed_size={invalid} must be a positive integer")
+    parent = copy_of_world(ask_whole_job) if whole is dist.group.WORLD else whole
+    shard, replica = cut(parent, distributed_size, ask_whole_job)
+    alone = group_of_one(shard is None or replica is None, ask_whole_job)
     shard, replica = shard or alone, replica or alone
     assert shard is not None and replica is not None
-    _returned.update(dict.fromkeys((shard, replica), weakref.ref(copy)))
-    _prepared.setdefault(whole, {})[distributed_size] = copy
+    _returned.update((shard, replica))
     return {
         "world_size": whole.size(),
         "rank": whole.rank(),
@@ -66,37 +60,27 @@ def create_distributed_pgs(*, distributed_size: int) -> dict[str, Any]:
 def create_distribute_within_nodes_pgs() -> dict[str, Any]:
     """`create_distributed_pgs` with one shard group for the data-parallel ranks of each node."""
     whole = _data_parallel_group("create_distribute_within_nodes_pgs")
-    nodes = Topology(whole, None, whole).gather_objects(this_node())
-    with GroupArguments().participants().raising_together():
-        size = ranks_per_node(nodes, "create_distribute_within_nodes_pgs()", "call create_distributed_pgs")
-    return create_distributed_pgs(distributed_size=size)
+    first = dist.get_global_rank(whole, 0)  # names this rank's data-parallel group
+    places = sorted(ask_whole_job([first, whole.rank(), this_node()]))
+    sizes = {
+        name: ranks_per_node(
+            [tuple(node) for *_, node in members], "create_distribute_within_nodes_pgs()", "call create_distributed_pgs"
+        )
+        for name, members in itertools.groupby(places, lambda place: place[0])
+    }
+    return create_distributed_pgs(distributed_size=sizes[first])
 
 
-def take_group(size: int | None, optimizer: object) -> ProcessGroup | None:
+def default_group(size: int | None) -> ProcessGroup | None:
     """The `process_group` of an optimizer that was given none, cut to `size`. Every rank of the job calls this.
 
-    Scripts create the groups early to choose which communicator comes first, so the optimizer must use those very ones.
-    `None` leaves the choice to `DistributedFusedAdam`, which takes a copy of the default group.
+    `None` leaves the choice to `DistributedFusedAdam`. Either way it finds the groups of `create_distributed_pgs`.
     """
-    if not dist.is_initialized():
+    if not dist.is_initialized() or model_parallel_state() is None:
         return None
-    whole, everyone = _data_parallel_group("the optimizer"), GroupArguments().participants()
-    prepared, wanted = _prepared.get(whole, {}), whole.size() if size is None else size
-    if all(everyone.gather_objects(type(wanted) is int and wanted in prepared)):
-        return prepared.pop(wanted)
-    if model_parallel_state() is None:
-        return None
-    group = lend(_lent.setdefault(whole, [Loan(None)]), lambda: _copy_of(whole), everyone, optimizer) or whole
-    new_shard_groups(group, size)
-    return group
-
-
-def mark_used(given: GroupArguments) -> None:
-    """An optimizer was passed these groups, so `take_group` must not give them to the next one."""
-    groups = given.distributed_process_group, given.redundant_process_group
-    copies = [_returned[group]() for group in groups if group is not None and group in _returned and group.size() > 1]
-    for whole, prepared in _prepared.items():
-        _prepared[whole] = {size: copy for size, copy in prepared.items() if copy not in copies}
+    whole = _data_parallel_group("the optimizer")
+    new_shard_groups(whole, size)
+    return whole
 
 
 def are_ours(given: GroupArguments) -> bool:
@@ -155,13 +139,3 @@ def _data_parallel_group(caller: str) -> ProcessGroup:
         return group
     assert dist.group.WORLD is not None
     return dist.group.WORLD
-
-
-def _copy_of(whole: ProcessGroup) -> ProcessGroup:
-    """A new group of the same ranks. Every rank of the job calls this with its own data-parallel group."""
-    mine = tuple(dist.get_process_group_ranks(whole))
-    copies: dict[tuple[int, ...], ProcessGroup] = {
-        ranks: new_group_like(ranks, whole)
-        for ranks in sorted(set(GroupArguments().participants().gather_objects(mine)))
-    }
-    return copies[mine]

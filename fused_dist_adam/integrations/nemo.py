@@ -24,11 +24,10 @@ from ._nemo_groups import (
     check_data_parallel,
     create_distribute_within_nodes_pgs,
     create_distributed_pgs,
-    mark_used,
+    default_group,
     model_parallel_state,
     parallel_state,
     ranks_per_node,
-    take_group,
     this_node,
 )
 
@@ -79,10 +78,8 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
                 distributed_size = _size(
                     distributed_size, disable_distributed_parameters, distribute_within_nodes, nodes
                 )
-        if given.given:
-            mark_used(given)
-        else:
-            options["process_group"] = take_group(distributed_size, self)
+        if not given.given:
+            options["process_group"] = default_group(distributed_size)
         super().__init__(params, distributed_size=distributed_size, **options)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

@@ -18,7 +18,7 @@ from torch import nn
 
 import fused_dist_adam
 from fused_dist_adam.comm import collectives
-from fused_dist_adam.comm.pending import Blocking
+from fused_dist_adam.comm.pending import wait_for_all
 from tests.harness import TINY_BUCKETS, batch, logged, new_model, rank
 from tests.ranks import Ranks
 
@@ -167,7 +167,7 @@ def test_a_signal_handler_runs_in_each_kind_of_wait_which_can_then_go_on(ranks):
         starts = {
             "all-reduce": lambda: collectives.all_reduce(result.fill_(1), dist.ReduceOp.SUM, group, "a test").wait,
             "reduce-scatter": lambda: collectives.reduce_scatter(result, torch.ones(8), group, "a test").wait,
-            "send and receive": lambda: Blocking.all_of(
+            "send and receive": lambda: wait_for_all(
                 [collectives.receive(result, peer, 1, group, "a"), collectives.send(mine * 2, peer, 1, group, "a")]
             ),
         }
@@ -202,7 +202,7 @@ if rank == 1:
         time.sleep(0.05)
     os._exit(0)
 if (child := os.fork()) == 0:
-    os._exit(len(fused_dist_adam.comm.stalls.watchdog.progress_of))
+    os._exit(len(fused_dist_adam.guards.stalls.watchdog._watchdog.watched))
 assert os.waitpid(child, 0)[1] == 0
 dist.barrier()
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,22 +1,26 @@
 """The roll call on simulated ranks and a simulated clock, and stalls that do not block the host."""
 
+import gc
 import logging
 import time
+import weakref
 from datetime import timedelta
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from fused_dist_adam.comm.stalls.progress import Stall
+from fused_dist_adam.comm.stalls.watch import Watch
 from torch import nn
 
 import fused_dist_adam
-from fused_dist_adam._platform import torch_private
+from fused_dist_adam._platform import process_groups, torch_private
 from fused_dist_adam.comm import collectives
-from fused_dist_adam.comm.stalls import report, watchdog
-from fused_dist_adam.comm.stalls.progress import Progress, Stall
-from fused_dist_adam.comm.stalls.roll_call import RollCall
-from fused_dist_adam.comm.stalls.watch import Watch
+from fused_dist_adam.comm.notes import follow
+from fused_dist_adam.comm.progress import Stall, summary
+from fused_dist_adam.guards.stalls.watch import Surroundings, Watch
+from tests.gpu_code.stand_in import nccl
 from tests.gpu_code.stand_in.nccl import Job
 from tests.harness import logged
 
@@ -32,11 +36,11 @@ class CountingStore:
         return getattr(self._store, name)
 
 
-def watches(size, store):
-    return [
-        Watch(Progress(False), RollCall("job", rank, range(size)), rank, TIMEOUT, lambda: store, lambda: "train.py:7")
-        for rank in range(size)
-    ]
+def watches(size, store, launches=lambda rank: {}):
+    def surroundings(rank):
+        return Surroundings(lambda: store, lambda: TIMEOUT, lambda: launches(rank), lambda: "train.py:7")
+
+    return [Watch("job", rank, range(size), surroundings(rank)) for rank in range(size)]
 
 
 def play(ranks, stall_of, seconds, is_alive=lambda rank, now: True):
@@ -57,7 +61,7 @@ def test_one_rank_reports_for_all_with_a_few_store_calls_each(size):
     assert "rank 3: no answer" in warning and "rank 9: in backward" in warning
     assert "rank 5: after 0 steps and 0 backward passes, not waiting in the optimizer, but at train.py:7" in warning
     assert f"ranks 0-2, 4, 6-8, 10-{size - 1}: at the step" in warning
-    assert sum(summary is not None and summary in warning for summary in summaries) == size - 2
+    assert sum(text is not None and text in warning for text in summaries) == size - 2
     assert store.calls < 25 * size
 
 
@@ -86,21 +90,31 @@ def test_ranks_report_on_themselves_when_the_leader_dies():
 
 
 def test_ranks_report_on_themselves_when_the_store_is_gone():
-    store = mock.Mock(**{"check.side_effect": dist.DistNetworkError("closed")})
+    store = mock.Mock(**{"compare_set.side_effect": dist.DistNetworkError("closed")})
     lines, _ = play(watches(2, store), lambda rank: Stall("waiting", 0), range(200))
-    assert len(lines) == 2 and "store is gone" in lines[0] and store.check.call_count == 2
+    assert len(lines) == 2 and "store is gone" in lines[0] and store.compare_set.call_count == 2
 
 
 def test_a_summary_stays_short_when_every_rank_is_elsewhere():
-    summary = report.summary({rank: f"line {rank}" for rank in range(0, 1024, 2)}, range(1024), 30)
-    assert summary.count("\n") == 12 and len(summary) < 800
+    text = summary({rank: f"line {rank}" for rank in range(0, 1024, 2)}, range(1024), 30)
+    assert text.count("\n") == 12 and len(text) < 800
 
 
-def test_on_nccl_the_oldest_incomplete_collective_is_reported(monkeypatch):
-    monkeypatch.setattr(watchdog, "WATCHED_BACKENDS", {"late"})
-    monkeypatch.setattr(torch_private, "group_timeout", lambda group: timedelta(seconds=1))
+@pytest.mark.parametrize("peer_has_exited", [False, True])
+def test_gpu_ranks_that_are_busy_with_something_else_are_not_reported(peer_has_exited):
+    ranks = watches(2, CountingStore(), lambda rank: {"group": (7, "all-gather")})
+    for watch in ranks:
+        watch.progress.latest = (1, 1), False, "all-gather", "a bucket"
+    lines, summaries = play(ranks, lambda rank: None, range(300), lambda rank, now: not (rank and peer_has_exited))
+    assert lines == [] and summaries[0] == ""
+
+
+def test_on_nccl_a_rank_that_is_ahead_is_reported_without_asking_the_device(monkeypatch):
+    queries = mock.Mock(side_effect=AssertionError("in a stall this can hang, with the GIL held"))
+    monkeypatch.setattr(nccl._Work, "is_completed", queries, raising=False)
+    monkeypatch.setattr(process_groups, "timeout_of", lambda group: timedelta(seconds=1))
     job, store = Job(2), dist.HashStore()
-    monkeypatch.setattr(watchdog.process_groups, "job_store", lambda group: store)
+    monkeypatch.setattr(process_groups, "job_store", lambda group: store)
 
     def script(rank):
         weight = nn.Parameter(torch.ones(100))
@@ -116,12 +130,41 @@ def test_on_nccl_the_oldest_incomplete_collective_is_reported(monkeypatch):
         job.run(script)
     assert "rank 0: in backward 2, after 1 step, waiting for" in lines[-1] and "(reduce-scatter)" in lines[-1]
     assert "rank 1: after 1 step and 1 backward pass, not waiting" in lines[-1]
+    assert not queries.called
 
 
-def test_nothing_is_left_to_query_while_a_graph_is_captured(monkeypatch):
-    group, progress, tensor = mock.Mock(), Progress(True), mock.Mock(is_cpu=False, is_cuda=True)
-    monkeypatch.setattr(collectives, "progress_of", {id(group): progress})
-    for capturing in (False, True):
-        monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", mock.Mock(return_value=capturing))
-        collectives.all_reduce(tensor, dist.ReduceOp.SUM, group, "a test")
-        assert len(progress.launched) == (not capturing)
+def test_on_nccl_the_watch_keeps_no_tensor_alive():
+    """Otherwise `offload()` would empty the allocator's cache before the gradient shards are in it."""
+
+    def script(rank):
+        optimizer = fused_dist_adam.AdamW([nn.Parameter(torch.ones(100))])
+        tensor = torch.ones(4)
+        collectives.all_reduce(tensor, dist.ReduceOp.SUM, optimizer._engine.topology.shard_group, "a test").wait()
+        reference = weakref.ref(tensor)
+        del tensor
+        gc.collect()
+        return reference() is None
+
+    assert Job(2).run(script) == [True, True]
+
+
+def test_a_wait_on_a_gloo_group_that_torch_does_not_know_is_reported(ranks):
+    def script():
+        group = dist.new_group()
+        weight = nn.Parameter(torch.ones(8))
+        optimizer = fused_dist_adam.AdamW([weight], process_group=group)
+        beside = torch_private.new_gloo_group_like(group, "beside", timedelta(seconds=30))
+        follow(beside, group)
+        dist.barrier()
+        dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2), group)
+        error = None
+        if dist.get_rank() == 0:
+            with pytest.raises(RuntimeError, match="Timed out") as error:
+                collectives.all_reduce(torch.ones(1), dist.ReduceOp.MAX, beside, "some flags").wait()
+        dist.barrier()
+        del optimizer
+        return str(error and error.value)
+
+    error = ranks(2).run(script, timeout=25)[0]
+    assert "rank 0: after 0 steps and 0 backward passes, waiting for some flags (all-reduce)" in error
+    assert "rank 1: after 0 steps and 0 backward passes, not waiting" in error

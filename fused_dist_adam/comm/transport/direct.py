@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from .. import collectives
-from ..pending import Blocking
+from ..pending import wait_for_all
 from ..sequencer import Wait, done, in_turn
 from .base import Then, Transport
 from .packing import Contents, Grads
@@ -57,7 +57,7 @@ class DirectTransport(Transport):
             contents.pack(grads, peer * numel, part)
             pending.append(collectives.send(part, peer, tag, group, label))
         contents.pack(grads, group.rank() * numel, shard)
-        arrived = Blocking.all_of(pending)
+        arrived = wait_for_all(pending)
 
         def wait() -> None:
             arrived()
@@ -73,7 +73,7 @@ class DirectTransport(Transport):
         shards = host.view(group.size(), -1)
         pending = [collectives.receive(shards[peer], peer, tag, group, label) for peer in peers]
         pending += [collectives.send(shards[group.rank()], peer, tag, group, label) for peer in peers]
-        arrived = Blocking.all_of(pending)
+        arrived = wait_for_all(pending)
 
         def wait() -> None:
             arrived()

@@ -68,18 +68,19 @@ def enable(*, distributed_size: int | None = None, low_bit: bool = False) -> Non
             name=error.name,
         ) from None
 
-    def provide(*args: Any, **kwargs: Any) -> MegatronOptimizer:
+    def provide(config: OptimizerConfig, *args: Any, **kwargs: Any) -> MegatronOptimizer:
         if hasattr(training, "get_run_config"):  # from 0.21, pretrain() reads its config rather than the flags
             flags = training.get_run_config().checkpoint
-            saves_optimizer = flags.save_optim
+            saves_optimizer, use_sharp = flags.save_optim, training.get_run_config().dist.use_sharp
         else:
             flags = training.get_args()
-            saves_optimizer = not flags.no_save_optim
+            saves_optimizer, use_sharp = not flags.no_save_optim, flags.use_sharp
         if flags.save and saves_optimizer and flags.ckpt_format != "torch_dist":
             raise ValueError(f"--ckpt-format {flags.ckpt_format}: {LEGACY_CHECKPOINTS}")
         # That is what we write. Unless its checkpoint says so, pretrain() refuses to resume at another TP or PP size.
         flags.dist_ckpt_optim_fully_reshardable = True
-        return get_megatron_optimizer(*args, **kwargs, distributed_size=distributed_size, low_bit=low_bit)
+        vars(config)["use_sharp"] = use_sharp
+        return get_megatron_optimizer(config, *args, **kwargs, distributed_size=distributed_size, low_bit=low_bit)
 
     def refuse_muon(*args: Any, **kwargs: Any) -> None:
         raise ValueError(f"--optimizer {training.get_args().optimizer} is not Adam; drop it, or the call of enable()")

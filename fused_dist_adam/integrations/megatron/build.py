@@ -43,7 +43,8 @@ def build_optimizer(
         )
     with world.raising_together():
         check_settings(config, chunks, distributed_size, low_bit)
-        counts = shard_counts(chunks[0], distributed_size)
+        # Megatron's parallel state does not record `use_sharp`, so `enable()` and Bridge's config copy it here.
+        counts = shard_counts(chunks[0], distributed_size, getattr(config, "use_sharp", False))
         overrides = megatron.get_standard_config_overrides(config) if overrides is None else overrides
         megatron.check_config_overrides_consistency(config, overrides)
         process_groups = ProcessGroupCollection.setup_process_groups_for_optimizer(

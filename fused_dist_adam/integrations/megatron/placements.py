@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...comm.group_of_one import group_of_one
+from ...comm.groups import group_of_one
 from ...comm.topology import Topology
 from ...comm.transport import open_transport
 from ...options import Options

@@ -21,6 +21,7 @@ from .placements import in_megatron_buffers, in_own_buckets
 _NEED_THE_WHOLE_GROUP = {
     "reduce_scatter_with_fp32_accumulation": "the replicas are summed in the gradients' dtype. Use grad_reduce_in_fp32",
     "nccl_ub": "Megatron has registered its buffers with the whole data-parallel group. Drop one of the two",
+    "use_sharp": "only Megatron's own group has SHARP, and the shard groups would not. Drop one of the two",
 }
 
 _latest: weakref.WeakKeyDictionary[Any, weakref.ref[Shards]] = weakref.WeakKeyDictionary()  # by chunk
@@ -51,7 +52,7 @@ def shards_of(chunk: Any) -> Shards | None:
     return _latest[chunk]() if chunk in _latest else None
 
 
-def shard_counts(chunk: Any, distributed_size: int | None) -> tuple[int, int]:
+def shard_counts(chunk: Any, distributed_size: int | None, use_sharp: bool) -> tuple[int, int]:
     """The sizes of the shard groups of dense parameters and of experts. It does not communicate."""
     dense, expert = chunk.intra_dp_cp_group.size(), getattr(chunk.intra_expt_dp_group, "size", lambda: 1)()
     if distributed_size in (None, dense):
@@ -68,8 +69,9 @@ def shard_counts(chunk: Any, distributed_size: int | None) -> tuple[int, int]:
             f"distributed_size={distributed_size} does not divide the {dense} data-parallel ranks (with context "
             f"parallelism); use one of {[size for size in range(1, dense + 1) if dense % size == 0]}"
         )
+    flags = vars(chunk.ddp_config) | {"use_sharp": use_sharp}
     for name, reason in _NEED_THE_WHOLE_GROUP.items():
-        if chunk.ddp_config.use_distributed_optimizer and getattr(chunk.ddp_config, name):
+        if chunk.ddp_config.use_distributed_optimizer and flags[name]:
             raise ValueError(f"{name}=True is not supported with distributed_size={distributed_size}: {reason}")
     return distributed_size, math.gcd(distributed_size, expert)
 

@@ -71,7 +71,7 @@ class Job:
                 self._turn.release()
 
         clock = mock.Mock(wraps=time, sleep=self.sleep)
-        with _threads_as_ranks(), mock.patch("fused_dist_adam.checkpoint.meeting.time", clock):
+        with _threads_as_ranks(), mock.patch("fused_dist_adam.comm.poll.time", clock):
             threads = [threading.Thread(target=serve, args=(rank,), daemon=True) for rank in range(self.size)]
             for thread in threads:
                 thread.start()
@@ -132,10 +132,6 @@ class _Work:
         enqueue(self._finish)
         return True
 
-    def is_completed(self):
-        """As on a GPU, it is once all ranks have launched it."""
-        return hasattr(self, "_meeting") and self._meeting.result is not None
-
     def _start(self):
         values, own = self._source.detach().clone(), _read(self._source)
         for output in self._outputs:
@@ -169,9 +165,6 @@ class _Works(list):
     def wait(self):
         for work in self:
             work.wait()
-
-    def is_completed(self):
-        return all(work.is_completed() for work in self)
 
 
 def _read(tensor):

@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from tests.ranks import Ranks
+
 
 def build(model=None, **options):
     from fused_dist_adam.integrations.nemo import MegatronDistributedFusedAdam
@@ -86,7 +88,7 @@ def test_the_next_optimizer_of_that_size_uses_the_created_groups(ranks):
         replicas = create_groups(2)["redundant_process_group"]
         first, second = build(distributed_size=2), build(distributed_size=2)
         assert first._engine.topology.replica_group is replicas
-        assert second._engine.topology.replica_group is not replicas  # two optimizers' collectives could interleave
+        assert second._engine.topology.replica_group is replicas
         arrange(tp=2)
         assert create_groups(1)["redundant_process_group"] is build(distributed_size=1)._engine.topology.replica_group
 
@@ -123,6 +125,27 @@ def test_two_optimizers_whose_layers_the_ranks_run_in_different_orders(ranks, wa
     ranks(4).run(run, env={"FUSED_DIST_ADAM_TRANSPORT": "native"})  # as on NCCL: shared memory keeps the two apart
 
 
+def test_creating_groups_runs_no_collective_that_would_take_sharp_from_the_scripts_first():
+    def run():
+        from fused_dist_adam.integrations.nemo import create_distribute_within_nodes_pgs
+
+        def launched():
+            return [group._get_sequence_number_for_group() for group in dist.distributed_c10d._world.pg_map]
+
+        store = dist.distributed_c10d._get_default_store()
+        for create in (lambda: create_groups(2), lambda: create_groups(1), create_distribute_within_nodes_pgs):
+            create()
+        assert set(launched()) == {0}
+        dist.barrier()
+        assert not store.check(["fused_dist_adam/asked/0/answers"])  # and the store is left tidy
+
+    fresh = Ranks(4)
+    try:
+        fresh.run(run)
+    finally:
+        fresh.close()
+
+
 def test_groups_can_be_destroyed_and_created_again(ranks):
     def run():
         arrange()
@@ -138,7 +161,6 @@ def test_megatrons_data_parallel_group_is_handed_on_to_a_later_optimizer(ranks):
         arrange(tp=2)
         from megatron.core import parallel_state
 
-        build()  # takes the groups that an earlier test may have created
         for _ in range(2):
             gc.collect()
             assert build()._engine.topology.shard_group is parallel_state.get_data_parallel_group(True)

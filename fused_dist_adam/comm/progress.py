@@ -1,9 +1,9 @@
-"""The words in which a stall is reported."""
+"""What training notes about itself, and the words that say where a rank is. guards/stalls/ reads these notes."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 START_OF_STEP = "the start of step()"
@@ -16,12 +16,29 @@ CAUSES = (
 _MOST_LINES = 12
 _MOST_RANGES = 16
 
+Position = tuple[int, int]  # the steps and the backward passes that a rank has completed
+Launch = tuple[Position, bool, str, str]  # the arguments of `waiting`
 
-class Position(NamedTuple):
-    """How many of each this rank has completed since its optimizer was built."""
 
-    steps: int = 0
-    backwards: int = 0
+class Stall(NamedTuple):
+    place: str | None  # see `waiting`; `None` if this rank cannot tell whether it is waiting
+    since: float
+
+
+class Progress:
+    """How far this rank has come with the optimizers on one set of groups, since the newest of them was built."""
+
+    def __init__(self) -> None:
+        self.position: Position = (0, 0)
+        self.blocked: dict[object, Stall] = {}  # the waits that block a thread and were not over in a moment
+        self.latest: Launch | None = None  # of the collectives whose wait does not block the host
+        self.locate_ranks: Callable[[Stall], str | None] = lambda stall: None  # for the error of a failed wait
+
+    def count_step(self) -> None:
+        self.position = self.position[0] + 1, self.position[1]
+
+    def count_backward(self) -> None:
+        self.position = self.position[0], self.position[1] + 1
 
 
 def waiting(position: Position, in_backward: bool, operation: str, label: str) -> str:
@@ -36,7 +53,7 @@ def waiting(position: Position, in_backward: bool, operation: str, label: str) -
 
 
 def not_waiting(position: Position, line_of_script: str | None) -> str:
-    where = f"after {_steps(position.steps)} and {_backwards(position.backwards)}, not waiting in the optimizer"
+    where = f"after {_steps(position[0])} and {_backwards(position[1])}, not waiting in the optimizer"
     return f"{where}, but at {line_of_script}" if line_of_script else where
 
 
@@ -52,22 +69,6 @@ def summary(answers: Mapping[int, str], ranks: Sequence[int], seconds: float) ->
     if silent := set(ranks) - set(answers):
         by_size.insert(0, (f"no answer within {seconds:.2g} s; exited, stopped or too busy", list(silent)))
     return "\n".join(f"  {name_ranks(members)}: {place}" for place, members in by_size)
-
-
-def warning(seconds: float, places: str) -> str:
-    return (
-        f"fused_dist_adam has waited {seconds:.0f} s for other ranks, and goes on waiting:\n{places}\n"
-        f"If a rank is only slow, as when it evaluates or saves, ignore this. Otherwise the ranks are out of step. "
-        f"{CAUSES}"
-    )
-
-
-def failure(own: str, places: str | None, backend_text: str) -> str:
-    others = f" The ranks were last seen here:\n{places}\n" if places else " "
-    return (
-        f"an exchange with the other ranks failed while this rank was {own}. They are out of step, or one is gone."
-        f"{others}{CAUSES}. If a rank is only slow, raise the process group's timeout. The backend said: {backend_text}"
-    )
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -1,0 +1,174 @@
+"""When one rank calls the roll, answers one, or writes to the log.
+
+Note [Seeing a stall]
+---------------------
+On gloo a wait blocks the host, and one that is not over in a moment is noted in `Progress.blocked`. On a GPU a wait
+only orders streams; the host runs on, and blocks in some later `.item()`. Asking the device is no use then: the query
+can hang while another thread synchronizes, and torch makes it with the GIL held. So a rank that has launched nothing
+for a long time calls the roll, and the ranks compare their counts of launches. One that is ahead of another is waiting
+for it. If all that answer are level, the script is busy with something else, and nothing is logged.
+
+Note [Roll call]
+----------------
+The ranks talk through the job's store. One key holds the number of the latest roll call, its leader, and in the end its
+summary. A rank that has waited too long tries to raise that number, and leads if it is the first. Every rank that sees
+a new number answers the `Poll` of that number. The leader writes the summary once all have answered or its time is up.
+"""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch.distributed import Store
+
+from ...comm.poll import Poll
+from ...comm.progress import CAUSES, Progress, Stall, not_waiting, summary, waiting
+from ...errors import logger
+
+_LONGEST_PATIENCE = 60.0  # seconds
+_HURRIED_WINDOW = 2.0  # seconds by which a roll call may delay the backend's error
+
+
+class Surroundings(NamedTuple):
+    """What a watch asks when it needs it. It is not given the store itself, so as not to keep it alive."""
+
+    store: Callable[[], Store]
+    timeout: Callable[[], float]  # the groups' shortest, in seconds
+    launches: Callable[[], dict[str, tuple[int, str]]]  # by the name of a group: their count, and the latest's kind
+    line_of_script: Callable[[], str | None]
+
+
+@dataclass
+class _Inquiry:
+    """What has been done about one stall."""
+
+    stall: Stall
+    answered_at: float | None = None
+    summary: str | None = None  # empty if no rank was waiting
+
+
+class Watch:
+    """A report is due after the patience, and takes half as long again: under half of the group's timeout in all."""
+
+    def __init__(self, name: str, rank: int, ranks: Sequence[int], surroundings: Surroundings) -> None:
+        self.progress = Progress()
+        self._name = f"roll call/{name}"
+        self._rank = rank
+        self._ranks = ranks
+        self._ask = surroundings
+        self._activity: object = None
+        self._moved_at = self._looked_at = float("-inf")
+        self._number = 0  # of the latest roll call that this rank knows of
+        self._called_at: float | None = None  # while this rank leads that roll call, and it has no summary yet
+        self._inquiry: _Inquiry | None = None
+        self._has_store = True
+
+    @property
+    def patience(self) -> float:
+        return min(self._ask.timeout() / 4, _LONGEST_PATIENCE)
+
+    def tick(self, now: float, stall: Stall | None, hurry: bool = False) -> str | None:
+        """Do what is due, and return the summary for this stall once there is one. `hurry` is for a failed wait."""
+        progress, patience = self.progress, self.patience
+        if self._activity != (activity := (progress.position, self._ask.launches())):
+            self._activity, self._moved_at = activity, now
+        if stall is None and progress.latest is not None:
+            stall = Stall(None, self._moved_at)
+        if stall is None or self._inquiry is None or self._inquiry.stall != stall:
+            self._inquiry = None if stall is None else _Inquiry(stall)
+        inquiry = self._inquiry
+        quiet_since = self._moved_at if stall is None else min(self._moved_at, stall.since)
+        is_healthy = now - quiet_since < patience / 2 and self._called_at is None
+        if hurry or not (is_healthy or now - self._looked_at < patience / 8):
+            self._looked_at = now
+            is_due = inquiry is not None and (hurry or now - inquiry.stall.since >= patience)
+            window = min(patience / 2, _HURRIED_WINDOW) if hurry else patience / 2
+            if self._has_store:
+                try:
+                    self._confer(self._ask.store(), now, is_due, window)
+                except Exception:  # its server has gone, perhaps with the rank that the others wait for
+                    self._has_store, self._called_at = False, None
+            if is_due and inquiry is not None and inquiry.summary is None and inquiry.stall.place:
+                self._speak_if_alone(inquiry, now, window)
+        return None if inquiry is None else inquiry.summary
+
+    def _confer(self, store: Store, now: float, is_due: bool, window: float) -> None:
+        inquiry, key = self._inquiry, f"fused_dist_adam/{self._name}"
+        if self._called_at is not None:
+            self._lead(store, key, now, now - self._called_at, window)
+            return
+        state = store.compare_set(key, "", json.dumps([0, None, ""])).decode()  # reads it, or else creates it
+        number, _, text = json.loads(state)
+        if number > self._number and text is not None:  # that one is over
+            self._number = number
+            if inquiry is not None and inquiry.summary is None:
+                inquiry.answered_at = None
+        if number == self._number and is_due and inquiry is not None and inquiry.answered_at is None:
+            number, leader, text = json.loads(store.compare_set(key, state, json.dumps([number + 1, self._rank, None])))
+            if leader == self._rank:
+                self._called_at = now
+                self._poll(store, number - 1).delete()  # answers that came after its summary
+        if number > self._number:
+            self._number = number
+            self._poll(store, number).answer(self._answer())
+            if inquiry is not None:
+                inquiry.answered_at = now
+        elif inquiry is not None and inquiry.answered_at is not None and inquiry.summary is None:
+            inquiry.summary = text
+
+    def _lead(self, store: Store, key: str, now: float, seconds: float, window: float) -> None:
+        poll = self._poll(store, self._number)
+        if len(answers := poll.answers()) < len(self._ranks) and seconds < window:
+            return
+        text, call = _summarize(answers, self._ranks, seconds), [self._number, self._rank]
+        store.compare_set(key, json.dumps([*call, None]), json.dumps([*call, text]))
+        poll.delete()
+        self._called_at = None
+        if (inquiry := self._inquiry) is not None and inquiry.answered_at is not None:  # else the stall has passed
+            _report(inquiry, now, text)
+
+    def _speak_if_alone(self, inquiry: _Inquiry, now: float, window: float) -> None:
+        """Without a store, or when the leader has died, each blocked rank reports on itself."""
+        if not self._has_store or (inquiry.answered_at is not None and now - inquiry.answered_at >= 2 * window):
+            why = "no summary came" if self._has_store else "the job's store is gone; rank 0 usually hosts it"
+            _report(inquiry, now, f"  rank {self._rank}: {inquiry.stall.place}\n  the others: unknown, since {why}")
+
+    def _poll(self, store: Store, number: int) -> Poll:
+        return Poll(store, f"{self._name}/{number}", len(self._ranks))
+
+    def _answer(self) -> list[Any]:
+        """Where this rank is blocked, where it is if it proves to be ahead, and where it is otherwise."""
+        blocked, latest = self._inquiry and self._inquiry.stall.place, self.progress.latest
+        idle = not_waiting(self.progress.position, self._ask.line_of_script())
+        return [self._rank, blocked, latest and waiting(*latest), idle, self._ask.launches()]
+
+
+def _summarize(answers: list[Any], ranks: Sequence[int], seconds: float) -> str:
+    marks: dict[str, set[tuple[int, str]]] = defaultdict(set)
+    for *_, launches in answers:
+        for group, (count, operation) in launches.items():
+            marks[group].add((count, operation))
+    places, is_stalled = {}, False
+    for rank, blocked, latest, idle, launches in answers:
+        is_ahead = any(
+            other[0] <= count and other != (count, operation)
+            for group, (count, operation) in launches.items()
+            for other in marks[group]
+        )
+        places[rank] = blocked or (is_ahead and latest) or idle
+        is_stalled = is_stalled or places[rank] != idle
+    return summary(places, ranks, seconds) if is_stalled else ""
+
+
+def _report(inquiry: _Inquiry, now: float, places: str) -> None:
+    inquiry.summary = places
+    if places:
+        logger.warning(
+            f"fused_dist_adam has waited {now - inquiry.stall.since:.0f} s for other ranks, and goes on waiting:\n"
+            f"{places}\nIf a rank is only slow, as when it evaluates or saves, ignore this. Otherwise the ranks are "
+            f"out of step. {CAUSES}"
+        )
