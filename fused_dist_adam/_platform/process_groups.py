@@ -26,6 +26,11 @@ def live_groups() -> Container[ProcessGroup]:
     return dist.distributed_c10d._world.pg_map
 
 
+def name_of(group: ProcessGroup) -> str:
+    """Its members share it. Unlike `group.group_name`, it exists for a group that is written in Python."""
+    return dist.distributed_c10d._world.pg_names.get(group, "")
+
+
 def options_of(group: ProcessGroup) -> Any:
     """The backend's own object, whose `_timeout` shows later changes too. `None` if the backend has no options."""
     return next((backend.options for backend in _backends_with_options(group)), None)

@@ -194,8 +194,8 @@ def _halves_of(whole: ProcessGroup, size: int) -> _Pair:
 
 def _are_in_step(groups: Iterable[ProcessGroup], ask: Ask) -> bool:
     """After a failure, a group may have closed its connections, or hold a collective that only some ranks launched."""
-    live = [group for group in groups if group in process_groups.live_groups()]
-    mine = [[group.group_name, -1 if notes_on(group).has_failed else collectives.count_on(group)] for group in live]
+    live = [(group, notes_on(group)) for group in groups if group in process_groups.live_groups()]
+    mine = [[notes.name, -1 if notes.has_failed else collectives.count_on(group)] for group, notes in live]
     counts: dict[str, int] = {}
     return all(counts.setdefault(name, count) == count >= 0 for answer in ask(mine) for name, count in answer)
 

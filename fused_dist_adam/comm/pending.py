@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
-from .._platform import torch_private
+from .._platform import process_groups, torch_private
 from .interruptible import MOMENT, CollectiveWait, Errand, is_from_backend, wait_for_errands
 from .notes import notes_on, progress_on
 from .progress import CAUSES, Stall, waiting
@@ -82,7 +82,7 @@ class Message:
         self._errand: Errand | None = None
 
     def wait(self) -> None:
-        self._errand = self._errand or Errand(self.work.wait)
+        self._errand = self._errand or _errand_for([self])
         _block(self._errand, self._operation, self.label, self.group)
 
 
@@ -90,9 +90,14 @@ def wait_for_all(messages: Sequence[Message]) -> Callable[[], None]:
     """One wait in place of theirs, for sends and receives on one group. It wakes the other thread only once."""
     if not messages:
         return lambda: None
-    works, label, group = [each.work for each in messages], messages[0].label, messages[0].group
-    errand = Errand(lambda: [work.wait() for work in works])
+    errand, label, group = _errand_for(messages), messages[0].label, messages[0].group
     return lambda: _block(errand, "send and receive", label, group)
+
+
+def _errand_for(messages: Sequence[Message]) -> Errand:
+    """Unless it is passed the timeout, gloo uses the one that the group was created with."""
+    works, timeout = [each.work for each in messages], process_groups.timeout_of(messages[0].group)
+    return Errand(lambda: [work.wait(timeout) for work in works])
 
 
 def blocks_host(group: ProcessGroup) -> bool:

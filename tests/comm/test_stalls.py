@@ -10,8 +10,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from fused_dist_adam.comm.stalls.progress import Stall
-from fused_dist_adam.comm.stalls.watch import Watch
 from torch import nn
 
 import fused_dist_adam

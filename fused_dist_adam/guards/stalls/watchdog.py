@@ -85,11 +85,7 @@ class _Watched:
         return min(map(process_groups.timeout_of, self.groups)).total_seconds()
 
     def _launches(self) -> dict[str, tuple[int, str]]:
-        return {
-            group.group_name: (notes.launches, notes.operation)
-            for reference, notes in self._groups.items()
-            if (group := reference()) is not None
-        }
+        return {notes.name: (notes.launches, notes.operation) for notes in self._groups.values()}
 
     def _line_of_script(self) -> str | None:
         frame: Any = sys._current_frames().get(self._thread)

@@ -113,6 +113,14 @@ def test_the_legacy_checkpoint_format_is_refused_before_training(pretrain, tmp_p
     pretrain.pool.run(run)
 
 
+def test_sharp_is_refused_with_smaller_shard_groups(pretrain):
+    def run():
+        with pytest.raises(ValueError, match="use_sharp=True is not supported with distributed_size"):
+            run_example("--use-sharp --distributed-size 2", ours=True)
+
+    pretrain.pool.run(run)
+
+
 def test_separate_clipping_and_the_skip_threshold_are_megatrons(pretrain):
     def train(ours):
         from tests.integrations.megatron import training

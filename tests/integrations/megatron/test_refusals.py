@@ -43,6 +43,7 @@ def build(*args, **kwargs):
         ("optimizer", "exp_avg_dtype", torch.uint8),
         ("optimizer", "use_distributed_optimizer", False),
         ("optimizer", "overlap_param_gather_with_optimizer_step", True),
+        ("optimizer", "use_sharp", True),
         ("ddp", "fp8_param_gather", True),
         ("ddp", "use_megatron_fsdp", True),
         ("ddp", "num_distributed_optimizer_instances", 2),
