@@ -75,7 +75,8 @@ class Problem(enum.Enum):
     )
     DISAGREE = (
         "the ranks disagree on the hyperparameters of this step, or on which parameters have gradients, but each "
-        "updates a part of every weight. Step the scheduler on all ranks with the same inputs, and reset .grad on all"
+        "updates a part of every weight. Step the scheduler on all ranks with the same inputs, reset .grad on all, "
+        "and step several optimizers in one order"
     )
     NOT_REDUCED = (
         "the gradients differ between the ranks, but each rank updates a part of every weight from its own. Run the "

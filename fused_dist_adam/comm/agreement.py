@@ -13,7 +13,7 @@ from .._platform import torch_private
 from .._platform.cuda import download, is_asynchronous, is_capturing
 from ..errors import Labelled, Problem, error_for
 from .hosts import Hosts
-from .stalls.report import START_OF_STEP
+from .progress import START_OF_STEP
 from .topology import Topology
 
 _ROUNDING = 1e-3
@@ -46,7 +46,7 @@ class Agreement:
         """
         on_device = is_asynchronous(self._device)
         # One maximum over the values and their negations gives both the highest and the lowest of each.
-        mine = [hash((digest, device_digest is None)) % 2**53]
+        mine = [hash((self._hosts.identity, digest, device_digest is None)) % 2**53]
         mine += [] if sample is None or on_device else sample.tolist()
         shared: Sequence[float] = [code, *mine, *(-value for value in mine)]
         if self._hosts.can_exchange:

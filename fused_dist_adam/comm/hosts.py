@@ -12,7 +12,6 @@ Where gloo cannot connect, the numbers go through the GPUs after all, and the ho
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from datetime import timedelta
 
@@ -25,9 +24,9 @@ from .._platform import torch_private
 from .._platform.cuda import is_capturing
 from ..errors import warn_caller
 from . import collectives
+from .notes import follow
 from .pending import blocks_host
-from .stalls import report
-from .stalls.report import START_OF_STEP
+from .progress import CAUSES, START_OF_STEP, summary
 from .topology import Topology
 
 GRAD_SYNC = "grad_sync()"
@@ -39,19 +38,19 @@ _TIME_TO_CONNECT = timedelta(seconds=30)
 _CPU = torch.device("cpu")
 _DTYPES = {np.dtype(np.int32): torch.int32, np.dtype(np.float64): torch.float64}
 
-_connected: weakref.WeakKeyDictionary[ProcessGroup, dict[tuple[int, ...], list[ProcessGroup]]]
-_connected = weakref.WeakKeyDictionary()  # by the first group of a topology, and by the ids of all of them
-
 
 class Hosts:
     def __init__(self, topology: Topology, name: str) -> None:
-        """It is collective. `name` is the same on all ranks, and new to the job's store."""
+        """It is collective. `name` is a hexadecimal number that is the same on all ranks, and new to the job's store."""
+        self.identity = int(name, 16)  # optimizers share their groups, so it tells the calls of two apart
         self.groups, self._device = topology.groups, _CPU
+        self._lines: dict[ProcessGroup, list[int]] = {}
         if not all(map(carries_host_memory, self.groups)):
-            known, key = _connected.setdefault(self.groups[0], {}), tuple(map(id, self.groups))
-            if key not in known:
-                known[key] = _connect(topology, name)
-            self.groups, self._device = (known[key], _CPU) if known[key] else (self.groups, topology.device or _CPU)
+            self._lines = _connect(topology, name)
+            if self._lines:
+                self.groups = list(self._lines)
+            else:
+                self._device = topology.device or _CPU
 
     @property
     def can_exchange(self) -> bool:
@@ -89,13 +88,10 @@ class Hosts:
         collectives.all_gather(_as_tensor(rows), _as_tensor(mine), group, call).wait()
         calls = rows[:, 0].tolist()
         if len(set(calls)) > 1:
-            ranks = _ranks_of.get(group) or dist.get_process_group_ranks(group)
+            ranks = self._lines.get(group) or dist.get_process_group_ranks(group)
             places = {rank: f"at {_CALLS[int(index)]}" for rank, index in zip(ranks, calls, strict=True)}
-            raise RuntimeError(f"the ranks are out of step:\n{report.summary(places, ranks, 0)}\n{report.CAUSES}")
+            raise RuntimeError(f"the ranks are out of step:\n{summary(places, ranks, 0)}\n{CAUSES}")
         return rows.max(0)
-
-
-_ranks_of: weakref.WeakKeyDictionary[ProcessGroup, list[int]] = weakref.WeakKeyDictionary()  # of our gloo groups
 
 
 def carries_host_memory(group: ProcessGroup) -> bool:
@@ -114,14 +110,15 @@ def axes(ranks: Sequence[int], position: int) -> list[list[int]]:
     return lines
 
 
-def _connect(topology: Topology, name: str) -> list[ProcessGroup]:
-    """Returns no groups unless all ranks could connect."""
-    me, like, groups, failure = dist.get_rank(), topology.groups[0], [], None
+def _connect(topology: Topology, name: str) -> dict[ProcessGroup, list[int]]:
+    """Returns this rank's groups, each with its ranks; or none, unless all ranks could connect."""
+    me, like, groups, failure = dist.get_rank(), topology.groups[0], {}, None
     try:
         for line in axes(topology.gather_objects(me), topology.rank):
             prefix = f"fused_dist_adam/{name}/hosts/{line[0]}-{line[1]}"
-            groups.append(torch_private.new_gloo_group(like, prefix, line.index(me), len(line), _TIME_TO_CONNECT))
-            _ranks_of[groups[-1]] = line
+            group = torch_private.new_gloo_group(like, prefix, line.index(me), len(line), _TIME_TO_CONNECT)
+            follow(group, like)
+            groups[group] = line
     except RuntimeError as error:
         failure = f"rank {me}: {str(error).partition(chr(10))[0]}"
     if failure := next(filter(None, topology.gather_objects(failure)), None):
@@ -129,7 +126,7 @@ def _connect(topology: Topology, name: str) -> list[ProcessGroup]:
             "gloo cannot connect the ranks, so the host waits for its GPU in each backward and each step, which is "
             f"right but slower. Set GLOO_SOCKET_IFNAME to an interface that joins the hosts. Gloo said, on {failure}"
         )
-        return []
+        return {}
     return groups
 
 

@@ -15,7 +15,7 @@ from .._platform import ddp_reducer, discovery, torch_private
 from ..ddp import wrappers as ddp
 from ..ddp.takeover import Takeover
 from ..domain import Domain
-from ..errors import Problem, logger
+from ..errors import logger
 from ..gradients.base import Gradients
 from ..gradients.plain import PlainGradients
 from ..guards.backward import BackwardGuard

@@ -35,7 +35,6 @@ def skipping(run):
 
 def as_beside_nccl(patch):
     patch.setattr(hosts, "carries_host_memory", lambda group: False)
-    patch.setattr(hosts, "_connected", type(hosts._connected)())
 
 
 def test_ranks_skip_layers_over_a_grid_of_gloo_groups(ranks):

@@ -83,7 +83,9 @@ def nccl_on_one_card(machine):
     except Exception as error:
         cause = str(error).strip().splitlines()[-1]
         raise CannotRun(f"NCCL itself does not run two ranks on one card here: {cause}") from error
-    return ranks.run(GROUPED + parity.WITH_DDP + training.WITH_PEERS + [training.no_host_sync], machine)
+    return ranks.run(
+        GROUPED + parity.WITH_DDP + training.WITH_PEERS + [training.no_host_sync, training.host_runs_ahead], machine
+    )
 
 
 def plan(machine):

@@ -167,20 +167,21 @@ def forward_on_two_streams(device, backend):
 
 
 def ranks_that_disagree(device, backend):
-    """On a GPU the step is skipped on the device, and a later one raises."""
+    """With a tensor lr on a GPU, the step is skipped on the device, and a later one raises."""
     run = Run(device, backend)
     run.train(range(1))
     run.loss(run.model, run.batch(1)).backward()
-    run.optimizer.param_groups[0]["lr"] *= 1 + _rank_and_size()[0]
-    try:
-        run.optimizer.step()
-        torch.get_device_module(device).synchronize()
-        run.optimizer.step()
-    except RuntimeError as error:
-        assert "ranks disagree" in str(error), error
-    else:
-        raise AssertionError("the ranks stepped with different learning rates")
-    run.compare()
+    for kind in (float, functools.partial(torch.tensor, device=device)):
+        run.optimizer.param_groups[0]["lr"] = kind(SETTINGS["lr"] * (1 + _rank_and_size()[0]))
+        try:
+            run.optimizer.step()
+            torch.get_device_module(device).synchronize()
+            run.optimizer.step()
+        except RuntimeError as error:
+            assert "ranks disagree" in str(error), error
+        else:
+            raise AssertionError("the ranks stepped with different learning rates")
+        run.compare()
 
 
 def _scaled_step(run, scaler, batch, factor):
@@ -228,15 +229,30 @@ def _host_may_not_wait(device):
 
 
 def no_host_sync(device, backend):
-    run = Run(device, backend, static_graph=True)
-    run.train(range(2))
-    for index in (2, 3):
-        for optimizer in (run.optimizer, run.reference):
-            optimizer.param_groups[0]["lr"] *= 0.5
-        run.follow(index)
-        batch = run.batch(index)
-        with _host_may_not_wait(device):
-            run.step(batch)
+    for options in ({}, {"dtype": torch.bfloat16}, {"grad_mode": "full"}, {"static_graph": True}):
+        run = Run(device, backend, **options)
+        run.train(range(3))
+        for index in (3, 4):
+            for optimizer in (run.optimizer, run.reference):
+                optimizer.param_groups[0]["lr"] *= 0.5
+            run.follow(index)
+            batch = run.batch(index)
+            with _host_may_not_wait(device):
+                run.step(batch)
+        run.compare()
+
+
+def host_runs_ahead(device, backend):
+    """The host gets through a whole step while the GPU is still busy with what came before it."""
+    run = Run(device, backend)
+    run.train(range(3))
+    run.follow(3)
+    batch = run.batch(3)
+    for _ in range(100):
+        _delay(device)
+    earlier = torch.cuda.current_stream().record_event() if device.type == "cuda" else None
+    run.step(batch)
+    assert earlier is None or not earlier.query(), "the host has waited for the GPU"
     run.compare()
 
 
@@ -302,4 +318,5 @@ def captured_backward(device, backend):
 ANYWHERE = [fp32, bf16, fp16, accumulation, overflow_skips_a_step, resuming]
 IN_A_GROUP = [replicated_state, full_gradients, under_ddp, gathers_overlap_forward, forward_on_two_streams]
 WITH_PEERS = [ranks_that_disagree]
-WITHOUT_GLOO = [no_host_sync, graph_capture, captured_backward]  # gloo copies through the host
+# Gloo copies through the host.
+WITHOUT_GLOO = [no_host_sync, host_runs_ahead, graph_capture, captured_backward]

@@ -32,7 +32,7 @@ def branches():
 @pytest.mark.parametrize("static", [False, True], ids=["dynamic", "static_graph"])
 @pytest.mark.filterwarnings("ignore:overlap_param_sync")
 @pytest.mark.parametrize(("ranks", "name"), CASES)
-def test_a_steady_step_has_no_host_sync_and_a_static_backward_has_none(ranks, name, static):
+def test_a_steady_backward_and_step_have_no_host_sync(ranks, name, static):
     script = SCRIPTS[name].with_options(static_graph=static)
 
     def train(rank):
@@ -48,12 +48,26 @@ def test_a_steady_step_has_no_host_sync_and_a_static_backward_has_none(ranks, na
                 assert update.syncs == []
                 (constants,) = update.uploads
                 assert constants[Column.STEP_SIZE] == (optimizer.param_groups[0]["lr"],)
-                # Otherwise each synced backward reads which parameters the other ranks used.
-                reads = not static and ranks > 1 and name != "external"
-                assert backward.syncs == ["tolist"] * sum(script.synced) * reads
+                assert backward.syncs == []
         optimizer.param_sync()
 
     Job(ranks).run(train)
+
+
+@pytest.mark.parametrize("mode", ["sharded", "full"])
+def test_ranks_skip_layers_without_a_host_sync(mode):
+    script = Script({"grad_mode": mode}, clip="torch", branches=True)
+
+    def train(rank):
+        model, optimizer = script.build()
+        for step in range(6):
+            batches = script.batches(step, rank)
+            with Stream() as stream:
+                script.backward(model, optimizer, batches)
+                script.update(model, optimizer)
+            assert stream.syncs == [] or not step
+
+    Job(4).run(train)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +89,6 @@ def test_a_planted_sync_is_seen(operation):
     assert stream.syncs
 
 
-@pytest.mark.parametrize("lr", [float, torch.tensor])
 @pytest.mark.parametrize(
     ("size", "save"),
     [
@@ -84,13 +97,15 @@ def test_a_planted_sync_is_seen(operation):
         (1, lambda optimizer: optimizer.state_dict()),
     ],
 )
-def test_a_problem_in_the_last_step_is_raised_by_the_checkpoint(size, save, lr):
+def test_a_problem_in_the_last_step_is_raised_by_the_checkpoint(size, save):
+    """Only a GPU can know a hyperparameter that is a tensor there."""
+
     def train(rank):
         script = Script({"distributed_size": size})
         model, optimizer = script.build()
         script.backward(model, optimizer, script.batches(0, rank))
         before = weights(model)
-        optimizer.param_groups[0]["lr"] = lr(0.1 + rank * 1e-6)
+        optimizer.param_groups[0]["lr"] = torch.tensor(0.1 + rank * 1e-6)
         optimizer.step()
         assert torch.equal(weights(model), before)
         with pytest.raises(RuntimeError, match="skipped an earlier step, because the ranks disagree"):

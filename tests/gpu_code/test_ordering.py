@@ -106,9 +106,9 @@ def test_reductions_start_during_backward_and_forward_starts_before_the_last_gat
 
 
 @pytest.mark.filterwarnings("ignore:step.. found no gradients")
-@pytest.mark.parametrize("mistake", ["lr", "zeroed", "assigned"])
-def test_a_mistake_on_one_rank_skips_the_step_on_all_and_then_raises(mistake):
-    """On a GPU the other ranks learn of it a step later, and until then the collectives must still pair up."""
+@pytest.mark.parametrize("mistake", ["lr", "tensor lr", "zeroed", "assigned"])
+def test_a_mistake_on_one_rank_skips_the_step_on_all_and_raises(mistake):
+    """What only the GPUs know, the hosts learn a step later, and until then the collectives must still pair up."""
     script = Script({"distributed_size": 2})
 
     def train(rank):
@@ -117,7 +117,7 @@ def test_a_mistake_on_one_rank_skips_the_step_on_all_and_then_raises(mistake):
             before = weights(model)
             script.backward(model, optimizer, script.batches(step, rank))
             if (step, rank) == (1, 3):
-                if mistake == "lr":
+                if "lr" in mistake:
                     optimizer.param_groups[0]["lr"] *= 2
                 elif mistake == "zeroed":
                     optimizer.zero_grad()
@@ -126,7 +126,8 @@ def test_a_mistake_on_one_rank_skips_the_step_on_all_and_then_raises(mistake):
             if step == 0:
                 script.update(model, optimizer)
         raising = pytest.raises(RuntimeError, match="never reduced" if mistake == "assigned" else "ranks disagree")
-        knows = (mistake, rank) == ("assigned", 3)
+        if not (knows := mistake != "tensor lr"):
+            optimizer.param_groups[0]["lr"] = torch.tensor(optimizer.param_groups[0]["lr"])
         with raising if knows else contextlib.nullcontext():
             optimizer.step()
         assert torch.equal(weights(model), before)
@@ -199,14 +200,6 @@ def _without_wait(collective):
     return lambda *arguments: collective(*arguments) and _Forgotten()
 
 
-def _drain_without_replicas(shards):
-    while shards._queued:
-        shards._launch(may_wait=True)
-    shards._backlog.reset()
-    while shards._in_flight:
-        shards._retire()
-
-
 def _take_without_lending(pool, nbytes, take=Pool.take):
     buffer = take(pool, nbytes)
     pool._free.append(buffer)
@@ -223,7 +216,7 @@ FAULTS = {
         [(collectives, "all_gather", _without_wait(collectives.all_gather))],
         "never waited",
     ),
-    "no wait for the replicas": ([(Shards, "drain", _drain_without_replicas)], "never waited"),
+    "no wait for the replicas": ([(Shards, "drain", lambda shards: None)], "never waited"),
     "a buffer reused in flight": (
         [(Pool, "take", _take_without_lending), (Pool, "give_back", lambda pool, tensor: None)],
         "changed a buffer",

@@ -166,3 +166,15 @@ def test_ranks_that_hold_back_different_optimizers_are_told(ranks):
             (model[0](batch(0)) + model[1](batch(0))).backward()
 
     ranks(2).run(script, env=NATIVE)
+
+
+def test_ranks_that_step_two_equal_optimizers_in_different_orders_are_told(ranks):
+    def script():
+        model = new_model(two_nets)
+        optimizers = [fused_dist_adam.AdamW(net.parameters()) for net in model]
+        (model[0](batch(0)) + model[1](batch(0))).backward()
+        with pytest.raises(RuntimeError, match="step several optimizers in one order"):
+            optimizers[rank()].step()
+        torch.testing.assert_close(model.state_dict(), new_model(two_nets).state_dict(), rtol=0, atol=0)
+
+    ranks(2).run(script)

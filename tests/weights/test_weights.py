@@ -210,7 +210,9 @@ def test_forward_starts_before_the_last_gather_is_waited_for(ranks):
     def script():
         ours = compare(attached(train), overlap_param_sync=True)
         gathers, pending = ours.optimizer._engine.gathers, []
-        ours.model.layers[0].register_forward_hook(lambda *_: pending.append(gathers.is_stale(7)))
+        ours.model.layers[0].register_forward_hook(
+            lambda *_: pending.append(ours.optimizer._engine.domain.placement.bucket_of[7] in gathers.pending)
+        )
         train(ours, 2)
         assert pending == [False, True]
 

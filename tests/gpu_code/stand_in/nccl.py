@@ -10,11 +10,15 @@ import gc
 import sys
 import threading
 import time
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import _disable_current_modes
 
+from fused_dist_adam._platform import torch_private
+from fused_dist_adam.comm import hosts
 from fused_dist_adam.comm.transport import native
 
 from .stream import enqueue
@@ -71,7 +75,7 @@ class Job:
                 self._turn.release()
 
         clock = mock.Mock(wraps=time, sleep=self.sleep)
-        with _threads_as_ranks(), mock.patch("fused_dist_adam.checkpoint.meeting.time", clock):
+        with _threads_as_ranks(), mock.patch("fused_dist_adam.comm.poll.time", clock):
             threads = [threading.Thread(target=serve, args=(rank,), daemon=True) for rank in range(self.size)]
             for thread in threads:
                 thread.start()
@@ -132,10 +136,6 @@ class _Work:
         enqueue(self._finish)
         return True
 
-    def is_completed(self):
-        """As on a GPU, it is once all ranks have launched it."""
-        return hasattr(self, "_meeting") and self._meeting.result is not None
-
     def _start(self):
         values, own = self._source.detach().clone(), _read(self._source)
         for output in self._outputs:
@@ -169,9 +169,6 @@ class _Works(list):
     def wait(self):
         for work in self:
             work.wait()
-
-    def is_completed(self):
-        return all(work.is_completed() for work in self)
 
 
 def _read(tensor):
@@ -228,6 +225,32 @@ class _Group(dist.ProcessGroup):
     allgather_into_tensor_coalesced, alltoall_base = all_gather_single_coalesced, all_to_all_single
 
 
+class _HostGroup(dist.ProcessGroup):
+    """A gloo group beside NCCL. Its collectives block the host, and neither a stream nor a graph sees them."""
+
+    def __init__(self, like, name, rank, size, timeout):
+        super().__init__(rank, size)
+        self.key, self.count = name, 0
+        torch_private._unregistered.add(self)
+
+    def allreduce(self, tensors, options):
+        assert options.reduceOp == dist.ReduceOp.MAX
+        return self._run("all_reduce", tensors[0], tensors[0], lambda inputs: inputs.amax(0))
+
+    def all_gather_single(self, whole, part, options):
+        return self._run("all_gather", part, whole, lambda inputs: inputs)
+
+    _allgather_base = all_gather_single
+
+    def _run(self, operation, source, target, combine):
+        self.count += 1
+        work = SimpleNamespace(group=self, call=(self.key, operation, source.dtype, source.numel()), combine=combine)
+        with _disable_current_modes():
+            result = _thread.job.result_of(_thread.job.join(work, self.count, source.clone()))
+            target.copy_(result.view_as(target))
+        return SimpleNamespace(wait=lambda *timeout: True)
+
+
 def _check_in_place(whole, part, rank):
     offset = part.data_ptr() - whole.data_ptr()
     if -part.nbytes < offset < whole.nbytes and offset != rank * part.nbytes:
@@ -254,6 +277,8 @@ def _threads_as_ranks():
         with (
             mock.patch.object(dist.distributed_c10d, "_world", _World()),
             mock.patch.object(native, "COALESCING_BACKENDS", {"late"}),
+            mock.patch.object(hosts, "carries_host_memory", lambda group: False),
+            mock.patch.object(torch_private, "new_gloo_group", _HostGroup),
             mock.patch.object(sys, "excepthook", sys.excepthook),  # init_process_group wraps it
         ):
             yield
