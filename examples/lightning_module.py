@@ -25,7 +25,7 @@ class Regression(lightning.LightningModule):
         return loss
 
     def configure_optimizers(self) -> dict[str, object]:
-        optimizer = AdamW(self.parameters(), lr=1e-2, grad_mode="sharded")
+        optimizer = AdamW(self.parameters(), lr=1e-2, model=self, grad_mode="sharded")
         return {"optimizer": optimizer, "lr_scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)}
 
 

@@ -1,30 +1,117 @@
-"""The model around an optimizer's parameters: the one that the script has named, or else our best guess."""
+"""Answers every question about the model around an optimizer's parameters.
+
+An optimizer is given bare tensors, and nothing leads from a tensor to its module. If the script passes `model=`, that
+is the model. Otherwise we search the heap once, and take the outermost modules that hold the parameters.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ._platform import discovery, torch_private
+from ._platform import discovery, fsdp, torch_private
+from .errors import logger
 
 
 class Models:
-    def wrappers(self, params: Sequence[Tensor]) -> list[DistributedDataParallel]:
-        """The live wrappers that reduce any of these parameters."""
+    def __init__(self) -> None:
+        self._named: list[nn.Module] = []
+        self._searched_for: set[int] = set()  # ids of parameters
+
+    def name(self, model: nn.Module | Sequence[nn.Module] | None) -> None:
+        """Take the optimizer's `model=`. Wrappers are taken off, so that the script can still drop them."""
+        self._named = [] if model is None else _unwrapped(_as_list(model))
+
+    def check_holds(self, params: Iterable[tuple[str, Tensor]]) -> None:
+        """Raise if one of these labelled parameters is outside the model that the script has named."""
+        if self._named:
+            held = {id(param) for model in self._named for param in model.parameters()}
+            for label, param in params:
+                if id(param) not in held:
+                    raise ValueError(
+                        f"{label} is not a parameter of the module that was passed as model=. Register it there, or "
+                        "pass a list of all modules that the optimizer trains; an nn.ParameterList can hold loose ones"
+                    )
+
+    def named(self, params: Iterable[Tensor]) -> list[nn.Module]:
+        """The modules of `model=` that hold any of these parameters."""
+        ours = set(map(id, params))
+        return [model for model in self._named if not ours.isdisjoint(map(id, model.parameters()))]
+
+    def roots(self, params: Iterable[Tensor]) -> list[nn.Module]:
+        """The whole model, without DDP's and `torch.compile`'s wrappers.
+
+        A guess is in no particular order, and can include a module that the script has dropped and that lingers in a
+        reference cycle. Call it through `discovery.still_in_use` where that matters.
+        """
+        if self._named:
+            return list(self._named)
+        ours = set(map(id, params))
+        is_new = not ours <= self._searched_for
+        if is_new:
+            self._searched_for |= ours
+            discovery.search_for_modules()
+        roots = _unwrapped(discovery.outermost_modules(ours))
+        if is_new:
+            found = ", ".join(sorted(type(root).__name__ for root in roots)) or "none"
+            logger.info("model: searched the process and found %s; pass model= to name it instead", found)
+        return roots
+
+    def wrappers(self, params: Iterable[Tensor]) -> list[DistributedDataParallel]:
+        """The live wrappers that reduce any of these parameters, whether built before or after the optimizer."""
         ours = set(map(id, params))
 
         def search() -> list[DistributedDataParallel]:
-            wrappers = discovery.ddp_wrappers(params)
+            wrappers = discovery.ddp_wrappers()
             return [ddp for ddp in wrappers if not ours.isdisjoint(map(id, torch_private.ddp_parameters(ddp)))]
 
         return discovery.still_in_use(search)
 
+    def script_uses_ddp(self) -> bool:
+        """Whether any wrapper is alive, even one of other parameters."""
+        return bool(discovery.still_in_use(discovery.ddp_wrappers))
+
     def communicates_in_backward(self, params: Sequence[Tensor]) -> bool:
         """Whether the model has collectives of its own in backward. Call it in the first one."""
-        return discovery.holds_layer(params, nn.SyncBatchNorm) or discovery.backward_runs("SyncBatchNorm")
+
+        def layers() -> list[nn.Module]:
+            modules = (module for root in self.roots(params) for module in root.modules())
+            return [module for module in modules if isinstance(module, nn.SyncBatchNorm)]
+
+        # The graph can also pass through a layer of another model, such as a frozen teacher.
+        return bool(layers() if self._named else discovery.still_in_use(layers)) or discovery.runs_sync_batch_norm()
 
     def may_be_reentrant(self) -> bool:
         """Whether backward may run further backward passes inside itself. Call it in the first one."""
         return discovery.reentrant_checkpoint_exists()
+
+    # The ids of FSDP2's parameters. Torch lists the modules that it shards, so these need neither model= nor a search.
+    sharded_by_fsdp = staticmethod(fsdp.sharded_ids)
+    gathered_by_fsdp = staticmethod(fsdp.gathered_ids)
+
+
+def _as_list(model: object) -> list[nn.Module]:
+    models = list(model) if isinstance(model, list | tuple) else [model]
+    if not models:
+        raise ValueError("model= is empty; pass the modules that hold the optimizer's parameters, or leave it out")
+    for each in models:
+        if not isinstance(each, nn.Module):
+            raise TypeError(
+                f"model= takes a torch.nn.Module or a list of them, but got a {type(each).__name__}; pass the module "
+                "itself, and its parameters as the first argument"
+            )
+    return models
+
+
+def _unwrapped(models: Iterable[nn.Module]) -> list[nn.Module]:
+    dynamo = sys.modules.get("torch._dynamo")  # slow to import, and loaded if any module has been compiled
+    wrappers = (DistributedDataParallel, *([dynamo.OptimizedModule] if dynamo else []))
+    bare = {}
+    for model in models:
+        while isinstance(model, wrappers) and (inner := next(model.children(), None)) is not None:
+            model = inner
+        bare[id(model)] = model
+    return list(bare.values())

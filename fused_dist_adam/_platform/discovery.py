@@ -1,32 +1,94 @@
-"""Finds objects that nothing leads to from a parameter, such as its model and its DDP wrapper.
+"""Finds objects that nothing leads to from a parameter: modules, DDP wrappers, autograd nodes and CUDA graphs.
 
-A search leaves no reference behind, and leaves what `gc.disable()` and `gc.freeze()` have done as it is.
+From the import of this package on, modules are noted in a weak table as torch links them to each other. That catches
+every DDP wrapper, whenever it is built, and models that `gc.freeze()` hides later. A search of the heap adds the other
+modules: copies, and those that are older than the import.
+
+Nothing here keeps an object alive, or changes what `gc.disable()` and `gc.freeze()` have done.
 """
 
 from __future__ import annotations
 
+import functools
 import gc
 import inspect
 import itertools
+import sys
 import traceback
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+import torch.distributed as dist
+from torch import nn
 from torch.autograd.function import BackwardCFunction
 from torch.nn.parallel import DistributedDataParallel
 
-from . import reachable, torch_private
+from . import torch_private
 
 _T = TypeVar("_T")
 _FEW_KINDS = 8  # up to here, asking for the referrers of the classes is quicker than listing all objects
 
+_modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()  # by id
+
+
+def search_for_modules(kind: type[nn.Module] = nn.Module) -> None:
+    _modules.update((id(module), module) for module in _instances([kind, *_subclasses(kind)]))
+
+
+def ddp_wrappers() -> list[DistributedDataParallel]:
+    """All whose construction has succeeded."""
+    wrappers = (each for each in _known() if isinstance(each, DistributedDataParallel) and "reducer" in vars(each))
+    return [wrapper for wrapper in wrappers if not _is_frozen_and_unused(wrapper)]
+
+
+def outermost_modules(param_ids: Collection[int]) -> list[nn.Module]:
+    """Of the known modules that hold any of these parameters, those that no other module contains."""
+    parents: dict[int, list[nn.Module]] = {}
+    holders = []
+    unvisited = _known()
+    visited = set(map(id, unvisited))
+    while unvisited:
+        module = unvisited.pop()
+        params, children = vars(module).get("_parameters"), vars(module).get("_modules")
+        # A module may be half built or scripted. `dict.values` does not wait for an overlapped gather.
+        if isinstance(params, dict) and any(id(param) in param_ids for param in dict.values(params)):
+            holders.append(module)
+        for child in filter(lambda child: child is not None, children.values() if type(children) is dict else ()):
+            parents.setdefault(id(child), []).append(module)
+            if id(child) not in visited:
+                visited.add(id(child))
+                unvisited.append(child)
+    seen, roots = set(), []
+    while holders:
+        module = holders.pop()
+        if id(module) not in seen:
+            seen.add(id(module))
+            holders += parents.get(id(module), [])
+            roots += [] if id(module) in parents else [module]
+    return roots
+
 
 def reentrant_checkpoint_exists() -> bool:
     """Torch's, Megatron's and DeepSpeed's reentrant checkpoints all leave a node with that word in its name."""
-    return bool(_instances([kind for kind in _subclasses(BackwardCFunction) if "Checkpoint" in kind.__name__]))
+    return bool(live_nodes(lambda name: "Checkpoint" in name))
+
+
+def runs_sync_batch_norm() -> bool:
+    """Whether the running backward pass includes one."""
+    return any(map(torch_private.is_in_this_backward, live_nodes(lambda name: name == "SyncBatchNormBackward")))
+
+
+class _NeverApplied(torch.autograd.Function):
+    """The class of its nodes shows how many references such a class has while it has no instance."""
+
+
+def live_nodes(has_name: Callable[[str], bool]) -> list[BackwardCFunction]:
+    """The nodes of custom autograd functions. Each refers to its class, so without one the heap is not searched."""
+    kinds = [_NeverApplied._backward_cls, *(kind for kind in _subclasses(BackwardCFunction) if has_name(kind.__name__))]
+    unused, *counts = map(sys.getrefcount, kinds)
+    return _instances([kind for kind, count in zip(kinds[1:], counts, strict=True) if count != unused])
 
 
 class CompiledNodes:
@@ -45,52 +107,9 @@ class CompiledNodes:
         return _instances([kind for kind in new if kind.__name__ == "CompiledFunctionBackward"])
 
 
-def captured_cuda_graph_exists(params: Sequence[Tensor]) -> bool:
-    return bool(still_in_use(lambda: list(filter(_has_captured, _instances_around(params, torch.cuda.CUDAGraph)))))
-
-
-def ddp_wrappers(params: Sequence[Tensor]) -> list[DistributedDataParallel]:
-    """Those of `params` are among them."""
-    return [wrapper for wrapper in _instances_around(params, DistributedDataParallel) if "reducer" in vars(wrapper)]
-
-
-def models_of(params: Sequence[Tensor]) -> list[nn.Module]:
-    """The outermost modules that hold any of these parameters."""
-    ours = set(map(id, params))
-    modules = [module for module in _instances_around(params, nn.Module) if type(vars(module).get("_modules")) is dict]
-    parents: dict[int, list[nn.Module]] = {}
-    for module in modules:
-        for child in module._modules.values():
-            parents.setdefault(id(child), []).append(module)
-    tables = ((module, vars(module).get("_parameters")) for module in modules)
-    rising = [
-        module
-        for module, table in tables
-        if isinstance(table, dict) and not ours.isdisjoint(map(id, dict.values(table)))
-    ]
-    seen, roots = set(), []
-    while rising:
-        module = rising.pop()
-        if id(module) not in seen:
-            seen.add(id(module))
-            rising += parents.get(id(module), [])
-            roots += [] if id(module) in parents else [module]
-    return roots
-
-
-def holds_layer(params: Sequence[Tensor], kind: type[nn.Module]) -> bool:
-    """Whether such a layer is in a model that holds `params`."""
-
-    def layers() -> list[nn.Module]:
-        return [layer for model in models_of(params) for layer in model.modules() if isinstance(layer, kind)]
-
-    return bool(_instances_around(params, kind) and still_in_use(layers))
-
-
-def backward_runs(function: str) -> bool:
-    """Whether the running backward pass includes an `autograd.Function` of this name."""
-    kinds = [kind for kind in _subclasses(BackwardCFunction) if kind.__name__ == f"{function}Backward"]
-    return any(map(torch_private.is_in_this_backward, _instances(kinds)))
+def captured_cuda_graph_exists() -> bool:
+    kinds = [torch.cuda.CUDAGraph, *_subclasses(torch.cuda.CUDAGraph)]
+    return bool(still_in_use(lambda: list(filter(_has_captured, _instances(kinds)))))
 
 
 def is_inside_grad_scaler() -> bool:
@@ -107,17 +126,36 @@ def still_in_use(search: Callable[[], list[_T]]) -> list[_T]:
     return search()
 
 
-def _instances_around(params: Sequence[Tensor], kind: type[_T]) -> list[_T]:
-    """The collector does not list what `gc.freeze()` has frozen, but then it does not list the parameters either.
+def _known() -> list[nn.Module]:
+    references = _modules.valuerefs()  # a copy, since another thread may be building a module
+    return [module for reference in references if (module := reference()) is not None]
 
-    That is so because a model, a wrapper or a CUDA graph is complete only after its parameters exist.
-    """
-    kinds = {kind, *_subclasses(kind)}
-    listed: list[Any] = _instances([*kinds, *set(map(type, params))])
-    found = [item for item in listed if type(item) in kinds]
-    if set(map(id, params)).difference(map(id, listed)) and gc.get_freeze_count():
-        found = list({id(item): item for item in (*found, *reachable.instances(kinds))}.values())
-    return found
+
+def _is_frozen_and_unused(wrapper: DistributedDataParallel) -> bool:
+    """A frozen cycle is never collected, so a frozen wrapper counts as dropped if backward starts before it ran."""
+    if not torch_private.in_backward() or torch_private.ddp_has_run(wrapper) or not gc.get_freeze_count():
+        return False
+    return id(wrapper) not in map(id, _instances([type(wrapper)]))
+
+
+def _note_link(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if not torch.compiler.is_compiling():  # Dynamo traces this hook when a forward slices a ModuleList
+        _modules[id(parent)] = parent
+
+
+def _start_noting_modules() -> None:
+    nn.modules.module.register_module_module_registration_hook(_note_link)
+    restore = DistributedDataParallel.__setstate__
+
+    @functools.wraps(restore)
+    def note_copy(wrapper: DistributedDataParallel, state: Any) -> None:
+        """A copied or unpickled wrapper gets a reducer of its own, and torch has no hook for that."""
+        restore(wrapper, state)
+        _modules[id(wrapper)] = wrapper
+
+    DistributedDataParallel.__setstate__ = note_copy  # type: ignore[assignment, method-assign]
+    if dist.is_initialized():  # or there cannot be a wrapper yet
+        search_for_modules(DistributedDataParallel)
 
 
 def _has_captured(graph: torch.cuda.CUDAGraph) -> bool:
@@ -146,3 +184,6 @@ def _instances(kinds: list[type[_T]]) -> list[_T]:
         return list(itertools.chain(fill, select, empty))
     finally:
         objects.clear()
+
+
+_start_noting_modules()

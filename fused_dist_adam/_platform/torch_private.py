@@ -154,6 +154,10 @@ def ddp_is_joining(wrapper: DistributedDataParallel) -> bool:
     return bool(wrapper._join_config.enable)
 
 
+def ddp_has_run(wrapper: DistributedDataParallel) -> bool:
+    return wrapper._lazy_init_ran or wrapper._use_python_reducer
+
+
 def ddp_parameters(wrapper: DistributedDataParallel) -> list[Tensor]:
     return [*wrapper._module_parameters, *wrapper._delay_all_reduce_params]
 

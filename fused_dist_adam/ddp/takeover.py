@@ -24,6 +24,7 @@ from .._platform import ddp_reducer, discovery, torch_private
 from .._platform.ddp_reducer import StandIn
 from ..domain import Domain
 from ..errors import logger
+from ..models import Models
 from ..runtime import companions
 from . import wrappers as ddp
 
@@ -55,7 +56,7 @@ class Takeover:
 
     def start(self) -> None:
         """Take the wrappers that exist, and from now on each new one."""
-        for wrapper in ddp.find_wrappers(self._domain.infos):
+        for wrapper in self._domain.models.wrappers(info.param for info in self._domain.infos):
             self._check(wrapper)
             self._inherit(ddp_reducer.replace_reducer(wrapper))
         ddp_reducer.report_new_wrappers(_on_new_wrapper)
@@ -114,9 +115,9 @@ class Takeover:
         self._owner.follow_syncing()
 
 
-def check_takeover_of(ours: Sequence[Tensor], averages: bool) -> None:
+def check_takeover_of(models: Models, ours: Sequence[Tensor], averages: bool) -> None:
     """For the optimizer's constructor, before it has changed anything."""
-    for wrapper in ddp.wrappers_of(ours):
+    for wrapper in models.wrappers(ours):
         _check(wrapper, ours, averages)
 
 

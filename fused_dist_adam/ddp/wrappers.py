@@ -9,31 +9,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from .._platform import discovery, torch_private
+from .._platform import torch_private
 from ..comm.pending import note_foreign_wait
 from ..domain import Domain
 from ..errors import Problem
 from ..gradients.base import Ready
 from ..gradients.ending import Waiter, at_end_of_backward
 from ..gradients.plain import PlainGradients
-from ..state.param_info import ParamInfo
 
 SUM_UNDER_DDP = "average_grad_sync=False asks for a sum, but DistributedDataParallel averages; drop one"
-
-
-def find_wrappers(infos: Sequence[ParamInfo]) -> list[DistributedDataParallel]:
-    """The live wrappers that reduce any of these parameters."""
-    return wrappers_of([info.param for info in infos])
-
-
-def wrappers_of(params: Sequence[Tensor]) -> list[DistributedDataParallel]:
-    ours = set(map(id, params))
-
-    def search() -> list[DistributedDataParallel]:
-        wrappers = discovery.ddp_wrappers(params)
-        return [ddp for ddp in wrappers if not ours.isdisjoint(map(id, torch_private.ddp_parameters(ddp)))]
-
-    return discovery.still_in_use(search)
 
 
 def check_groups(wrappers: Sequence[DistributedDataParallel], ranks: Sequence[int]) -> None:
@@ -47,7 +31,7 @@ def check_groups(wrappers: Sequence[DistributedDataParallel], ranks: Sequence[in
 
 
 def check_covered(wrappers: Sequence[DistributedDataParallel], listed: Sequence[Tensor]) -> None:
-    """The wrappers keep the reduction, and so must do what `also_reduce` asks for."""
+    """When wrappers reduce the gradients, they must also reduce those that `also_reduce` lists."""
     covered = {id(param) for ddp in wrappers for param in torch_private.ddp_reduced_parameters(ddp)} if listed else ()
     for index, param in enumerate(listed):
         if param.requires_grad and id(param) not in covered:
@@ -74,7 +58,10 @@ class DdpGradients(PlainGradients):
         return self._waiter() is not None
 
     def _before_ddp_waits(self, waiter: Waiter) -> None:
-        """For the report on a stall. DDP waits in a callback of its own, and one that is added now runs after it."""
+        """Record DDP's wait for its all-reduces, so that a report on a stall can name it.
+
+        DDP waits in an end-of-backward callback of its own. Callbacks that are queued now run after that one.
+        """
         topology = self.domain.topology
         torch_private.at_end_of_backward(note_foreign_wait("all-reduce", "DistributedDataParallel", topology.groups[0]))
         torch_private.at_end_of_backward(topology.count_backward)
@@ -82,7 +69,7 @@ class DdpGradients(PlainGradients):
     def collect(self) -> Ready:
         ready = super().collect()
         if self._uncovered(ready) is not None:  # the script may have wrapped the model again
-            self._watch(find_wrappers(self.domain.infos))
+            self._watch(self.domain.models.wrappers(info.param for info in self.domain.infos))
         row = self._uncovered(ready)
         if row is not None:
             return ready._replace(problem=Problem.UNREDUCED_BY_DDP.code(row))

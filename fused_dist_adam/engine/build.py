@@ -22,6 +22,7 @@ from ..ddp import wrappers as ddp
 from ..domain import Domain
 from ..errors import logger
 from ..guards.model_checks import ModelChecks
+from ..models import Models
 from ..options import Options
 from ..runtime.gather import Gathers
 from ..runtime.hooks import previous_users
@@ -43,6 +44,7 @@ class Recipe:
     always_shard: bool  # use buckets and collectives even in a group of one
     overrides: dict[int, Options] = field(default_factory=dict)  # rows that have their own dtypes
     is_presharded: bool = False  # `build` has found parameters that FSDP2 has sharded
+    models: Models = field(default_factory=Models)  # not pickled
 
     def participants(self) -> Topology:
         return Topology() if self.standalone or self.is_presharded else self.arguments.participants(self.always_shard)
@@ -51,6 +53,7 @@ class Recipe:
 def build(recipe: Recipe, user: object, get_groups: Callable[[], Groups]) -> Engine:
     """`get_groups` may raise. If the ranks cannot exchange the parameters where they are, the engine is a local one."""
     everyone, options = recipe.participants(), recipe.options
+    is_first = not hasattr(user, "_lifecycle")  # later engines follow changes to the model, as torch's optimizers do
     try:
         groups, failure = get_groups(), None
     except Exception as error:  # the parameters tell which ranks to share it with
@@ -70,6 +73,8 @@ def build(recipe: Recipe, user: object, get_groups: Callable[[], Groups]) -> Eng
         infos = validate.new_infos(groups, 0, [], options)
         if not infos:
             raise ValueError("the optimizer got no parameters; pass model.parameters()")
+        if is_first:
+            recipe.models.check_holds((info.label, info.param) for info in infos)
         for info in infos:
             info.set_dtypes(recipe.overrides.get(info.row, options))
         device = infos[0].device
@@ -82,7 +87,7 @@ def build(recipe: Recipe, user: object, get_groups: Callable[[], Groups]) -> Eng
             presharded.warn_of_unreduced(infos, options)
     everyone = replace(everyone, device=device)
     reachable = all(everyone.gather_objects(validate.can_carry(everyone, device)))
-    model_checks = ModelChecks()
+    model_checks = ModelChecks(recipe.models)
     if everyone.is_distributed and reachable:
         ranks = everyone.gather_objects(dist.get_rank())
         _check_across(everyone, options, groups, infos, device, ranks, model_checks)
@@ -91,6 +96,7 @@ def build(recipe: Recipe, user: object, get_groups: Callable[[], Groups]) -> Eng
         size = options.distributed_size if reachable and not recipe.standalone else None
         ranks, topology = [], (recipe.arguments if reachable else GroupArguments()).resolve(Topology(), size, user, [])
     domain = Domain(groups, options, replace(topology, device=device), device, recipe.is_presharded)
+    domain.models = recipe.models
     gathers = Gathers(domain)
     engine = Engine(domain, Router(domain, gathers, ranks, user), gathers, model_checks)
     # A model that is yet to move to its GPU, as before Accelerate's prepare(), must not get unsharded state on the CPU.
@@ -110,6 +116,7 @@ def add_group(engine: Engine, append: Callable[[], None]) -> None:
         with raising_together(domain.peer_groups, domain.device):
             append()
             infos = validate.new_infos(domain.groups, count, engine.infos, domain.options)
+            domain.models.check_holds((info.label, info.param) for info in infos)
         if topology.is_distributed:
             ranks = topology.gather_objects(dist.get_rank())
             _check_across(topology, domain.options, domain.groups, infos, domain.device, ranks, engine.model_checks)
@@ -134,7 +141,7 @@ def _check_across(
     """Check that all ranks are adding the same parameters, and that these can be sharded."""
     with everyone.raising_together():
         validate.check_distributable(infos, device, everyone)
-        wrappers = ddp.find_wrappers(infos)
+        wrappers = model_checks.models.wrappers(info.param for info in infos)
         ddp.check_groups(wrappers, ranks)  # before the broadcast can overwrite another rank's shard
     validate.check_ranks_agree(everyone, options, groups, infos)
     for previous in previous_users(infos):
@@ -152,6 +159,9 @@ def _admit(engine: Engine, infos: list[ParamInfo], place: bool) -> None:
     if engine.domain.is_presharded:
         presharded.admit(infos)
     engine.extend(infos, place)
+    if engine.domain.options.overlap_param_sync:
+        for model in engine.domain.models.named(info.param for info in infos):
+            engine.overlap.add(model)
     if logger.isEnabledFor(logging.INFO):
         _log_decisions(engine.domain)
 

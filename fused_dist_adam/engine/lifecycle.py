@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..ddp.wrappers import find_wrappers
 from ..errors import Problem, error_for
 from . import build, validate
 from .build import Groups, Recipe
@@ -130,7 +129,8 @@ class Lifecycle:
                 "GPU before building the optimizer"
             )
         has_gradients = any(info.param.grad is not None for info in infos)
-        if has_gradients and self.recipe.options.grad_mode != "external" and not find_wrappers(infos):
+        params = (info.param for info in infos)
+        if has_gradients and self.recipe.options.grad_mode != "external" and not self.recipe.models.wrappers(params):
             raise RuntimeError(
                 "these gradients were not reduced over the ranks, because the optimizer was built before "
                 "init_process_group() or before the model was on its device. Build it afterwards. To train on one rank "

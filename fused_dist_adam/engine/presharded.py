@@ -16,10 +16,10 @@ from typing import Any
 
 from torch import Tensor
 
-from .._platform import fsdp
 from ..comm import mesh
 from ..comm.groups import GroupArguments
 from ..errors import warn_caller
+from ..models import Models
 from ..options import Options
 from ..state.param_info import ParamInfo
 
@@ -36,7 +36,7 @@ _INSTEAD = {
 
 def among(groups: Iterable[Mapping[str, Any]]) -> list[Tensor]:
     """The parameters of `groups` that FSDP2 has sharded."""
-    sharded = fsdp.sharded_ids()
+    sharded = Models.sharded_by_fsdp()
     return [param for group in groups for param in group["params"] if id(param) in sharded] if sharded else []
 
 
@@ -59,7 +59,7 @@ def check_arguments(options: Options, arguments: GroupArguments) -> None:
 
 def check_not_gathered(infos: Sequence[ParamInfo]) -> None:
     """Torch's optimizers accept FSDP2's temporary copies, and then train nothing."""
-    gathered = fsdp.gathered_ids()
+    gathered = Models.gathered_by_fsdp()
     for info in infos:
         if id(info.param) in gathered:
             raise ValueError(
@@ -70,7 +70,7 @@ def check_not_gathered(infos: Sequence[ParamInfo]) -> None:
 
 def check_none_among(infos: Sequence[ParamInfo]) -> None:
     """For an optimizer that moves its parameters into buckets, where FSDP2 would not see the updates."""
-    sharded = fsdp.sharded_ids()
+    sharded = Models.sharded_by_fsdp()
     for info in infos:
         if id(info.param) in sharded:
             raise ValueError(
@@ -90,7 +90,7 @@ def admit(infos: Sequence[ParamInfo]) -> None:
 
 def warn_of_unreduced(infos: Sequence[ParamInfo], options: Options) -> None:
     """Without FSDP2 this optimizer would average their gradients, so a script may expect that."""
-    sharded = fsdp.sharded_ids()
+    sharded = Models.sharded_by_fsdp()
     others = [info for info in infos if info.param.requires_grad and id(info.param) not in sharded]
     if others and options.grad_mode != "external":
         warn_caller(

@@ -12,7 +12,6 @@ import hashlib
 import time
 
 from .._platform import process_groups
-from ..ddp.wrappers import find_wrappers
 from ..domain import Domain
 from ..state.param_info import ParamInfo
 
@@ -58,7 +57,8 @@ class Resizing:
 
     def _has_to_reduce(self) -> bool:
         mode = self._domain.options.grad_mode
-        return not find_wrappers(self._domain.infos) if mode == "auto" else mode != "external"
+        params = (info.param for info in self._domain.infos)
+        return not self._domain.models.wrappers(params) if mode == "auto" else mode != "external"
 
     def _vote(self, infos: list[ParamInfo]) -> bool:
         topology = self._domain.topology

@@ -85,7 +85,7 @@ class Router:
         self.review_companions()
         halves = [info for info in infos if info.has_fp16_gradient]
         plain = self._mode == "full" or not self._domain.topology.is_distributed
-        if halves and plain and not ddp.find_wrappers(halves):  # DDP needs gradients of the weights' own type
+        if halves and plain and not self._domain.models.wrappers(info.param for info in halves):  # DDP needs fp16
             for info in halves:
                 info.widen_gradient()
 
@@ -228,7 +228,7 @@ class Router:
         if not domain.topology.is_distributed:
             return self._plain
         self.before_choosing()
-        wrappers = [] if self._mode == "external" else ddp.find_wrappers(domain.infos)
+        wrappers = [] if self._mode == "external" else domain.models.wrappers(info.param for info in domain.infos)
         if self._takeover is not None:  # one that is left has not come from DDP's constructor, but from a copy
             wrappers = [wrapper for wrapper in wrappers if ddp_reducer.stand_in_of(wrapper) is None]
         ddp.check_groups(wrappers, self._ranks)

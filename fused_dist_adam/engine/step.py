@@ -208,7 +208,7 @@ class Engine:
                     "overlap_param_sync=True has no effect with capturable=True: a gather cannot outlast a graph"
                 )
             elif not self.overlap.models:
-                self.warnings.once("overlap_param_sync=True has no effect until optimizer.attach(model) is called")
+                self.warnings.once("overlap_param_sync=True has no effect until you pass model= or call attach(model)")
 
     def _warn_of_needless_copies(self) -> None:
         if not self.domain.options.offload_state:

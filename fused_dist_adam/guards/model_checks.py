@@ -1,7 +1,6 @@
-"""The models around an optimizer's parameters, and the mistakes that only they reveal.
+"""Mistakes that only the whole model reveals, such as a buffer that differs between the ranks.
 
-An optimizer is given bare tensors, but DDP's guarantees cover a whole model. So the models are looked up by
-_platform/discovery.py. One that is not found only loses these checks.
+DDP's guarantees cover a whole model, and ours only the optimizer's parameters. These checks warn about the rest.
 """
 
 from __future__ import annotations
@@ -19,6 +18,7 @@ from .._platform.cuda import is_asynchronous
 from ..comm.topology import Topology
 from ..engine.router import is_companion
 from ..errors import Warnings, warn_caller
+from ..models import Models
 from ..runtime.hooks import is_claimed
 from ..state.param_info import ParamInfo
 
@@ -26,8 +26,9 @@ _SAMPLE = 8  # elements of a tensor that are compared
 
 
 class ModelChecks:
-    def __init__(self) -> None:
-        self._models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+    def __init__(self, models: Models) -> None:
+        self.models = models
+        self._roots: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._unequal: dict[str, weakref.ref[Tensor]] = {}  # tensors of the models that we do not broadcast
         self._overwritten: str | None = None  # a parameter of ours that differed between the ranks
         self._warnings = Warnings()
@@ -38,11 +39,11 @@ class ModelChecks:
         """Call this on all ranks before the first rank's weights are broadcast."""
         params = [info.param for info in infos]
         ours = set(map(id, params))
-        models: Sequence[nn.Module] = wrappers or discovery.models_of(params)
-        tensors = dict(sorted(_named_tensors(models), key=lambda item: item[0]))
-        name_of = {id(tensor): name for name, tensor in tensors.items()}
+        models: Sequence[nn.Module] = wrappers or self.models.roots(params)
+        tensors = sorted(_named_tensors(models), key=lambda item: item[0])
+        name_of = {id(tensor): name for name, tensor in tensors}
         names = [info.name or name_of.get(id(info.param), "") for info in infos]
-        others = {name: tensor for name, tensor in tensors.items() if id(tensor) not in ours}
+        others = {name: tensor for name, tensor in tensors if id(tensor) not in ours}
         mine = (
             names,
             _samples(params),
@@ -53,7 +54,7 @@ class ModelChecks:
             _check_order(names, first[0], must_match=bool(wrappers))
         unequal = {name for name, sample in mine[2].items() if first[2].get(name, sample) != sample}
         self._unequal |= {name: weakref.ref(others[name]) for name in unequal}
-        self._models.update(models)
+        self._roots.update(models)
         for info, sample, theirs in zip(infos, mine[1], first[1], strict=True):
             if sample != theirs:
                 self._overwritten = info.label
@@ -65,7 +66,7 @@ class ModelChecks:
 
     def warn_without_ddp(self) -> None:
         """Call this at a step whose gradients we have reduced ourselves, and so no wrapper has."""
-        for name, tensor in _named_tensors(self._models):
+        for name, tensor in _named_tensors(self._roots):
             if tensor.is_leaf and tensor.grad is not None and not _is_reduced(tensor):
                 warn_caller(
                     f"{name} has a gradient, but is not a parameter of this optimizer, which reduces only its own. If "
@@ -81,15 +82,14 @@ class ModelChecks:
                     "parameters are broadcast. Build the model from the same seed or file on all ranks"
                 )
                 break
-        if self._overwritten is not None:
-            params = [param for model in self._models for param in model.parameters()]
-            if discovery.still_in_use(lambda: discovery.ddp_wrappers(params)):
-                self._warn_of_overwriting()
-        self._models, self._unequal, self._overwritten = weakref.WeakSet(), {}, None
+        # Beside a wrapper, a parameter that it does not cover is probably meant to differ between the ranks.
+        if self._overwritten is not None and self.models.script_uses_ddp():
+            self._warn_of_overwriting()
+        self._roots, self._unequal, self._overwritten = weakref.WeakSet(), {}, None
 
     def _warn_of_moving_on_a_gpu(self, models: Sequence[nn.Module], params: Sequence[Tensor]) -> None:
-        """The weights are about to move into buckets, and two users of a GPU depend on where they are."""
-        if discovery.captured_cuda_graph_exists(params):  # torch does not tell which memory a graph reads
+        """The weights are about to move into buckets, but CUDA graphs and cuDNN's RNNs depend on their addresses."""
+        if discovery.captured_cuda_graph_exists():  # torch does not tell which memory a graph reads
             self._warnings.once(
                 "a CUDA graph was captured before this optimizer got its parameters, which now move into buckets. If "
                 "the graph uses them, a replay reads freed memory: capture it, or call make_graphed_callables, after "

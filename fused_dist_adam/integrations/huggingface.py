@@ -45,6 +45,8 @@ class ShardedTrainer(Trainer):
                 "optimizer_options are for the optimizer that the trainer builds, but it was given another; pass the "
                 "options to that one"
             )
+        if "model" in self._optimizer_options:
+            raise ValueError("the trainer passes its own model to the optimizer; drop it from optimizer_options")
         if taken := self._optimizer_options.keys() & {"lr", "betas", "eps", "weight_decay"}:
             raise ValueError(
                 f"the trainer sets {min(taken)}; pass it to TrainingArguments instead of optimizer_options"
@@ -57,14 +59,15 @@ class ShardedTrainer(Trainer):
                 f'optim="{args.optim.value}" is not the AdamW that is sharded here; pass "adamw_torch", and for 8-bit '
                 "state give the trainer low_bit=True"
             )
-        return self._optimizer_class, keywords | self._optimizer_options
+        ours, trained = self._optimizer_class, self.model if model is None else model
 
-    def create_optimizer(self, *args: Any, **kwargs: Any) -> torch.optim.Optimizer:
-        is_new = self.optimizer is None
-        optimizer = super().create_optimizer(*args, **kwargs)
-        if is_new and self._optimizer_options.get("overlap_param_sync") and (ours := self._sharded()) is not None:
-            ours.attach(self.model)  # type: ignore[arg-type]
-        return optimizer
+        class WithModel(torch.optim.Optimizer):
+            """`Trainer` wants an optimizer's class, and would take a keyword "model" for the parameters."""
+
+            def __new__(cls, params: Any, **options: Any) -> Any:
+                return ours(params, model=trained, **options)
+
+        return WithModel, keywords | self._optimizer_options
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         ours = self._sharded()

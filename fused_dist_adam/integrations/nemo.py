@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import importlib.util
-import inspect
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from numbers import Real
 from typing import Any
@@ -16,8 +16,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.optim.optimizer import ParamsT
+from torch.utils._pytree import tree_leaves
 
 from ..comm.groups import GroupArguments
+from ..models import Models
 from ..optim.distributed import DistributedFusedAdam
 from ._nemo_groups import (
     are_ours,
@@ -73,7 +75,8 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
             if parallel_state() is not None and are_ours(given):
                 check_data_parallel(given, parallel_state())
             options = _from_yaml(options)
-            if not dist.is_initialized() and _is_before_fit():
+            params = _as_lists(params)
+            if not dist.is_initialized() and _is_before_fit(params):
                 self._is_placeholder, distributed_size = True, None
             else:
                 distributed_size = _size(
@@ -193,16 +196,27 @@ def _plain(value: Any) -> Any:
     return tuple(value) if type(value).__name__ == "ListConfig" else value
 
 
-def _is_before_fit() -> bool:
-    """Whether a `ModelPT` is building this optimizer for a trainer whose ranks have yet to start.
+def _as_lists(params: Any) -> Any:
+    """The same parameters or groups, without iterators, so that they can be read twice."""
+    if isinstance(params, Iterator):
+        params = list(params)
+    for group in params if isinstance(params, list | tuple) else ():
+        if isinstance(group, dict) and isinstance(group.get("params"), Iterator):
+            group["params"] = list(group["params"])
+    return params
 
-    NeMo's fine-tuning scripts do that to store the config. `trainer.fit()` then builds the optimizer that it uses.
+
+def _is_before_fit(params: Any) -> bool:
+    """Whether these parameters belong to a `ModelPT` whose trainer has several ranks, which have yet to start.
+
+    NeMo's fine-tuning scripts build an optimizer then, to store the config. `trainer.fit()` builds the one that it
+    uses. NeMo does not pass the model to an optimizer, so it has to be searched for.
     """
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code.co_name != "setup_optimization":
-        frame = frame.f_back
-    trainer = None if frame is None else getattr(frame.f_locals.get("self"), "_trainer", None)
-    return trainer is not None and trainer.world_size > 1
+    if (nemo := sys.modules.get("nemo.core")) is None:
+        return False
+    modules = (module for root in Models().roots(tree_leaves(params)) for module in root.modules())
+    trainers = (module._trainer for module in modules if isinstance(module, nemo.ModelPT))
+    return any(trainer is not None and trainer.world_size > 1 for trainer in trainers)
 
 
 def _register() -> None:

@@ -29,6 +29,7 @@ from ..engine.step import Engine
 from ..errors import Problem
 from ..gradients.base import Gradients
 from ..gradients.norms import total_norm
+from ..models import Models
 from ..options import KERNEL_CHOICES, Options, validate_flags
 from .apex import arguments as apex_arguments
 from .apex import dtypes, loss_scaling
@@ -53,6 +54,8 @@ class DistributedFusedAdam(Optimizer):
         eps: Added to the root of the second moment.
         weight_decay: Its kind is set by `adam_w_mode`.
         amsgrad: Divide by the largest second moment so far.
+        model: The module, or a list of modules, that holds the parameters. It may be wrapped by
+            `DistributedDataParallel` or `torch.compile`. Default: search the process for it, and log the result.
         adam_w_mode: Decoupled weight decay, as in AdamW. `False` adds it to the gradient.
         bias_correction: Correct the moments for having started at zero.
         maximize: Ascend the gradient.
@@ -71,7 +74,7 @@ class DistributedFusedAdam(Optimizer):
             gradients that are averaged over the ranks.
         average_grad_sync: Take the mean of the ranks' gradients. `False` takes their sum.
         overlap_grad_sync: Reduce buckets while backward runs.
-        overlap_param_sync: Gather the updated weights under the next forward. It needs `attach(model)`.
+        overlap_param_sync: Gather the updated weights under the next forward. It needs `model` or `attach`.
         bucket_cap_mb: The size of a bucket of gradients on the wire, in MiB. The default depends on the device.
         pipeline_size: How many buckets may be in flight at once.
         dtype: The type of the moments.
@@ -113,6 +116,7 @@ class DistributedFusedAdam(Optimizer):
         weight_decay: float = 0.0,
         amsgrad: bool = False,
         *,
+        model: nn.Module | Sequence[nn.Module] | None = None,
         adam_w_mode: bool = True,
         bias_correction: bool = True,
         maximize: bool = False,
@@ -158,9 +162,10 @@ class DistributedFusedAdam(Optimizer):
             Optimizer.__init__(self, params, defaults)
             apex_arguments.check_device(device, self.parameters())
             self._check_arguments()
+            recipe.models.name(model)
             self._also_reduce = listing.listed(also_reduce, self.parameters(), grad_mode, average_grad_sync)
             if grad_mode == "sharded" and recipe.participants().is_distributed:
-                check_takeover_of([*self.parameters()], average_grad_sync)
+                check_takeover_of(recipe.models, [*self.parameters()], average_grad_sync)
             return self.param_groups
 
         self._offers_grad_buffer = contiguous_grad_buffer
@@ -405,6 +410,7 @@ class DistributedFusedAdam(Optimizer):
                 "optimizer.state_dict() instead"
             )
         recipe = dataclasses.replace(self._lifecycle.recipe, arguments=GroupArguments(), standalone=True)
+        del recipe.models
         return super().__getstate__() | {"_recipe": recipe, "_offers_grad_buffer": self._offers_grad_buffer}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -413,6 +419,7 @@ class DistributedFusedAdam(Optimizer):
             for settings in (self.defaults, *self.param_groups):  # those of earlier releases lack these
                 for key, value in (KERNEL_CHOICES | {"capturable": recipe.options.capturable}).items():
                     settings.setdefault(key, value)
+            recipe.models = Models()
             own = extras.of(self.state)
             self.state = defaultdict(dict, {key: entry for key, entry in self.state.items() if key not in own})
             self._start(recipe, lambda: self.param_groups)

@@ -25,9 +25,9 @@ from typing import NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._platform import discovery, torch_private
+from .._platform import torch_private
 from .._platform.cuda import Uploads, is_asynchronous
 from ..comm.check_in import GRAD_SYNC, maximum_over_ranks
 from ..domain import Domain
@@ -264,7 +264,7 @@ class Rounds:
 
     def _open(self, backward: int) -> None:
         if self._is_reentrant is None:
-            self._is_reentrant = discovery.reentrant_checkpoint_exists()
+            self._is_reentrant = self._domain.models.may_be_reentrant()
             self._schedule.never_wait = not self._domain.options.is_static and self._uses_sync_batch_norm()
         self._overlaps = self._domain.options.overlap_grad_sync and not (
             self.turn is not None and self.turn.comes_later(self._is_reentrant)
@@ -278,7 +278,7 @@ class Rounds:
 
     def _uses_sync_batch_norm(self) -> bool:
         params = [info.param for info in self._domain.infos]
-        return discovery.holds_layer(params, nn.SyncBatchNorm) or discovery.backward_runs("SyncBatchNorm")
+        return self._domain.models.communicates_in_backward(params)
 
     def _begin(self) -> None:
         self._follow_companions()

@@ -70,6 +70,21 @@ def test_a_wrapper_that_is_frozen_before_the_optimizer_is_built(ranks, kept_in):
     ranks(2).run(script)
 
 
+@pytest.mark.parametrize("compiled", ["the wrapper", "a function around it"])
+def test_a_frozen_wrapper_counts_when_it_is_compiled(ranks, compiled):
+    def script():
+        wrapper = DDP(new_model())
+        forward = torch.compile(wrapper if compiled == "the wrapper" else lambda x: wrapper(x) * 2, backend="eager")
+        gc.freeze()
+        optimizer = AdamW(wrapper.parameters())
+        forward(batch(0)).backward()
+        optimizer.step()
+        assert type(wrapper.module.layers[0].bias.grad) is torch.Tensor
+        torch.compiler.reset()
+
+    ranks(2).run(script)
+
+
 def test_a_frozen_model_is_checked_and_its_dropped_wrapper_is_not_used(ranks):
     def script():
         model = new_model()

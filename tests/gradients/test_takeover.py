@@ -36,7 +36,7 @@ def no_wrapper_outlives_a_test(ranks):
 
     def count():
         gc.collect()
-        return len(discovery.ddp_wrappers([]))
+        return len(discovery.ddp_wrappers())
 
     before = ranks(2).run(count)
     yield

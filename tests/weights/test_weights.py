@@ -240,7 +240,7 @@ def test_overlap_without_attach_warns_once_and_is_right(ranks):
 @pytest.mark.filterwarnings("ignore")
 def test_scripted_modules_get_fresh_weights(check):
     def script(run):
-        run.model.layers[1] = torch.jit.script(run.model.layers[1])
+        run.model.layers[1] = torch.jit._script.script(run.model.layers[1])  # no longer public in torch 2.16
         return attached(train)(run)
 
     check(script, overlap_param_sync=True)

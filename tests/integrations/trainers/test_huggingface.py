@@ -79,7 +79,7 @@ def test_overlap_evaluation_and_keeping_the_best_change_nothing(pair, reference,
         trainer = new_trainer(tmp_path, arguments=arguments, optimizer_options=options)
         trainer.train()
         dist.barrier()
-        assert trainer._sharded()._engine.overlap.models
+        assert trainer._sharded()._engine.overlap.models == [trainer.model]
         state = trainer._sharded().state_dict(sharded=False)["state"]
         assert_matches({"weights": trainer.model.state_dict(), "state": state}, reference[0])
         assert torch.load(tmp_path / "checkpoint-3" / "optimizer.pt", weights_only=True)["state"][0]["step"] == 3
