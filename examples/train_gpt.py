@@ -266,11 +266,11 @@ def main() -> None:
         ],
         lr=args.lr,
         betas=(0.9, 0.95),
+        model=model,
         distributed_size=args.distributed_size,
         bucket_cap_mb=0.5,  # the model is so small that the default would put it in one bucket
         overlap_param_sync=not args.compile,
     )
-    optimizer.attach(model)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / 20, 0.55 + 0.45 * math.cos(math.pi * step / args.steps))
     )

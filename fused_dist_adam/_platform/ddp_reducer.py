@@ -125,10 +125,12 @@ def check(wrapper: DistributedDataParallel, ours: Sequence[Tensor]) -> None:
         refuse("delay_all_reduce_named_params")
     if wrapper._use_python_reducer:
         refuse('torch._dynamo.config.optimize_ddp="python_reducer"')
-    if getattr(wrapper, "mixed_precision", None) is not None:
+    if vars(wrapper).get("mixed_precision") is not None:  # the constructor sets it later than `module`
         refuse("the wrapper's mixed_precision")
     if wrapper.logger is not None and (name := wrapper._get_ddp_logging_data().get("comm_hook")):
         refuse(_hook_named(name))
+    if vars(wrapper).get("_comm_hooks"):
+        refuse(_hook_named("that it has"))
     if "module" not in wrapper._modules:
         return
     trained = {id(param) for param in ours if param.requires_grad}

@@ -72,23 +72,27 @@ def outermost_modules(param_ids: Collection[int]) -> list[nn.Module]:
 
 def reentrant_checkpoint_exists() -> bool:
     """Torch's, Megatron's and DeepSpeed's reentrant checkpoints all leave a node with that word in its name."""
-    return bool(live_nodes(lambda name: "Checkpoint" in name))
+    return bool(_live_nodes(lambda name: "Checkpoint" in name))
 
 
 def runs_sync_batch_norm() -> bool:
     """Whether the running backward pass includes one."""
-    return any(map(torch_private.is_in_this_backward, live_nodes(lambda name: name == "SyncBatchNormBackward")))
+    return any(map(torch_private.is_in_this_backward, _live_nodes(lambda name: name == "SyncBatchNormBackward")))
 
 
 class _NeverApplied(torch.autograd.Function):
     """The class of its nodes shows how many references such a class has while it has no instance."""
 
 
-def live_nodes(has_name: Callable[[str], bool]) -> list[BackwardCFunction]:
-    """The nodes of custom autograd functions. Each refers to its class, so without one the heap is not searched."""
-    kinds = [_NeverApplied._backward_cls, *(kind for kind in _subclasses(BackwardCFunction) if has_name(kind.__name__))]
-    unused, *counts = map(sys.getrefcount, kinds)
-    return _instances([kind for kind, count in zip(kinds[1:], counts, strict=True) if count != unused])
+def has_instances(kinds: list[type[BackwardCFunction]]) -> list[bool]:
+    """Each node refers to its class, so the count of references tells without a search of the heap."""
+    unused, *counts = map(sys.getrefcount, [_NeverApplied._backward_cls, *kinds])
+    return [count - 1 != unused for count in counts]  # `kinds` holds one
+
+
+def _live_nodes(has_name: Callable[[str], bool]) -> list[BackwardCFunction]:
+    kinds = [kind for kind in _subclasses(BackwardCFunction) if has_name(kind.__name__)]
+    return _instances(list(itertools.compress(kinds, has_instances(kinds))))
 
 
 class CompiledNodes:

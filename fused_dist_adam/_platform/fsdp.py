@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import sys
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
-
-from .torch_private import _checkpoint_locals
 
 _LOCAL = itertools.repeat("_local_tensor")
 _placements = attrgetter("_spec.placements")
@@ -47,7 +44,9 @@ def versions(tensors: Sequence[Tensor]) -> list[int]:
 
 def split_factor(placement: Any) -> int:
     """1 for `Shard`. FSDP2 cuts what tensor parallelism has already cut into this many parts, and records that here."""
-    return int(getattr(placement, "split_factor", 1))
+    from torch.distributed.tensor import Shard
+
+    return 1 if type(placement) is Shard else int(placement.split_factor)
 
 
 def spread_like(param: Any, local: Tensor) -> Tensor:
@@ -58,19 +57,13 @@ def spread_like(param: Any, local: Tensor) -> Tensor:
     return DTensor(local, spec, requires_grad=False)
 
 
-def checkpoint_helper_is_loading() -> bool:
-    """Whether the caller is `set_optimizer_state_dict`, which asks for a state dict to learn the layout from."""
-    return bool(_checkpoint_locals("state_dict", "_load_optim_state_dict"))
-
-
 def _records() -> Iterator[Any]:
     """FSDP2 keeps a record of each parameter. Torch lists its modules, so nothing has to be searched for."""
-    fsdp, registry = (sys.modules.get(f"torch.distributed.{name}") for name in ("fsdp", "_composable_state"))
-    if fsdp is None or registry is None:
-        return
-    for module in list(registry._module_state_mapping):
+    from torch.distributed import _composable_state, fsdp
+
+    for module in list(_composable_state._module_state_mapping):
         if isinstance(module, fsdp.FSDPModule):
-            state = module._get_fsdp_state()
+            state: Any = module._get_fsdp_state()
             groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
             for group in filter(None, groups):
                 yield from group.fsdp_params

@@ -1,4 +1,4 @@
-"""Every private or version-dependent torch call."""
+"""Torch's private and version-dependent calls. self_check.py tries them before the first optimizer is built."""
 
 from __future__ import annotations
 
@@ -93,7 +93,8 @@ def current_node() -> Node | None:
 
 
 def is_accumulating(param: Tensor) -> bool:
-    return getattr(current_node(), "variable", None) is param
+    node: Any = current_node()
+    return isinstance(node, torch._C._functions.AccumulateGrad) and node.variable is param  # type: ignore[attr-defined]
 
 
 def will_get_gradients(params: Iterable[Tensor]) -> list[bool]:
@@ -128,7 +129,7 @@ def post_accumulate_hooks(param: Tensor) -> dict[int, Callable[..., Any]]:
 
 
 def in_compiled_autograd() -> bool:
-    return bool(getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "in_compiled_autograd_region", False))
+    return bool(torch._dynamo.compiled_autograd.in_compiled_autograd_region)
 
 
 def storage_users(storage: torch.UntypedStorage) -> int:
@@ -250,14 +251,6 @@ def local_origin(tensor: Any) -> tuple[int, ...] | None:
     return tuple(compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1])
 
 
-def called_by_checkpoint_helper() -> bool:
-    """Torch's `get_optimizer_state_dict` names the parameters itself, and would turn our names back into numbers."""
-    frame: Any = sys._getframe()
-    while frame is not None and frame.f_globals.get("__name__") != "torch.distributed.checkpoint.state_dict":
-        frame = frame.f_back
-    return frame is not None
-
-
 def before_state_dict(optimizer: torch.optim.Optimizer) -> None:
     for hook in optimizer._optimizer_state_dict_pre_hooks.values():
         hook(optimizer)
@@ -281,28 +274,3 @@ def _through(hooks: Any, optimizer: torch.optim.Optimizer, state: dict[str, Any]
         result = hook(optimizer, state)
         state = state if result is None else result
     return state
-
-
-def checkpoint_helper_flattens() -> bool:
-    """Whether `get_optimizer_state_dict` is the caller, with `flatten_optimizer_state_dict=True`."""
-    options = _checkpoint_locals("state_dict", "_get_optim_state_dict").get("info")
-    return bool(getattr(options, "flatten_optimizer_state_dict", False))
-
-
-def checkpoint_has_one_writer() -> bool:
-    """Whether this is inside a `dcp.save` that takes this rank for the only one, and then accepts half a tensor."""
-    found = _checkpoint_locals("state_dict_saver", "_save_state_dict")
-    return "distW" in found and found["distW"].get_world_size() == 1 and found.get("use_collectives", True)
-
-
-def checkpoint_chunks() -> list[Any] | None:
-    """The saved parts of the tensor that `dcp.load` is asking about. It skips whatever they do not cover."""
-    return getattr(_checkpoint_locals("planner_helpers", "_create_read_items").get("md"), "chunks", None)
-
-
-def _checkpoint_locals(module: str, function: str) -> dict[str, Any]:
-    wanted = f"torch.distributed.checkpoint.{module}", function
-    frame: Any = sys._getframe(1)
-    while frame is not None and (frame.f_globals.get("__name__"), frame.f_code.co_name) != wanted:
-        frame = frame.f_back
-    return {} if frame is None else frame.f_locals

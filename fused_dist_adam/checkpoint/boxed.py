@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._platform import torch_private
+from .._platform import checkpoint_calls, torch_private
 
 Offsets = tuple[int, ...]
 
@@ -42,6 +42,7 @@ class BoxedTensor(Tensor):
         boxes: dict[Offsets, Tensor],
         is_written: bool,
     ) -> BoxedTensor:
+        checkpoint_calls.install()  # the process of `async_save` has no optimizer that would have done so
         self = torch_private.without_storage(cls, shape, dtype, device)
         self.boxes, self.is_written = boxes, is_written
         return self
@@ -54,7 +55,7 @@ class BoxedTensor(Tensor):
 
         self._check_current()
         chunks = self._chunks() if self.is_written else []
-        if sum(chunk.sizes.numel() for chunk in chunks) < self.numel() and torch_private.checkpoint_has_one_writer():
+        if checkpoint_calls.current().has_one_writer and sum(chunk.sizes.numel() for chunk in chunks) < self.numel():
             raise RuntimeError(f"this rank is saving alone, but holds only a part of {fqn!r}. {_USE}")
         properties = metadata.TensorProperties(self.dtype)
         return [
@@ -67,11 +68,8 @@ class BoxedTensor(Tensor):
         ]
 
     def __create_chunk_list__(self) -> list[Any]:
-        chunks, saved = self._chunks(), torch_private.checkpoint_chunks()
-        if saved is not None and any(sum(_overlap(c, part) for part in saved) < c.sizes.numel() for c in chunks):
-            raise RuntimeError(
-                f"the checkpoint holds only a part of an optimizer tensor of shape {list(self.shape)}. {MERGE}"
-            )
+        chunks = checkpoint_calls.Chunks(self._chunks())
+        chunks.check = self._check_is_covered
         self.was_filled = True
         if self.fills is not None:
             self.fills[:] = [True]
@@ -122,6 +120,14 @@ class BoxedTensor(Tensor):
         from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
         return [ChunkStorageMetadata(torch.Size(offsets), box.shape) for offsets, box in self.boxes.items()]
+
+    def _check_is_covered(self, saved: list[Any]) -> None:
+        """`dcp.load` would leave whatever the saved parts do not cover as it is."""
+        if any(sum(_overlap(chunk, part) for part in saved) < chunk.sizes.numel() for chunk in self._chunks()):
+            self.was_filled = False
+            raise RuntimeError(
+                f"the checkpoint holds only a part of an optimizer tensor of shape {list(self.shape)}. {MERGE}"
+            )
 
     def _check_current(self) -> None:
         if self.is_out_of_date():

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._platform import torch_private
+from .._platform import checkpoint_calls, torch_private
 from .._platform.cuda import is_capturing
 from ..comm.topology import raising_together
 from ..engine.lifecycle import Lifecycle
@@ -79,13 +79,13 @@ class Checkpoints:
             if sharded is None:
                 recipe = self._lifecycle.recipe
                 sharded = (recipe.options.sharded_checkpoints or recipe.is_presharded) and consolidated is None
-                sharded = sharded or (recipe.is_presharded and torch_private.called_by_checkpoint_helper())
+                sharded = sharded or (recipe.is_presharded and checkpoint_calls.current().is_helper)
             entries = self._sharded_entries() if sharded else self._whole_entries(consolidated)
         infos = self._engine.infos
         for row, entry in entries.items():
             live = peek(optimizer.state, infos[row].param)
             entry |= {key: value for key, value in live.items() if key not in OUR_KEYS}
-        by_name = sharded and not torch_private.called_by_checkpoint_helper()
+        by_name = sharded and not checkpoint_calls.current().is_helper  # which would turn names back into numbers
         return torch_private.after_state_dict(optimizer, schema.pack(optimizer.param_groups, infos, entries, by_name))
 
     def consolidate(self, to: int) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._platform import fsdp
+from .._platform import checkpoint_calls, fsdp
 from .._platform.downloads import Downloads
 from ..domain import Domain
 from ..state.formats import MOMENTS
@@ -18,7 +18,7 @@ from .whole import Entries
 
 def expose(domain: Domain, ties: TieTable) -> Entries:
     """Views of the live state, or copies on the CPU of what has to be decoded."""
-    on_device = fsdp.checkpoint_helper_is_loading()  # which broadcasts into them, and wants them on one device
+    on_device = checkpoint_calls.current().is_loading  # torch's helper broadcasts into them, and wants one device
     downloads = Downloads()
     entries: Entries = {}
     for info in domain.infos:

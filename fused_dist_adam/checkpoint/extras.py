@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._platform import torch_private
+from .._platform import checkpoint_calls
 from ..errors import warn_caller
 
 
@@ -26,7 +26,7 @@ def save(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     """Put them beside the parameters' entries, where torch has them."""
     if not (found := of(optimizer.state)):
         return
-    if torch_private.called_by_checkpoint_helper():
+    if checkpoint_calls.current().is_helper:
         warn_caller(
             f"optimizer.state[{next(iter(found))!r}] is not saved, since torch's get_optimizer_state_dict fails on a "
             "key that is no parameter. Keep the value in a parameter group, or call optimizer.state_dict()"

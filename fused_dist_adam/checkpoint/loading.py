@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._platform import torch_private
+from .._platform import checkpoint_calls, torch_private
 from ..comm.topology import raising_together
 from ..engine.step import Engine
 from ..options import HYPERPARAMETERS, KERNEL_CHOICES, validate_hyperparameters
@@ -62,7 +62,7 @@ def check(engine: Engine, saved: Mapping[str, Any]) -> Checked:
     for row, entry in entries.items():
         info = engine.infos[row]
         _check_entry(info, entry, settings[info.group])
-    if torch_private.called_by_checkpoint_helper():  # which cannot pass them on
+    if checkpoint_calls.current().is_helper:  # which cannot pass them on
         own = extras.of(engine.domain.state.table)
     return Checked(settings, entries, lost, {key: _copied(value) for key, value in own.items()})
 
@@ -120,7 +120,8 @@ def fragments_of(info: ParamInfo, value: Tensor) -> Callable[[Fragment], Tensor]
 def _check_entry(info: ParamInfo, entry: dict[str, Any], settings: Mapping[str, Any]) -> None:
     if any(isinstance(entry.get(key), Tensor) for key in ENCODED_KEYS):
         raise ValueError(f"the state of {info.label} was taken from optimizer.state; pass optimizer.state_dict()")
-    if MOMENTS[0] not in entry and isinstance(entry.get(CODED_KEYS[0]), Mapping):
+    is_flat = checkpoint_calls.current().is_flat  # torch's helper then passes on only the keys of `optimizer.state`
+    if is_flat and MOMENTS[0] not in entry and CODED_KEYS[0] in info.state:
         raise ValueError(
             f"flatten_optimizer_state_dict=True has dropped the 8-bit moments of {info.label}; turn it off"
         )
@@ -130,7 +131,7 @@ def _check_entry(info: ParamInfo, entry: dict[str, Any], settings: Mapping[str, 
                 f"the checkpoint's state of {info.label} has no {key!r}, only {list(entry)}; is this the state of "
                 "another kind of optimizer, or saved with another value of amsgrad?"
             )
-    if MASTER not in entry and isinstance(entry.get(REMAINDER), Mapping):
+    if is_flat and MASTER not in entry and REMAINDER in info.state:
         raise ValueError(
             f"flatten_optimizer_state_dict=True has dropped the master weight of {info.label}; turn it off, or build "
             "the optimizer with store_params=True"

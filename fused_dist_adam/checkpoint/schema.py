@@ -9,7 +9,7 @@ from typing import Any
 import numpy
 from torch import Tensor
 
-from .._platform import torch_private
+from .._platform import checkpoint_calls
 from ..errors import warn_caller
 from ..options import KERNEL_CHOICES
 from ..state.formats import MASTER
@@ -34,7 +34,7 @@ def pack(groups: Groups, infos: Sequence[ParamInfo], entries: Entries, by_name: 
     keys: Sequence[Any] = (by_name and _bare_names(infos)) or range(len(infos))
     # The kernel choices are not saved: `dcp.load` would ask older checkpoints for them, and fail. Torch's flattened
     # form must have every key of the live group, so there they are empty dicts, which `dcp` passes over.
-    is_flattened = torch_private.checkpoint_helper_flattens()
+    is_flattened = checkpoint_calls.current().is_flat
     packed = []
     for index, group in enumerate(groups):
         rows = [info.row for info in infos if info.group == index]

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from .._platform.cuda import selected
+from .._platform.self_check import check_torch
 from .._platform.torch_private import local_tensor
 from ..comm import mesh
 from ..comm.groups import GroupArguments
@@ -65,6 +66,7 @@ def build(recipe: Recipe, user: object, get_groups: Callable[[], Groups]) -> Eng
     if found:
         everyone, sharing = Topology(), raising_together(mesh.all_groups(found), local_tensor(found[0]).device)
     with ExitStack() as selection, sharing:
+        check_torch(dist.is_initialized())
         options.validate()
         if failure is not None:
             raise failure

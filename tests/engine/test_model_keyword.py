@@ -153,7 +153,7 @@ def test_a_named_model_needs_no_attach_for_overlapped_gathers(ranks):
 def test_bad_input_names_the_fix(kind):
     model, scale = new_model(), nn.Parameter(torch.ones(()))
     for bad in ("model", model.parameters(), [model, scale], model.state_dict(), type(model)):
-        with pytest.raises(TypeError, match="takes a torch.nn.Module or a list"):
+        with pytest.raises(TypeError, match=r"takes a torch\.nn\.Module or a list"):
             kind(model.parameters(), model=bad)
     with pytest.raises(ValueError, match="model= is empty"):
         kind(model.parameters(), model=[])
