@@ -3,27 +3,39 @@ PYTHON ?= python3
 PYTHON_3_12 ?= python3.12
 VENV ?= .venv
 STACK ?= torch==2.13.0 "triton==3.7.1; sys_platform == 'linux'"
+NEWEST_STACK ?= torch==2.16.0 triton==3.9.0
 # Processes that run tests side by side: one for each core, but at most 4, since each starts ranks of its own.
 WORKERS ?= logical --maxprocesses 4
 NEMO_VENV := $(VENV)-nemo
+NEWEST_VENV := $(VENV)-newest-quick
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 UNPACK := $(PIP) --no-deps --ignore-requires-python --upgrade --target
 NEW_MEGATRON ?= 0.19.2 0.21.0
 PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS)
+QUICK := -m "not (compiled or framework or network or slow)"
+# A host's pip configuration may cap torch below the release that is to be tested.
+UNCAPPED := PIP_CONSTRAINT=/dev/null
 
-.PHONY: demo setup test test-quick test-main test-nemo check-gpu-code test-gpu test-versions test-new-megatron \
-	test-bridge lint bench bench-gpu
+.PHONY: demo setup setup-newest test test-quick test-newest test-main test-nemo check-gpu-code test-gpu \
+	test-versions test-new-megatron test-bridge lint bench bench-gpu
 
 demo: $(VENV)/.package
 	$(BIN)/torchrun --standalone --nproc-per-node 2 examples/train_gpt.py $(ARGS)
 
 setup: $(VENV)/.dev $(NEMO_VENV)/.nemo
 
+setup-newest: $(NEWEST_VENV)/.torch
+
 test: test-main test-nemo
 
 test-quick: $(VENV)/.dev
-	$(PYTEST) -m "not (compiled or framework or network or slow)" $(ARGS)
+	$(PYTEST) $(QUICK) $(ARGS)
+
+# The quick tests on the newest torch. The kernels do not link to torch, so those that $(VENV) has built serve here too.
+test-newest: $(NEWEST_VENV)/.torch $(VENV)/.package
+	PYTHONPATH=$(CURDIR) $(NEWEST_VENV)/bin/python -m pytest --numprocesses $(WORKERS) $(QUICK) \
+		--ignore=tests/integrations --ignore=tests/optimizer/test_pretrained.py $(ARGS)
 
 test-main: $(VENV)/.dev
 	$(PYTEST) $(ARGS)
@@ -39,7 +51,7 @@ test-gpu:
 
 test-versions:
 	$(MAKE) test-main VENV=.venv-oldest PYTHON=$(PYTHON_3_12) STACK="torch==2.11.0 triton==3.6.0"
-	$(MAKE) test-main test-new-megatron test-bridge VENV=.venv-newest STACK="torch==2.14.1 triton==3.8.0"
+	$(UNCAPPED) $(MAKE) test-main test-new-megatron test-bridge VENV=.venv-newest STACK="$(NEWEST_STACK)"
 
 # These releases ship pretrain(). Their metadata asks for Python 3.12, but the tests make them run on 3.11.
 test-new-megatron: $(NEW_MEGATRON:%=$(VENV)/megatron-%/.unpacked)
@@ -71,6 +83,14 @@ $(VENV)/.package: pyproject.toml setup.py $(wildcard csrc/*)
 
 $(VENV)/.dev: $(VENV)/.package requirements-dev.txt
 	$(PIP) $(STACK) --requirement requirements-dev.txt
+	touch $@
+
+# Only what the quick tests import. Most of torch's modules are never loaded, so they are not compiled ahead.
+$(NEWEST_VENV)/.torch: Makefile requirements-dev.txt
+	$(PYTHON) -m venv $(NEWEST_VENV)
+	$(UNCAPPED) $(NEWEST_VENV)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
+		--constraint requirements-dev.txt $(NEWEST_STACK) \
+		cloudpickle hypothesis numpy psutil pytest pytest-timeout pytest-xdist safetensors tqdm
 	touch $@
 
 $(VENV)/megatron-%/.unpacked: $(VENV)/.dev

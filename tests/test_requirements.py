@@ -13,13 +13,22 @@ REQUIRED = {requirement.name: requirement for requirement in map(Requirement, PR
 
 @pytest.mark.parametrize(
     "version",
-    ["2.11.0a0+eb65b36914.nv26.02", "2.11.0a0+git1a2b3c4", "2.11.0.dev20260105+cu130", "2.12.0+rocm7.2", "2.14.1+xpu"],
+    [
+        "2.11.0a0+eb65b36914.nv26.02",
+        "2.11.0a0+git1a2b3c4",
+        "2.11.0.dev20260105+cu130",
+        "2.12.0+rocm7.2",
+        "2.14.1+xpu",
+        "2.16.0",
+        "2.17.0a0+git1a2b3c4",
+        "3.0.0",
+    ],
 )
 def test_an_installed_build_of_torch_is_kept(version):
     assert REQUIRED["torch"].specifier.contains(version, prereleases=True)  # as pip judges what is installed
 
 
-@pytest.mark.parametrize("version", ["2.10.0", "2.10.0a0+git1a2b3c4", "2.15.0a0+git1a2b3c4", "2.15.0"])
+@pytest.mark.parametrize("version", ["2.10.0", "2.10.0a0+git1a2b3c4"])
 def test_an_unsupported_torch_is_not(version):
     assert not REQUIRED["torch"].specifier.contains(version, prereleases=True)
 

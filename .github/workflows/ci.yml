@@ -40,6 +40,16 @@ jobs:
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: make test
 
+  newest-torch:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - run: make test-newest NEWEST_VENV=.venv STACK='$(NEWEST_STACK)' # one environment, to save disk
+
   wheels:
     strategy:
       matrix:
