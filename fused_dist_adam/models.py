@@ -68,11 +68,15 @@ class Models:
             wrappers = discovery.ddp_wrappers()
             return [ddp for ddp in wrappers if not ours.isdisjoint(map(id, torch_private.ddp_parameters(ddp)))]
 
-        return discovery.still_in_use(search)
+        wrappers = discovery.still_in_use(search)
+        if torch_private.in_backward():  # a frozen one that has not run by now has been dropped
+            return [ddp for ddp in wrappers if torch_private.ddp_has_run(ddp) or not discovery.is_frozen(ddp)]
+        return wrappers
 
-    def script_uses_ddp(self) -> bool:
-        """Whether any wrapper is alive, even one of other parameters."""
-        return bool(discovery.still_in_use(discovery.ddp_wrappers))
+    def script_uses_ddp(self, roots: Iterable[nn.Module]) -> bool:
+        """Whether any wrapper is alive, even of other parameters. A frozen one counts only beside frozen `roots`."""
+        wrappers = discovery.still_in_use(discovery.ddp_wrappers)
+        return bool(wrappers) and (not all(map(discovery.is_frozen, wrappers)) or any(map(discovery.is_frozen, roots)))
 
     def communicates_in_backward(self, params: Sequence[Tensor]) -> bool:
         """Whether the model has collectives of its own in backward. Call it in the first one."""
@@ -108,7 +112,7 @@ def _as_list(model: object) -> list[nn.Module]:
 
 def _unwrapped(models: Iterable[nn.Module]) -> list[nn.Module]:
     dynamo = sys.modules.get("torch._dynamo")  # slow to import, and loaded if any module has been compiled
-    wrappers = (DistributedDataParallel, *([dynamo.OptimizedModule] if dynamo else []))
+    wrappers: tuple[type[nn.Module], ...] = (DistributedDataParallel, *([dynamo.OptimizedModule] if dynamo else []))
     bare = {}
     for model in models:
         while isinstance(model, wrappers) and (inner := next(model.children(), None)) is not None:

@@ -39,8 +39,12 @@ def search_for_modules(kind: type[nn.Module] = nn.Module) -> None:
 
 def ddp_wrappers() -> list[DistributedDataParallel]:
     """All whose construction has succeeded."""
-    wrappers = (each for each in _known() if isinstance(each, DistributedDataParallel) and "reducer" in vars(each))
-    return [wrapper for wrapper in wrappers if not _is_frozen_and_unused(wrapper)]
+    return [each for each in _known() if isinstance(each, DistributedDataParallel) and "reducer" in vars(each)]
+
+
+def is_frozen(module: nn.Module) -> bool:
+    """Whether `gc.freeze()` hides it from the collector, which then cannot tell whether the script has dropped it."""
+    return gc.get_freeze_count() > 0 and id(module) not in map(id, _instances([type(module)]))
 
 
 def outermost_modules(param_ids: Collection[int]) -> list[nn.Module]:
@@ -112,7 +116,7 @@ class CompiledNodes:
 
 
 def captured_cuda_graph_exists() -> bool:
-    kinds = [torch.cuda.CUDAGraph, *_subclasses(torch.cuda.CUDAGraph)]
+    kinds: list[type[torch.cuda.CUDAGraph]] = [torch.cuda.CUDAGraph, *_subclasses(torch.cuda.CUDAGraph)]
     return bool(still_in_use(lambda: list(filter(_has_captured, _instances(kinds)))))
 
 
@@ -135,13 +139,6 @@ def _known() -> list[nn.Module]:
     return [module for reference in references if (module := reference()) is not None]
 
 
-def _is_frozen_and_unused(wrapper: DistributedDataParallel) -> bool:
-    """A frozen cycle is never collected, so a frozen wrapper counts as dropped if backward starts before it ran."""
-    if not torch_private.in_backward() or torch_private.ddp_has_run(wrapper) or not gc.get_freeze_count():
-        return False
-    return id(wrapper) not in map(id, _instances([type(wrapper)]))
-
-
 def _note_link(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if not torch.compiler.is_compiling():  # Dynamo traces this hook when a forward slices a ModuleList
         _modules[id(parent)] = parent
@@ -157,7 +154,7 @@ def _start_noting_modules() -> None:
         restore(wrapper, state)
         _modules[id(wrapper)] = wrapper
 
-    DistributedDataParallel.__setstate__ = note_copy  # type: ignore[assignment, method-assign]
+    DistributedDataParallel.__setstate__ = note_copy  # type: ignore[method-assign]
     if dist.is_initialized():  # or there cannot be a wrapper yet
         search_for_modules(DistributedDataParallel)
 

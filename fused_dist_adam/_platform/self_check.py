@@ -66,7 +66,7 @@ def _uses(function: Any, *names: str) -> None:
 
 class _Bare(Tensor):
     __torch_function__ = private.PLAIN_TORCH_FUNCTION
-    __torch_dispatch__ = classmethod(lambda *args, **kwargs: NotImplemented)  # type: ignore[assignment]
+    __torch_dispatch__ = classmethod(lambda *args, **kwargs: NotImplemented)
 
 
 def _tensors() -> None:
@@ -156,8 +156,8 @@ def _ddp() -> None:
     _uses(ddp.register_comm_hook, "_set_comm_hook_name")
     _uses(Joinable.__init__, "_join_config")
     attrgetter("get_backward_stats", "_get_zeros_like_grad_buckets", "_remove_autograd_hooks")(dist.Reducer)
-    parent = nn.Sequential(nn.ParameterList([torch.zeros(1)]))
-    _expect(discovery.outermost_modules({id(parent[0][0])}) == [parent], "the hook on the registration of modules")
+    parent = nn.Sequential(held := nn.ParameterList([torch.zeros(1)]))
+    _expect(discovery.outermost_modules({id(held[0])}) == [parent], "the hook on the registration of modules")
 
 
 def _fsdp() -> None:

@@ -83,7 +83,7 @@ class ModelChecks:
                 )
                 break
         # Beside a wrapper, a parameter that it does not cover is probably meant to differ between the ranks.
-        if self._overwritten is not None and self.models.script_uses_ddp():
+        if self._overwritten is not None and self.models.script_uses_ddp(self._roots):
             self._warn_of_overwriting()
         self._roots, self._unequal, self._overwritten = weakref.WeakSet(), {}, None
 

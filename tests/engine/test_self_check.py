@@ -77,7 +77,7 @@ CHANGES = [
     ("torch._C._distributed_c10d.AllToAllOptions", GONE, "AllToAllOptions"),
     ("torch.distributed.ProcessGroup._get_sequence_number_for_group", GONE, "_get_sequence_number_for_group"),
     ("torch.distributed.distributed_c10d._get_process_group_store", GONE, "_get_process_group_store"),
-    ("torch.distributed.ProcessGroupGloo.options", GONE, "options"),
+    ("torch.distributed.ProcessGroupGloo._Options", GONE, "_Options"),
 ]
 
 

@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 import fused_dist_adam
+from tests.harness import logged
 from tests.integrations.trainers.harness import CLIP, assert_identical, assert_matches, outcome, run_example
 
 
@@ -111,6 +112,18 @@ def test_settings_that_would_be_ignored_are_refused(pair, tmp_path):
         for name in ("weight_decay", "lr"):
             with pytest.raises(ValueError, match="TrainingArguments"):
                 new_trainer(tmp_path, optimizer_options={name: 0.1})
+
+    pair.run(script)
+
+
+def test_the_trainer_tells_the_optimizer_its_model(pair, tmp_path):
+    def script():
+        trainer = new_trainer(tmp_path)
+        with logged() as lines:
+            optimizer = trainer.create_optimizer()
+        assert type(optimizer) is fused_dist_adam.AdamW and lines and not any("searched" in line for line in lines)
+        with pytest.raises(ValueError, match="passes its own model"):
+            new_trainer(tmp_path, optimizer_options={"model": trainer.model})
 
     pair.run(script)
 
