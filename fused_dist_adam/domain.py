@@ -80,7 +80,7 @@ class Domain:
 
     def let_go(self) -> None:
         """Keep only the layout, in a domain whose optimizer is gone and that has yet to send zeros to other ranks."""
-        self.groups = []
+        self.groups, self.models = [], Models()
         vars(self).pop("state", None)
         for info in self.infos:
             info.let_go()

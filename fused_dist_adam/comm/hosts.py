@@ -41,7 +41,7 @@ _DTYPES = {np.dtype(np.int32): torch.int32, np.dtype(np.float64): torch.float64}
 
 class Hosts:
     def __init__(self, topology: Topology, name: str) -> None:
-        """It is collective. `name` is a hexadecimal number that is the same on all ranks, and new to the job's store."""
+        """It is collective. `name` is a hexadecimal number, the same on all ranks and new to the job's store."""
         self.identity = int(name, 16)  # optimizers share their groups, so it tells the calls of two apart
         self.groups, self._device = topology.groups, _CPU
         self._lines: dict[ProcessGroup, list[int]] = {}

@@ -36,4 +36,4 @@ def warn_of_idle_options(
         if options.capturable:
             warnings.once("overlap_param_sync=True has no effect with capturable=True: a gather cannot outlast a graph")
         elif not is_attached:
-            warnings.once("overlap_param_sync=True has no effect until optimizer.attach(model) is called")
+            warnings.once("overlap_param_sync=True has no effect until you pass model= or call attach(model)")

@@ -7,7 +7,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.optim.optimizer import Optimizer, ParamsT
 
@@ -44,6 +44,8 @@ class DistributedFusedAdam(ShardedOptimizer):
         adam_w_mode: Decoupled weight decay, as in AdamW. `False` adds it to the gradient.
         bias_correction: Correct the moments for having started at zero.
         maximize: Ascend the gradient.
+        model: The module, or a list of modules, that holds the parameters. It may be wrapped by
+            `DistributedDataParallel` or `torch.compile`. Default: search the process for it, and log the result.
         distributed_size: How many consecutive data-parallel ranks share one copy of the state. Default: all.
         process_group: The data-parallel ranks. Default: the whole job.
         distributed_process_group: The ranks that share one copy of the state, as a ready-made group.
@@ -59,7 +61,7 @@ class DistributedFusedAdam(ShardedOptimizer):
             gradients that are averaged over the ranks.
         average_grad_sync: Take the mean of the ranks' gradients. `False` takes their sum.
         overlap_grad_sync: Reduce buckets while backward runs.
-        overlap_param_sync: Gather the updated weights under the next forward. It needs `attach(model)`.
+        overlap_param_sync: Gather the updated weights under the next forward. It needs `model` or `attach`.
         bucket_cap_mb: The size of a bucket of gradients on the wire, in MiB. The default depends on the device.
         pipeline_size: How many buckets may be in flight at once.
         dtype: The type of the moments.
@@ -69,7 +71,7 @@ class DistributedFusedAdam(ShardedOptimizer):
         store_param_remainders: Keep the master of a bf16 weight as its low 16 bits, which is the default.
         with_scaled_states: Give 16-bit moments a scale factor for every 128 elements, so that they do not underflow.
         backend: The kernels: `"triton"`, `"cuda"`, `"cpu"` or `"torch"`. `"auto"` takes the fastest that works.
-        static_graph: Promise that each backward uses the same parameters, so that the host never waits in one.
+        static_graph: Promise that each backward uses the same parameters, so that the hosts need not compare notes.
         capturable: Allow `step()` in a CUDA graph. It implies `static_graph`.
         sharded_checkpoints: Make a bare `state_dict()` return this rank's part, for `torch.distributed.checkpoint`.
         checkpoint_timeout: How long a checkpoint call waits for the other ranks.
@@ -100,6 +102,7 @@ class DistributedFusedAdam(ShardedOptimizer):
         adam_w_mode: bool = True,
         bias_correction: bool = True,
         maximize: bool = False,
+        model: nn.Module | Sequence[nn.Module] | None = None,
         distributed_size: int | None = None,
         process_group: ProcessGroup | None = None,
         distributed_process_group: ProcessGroup | None = None,
@@ -140,11 +143,12 @@ class DistributedFusedAdam(ShardedOptimizer):
 
         def make_param_groups() -> build.Groups:
             Optimizer.__init__(self, params, defaults)
+            recipe.models.name(model)
             apex.check_device(device, self.parameters())
             self._check_arguments()
             self._also_reduce = listing.listed(also_reduce, self.parameters(), grad_mode, average_grad_sync)
             if grad_mode == "sharded" and recipe.participants().is_distributed:
-                check_takeover_of([*self.parameters()], average_grad_sync)
+                check_takeover_of(recipe.models, [*self.parameters()], average_grad_sync)
             return self.param_groups
 
         self._offers_grad_buffer = contiguous_grad_buffer

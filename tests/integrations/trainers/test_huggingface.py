@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 
 import fused_dist_adam
+from tests.harness import logged
 from tests.integrations.trainers.harness import CLIP, assert_identical, assert_matches, outcome, run_example
 
 pytestmark = pytest.mark.framework
@@ -81,7 +82,7 @@ def test_overlap_evaluation_and_keeping_the_best_change_nothing(pair, reference,
         trainer = new_trainer(tmp_path, arguments=arguments, optimizer_options=options)
         trainer.train()
         dist.barrier()
-        assert trainer._sharded()._engine.overlap.models
+        assert trainer._sharded()._engine.overlap.models == [trainer.model]
         state = trainer._sharded().state_dict(sharded=False)["state"]
         assert_matches({"weights": trainer.model.state_dict(), "state": state}, reference[0])
         assert torch.load(tmp_path / "checkpoint-3" / "optimizer.pt", weights_only=True)["state"][0]["step"] == 3
@@ -113,6 +114,18 @@ def test_settings_that_would_be_ignored_are_refused(pair, tmp_path):
         for name in ("weight_decay", "lr"):
             with pytest.raises(ValueError, match="TrainingArguments"):
                 new_trainer(tmp_path, optimizer_options={name: 0.1})
+
+    pair.run(script)
+
+
+def test_the_trainer_tells_the_optimizer_its_model(pair, tmp_path):
+    def script():
+        trainer = new_trainer(tmp_path)
+        with logged() as lines:
+            optimizer = trainer.create_optimizer()
+        assert type(optimizer) is fused_dist_adam.AdamW and lines and not any("searched" in line for line in lines)
+        with pytest.raises(ValueError, match="passes its own model"):
+            new_trainer(tmp_path, optimizer_options={"model": trainer.model})
 
     pair.run(script)
 
