@@ -173,8 +173,9 @@ __global__ void __launch_bounds__(kThreads)
   if (threadIdx.x == 0) store_norm(own, result, span.row, rows);
 }
 
-__global__ void __launch_bounds__(kThreads) sum_kernel(const void* parts, int dtype, int count, int first,
-                                                       int64_t vectors, void* out, int out_dtype) {
+// Asking for only four blocks at a time allows 64 registers. Left to itself, the compiler aims for 32, and spills.
+__global__ void __launch_bounds__(kThreads, 4)
+    sum_kernel(const void* parts, int dtype, int count, int first, int64_t vectors, void* out, int out_dtype) {
   const int64_t vector = int64_t(blockIdx.x) * kThreads + threadIdx.x;
   if (vector >= vectors) return;
   sum_tile(Tile<true, kSumVector>{vector * kSumVector, kSumVector}, {parts, dtype, count, first, vectors, out, out_dtype});
