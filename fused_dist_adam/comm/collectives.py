@@ -41,14 +41,7 @@ def all_reduce(tensor: Tensor, op: Any, group: ProcessGroup, label: str) -> Pend
 
 
 def reduce_scatter(shard: Tensor, whole: Tensor, group: ProcessGroup, label: str) -> Pending:
-    """Of flat tensors."""
     notes = notes_on(group)
-    if notes.blocks_host and shard.is_cpu:
-        # Gloo's own also all-reduces a copy, but its wait ignores the timeout, and so would need another thread.
-        summed, numel = whole.clone(), shard.numel()
-        work = group.allreduce([summed], _options("Allreduce"))
-        own = summed[notes.rank * numel : (notes.rank + 1) * numel]
-        return _launched(work, shard, "reduce-scatter", label, group, notes, (shard, own))
     work = getattr(group, torch_private.REDUCE_SCATTER)(shard, whole, _options("ReduceScatter"))
     return _launched(work, shard, "reduce-scatter", label, group, notes)
 
@@ -108,20 +101,12 @@ def count_on(group: ProcessGroup) -> int:
     return torch_private.collectives_launched(group) - notes_on(group).messages
 
 
-def _launched(
-    work: Any,
-    tensor: Tensor,
-    operation: str,
-    label: str,
-    group: ProcessGroup,
-    notes: Notes,
-    copy: tuple[Tensor, Tensor] | None = None,
-) -> Pending:
+def _launched(work: Any, tensor: Tensor, operation: str, label: str, group: ProcessGroup, notes: Notes) -> Pending:
     """`tensor` is one of the operation's. See Note [Seeing a stall] in guards/stalls/watch.py."""
     if _log.isEnabledFor(logging.DEBUG):
         _announce(operation, label, group)
     if notes.blocks_host and tensor.is_cpu:
-        return Blocking(work, operation, label, group, copy)
+        return Blocking(work, operation, label, group)
     notes.launches += 1
     notes.operation = operation
     if (progress := notes.progress) is not None:

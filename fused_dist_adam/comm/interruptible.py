@@ -2,10 +2,10 @@
 
 Note [Waiting for gloo]
 -----------------------
-`Work.wait()` blocks in C++, where no signal handler runs. For a collective it takes a timeout that leaves it
-running, so it is called in a loop. For a send or a receive, a timeout closes all connections of the group, and a second
-wait never returns; and the collectives of objects have no `Work`. These become an `Errand`: another thread makes the
-blocking call, once, and the caller waits for that thread.
+`Work.wait()` blocks in C++, where no signal handler runs. For an ordinary collective it takes a timeout that leaves the
+collective running, so it is called in a loop. For a send or a receive, a timeout closes all connections of the group,
+and a second wait never returns. The reduce-scatter ignores the timeout, and the collectives of objects have no `Work`.
+These become an `Errand`: another thread makes the blocking call, once, and the caller waits for that thread.
 """
 
 from __future__ import annotations

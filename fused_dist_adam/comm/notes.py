@@ -30,7 +30,6 @@ class Notes:
     def __init__(self, group: ProcessGroup) -> None:
         self.blocks_host = torch_private.backend_for(group, torch.device("cpu")) == "gloo"  # for a CPU tensor
         self.name = process_groups.name_of(group)
-        self.rank = group.rank()
         self.parent: Notes | None = None  # of the group that we made this one from
         self.timeout: SharedTimeout | None = None
         self.progress: Progress | None = None  # while a watch for stalls covers the group

@@ -12,7 +12,6 @@ from typing import NoReturn, Protocol
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
 from .._platform import process_groups, torch_private
@@ -41,35 +40,26 @@ class Pending(Protocol):
 class Blocking:
     """A collective of gloo on a CPU. See Note [Waiting for gloo] in interruptible.py."""
 
-    __slots__ = ("_copy", "_group", "_label", "_operation", "_work")
+    __slots__ = ("_errand", "_group", "_label", "_operation", "_work")
 
-    def __init__(
-        self, work: Work, operation: str, label: str, group: ProcessGroup, copy: tuple[Tensor, Tensor] | None = None
-    ) -> None:
-        """`copy` is a target and a source, for a result that has to be moved once it is there."""
-        self._work: Work | None = work
-        self._operation = operation
-        self._label = label
-        self._group = group
-        self._copy = copy
+    def __init__(self, work: Work, operation: str, label: str, group: ProcessGroup) -> None:
+        self._work, self._operation, self._label, self._group = work, operation, label, group
+        self._errand = Errand(work.wait) if operation == "reduce-scatter" else None
 
     def wait(self) -> None:
-        if (work := self._work) is None:
+        if self._errand is not None:
+            _block(self._errand, self._operation, self._label, self._group)
             return
         _unfinished[self] = self._group
         try:
-            work.wait(MOMENT)
+            self._work.wait(MOMENT)
         except RuntimeError as error:
             if not is_from_backend(error):
                 raise
         else:
-            work = None
-        if work is not None:  # it is slow, or it has failed
-            _block(CollectiveWait(work), self._operation, self._label, self._group, key=self)
-        _unfinished.pop(self, None)
-        if (copy := self._copy) is not None:
-            copy[0].copy_(copy[1])
-        self._work = self._copy = None
+            _unfinished.pop(self, None)
+            return
+        _block(CollectiveWait(self._work), self._operation, self._label, self._group, key=self)  # slow, or failed
 
 
 class Message:
