@@ -254,7 +254,6 @@ def test_an_optimizer_config_that_replaces_ours_after_enable_is_refused(ranks, t
     ("override", "message"),
     [
         ("optimizer.distributed_size=3", "does not divide the 2 data-parallel ranks"),
-        ("optimizer.distributed_size=1 dist.use_sharp=true", "use_sharp=True is not supported"),
         ("optimizer.optimizer=sgd", "is not Adam"),
         ("checkpoint.ckpt_format=torch", "use 'torch_dist'"),
     ],

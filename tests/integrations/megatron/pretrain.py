@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from tests.integrations.megatron import on_cpu
 from tests.integrations.megatron.compare import assert_same_records, assert_same_weights, job
@@ -115,7 +116,10 @@ def test_the_legacy_checkpoint_format_is_refused_before_training(pretrain, tmp_p
 
 def test_sharp_is_refused_with_smaller_shard_groups(pretrain):
     def run():
-        with pytest.raises(ValueError, match="use_sharp=True is not supported with distributed_size"):
+        on_any_device = mock.patch.object(
+            dist, "barrier", lambda device_ids=None, wait=dist.barrier, **rest: wait(**rest)
+        )
+        with on_any_device, pytest.raises(ValueError, match="use_sharp=True is not supported with distributed_size"):
             run_example("--use-sharp --distributed-size 2", ours=True)
 
     pretrain.pool.run(run)
