@@ -67,7 +67,7 @@ def test_a_steady_step_has_no_host_sync_and_a_static_backward_has_none(ranks, na
         lambda x: x.tolist(),
         lambda x: x[x > 0],
         lambda x: x.nonzero(),
-        lambda x: x.__setitem__(0, 1.0),
+        lambda x: x.__setitem__([0], 1.0),
         lambda x: x + torch.tensor([1.0]),
     ],
 )

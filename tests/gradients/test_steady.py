@@ -60,6 +60,7 @@ def test_an_ordinary_loop_is_steady_from_its_second_step_and_the_log_says_what_w
 
     lines = ranks(2).run(script)[1]
     assert lines == [
+        "model: searched the process and found Net; pass model= to name it instead",
         "parameters: 8 tensors of 728 elements, on cpu",
         "kernel: cpu",
         "groups: rank 1 shards with ranks [0, 1]; replicas are [1]",
