@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -98,7 +99,7 @@ class Models:
 
 
 def _as_list(model: object) -> list[nn.Module]:
-    models = list(model) if isinstance(model, list | tuple) else [model]
+    models: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
     if not models:
         raise ValueError("model= is empty; pass the modules that hold the optimizer's parameters, or leave it out")
     for each in models:
@@ -113,7 +114,7 @@ def _as_list(model: object) -> list[nn.Module]:
 def _unwrapped(models: Iterable[nn.Module]) -> list[nn.Module]:
     dynamo = sys.modules.get("torch._dynamo")  # slow to import, and loaded if any module has been compiled
     wrappers: tuple[type[nn.Module], ...] = (DistributedDataParallel, *([dynamo.OptimizedModule] if dynamo else []))
-    bare = {}
+    bare: dict[int, nn.Module] = {}
     for model in models:
         while isinstance(model, wrappers) and (inner := next(model.children(), None)) is not None:
             model = inner
