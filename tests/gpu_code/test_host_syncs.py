@@ -78,7 +78,7 @@ def test_ranks_skip_layers_without_a_host_sync(mode):
         lambda x: x.tolist(),
         lambda x: x[x > 0],
         lambda x: x.nonzero(),
-        lambda x: x.__setitem__(0, 1.0),
+        lambda x: x.__setitem__([0], 1.0),
         lambda x: x + torch.tensor([1.0]),
     ],
 )
