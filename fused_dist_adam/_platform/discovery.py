@@ -110,7 +110,9 @@ class CompiledNodes:
             return []
         new = [kind for kind in kinds if kind not in self._seen]
         self._seen.update(new)
-        return _instances([kind for kind in new if kind.__name__ == "CompiledFunctionBackward"])
+        graphs = [kind for kind in new if kind.__name__ == "CompiledFunctionBackward"]
+        del kinds, new
+        return _instances(list(itertools.compress(graphs, has_instances(graphs))))
 
 
 def captured_cuda_graph_exists() -> bool:

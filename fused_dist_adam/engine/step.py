@@ -37,7 +37,8 @@ class Engine:
         self.changes = Changes(domain, gathers)
         self.agreement = Agreement(self.topology, domain.hosts, domain.device, self.infos)
         self.warnings = Warnings()
-        self.integrity = Integrity()
+        self.integrity = integrity = Integrity()
+        router.was_interrupted = lambda: integrity.is_exchanging
         self.name = domain.name
         if self.topology.is_distributed:
             also_reduce.check(domain, router.also_reduce)

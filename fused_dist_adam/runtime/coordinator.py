@@ -3,10 +3,10 @@
 Note [One round for all]
 ------------------------
 A backward may reach the parameters of several optimizers, in an order that differs between the ranks, and one rank may
-skip all of an optimizer's parameters. So all optimizers on the same ranks share one `Rounds`: one schedule, one queue
-of launches and one exchange.
+skip all of an optimizer's parameters. So all optimizers on the same process groups share one `Rounds`: one schedule,
+one queue of launches and one exchange. By default, that is all of them.
 
-Optimizers on different sets of ranks cannot, and neither can one with `static_graph`, which has no exchange. NCCL may
+Optimizers on different groups cannot, and neither can one with `static_graph`, which has no exchange. NCCL may
 deadlock unless all ranks launch in one order, even across process groups. So those take turns: in a backward that also
 reaches an older optimizer, the newer launches nothing until the end, where the rounds finish oldest first.
 
@@ -40,7 +40,7 @@ from .round import Phase, Rounds
 from .whole import WholeGradients, describe_companions
 
 _TAKING_TURNS = (
-    "one backward reaches two optimizers that cannot share their launches, since their ranks differ or one has "
+    "one backward reaches two optimizers that cannot share their launches, since their groups differ or one has "
     "static_graph or capturable. So the newer one keeps its gradients whole until backward ends, and reduces them "
     "without overlap. Build the larger one first. To accept this, pass overlap_grad_sync=False to the newer"
 )
@@ -71,6 +71,7 @@ class Member(abc.ABC):
         self.may_reduce = may_reduce
         self.chosen: Gradients | None = None
         self.rounds: Rounds | None = None
+        self.was_interrupted: Callable[[], bool] = lambda: False  # in a step or a checkpoint call
         self.watchers: list[Watcher] = []
         self.syncing = True  # whether a backward is to be reduced now
         self.held_back = False  # whether one has not been, since the last round
@@ -79,7 +80,6 @@ class Member(abc.ABC):
         self.companion_params: list[Tensor] = []  # see Note [Companions] in whole.py
         self._companions: WholeGradients | None = None
         self._job = (id(dist.group.WORLD), domain.device) if ranks else None
-        self._ranks = sorted(ranks)
         self._hooks, self._companion_hooks = Hooks(), Hooks()
         self._backward: int | None = None  # the latest that has brought a gradient
         self._receiver: Gradients | None = None  # of that one's gradients
@@ -250,20 +250,23 @@ class Member(abc.ABC):
         return not is_gloo or not set(ours).isdisjoint(theirs)
 
     def _join(self) -> Rounds:
-        """Join the round of the optimizers on these ranks that every rank still has, or start one."""
-
-        def peers() -> list[Member]:
-            alike = (each for each in members() if (each._job, each._ranks) == (self._job, self._ranks))
-            dynamic = (each for each in alike if not (each.domain.options.is_static or self.domain.options.is_static))
-            return [each for each in dynamic if each.rounds is not None and each.rounds.phase is Phase.IDLE]
-
-        if peers():
+        """Join the round of the optimizers on these groups that every rank still has, or start one."""
+        if any(map(self._can_join, members())):
             gc.collect()
-        names = set.intersection(*self.domain.topology.gather_objects({each.domain.name for each in peers()}))
-        shared = [each.rounds for each in peers() if each.domain.name in names and each.rounds is not None]
-        rounds = shared[-1] if shared else Rounds(self)
-        rounds.keep([*(member for member in rounds.members if member.domain.name in names), self])
+        mine = {
+            (each.domain.name, each.rounds.count): each for each in members() if each.rounds and self._can_join(each)
+        }
+        peers = [mine[key] for key in set.intersection(*self.domain.topology.gather_objects(set(mine)))]
+        rounds = max(peers, key=lambda each: each.position).rounds if peers else Rounds(self)
+        assert rounds is not None
+        rounds.keep([*(member for member in rounds.members if member in peers), self])
         return rounds
+
+    def _can_join(self, other: Member) -> bool:
+        is_static = self.domain.options.is_static or other.domain.options.is_static
+        if other.rounds is None or is_static or other.domain.topology.groups != self.domain.topology.groups:
+            return False
+        return other.rounds.phase is Phase.IDLE and not any(each.was_interrupted() for each in other.rounds.members)
 
     # Two optimizers for one parameter. Only one can reduce its gradient, and a script usually drops the older.
 

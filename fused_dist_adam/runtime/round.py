@@ -1,4 +1,4 @@
-"""Drives the reduction of gradients through a backward pass, for all optimizers on one set of ranks.
+"""Drives the reduction of gradients through a backward pass, for all optimizers on one set of groups.
 
 Note [A round]
 --------------
@@ -85,7 +85,6 @@ class Rounds:
         self._waiter: weakref.ref[Waiter] | None = None
         self._releasing: threading.Thread | None = None
         self._is_reentrant = False  # whether the model runs backward passes inside backward
-        self._stepped = self._reached = 0  # together, the kind of the next round
         self.keep([first])
 
     @property
@@ -133,6 +132,7 @@ class Rounds:
     def keep(self, members: Iterable[Member]) -> None:
         """Go on with these members alone, and let go of the others' memory. All ranks pass the same."""
         self.members = list(members)
+        self._stepped = self._reached = 0  # together, the kind of the next round
         self._dropped: list[Member] = []  # gone on some rank, as the latest exchange has told
         if self.members:
             self._topology, self._hosts = self.members[0].domain.topology, self.members[0].domain.hosts
@@ -308,19 +308,21 @@ class Rounds:
                 self._included[0].domain.steady.left_for("another order of gradients")
             try:
                 agreed = self._finish_dynamic() if self._static is None else self._finish_static(*self._static)
+                if agreed is not None and had_backward:
+                    self._note_reached(agreed.reached)
             except SharedError:
-                self._enter(Phase.IDLE)
+                self._close()
                 raise
             except BaseException:
                 self._stop(Phase.BROKEN)
                 raise
-            finally:
-                self.streams.reset()
-            self._enter(Phase.IDLE)
-        if agreed is not None and had_backward:
-            self._note_reached(agreed.reached)
+            self._close()
+
+    def _close(self) -> None:
+        self.streams.reset()
         if self._dropped:
             self.keep(member for member in self.members if member not in self._dropped)
+        self._enter(Phase.IDLE)
 
     def _finish_static(self, used_here: set[int], agreed: Agreed) -> Agreed | None:
         late = self._late()

@@ -41,6 +41,8 @@ from .shards import Shards
 if TYPE_CHECKING:
     from .coordinator import Member
 
+_Route = tuple[list[GradRecord], torch.dtype | None, bool]  # of a bucket, with `_narrow_wire` and `_divides_first`
+
 
 class ShardedGradients(Reducer):
     mode = "sharded"
@@ -54,7 +56,7 @@ class ShardedGradients(Reducer):
         self._scaling = Factors(domain)
         self._masks = Uploads(torch.bool, domain.device, keep=3)
         self._statistics = torch.zeros(2, 0, dtype=torch.float64, device=domain.device)  # of the shards, over all ranks
-        self._wires: dict[Bucket, tuple[torch.dtype | None, bool]] = {}
+        self._routes: dict[Bucket, _Route] = {}
         self._was_freed = False  # by `offload()`, and no gradient has come since
         self.extend()
 
@@ -119,9 +121,8 @@ class ShardedGradients(Reducer):
         return record.local is not None or record.was_zeroed_unsent or is_assigned
 
     def send(self, bucket: Bucket, may_narrow: bool) -> Sequence[Transfer]:
-        narrow, divides_first = self._wires.get(bucket) or self._choose_wire(bucket)
-        wire = narrow if narrow is not None and may_narrow else bucket.wire_dtype
-        records, sent = [self._records[row] for row in bucket.rows], self.sent
+        records, narrow, divides_first = self._routes.get(bucket) or self._bind_route(bucket)
+        wire, sent = narrow if narrow is not None and may_narrow else bucket.wire_dtype, self.sent
         grads, watched, add = [], [], False
         for record in records:
             if record.state is not LOCAL or record.param.grad is not record.handle:
@@ -147,8 +148,7 @@ class ShardedGradients(Reducer):
         return self._shards.reductions(bucket, grads, watched, wire, add)
 
     def send_zeros(self, bucket: Bucket, may_narrow: bool) -> Sequence[Transfer]:
-        narrow, _ = self._wires.get(bucket) or self._choose_wire(bucket)
-        wire = narrow if narrow is not None and may_narrow else bucket.wire_dtype
+        wire = (may_narrow and self._narrow_wire(bucket)) or bucket.wire_dtype
         return self._shards.reductions(bucket, [None] * len(bucket.rows), (), wire, add=False)
 
     def drain(self) -> None:
@@ -187,12 +187,16 @@ class ShardedGradients(Reducer):
         for record in self._records:
             record.apply(Event.FAILURE)
 
-    def _choose_wire(self, bucket: Bucket) -> tuple[torch.dtype | None, bool]:
-        """The dtype of Note [Narrow wire], if the bucket has one; and `_divides_first`."""
+    def _bind_route(self, bucket: Bucket) -> _Route:
+        records = [self._records[row] for row in bucket.rows]
+        return self._routes.setdefault(
+            bucket, (records, self._narrow_wire(bucket), self._divides_first(bucket.infos[0]))
+        )
+
+    def _narrow_wire(self, bucket: Bucket) -> torch.dtype | None:
         wires = {info.narrow_wire for info in bucket.infos}
         can_narrow = self.domain.transport.sums_at_owner and len(wires) == 1 and bucket.wire_dtype not in wires
-        self._wires[bucket] = wires.pop() if can_narrow else None, self._divides_first(bucket.infos[0])
-        return self._wires[bucket]
+        return wires.pop() if can_narrow else None
 
     def _divides_first(self, info: ParamInfo) -> bool:
         """Whether the gradient is divided by the number of ranks before it is sent, since its sum could overflow."""
@@ -201,7 +205,7 @@ class ShardedGradients(Reducer):
     def _note_unusual(self, record: GradRecord) -> bool:
         """For a gradient that is not simply new and local. Returns whether its shard holds a sum to add to."""
         record.take(is_sent_soon=True)
-        if record.state is SPOILED:
+        if record.state is SPOILED and record.local is not None:  # otherwise the backward may be another optimizer's
             self.domain.report(Problem.SPOILED, record.row)
         if record.was_zeroed_unsent:
             self.sent.used.add(record.row)
@@ -284,7 +288,7 @@ class ShardedGradients(Reducer):
     def let_go(self) -> None:
         super().let_go()
         self.release()
-        self._records = []
+        self._records, self._routes = [], {}
         self._shards.free()
 
     def nbytes(self) -> int:

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -35,7 +36,7 @@ class Shards:
         self.rounds = rounds
         self.between_replicas: deque[Reduction] = deque()  # summed over the shard group, and not yet over the replicas
         self._of_bucket: dict[Bucket, Tensor] = {}
-        self._of_message: dict[Bucket, Sequence[Tensor]] = {}
+        self._reductions: dict[Bucket, list[Reduction]] = {}  # one for each message, used again in every round
         self._of_row: dict[int, Tensor] = {}
         self._wide: dict[Bucket, int] = {}  # rounded shards that are fp32, and for how many more gradients
         self._dtypes: tuple[int, list[torch.dtype]] = -1, []  # for a version of `domain`
@@ -45,7 +46,7 @@ class Shards:
     @property
     def nbytes(self) -> int:
         """Of the shards, and of the local gradients that wait to be sent."""
-        ours = (each for each in self.rounds.pipeline.queued if isinstance(each, Reduction) and each.owner is self)
+        ours = (each for each in self.rounds.pipeline.queued if type(each) is Reduction and each.domain is self.domain)
         queued = {id(grad): grad.nbytes for each in ours for grad in each.grads if grad is not None}
         return sum(shards.nbytes for shards in self._of_bucket.values()) + sum(queued.values())
 
@@ -101,7 +102,7 @@ class Shards:
 
     def free(self) -> None:
         """Their next use allocates them again."""
-        self._of_bucket, self._of_message, self._of_row, self._parts = {}, {}, {}, (-1, [])
+        self._of_bucket, self._reductions, self._of_row, self._parts = {}, {}, {}, (-1, [])
 
     def reductions(
         self, bucket: Bucket, grads: Grads, watched: Sequence[Watched | None], wire: torch.dtype, add: bool
@@ -109,15 +110,14 @@ class Shards:
         """They sum one local gradient for each member over all ranks, onto the shards if `add` is true."""
         if not add and bucket in self._wide:
             self._narrow_in_time(bucket)
-        if bucket not in self._of_message:
+        if bucket not in self._reductions:
             self.of_bucket(bucket)
-        first = grads[0] if len(grads) == 1 else None
-        is_private = first is not None and torch_private.storage_users(first.untyped_storage()) == 1
-        reductions = [
-            Reduction(self, bucket, message, shard, grads, is_private, wire, add)
-            for message, shard in zip(bucket.messages, self._of_message[bucket], strict=True)
-        ]
-        reductions[-1].watched = watched
+        reductions, first = self._reductions[bucket], grads[0]
+        is_private = reductions[0].may_be_in_place and _is_private(first, wire)
+        for reduction in reductions:
+            reduction.grads, reduction.wire, reduction.adds = grads, wire, add
+            reduction.is_in_place = is_private and reduction.may_be_in_place
+        reduction.watched = watched
         return reductions
 
     def drain(self) -> None:
@@ -132,7 +132,8 @@ class Shards:
         with torch.inference_mode(False):
             shards = glibc.lasting_zeros(layout.messages * layout.shard_numel, dtype, self.domain.device)
         self._of_bucket[bucket], self._parts = shards, (-1, [])
-        self._of_message[bucket] = shards.split(layout.shard_numel)
+        pairs = zip(bucket.messages, shards.split(layout.shard_numel), strict=True)
+        self._reductions[bucket] = [Reduction(self, bucket, message, shard) for message, shard in pairs]
         for info in bucket.infos:
             start = info.fragments[0].offset if info.fragments else 0
             self._of_row[info.row] = shards[start : start + info.owned]
@@ -150,86 +151,78 @@ class Shards:
 
 
 class Reduction:
-    """One message on its way from local gradients to a sum over all ranks."""
+    """One message's way from local gradients to a sum over all ranks. `Shards.reductions` sets its public fields."""
 
-    watched: Sequence[Watched | None] = ()  # gradients that no later message reads
-    _buffer: Buffer | None = None  # where the sum lands, if it is to be added to the shard, or rounded
-    _wait: Wait
-    _between_replicas: collectives.Pending
-
-    def __init__(
-        self,
-        owner: Shards,
-        bucket: Bucket,
-        message: Message,
-        shard: Tensor,
-        grads: Grads,
-        is_private: bool,
-        wire: torch.dtype,
-        add: bool,
-    ) -> None:
-        """`is_private` says that there is one gradient, and that no other tensor uses its memory."""
-        self.owner, self.grads = owner, grads
-        self._bucket, self._message, self._wire, self._is_private, self._add = bucket, message, wire, is_private, add
-        self._is_rounded = bucket.rounds_gradients and not add  # see Note [Rounded shards]
-        self._shard = shard
-        self._partial = shard  # where the sum over the shard group lands
-        self._total = shard  # where the sum over all ranks ends up, before any rounding
+    def __init__(self, shards: Shards, bucket: Bucket, message: Message, shard: Tensor) -> None:
+        self.domain = domain = shards.domain
+        self.grads: Grads = ()
+        self.wire = bucket.wire_dtype
+        self.adds = False  # to the sum that the shard holds
+        self.is_in_place = False  # the gradient is sent from where it lies, without a copy into a buffer
+        self.watched: Sequence[Watched | None] = ()  # gradients that no later message reads
+        self._rounds, self._between_replicas = shards.rounds, shards.between_replicas
+        self._bucket, self._message, self._shard = bucket, message, shard
+        self._has_replicas = domain.topology.replica_group is not None
+        self._buffer: Buffer | None = None  # where the sum lands, if it is to be added to the shard, or rounded
+        self._wait: Wait = done
+        self._replica_wait: Wait = done
+        (first, *others), numel = message.contents.regions, message.contents.numel
+        self.may_be_in_place = domain.transport.sends_in_place and not others and first.numel == numel
 
     def start(self) -> None:
-        domain, streams, contents = self.owner.domain, self.owner.rounds.streams, self._message.contents
-        transport = domain.transport
-        if self._add or self._is_rounded:
+        transport, message, streams = self.domain.transport, self._message, self._rounds.streams
+        self._partial = self._total = self._shard  # the sum over the shard group; and over all ranks, before rounding
+        if self.adds or self._bucket.rounds_gradients:
             numel, dtype = self._shard.numel(), self._bucket.precision.grad
             self._buffer = self._buffer or transport.pool.take(numel * dtype.itemsize)
             self._partial = self._buffer.flat(numel, dtype)
-            self._total = self._partial if self._is_rounded else self._shard
+            self._total = self._shard if self.adds else self._partial
         if streams.is_gpu:
             streams.protect(self.grads)
-        then = self._after_scatter if self._add or domain.topology.replica_group is not None else done
-        parts = self._bucket.cut(self._message, self.grads)
-        if self._is_private and transport.can_send_in_place(contents, parts[0], self._wire):
-            self._wait = transport.reduce_in_place(contents, parts[0], self._partial, then)
+        then, contents = self._after_scatter if self.adds or self._has_replicas else done, message.contents
+        if self.is_in_place:
+            grad: Any = self.grads[0]
+            flat = grad.as_strided((contents.numel,), (1,), grad.storage_offset() + message.index * contents.numel)
+            self._wait = transport.reduce_in_place(flat, self._partial, contents.label, then)
             return
-        self._wait = transport.reduce(contents, parts, self._wire, self._partial, then)
+        self._wait = transport.reduce(contents, self._bucket.cut(message, self.grads), self.wire, self._partial, then)
         self.grads = ()
         if not transport.reads_late:
             self._check_watched()
 
     def finish(self) -> None:
-        owner = self.owner
         wait, self._wait = self._wait, done  # it refers to this reduction, and to the gradients
         wait()
-        if self.grads:  # sent in place, so the stream that has waited is the one that must outlast them
-            owner.rounds.streams.protect(self.grads)
-            self.grads = ()
+        if self._rounds.streams.is_gpu:  # gradients that were sent in place must outlast this stream's wait
+            self._rounds.streams.protect(self.grads)
+        self.grads = ()
         if self.watched:
             self._check_watched()
-        has_replicas = owner.domain.topology.replica_group is not None
-        if self._buffer is not None and (self._add or not has_replicas):
+        if self._buffer is not None and (self.adds or not self._has_replicas):
             self._release_buffer()
-        if has_replicas:
-            owner.between_replicas.append(self)
-            while self._is_rounded and len(owner.between_replicas) > owner.domain.options.pipeline_size:
-                owner.between_replicas.popleft().finish_between_replicas()  # each holds a buffer
+        if self._has_replicas:
+            self._between_replicas.append(self)
+            while self._buffer is not None and len(self._between_replicas) > self.domain.options.pipeline_size:
+                self._between_replicas.popleft().finish_between_replicas()  # each holds a buffer
 
     def finish_between_replicas(self) -> None:
-        self._between_replicas.wait()
+        wait, self._replica_wait = self._replica_wait, done  # it holds its tensors
+        wait()
         if (narrowed := self._sent_to_replicas()) is not self._total:
             self._total.copy_(narrowed.clone())
         self._release_buffer()
 
     def _after_scatter(self) -> None:
         """See Note [One order across groups] in comm/sequencer.py."""
-        topology, total = self.owner.domain.topology, self._total
-        if self._add and topology.replica_rank == 0:  # all replicas hold the earlier sum, and it must count once
+        topology, total = self.domain.topology, self._total
+        if self.adds and topology.replica_rank == 0:  # all replicas hold the earlier sum, and it must count once
             total.add_(self._partial)
-        elif self._add:
+        elif self.adds:
             total.copy_(self._partial)
         if (group := topology.replica_group) is not None:
             if (sent := self._sent_to_replicas()) is not total:
                 sent.copy_(total.to(sent.dtype))
-            self._between_replicas = collectives.all_reduce(sent, dist.ReduceOp.SUM, group, self._bucket.name)
+            self._replica_wait = collectives.all_reduce(sent, dist.ReduceOp.SUM, group, self._bucket.name).wait
 
     def _sent_to_replicas(self) -> Tensor:
         """With a narrow `grad_sync_dtype`, it borrows the front of the sum's memory."""
@@ -239,12 +232,18 @@ class Reduction:
     def _release_buffer(self) -> None:
         if self._buffer is not None:
             shard, total = self._shard, self._total
-            if self._is_rounded:
+            if not self.adds:  # see Note [Rounded shards]
                 shard.copy_(total.bfloat16() if shard.dtype == total.dtype else total)
-            self.owner.domain.transport.pool.give_back(self._buffer)
-            self._buffer = None
+            self.domain.transport.pool.give_back(self._buffer)
+            self._buffer, self._partial, self._total = None, shard, shard
 
     def _check_watched(self) -> None:
-        if not self.owner.rounds.has_failed:
-            report_edits(self.watched, self.owner.domain)
+        if not self._rounds.has_failed:
+            report_edits(self.watched, self.domain)
         self.watched = ()
+
+
+def _is_private(grad: Tensor | None, wire: torch.dtype) -> bool:
+    """Whether its memory holds just what is to be sent, and no other tensor could edit that meanwhile."""
+    is_plain = type(grad) is Tensor and grad.dtype == wire and not grad.is_neg()
+    return is_plain and grad is not None and torch_private.storage_users(grad.untyped_storage()) == 1

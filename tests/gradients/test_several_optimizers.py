@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch import nn
 
 import fused_dist_adam
-from tests.harness import HYPER, TINY_BUCKETS, Net, batch, logged, new_model, rank
+from tests.harness import HYPER, TINY_BUCKETS, Net, batch, logged, new_model, rank, train
+from tests.harness import compare as against_torch
 
 NATIVE = {"FUSED_DIST_ADAM_TRANSPORT": "native"}
 
@@ -176,5 +177,21 @@ def test_ranks_that_step_two_equal_optimizers_in_different_orders_are_told(ranks
         with pytest.raises(RuntimeError, match="step several optimizers in one order"):
             optimizers[rank()].step()
         torch.testing.assert_close(model.state_dict(), new_model(two_nets).state_dict(), rtol=0, atol=0)
+
+    ranks(2).run(script)
+
+
+def test_an_optimizer_that_was_left_after_a_failed_backward_does_not_trouble_the_next(ranks):
+    def script():
+        left = new_model()
+        optimizer = fused_dist_adam.AdamW(left.parameters(), **TINY_BUCKETS)
+        left(batch(0)).backward()
+        x = batch(1).requires_grad_()
+        x.register_hook(lambda grad: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            left(x).backward()
+        with pytest.raises(RuntimeError, match="left over"):
+            optimizer.step()
+        against_torch(train)
 
     ranks(2).run(script)

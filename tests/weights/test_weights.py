@@ -246,9 +246,8 @@ def test_a_weight_used_behind_the_models_back_is_refused(ranks):
         ours = compare(attached(train), overlap_param_sync=True)
         weight = ours.model.layers[2].weight
         train(ours, 1)
-        weight.square().sum().backward()
         with pytest.raises(RuntimeError, match="param_sync"):
-            ours.optimizer.step()
+            weight.square().sum().backward()
 
     ranks(2).run(script)
 

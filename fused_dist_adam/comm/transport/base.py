@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,6 +23,7 @@ class Transport(abc.ABC):
     reads_late = False  # whether a reduction reads its gradients in its wait too
     is_background = True  # whether data moves while this thread does other work
     sums_at_owner = False  # whether 16-bit gradients can travel as they are, and still be summed in the shard's dtype
+    sends_in_place = False  # whether a gradient that fills a message can be sent from where it lies
     spreads_launches = False  # see Note [Backlog] in plan/schedule.py
     sequencer: Sequencer | None = None  # if the backend needs Note [One order across groups]
 
@@ -43,12 +43,8 @@ class Transport(abc.ABC):
         `then` is called once the sum is there, at the latest by the wait. It may launch on another group.
         """
 
-    def can_send_in_place(self, contents: Contents, grad: Tensor | None, wire: torch.dtype) -> bool:
-        """Whether `reduce_in_place` takes this gradient, which is the only one of its message."""
-        return False
-
-    def reduce_in_place(self, contents: Contents, grad: Any, shard: Tensor, then: Then) -> Wait:
-        """As `reduce`, without a copy. The caller keeps `grad` alive and unchanged until the wait has returned."""
+    def reduce_in_place(self, message: Tensor, shard: Tensor, label: str, then: Then) -> Wait:
+        """As `reduce`, if `sends_in_place`. The caller leaves the flat `message` alone until the wait has returned."""
         raise NotImplementedError
 
     @abc.abstractmethod

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +20,7 @@ COALESCING_BACKENDS = {"nccl", "gloo"}
 
 class NativeTransport(Transport):
     name = "native"
-    spreads_launches = True
+    sends_in_place = spreads_launches = True
 
     def __init__(self, group: ProcessGroup, device: torch.device, has_replicas: bool, is_one_host: bool) -> None:
         super().__init__(device)
@@ -33,22 +32,17 @@ class NativeTransport(Transport):
         self.sequencer = sequencer_for(device, backend) if has_replicas else None
 
     def reduce(self, contents: Contents, grads: Grads, wire: torch.dtype, shard: Tensor, then: Then = done) -> Wait:
-        room = self._room(contents, wire, shard)
+        room = self._room(contents.numel, wire, shard)
         buffer = self.pool.take((contents.numel + room) * wire.itemsize)
         regions, outgoing, incoming = buffer.for_message(contents, wire, room)
         fill(regions, grads)
         return self._send(outgoing, incoming, shard, contents.label, buffer, then)
 
-    def can_send_in_place(self, contents: Contents, grad: Tensor | None, wire: torch.dtype) -> bool:
-        is_whole_message = type(grad) is Tensor and grad.dtype == wire and grad.numel() == contents.numel
-        return is_whole_message and grad is not None and not grad.is_neg()
-
-    def reduce_in_place(self, contents: Contents, grad: Any, shard: Tensor, then: Then) -> Wait:
-        outgoing, buffer, incoming = grad.as_strided((contents.numel,), (1,)), None, shard
-        if room := self._room(contents, grad.dtype, shard):
-            buffer = self.pool.take(room * grad.itemsize)
-            incoming = buffer.flat(room, grad.dtype)
-        return self._send(outgoing, incoming, shard, contents.label, buffer, then)
+    def reduce_in_place(self, message: Tensor, shard: Tensor, label: str, then: Then) -> Wait:
+        if not (room := self._room(message.numel(), message.dtype, shard)):
+            return self._send(message, shard, shard, label, None, then)
+        buffer = self.pool.take(room * message.itemsize)
+        return self._send(message, buffer.flat(room, message.dtype), shard, label, buffer, then)
 
     def gather(self, whole: Tensor, own: Tensor, label: str) -> Wait:
         return collectives.all_gather(whole, own, self._group, label).wait  # NCCL does this in place
@@ -58,11 +52,11 @@ class NativeTransport(Transport):
             return [collectives.all_gather_many(wholes, owns, self._group, label).wait]
         return super().gather_many(wholes, owns, label)
 
-    def _room(self, contents: Contents, wire: torch.dtype, shard: Tensor) -> int:
+    def _room(self, numel: int, wire: torch.dtype, shard: Tensor) -> int:
         """How many elements arrive that cannot go straight into the shard."""
         if wire == shard.dtype:
             return 0
-        return contents.numel if wire.itemsize < shard.itemsize and self.sums_at_owner else shard.numel()
+        return numel if wire.itemsize < shard.itemsize and self.sums_at_owner else shard.numel()
 
     def _send(
         self, outgoing: Tensor, incoming: Tensor, shard: Tensor, label: str, buffer: Buffer | None, then: Then
