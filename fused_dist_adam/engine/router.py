@@ -35,7 +35,8 @@ class Router(Member):
     def __init__(self, domain: Domain, gathers: Gathers, ranks: Sequence[int], user: object) -> None:
         is_distributed = domain.topology.is_distributed
         self._mode = domain.options.grad_mode if is_distributed else "external"
-        super().__init__(domain, ranks, user, may_reduce=self._mode != "external")
+        super().__init__(domain, user, may_reduce=self._mode != "external")
+        self._ranks = ranks
         self._gathers = gathers
         self._gather_hooks = Hooks()
         self._plain = PlainGradients(domain)

@@ -25,6 +25,7 @@ class Owner(Protocol):
     """The gradients of one optimizer."""
 
     def is_current(self, handle: GradHandle) -> bool: ...
+    def rows_if_reduced(self, tensors: Sequence[Tensor]) -> list[int] | None: ...
     def accumulate(self, row: int, grad: Tensor) -> None: ...
     def rescale(self, rows: Sequence[int], factor: Tensor | float) -> None: ...
     def zero(self, row: int) -> None: ...
@@ -102,6 +103,9 @@ def _refuse_stale(handle: GradHandle) -> NoReturn:
 
 def _sort(tensors: Sequence[Tensor]) -> tuple[list[int], list[tuple[Owner, list[int], list[int]]]]:
     """Return the positions of plain tensors, and for each optimizer its handles' positions and rows."""
+    owner = tensors[0].address.owner() if tensors and type(tensors[0]) is GradHandle else None
+    if owner is not None and (listed := owner.rows_if_reduced(tensors)) is not None:
+        return [], [(owner, list(range(len(tensors))), listed)]
     plain: list[int] = []
     owned: dict[Owner, tuple[Owner, list[int], list[int]]] = {}
     for position, tensor in enumerate(tensors):

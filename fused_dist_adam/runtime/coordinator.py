@@ -64,7 +64,7 @@ class Watcher:
 class Member(abc.ABC):
     """One optimizer, as the coordinator knows it."""
 
-    def __init__(self, domain: Domain, ranks: Sequence[int], user: object, may_reduce: bool) -> None:
+    def __init__(self, domain: Domain, user: object, may_reduce: bool) -> None:
         self.domain = domain
         self.position = next_position()
         self.user = weakref.ref(user)
@@ -79,7 +79,7 @@ class Member(abc.ABC):
         self.model_communicates = False
         self.companion_params: list[Tensor] = []  # see Note [Companions] in whole.py
         self._companions: WholeGradients | None = None
-        self._job = (id(dist.group.WORLD), domain.device) if ranks else None
+        self._job = (id(dist.group.WORLD), domain.device) if may_reduce else None
         self._hooks, self._companion_hooks = Hooks(), Hooks()
         self._backward: int | None = None  # the latest that has brought a gradient
         self._receiver: Gradients | None = None  # of that one's gradients

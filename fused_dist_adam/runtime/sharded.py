@@ -14,6 +14,7 @@ gradient counts as late: its bucket is reduced again, in fp32. Under `static_gra
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from operator import attrgetter, is_
 from typing import TYPE_CHECKING
 
 import torch
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from .coordinator import Member
 
 _Route = tuple[list[GradRecord], torch.dtype | None, bool]  # of a bucket, with `_narrow_wire` and `_divides_first`
+_row, _state, _handle = map(attrgetter, ("row", "state", "handle"))
 
 
 class ShardedGradients(Reducer):
@@ -57,6 +59,7 @@ class ShardedGradients(Reducer):
         self._masks = Uploads(torch.bool, domain.device, keep=3)
         self._statistics = torch.zeros(2, 0, dtype=torch.float64, device=domain.device)  # of the shards, over all ranks
         self._routes: dict[Bucket, _Route] = {}
+        self._listed: list[GradRecord] = []  # the latest argument of `rows_if_reduced`
         self._was_freed = False  # by `offload()`, and no gradient has come since
         self.extend()
 
@@ -288,7 +291,7 @@ class ShardedGradients(Reducer):
     def let_go(self) -> None:
         super().let_go()
         self.release()
-        self._records, self._routes = [], {}
+        self._records, self._routes, self._listed = [], {}, []
         self._shards.free()
 
     def nbytes(self) -> int:
@@ -321,6 +324,15 @@ class ShardedGradients(Reducer):
             return False
         record = self._records[handle.address.row]
         return (handle is record.handle and record.state is REDUCED) or record.is_current(handle)
+
+    def rows_if_reduced(self, tensors: Sequence[Tensor]) -> list[int] | None:
+        """Their rows, if all are handles of reduced gradients. It is quick for the list of the last call."""
+        if not _are_reduced(self._listed, tensors):
+            rows = [tensor.address.row for tensor in tensors if type(tensor) is GradHandle]
+            self._listed = [self._records[row] for row in rows if row < len(self._records)]
+            if not _are_reduced(self._listed, tensors):
+                return None
+        return list(map(_row, self._listed))
 
     def accumulate(self, row: int, grad: Tensor) -> None:
         self.member.enter_backward()
@@ -366,3 +378,8 @@ class ShardedGradients(Reducer):
         if any(record.state not in WITH_SUM for record in unusual):  # such a gradient is zero, whatever its shard holds
             return torch.where(self._masks.of(tuple(record.state in WITH_SUM for record in records)), statistics, 0)
         return statistics
+
+
+def _are_reduced(records: Sequence[GradRecord], handles: Sequence[Tensor]) -> bool:
+    are_theirs = len(records) == len(handles) and all(map(is_, map(_handle, records), handles))
+    return are_theirs and set(map(_state, records)) == {REDUCED}
