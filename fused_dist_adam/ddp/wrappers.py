@@ -14,8 +14,8 @@ from ..comm.pending import note_foreign_wait
 from ..domain import Domain
 from ..errors import Problem
 from ..gradients.base import Ready
-from ..gradients.ending import Waiter, at_end_of_backward
 from ..gradients.plain import PlainGradients
+from ..runtime.hooks import Waiter, at_end_of_backward
 
 SUM_UNDER_DDP = "average_grad_sync=False asks for a sum, but DistributedDataParallel averages; drop one"
 

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ..domain import Domain
 from ..plan.layout import Fragment
-from .factors import Factors
 
 
 class Ready(NamedTuple):
@@ -22,6 +21,44 @@ class Ready(NamedTuple):
     dtypes: list[torch.dtype]
     scale: Tensor | None  # what the kernel multiplies each gradient by
     problem: int
+
+
+class Factors:
+    """What a script has asked to multiply each row's gradient by. The update kernel applies them as it reads.
+
+    They are fp64, and stay on the device at an address that a CUDA graph may rely on.
+    """
+
+    def __init__(self, domain: Domain) -> None:
+        self._domain = domain
+        self._values = self._ones(len(domain.infos))
+
+    @property
+    def values(self) -> Tensor:
+        if missing := len(self._domain.infos) - len(self._values):
+            with torch.inference_mode(False):
+                self._values = torch.cat([self._values, self._ones(missing)])
+        self._domain.keep_for_graph(self._values)
+        return self._values
+
+    def multiply(self, rows: Sequence[int], factor: Tensor | float) -> None:
+        """No row may be listed twice."""
+        values = self.values
+        if len(rows) == len(values):
+            values.mul_(factor)
+        else:
+            values[self._domain.select(rows)] *= factor
+
+    def reset(self, keep: Tensor | None = None) -> None:
+        """Set them to 1, except where `keep` is true."""
+        if keep is None:
+            self.values.fill_(1)
+        else:
+            self.values.masked_fill_(~keep, 1)
+
+    def _ones(self, count: int) -> Tensor:
+        with torch.inference_mode(False):
+            return torch.ones(count, dtype=torch.float64, device=self._domain.device)
 
 
 class Gradients(abc.ABC):

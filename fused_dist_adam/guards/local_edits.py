@@ -15,8 +15,8 @@ from torch import Tensor
 from .._platform.cuda import is_capturing
 from ..errors import Warnings
 from ..gradients.aliases import is_slice
-from ..gradients.ending import Waiter, at_end_of_backward
 from ..runtime.coordinator import Member, Watcher
+from ..runtime.hooks import Waiter, at_end_of_backward
 from ..runtime.whole import WholeGradients
 from ..state.param_info import ParamInfo
 

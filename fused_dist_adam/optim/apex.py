@@ -15,11 +15,10 @@ from .._platform import torch_private
 from ..engine.lifecycle import Lifecycle
 from ..engine.step import Engine
 from ..errors import Warnings
-from ..gradients.ending import Waiter, at_end_of_backward, next_position
 from ..kernels import Master
 from ..options import Options
 from ..plan.layout import ALIGNMENT
-from ..runtime.hooks import Hooks
+from ..runtime.hooks import Hooks, Waiter, at_end_of_backward, next_position
 from ..state.param_info import ParamInfo
 
 _F = TypeVar("_F", bound=Callable[..., None])

@@ -32,9 +32,8 @@ from ..comm.pending import blocks_host
 from ..domain import Domain
 from ..errors import Problem, Warnings
 from ..gradients.base import Gradients
-from ..gradients.ending import next_position
 from ..state.param_info import ParamInfo
-from .hooks import Hooks
+from .hooks import Hooks, next_position
 from .reducer import Reducer
 from .round import Phase, Rounds
 from .whole import WholeGradients, describe_companions

@@ -36,11 +36,11 @@ from torch import Tensor
 from .._platform import torch_private
 from .._platform.cuda import StreamOrder, selected
 from ..errors import RESTART, Problem, SharedError, error_for, is_out_of_memory, logger
-from ..gradients.ending import Waiter, at_end_of_backward
 from ..plan.planned import Launches, Planner
 from ..plan.schedule import Schedule
 from ..state.param_info import ParamInfo
 from .exchange import Agreed, Report, exchange
+from .hooks import Waiter, at_end_of_backward
 from .pipeline import Pipeline
 from .reducer import Reducer, Sent
 

@@ -26,8 +26,7 @@ from .._platform.cuda import Uploads, is_capturing, upload
 from ..comm import collectives
 from ..domain import Domain
 from ..errors import Problem, error_for
-from ..gradients.base import Ready
-from ..gradients.factors import Factors
+from ..gradients.base import Factors, Ready
 from ..gradients.handle import GradHandle
 from ..gradients.norms import Norms, scaled, with_nan, without_nan
 from ..gradients.record import LOCAL, REDUCED, SPOILED, WITH_HANDLE, WITH_SUM, Event, GradRecord
