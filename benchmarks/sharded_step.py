@@ -1,4 +1,4 @@
-"""The sharded step of a large bf16 model, and what the host's one wait in each backward costs.
+"""The sharded step of a large bf16 model, and what the hosts' exchange at the end of each backward costs.
 
 Alone it runs one rank of torch's `fake` group of 8: real kernels and real host time, but no traffic.
 """
@@ -46,7 +46,7 @@ def run(device: str, tiny: bool, real_ranks: int | None = None) -> list[Report]:
                     "Contestant": name,
                     "ms": timings[name],
                     "ms over forward and backward": timings[name].median - timings[FLOOR].median,
-                    "ms that the host's wait costs": (
+                    "ms over static_graph": (
                         timings[DEFAULT].median - timings[STATIC].median if name == DEFAULT else None
                     ),
                     "Peak MB a rank": round(max(job.call("peak_bytes")) / 1e6),
