@@ -6,6 +6,8 @@ import importlib
 from collections.abc import Sequence
 from typing import Any
 
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch.distributed import ProcessGroup
 
 try:
@@ -17,10 +19,18 @@ except ModuleNotFoundError as error:
         "fused_dist_adam's Megatron plugin needs megatron-core: pip install 'fused_dist_adam[megatron]'",
         name=error.name,
     ) from None
+from megatron.core import optimizer as megatron
+from megatron.core.config_logger import has_config_logger_enabled, log_config_to_disk
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer.fsdp_dtensor_checkpoint import get_global_unique_param_name
 
-from .build import build_optimizer
-from .optimizer import LEGACY_CHECKPOINTS
+from ...comm.topology import Topology
+from .checkpoint import LEGACY_CHECKPOINTS
+from .local import LocalAdam
+from .optimizer import Chain, ShardedAdam, Statistics
 from .params_norm import without_fp32_copy
+from .settings import check_settings
+from .shards import Shards, shard_counts
 
 __all__ = ["enable", "get_megatron_optimizer"]
 
@@ -42,17 +52,39 @@ def get_megatron_optimizer(
     `distributed_size` consecutive ranks of the data-parallel group, with context parallelism, share one copy of the
     optimizer's state. The default is the whole group. `low_bit` stores that state as `AdamW8bit` does.
     """
-    return build_optimizer(
-        config,
-        model_chunks,
-        config_overrides,
-        use_gloo_process_groups,
-        pg_collection,
-        dump_param_to_param_group_map,
-        param_group_process_group,
-        distributed_size,
-        low_bit,
-    )
+    if not dist.is_initialized():
+        raise RuntimeError("initialize torch.distributed and Megatron's parallel state before building the optimizer")
+    world = Topology(dist.group.WORLD, None, dist.group.WORLD)
+    # Not with the checks below: the ranks outside that group may never get here.
+    if param_group_process_group is not None and param_group_process_group.size() != world.size:
+        raise ValueError(
+            f"param_group_process_group has {param_group_process_group.size()} of the {world.size} ranks, but all ranks of "
+            "the job must build this optimizer together. Drop the argument, or use Megatron's own optimizer"
+        )
+    with world.raising_together():
+        check_settings(config, model_chunks, distributed_size, low_bit)
+        # Megatron's parallel state does not record `use_sharp`, so `enable()` and Bridge's config copy it here.
+        counts = shard_counts(model_chunks[0], distributed_size, getattr(config, "use_sharp", False))
+        overrides = megatron.get_standard_config_overrides(config) if config_overrides is None else config_overrides
+        megatron.check_config_overrides_consistency(config, overrides)
+        process_groups = ProcessGroupCollection.setup_process_groups_for_optimizer(
+            pg_collection, model_chunks, use_gloo_process_groups
+        )
+    if has_config_logger_enabled(config):
+        log_config_to_disk(config, {"config": config}, prefix=ShardedAdam.__name__)
+
+    # Every rank gets the same groups, some of them empty.
+    groups = sorted(megatron._get_param_groups(model_chunks, config, overrides), key=lambda g: g["is_expert_parallel"])
+    if dump_param_to_param_group_map is not None:
+        numbers = {get_global_unique_param_name(model_chunks, p): i for i, g in enumerate(groups) for p in g["params"]}
+        dcp.save(numbers, checkpoint_id=dump_param_to_param_group_map)
+
+    shards = Shards(model_chunks, counts, any(group["is_expert_parallel"] for group in groups))
+    device = next(param for chunk in model_chunks for param in chunk.parameters()).device
+    with world.raising_together():
+        adam = LocalAdam(groups, shards.owned, device, config, low_bit)
+    statistics = Statistics(shards.owned, device, process_groups, model_chunks[0], pg_collection)
+    return Chain([ShardedAdam(adam, config, shards, statistics)])
 
 
 def enable(*, distributed_size: int | None = None, low_bit: bool = False) -> None:

@@ -10,13 +10,13 @@ import copy
 import itertools
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory, is_main_replica
-from megatron.core.optimizer import DistributedOptimizer
-from megatron.core.optimizer.grad_scaler import DynamicGradScaler, MegatronGradScaler
+from megatron.core.optimizer import DistributedOptimizer, MegatronOptimizer, OptimizerConfig
+from megatron.core.optimizer.grad_scaler import DynamicGradScaler
 from torch import Tensor
 
 from ...checkpoint.values import check_sign
@@ -25,35 +25,45 @@ from ...options import Options
 from ...rules import RULES
 from .boxes import Boxes
 from .local import STATE_KEYS, LocalAdam
-from .placements import is_expert
-from .shards import Owned, Shards
+from .settings import new_grad_scaler
+from .shards import Owned, Shards, is_expert
 
+LEGACY_CHECKPOINTS = "the sharded state needs dist_checkpointing; use --ckpt-format torch_dist"
 _IDENTITY = ("wd_mult", "lr_mult", "is_expert_parallel", "is_decoupled_lr")
 _NOT_SETTINGS = ("params", "param_names", "step", "foreach", "fused", "capturable", "differentiable", "amsgrad")
 _SCHEDULED = ("lr", "weight_decay")
 _OURS = "fused_dist_adam_format"
 
 
-class Checkpoints:
-    def __init__(self, adam: LocalAdam, shards: Shards, first_chunk_apart: bool, with_experts: bool) -> None:
-        self.steps = 0  # for a rank without fragments; Megatron gives every parameter a gradient in every step
-        self._adam = adam
+class CheckpointedOptimizer(MegatronOptimizer):
+    """The half of Megatron's interface that saves and loads. optimizer.py adds the step."""
+
+    optimizer: LocalAdam
+
+    def __init__(self, adam: LocalAdam, config: OptimizerConfig, shards: Shards, ranks: Topology) -> None:
+        super().__init__(adam, config)
+        self.grad_scaler = new_grad_scaler(config)
+        self._steps = 0  # for a rank without fragments; Megatron gives every parameter a gradient in every step
         self._shards = shards
-        self._first_chunk_apart = first_chunk_apart
-        self._links = [False] * (1 + first_chunk_apart) + [True] * with_experts  # whether each holds experts
+        self._ranks = ranks
+        self._first_chunk_apart = config.overlap_param_gather_with_optimizer_step
+        with_experts = any(group["is_expert_parallel"] for group in adam.param_groups)
+        self._links = [False] * (1 + self._first_chunk_apart) + [True] * with_experts  # whether each holds experts
 
-    def local(self, scaler: MegatronGradScaler | None) -> dict[Any, Any]:
-        return self._assemble(scaler, {part.label: self._adam.read(part) for part in self._shards.owned})
+    def state_dict(self) -> dict[Any, Any]:
+        """This rank's part, which only a rank with the same shards can load."""
+        return self._assemble({part.label: self.optimizer.read(part) for part in self._shards.owned})
 
-    def sharded(
-        self, scaler: MegatronGradScaler | None, model: Any, is_loading: bool, metadata: Mapping[str, Any]
+    def sharded_state_dict(
+        self, model_sharded_state_dict: Any, is_loading: bool = False, metadata: Mapping[str, Any] | None = None
     ) -> dict[Any, Any]:
+        metadata = metadata or {}
         kind = metadata.get("distrib_optim_sharding_type", "fully_reshardable")
         if kind == "fsdp_dtensor":
             raise ValueError("distrib_optim_sharding_type='fsdp_dtensor' is not supported; use 'fully_reshardable'")
         reshardable = kind in DistributedOptimizer.checkpoint_fully_reshardable_formats
         numbered = len(self._links) > 1 and not (reshardable and metadata.get("chained_optim_avoid_prefix"))
-        entries = _entries_by_parameter(model)
+        entries = _entries_by_parameter(model_sharded_state_dict)
         for param, name in self._shards.names.items():  # all of them, so that the data-parallel ranks raise alike
             if id(param) not in entries:
                 raise ValueError(
@@ -65,49 +75,55 @@ class Checkpoints:
             boxes = Boxes(entries[id(part.param)], part.start, part.stop, part.replica)
             prefix = f"chained_{self._link(part)}." if numbered else ""
             # A load goes through host memory, so that the state stays whole if it fails.
-            state = {key: _empty(part) for key in STATE_KEYS} if is_loading else self._adam.read(part)
+            state = {key: _empty(part) for key in STATE_KEYS} if is_loading else self.optimizer.read(part)
             fragments[part.label] = {
                 key: boxes.factory(f"{prefix}optimizer.state.{key}.", flat, key == "param" and flat is not part.weight)
                 for key, flat in state.items()
             }
-        return self._assemble(scaler, fragments)
+        return self._assemble(fragments)
 
-    def load(self, scaler: MegatronGradScaler | None, saved: Mapping[Any, Any], ranks: Topology) -> None:
-        with ranks.raising_together():
-            links, fragments = _saved_links(saved)
+    def load_state_dict(self, state_dict: Mapping[Any, Any]) -> None:
+        with self._ranks.raising_together():
+            links, fragments = _saved_links(state_dict)
             saved_groups = [group for link in links for group in link["optimizer"]["param_groups"]]
-            settings = _saved_settings(self._adam.param_groups, saved_groups)
+            settings = _saved_settings(self.optimizer.param_groups, saved_groups)
             steps = _step_count(saved_groups)
             for part in self._shards.owned:
                 _check_fragment(part, fragments)
             if _OURS not in links[0]:
                 _warn_of_shifted_state(self._shards.owned, fragments)
-        for group, values in zip(self._adam.param_groups, settings, strict=True):
+        for group, values in zip(self.optimizer.param_groups, settings, strict=True):
             group.update(values)
-        if isinstance(scaler, DynamicGradScaler) and links[0].get("grad_scaler"):
-            scaler.load_state_dict(copy.deepcopy(links[0]["grad_scaler"]))
-        self.steps = steps
+        if isinstance(self.grad_scaler, DynamicGradScaler) and links[0].get("grad_scaler"):
+            self.grad_scaler.load_state_dict(copy.deepcopy(links[0]["grad_scaler"]))
+        self._steps = steps
         self._shards.finish_gather()
         for part in self._shards.owned:
-            self._adam.write(part, fragments[part.label], steps)
+            self.optimizer.write(part, fragments[part.label], steps)
         self._shards.gather()  # as in Megatron, the master weights win over the model's
 
-    def reload_weights(self, saved: Mapping[str, Any] | None) -> None:
+    def reload_model_params(self, state_dict: Mapping[str, Any] | None = None) -> None:
         """Start the master weights afresh: from the model, or from a state dict of it in higher precision."""
-        sources = None if saved is None else self._saved_weights(saved)
+        sources = None if state_dict is None else self._saved_weights(state_dict)
         self._shards.finish_gather()
         for part in self._shards.owned:
             whole = part.param.data if sources is None else sources[part.name]
-            self._adam.write_master(part, whole.reshape(-1)[part.start : part.stop])
+            self.optimizer.write_master(part, whole.reshape(-1)[part.start : part.stop])
         if sources is not None:
             self._shards.gather()
 
-    def _assemble(self, scaler: MegatronGradScaler | None, fragments: Mapping[str, Any]) -> dict[Any, Any]:
+    def save_parameter_state(self, filename: str) -> NoReturn:
+        raise ValueError(LEGACY_CHECKPOINTS)
+
+    def load_parameter_state(self, filename: str, *, update_legacy_format: bool = False) -> NoReturn:
+        raise ValueError(LEGACY_CHECKPOINTS)
+
+    def _assemble(self, fragments: Mapping[str, Any]) -> dict[Any, Any]:
         links: list[dict[str, Any]] = []
-        owned = self._shards.owned
-        steps = self._adam.steps_of(owned[0]) if owned else self.steps
+        owned, scaler = self._shards.owned, self.grad_scaler
+        steps = self.optimizer.steps_of(owned[0]) if owned else self._steps
         for expert in self._links:
-            groups = [group for group in self._adam.param_groups if group["is_expert_parallel"] == expert]
+            groups = [group for group in self.optimizer.param_groups if group["is_expert_parallel"] == expert]
             links.append(
                 {
                     "optimizer": {"param_groups": [{**_settings(group), "step": steps} for group in groups]},

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from megatron.core.optimizer import OptimizerConfig
 from torch import Tensor
 
 from ..._platform.downloads import Downloads
@@ -27,8 +28,8 @@ class LocalAdam(DistributedFusedAdam):
         groups: Sequence[Mapping[str, Any]],
         owned: Sequence[Owned],
         device: torch.device,
+        config: OptimizerConfig,
         low_bit: bool,
-        **options: Any,
     ) -> None:
         self._low_bit = low_bit
         self.device = device
@@ -40,7 +41,16 @@ class LocalAdam(DistributedFusedAdam):
         local = [{**group, "params": [v for p in group["params"] for v in views_of.get(p, ())]} for group in groups]
         if not owned:  # an optimizer must have a parameter
             local[0]["params"] = [torch.empty(0, device=device)]
-        super().__init__(local, **options)
+        super().__init__(
+            local,
+            lr=config.lr,
+            betas=(config.adam_beta1, config.adam_beta2),
+            eps=config.adam_eps,
+            weight_decay=config.weight_decay,
+            adam_w_mode=config.decoupled_weight_decay,
+            dtype=config.exp_avg_dtype,
+            store_param_remainders=None if config.store_param_remainders else False,
+        )
         infos = {info.param: info for info in self._engine.infos}
         self._infos = {part: infos[view] for part, view in self._views.items()}
         for part, info in self._infos.items():

@@ -2,46 +2,45 @@
 
 from __future__ import annotations
 
+import inspect
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
-from megatron.core.optimizer import ChainedOptimizer, MegatronOptimizer, OptimizerConfig
+from megatron.core import parallel_state
+from megatron.core.optimizer import ChainedOptimizer, OptimizerConfig
+from megatron.core.optimizer import optimizer as megatron
+from megatron.core.tensor_parallel import param_is_not_tensor_parallel_duplicate
+from megatron.core.transformer.module import param_is_not_shared
 from torch import Tensor
 
-from .checkpoint import Checkpoints
+from ...comm.topology import Topology
+from .checkpoint import CheckpointedOptimizer
 from .local import LocalAdam
-from .settings import new_grad_scaler
-from .shards import Shards
-from .statistics import Statistics
+from .shards import Owned, Shards
 
-LEGACY_CHECKPOINTS = "the sharded state needs dist_checkpointing; use --ckpt-format torch_dist"
 _RAW_GRADIENTS = (
     "this optimizer's gradients keep their loss scale and include duplicates, so their norm would be wrong. Call "
     "get_grad_norm(), and do not put the optimizer in a ChainedOptimizer with others"
 )
 
 _Outcome = tuple[bool, float | None, float | None]
+_SEPARATE = getattr(megatron, "SEPARATE_GRAD_NORM_GROUPS", ())  # names of parameters that are clipped on their own
 
 
-class ShardedAdam(MegatronOptimizer):
+class ShardedAdam(CheckpointedOptimizer):
     """Gradients are only read: the loss scale and the clip factor are applied inside the update kernel."""
 
     is_stub_optimizer = False  # a rank with nothing to update still takes part in norms and checkpoints
 
-    def __init__(
-        self, adam: LocalAdam, config: OptimizerConfig, shards: Shards, statistics: Statistics, checkpoints: Checkpoints
-    ) -> None:
-        super().__init__(adam, config)
+    def __init__(self, adam: LocalAdam, config: OptimizerConfig, shards: Shards, statistics: Statistics) -> None:
+        super().__init__(adam, config, shards, statistics.ranks)
         self.model_chunks = shards.chunks
-        self.grad_scaler = new_grad_scaler(config)
         self.grad_stats_parallel_group = statistics.group
         self.grad_norms_by_group: dict[str, float] = {}
-        self._shards = shards
         self._statistics = statistics
-        self._checkpoints = checkpoints
         self._one = torch.ones(1, device=adam.device)
         self._inverse_scale = self._one
         self._norms: list[float] | None = None  # of the gradients that are prepared
@@ -108,7 +107,7 @@ class ShardedAdam(MegatronOptimizer):
                 self._update(range(1, len(self.model_chunks)))
             else:
                 self._update(range(len(self.model_chunks)))
-        self._checkpoints.steps += 1
+        self._steps += 1
         with self._timed("params-all-gather"):
             self._shards.after_update()
         return True
@@ -119,27 +118,6 @@ class ShardedAdam(MegatronOptimizer):
 
     def get_loss_scale(self) -> Tensor:
         return self._one if self.grad_scaler is None else self.grad_scaler.scale
-
-    def reload_model_params(self, state_dict: Mapping[str, Any] | None = None) -> None:
-        self._checkpoints.reload_weights(state_dict)
-
-    def state_dict(self) -> dict[Any, Any]:
-        """This rank's part, which only a rank with the same shards can load."""
-        return self._checkpoints.local(self.grad_scaler)
-
-    def sharded_state_dict(
-        self, model_sharded_state_dict: Any, is_loading: bool = False, metadata: Mapping[str, Any] | None = None
-    ) -> dict[Any, Any]:
-        return self._checkpoints.sharded(self.grad_scaler, model_sharded_state_dict, is_loading, metadata or {})
-
-    def load_state_dict(self, state_dict: Mapping[Any, Any]) -> None:
-        self._checkpoints.load(self.grad_scaler, state_dict, self._statistics.ranks)
-
-    def save_parameter_state(self, filename: str) -> NoReturn:
-        raise ValueError(LEGACY_CHECKPOINTS)
-
-    def load_parameter_state(self, filename: str, *, update_legacy_format: bool = False) -> NoReturn:
-        raise ValueError(LEGACY_CHECKPOINTS)
 
     def offload_to_cpu(self) -> NoReturn:
         raise NotImplementedError("offload_to_cpu is not supported: the kernels keep the addresses of the state")
@@ -203,3 +181,58 @@ class Chain(ChainedOptimizer):
     def _only(self) -> ShardedAdam:
         only: ShardedAdam = self.chained_optimizers[0]
         return only
+
+
+class Statistics:
+    """Norms and counts of zeros over the whole model, in which every element counts once."""
+
+    def __init__(
+        self, owned: Sequence[Owned], device: torch.device, groups: Mapping[str, Any], chunk: Any, pg_collection: Any
+    ) -> None:
+        # Megatron's own instances each have such a group. Ours share one, and only the first counts.
+        self.group = groups["intra_dist_opt_group"]
+        self.ranks = Topology(whole_group=self.group)
+        if self.group is None:
+            self.ranks = Topology(groups["dp_cp_group"], groups["mp_group"])
+        every_replica_counts = chunk.ddp_config.num_distributed_optimizer_instances > 1
+        tensor_groups = _tensor_groups(chunk, pg_collection)
+        self._counted = [
+            (every_replica_counts or part.replica == 0)
+            and param_is_not_shared(part.param)
+            and param_is_not_tensor_parallel_duplicate(part.param, **tensor_groups)
+            for part in owned
+        ]
+        names = [(_SEPARATE and getattr(part.param, "grad_norm_group", None)) or "" for part in owned]
+        self.clip_names: list[str] = sorted({""}.union(*self.ranks.gather_objects(set(names))))  # "" is all the rest
+        self.clip_of = [self.clip_names.index(name) for name in names]
+        mask = [
+            [counted and clip == index for counted, clip in zip(self._counted, self.clip_of, strict=True)]
+            for index in range(len(self.clip_names))
+        ]
+        self._mask = torch.tensor(mask, dtype=torch.float64, device=device)
+
+    def norms(self, squares: Tensor) -> list[float]:
+        """One norm for each of `clip_names`. Zero times inf is NaN, so an overflow in a duplicate shows as well."""
+        totals = (self._mask * squares).sum(dim=1).float()
+        self.ranks.all_reduce(totals, torch.distributed.ReduceOp.SUM, "the norm of the gradients")
+        return [total**0.5 for total in totals.tolist()]
+
+    def zeros(self, grads: Sequence[Tensor]) -> float:
+        total = torch.zeros((), dtype=torch.int64, device=self._mask.device)
+        for grad, counted in zip(grads, self._counted, strict=True):
+            if counted:
+                total += grad.numel() - torch.count_nonzero(grad)
+        total = total.float()
+        self.ranks.all_reduce(total, torch.distributed.ReduceOp.SUM, "the count of zeros")
+        return total.item()
+
+
+def _tensor_groups(chunk: Any, pg_collection: Any) -> dict[str, Any]:
+    groups = {"tp_group": chunk.tp_group}
+    if "expert_tp_group" in inspect.signature(param_is_not_tensor_parallel_duplicate).parameters:
+        groups["expert_tp_group"] = (
+            parallel_state.get_expert_tensor_parallel_group(check_initialized=False)
+            if pg_collection is None
+            else getattr(pg_collection, "expt_tp", None)
+        )
+    return groups
