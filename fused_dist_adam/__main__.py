@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import platform
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from importlib import metadata
 
 import torch
@@ -29,14 +30,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
 def _add_plan(parser: argparse.ArgumentParser) -> None:
     parser.description = "Calculate memory and traffic for each distributed_size, and recommend one."
     add = parser.add_argument
+
+    def add_choice(flag: str, choices: Collection[str], default: str, text: str) -> None:
+        read = spellings.precision if flag == "--precision" else spellings.name
+        add(flag, type=read, choices=choices, default=default, help=f"{text} (default: {default})")
+
     add("--parameters", type=spellings.parameters, required=True, help="in the whole model, such as 8B, 125M or 1.5e9")
-    add(
-        "--precision",
-        type=spellings.precision,
-        choices=planning.PRECISIONS,
-        default="bf16",
-        help="of the weights (default: bf16)",
-    )
+    add_choice("--precision", planning.PRECISIONS, "bf16", "of the weights")
     add("--world-size", type=spellings.count, required=True, help="ranks in the job")
     add("--ranks-per-node", type=spellings.count, default=8, help="(default: 8)")
     add(
@@ -46,53 +46,36 @@ def _add_plan(parser: argparse.ArgumentParser) -> None:
         help="what a rank can spare for weights, gradients and state, such as 40, 40GB or 40GiB",
     )
     add("--model-parallel", type=spellings.count, default=1, help="consecutive ranks that split the model (default: 1)")
-    add(
-        "--backend",
-        type=spellings.name,
-        choices=planning.BACKENDS,
-        default="nccl",
-        help="of torch.distributed (default: nccl)",
-    )
-    add(
-        "--state",
-        type=spellings.name,
-        choices=planning.STATES,
-        default="fp32",
-        help="fp32 for AdamW, 8bit for AdamW8bit (default: fp32)",
-    )
+    add_choice("--backend", planning.BACKENDS, "nccl", "of torch.distributed")
+    add_choice("--state", planning.STATES, "fp32", "fp32 for AdamW, 8bit for AdamW8bit")
     add("--offload-state", action="store_true", help="keep the state on the host, as offload_state=True does")
-    add(
+    add_choice(
         "--wrapper",
-        type=spellings.name,
-        choices=planning.WRAPPERS,
-        default="none",
-        help="a kept DistributedDataParallel wrapper, as under trainers: with its defaults, with "
-        'gradient_as_bucket_view=True, or taken over by grad_mode="sharded" (default: none)',
+        planning.WRAPPERS,
+        "none",
+        "a kept DistributedDataParallel wrapper, as under trainers: with its defaults, with "
+        'gradient_as_bucket_view=True, or taken over by grad_mode="sharded"',
     )
     passes = parser.add_mutually_exclusive_group().add_argument
     passes("--accumulate", action="store_true", help="several backward passes a step, each of which is reduced")
     passes(
         "--no-sync", action="store_true", help="several backward passes a step under no_sync(), as trainers run them"
     )
+    parser.set_defaults(run=functools.partial(_print_plan, parser))
 
-    def run(options: argparse.Namespace) -> None:
-        try:
-            cluster = planning.Cluster(
-                options.world_size, options.ranks_per_node, options.model_parallel, options.backend
-            )
-        except ValueError as error:
-            parser.error(str(error))
-        setup, budget = (
-            planning.Setup(options.state, options.offload_state, options.accumulate, options.wrapper, options.no_sync),
-            options.memory_gb * 1e9,
-        )
-        costs = cluster.costs(options.parameters, options.precision, setup)
-        leaner = {other: cluster.costs(options.parameters, options.precision, other) for other in setup.leaner()}
-        print(planning.tabulate(costs, budget, leaner))
-        if planning.recommend(costs, budget) is None:
-            parser.exit(1)
 
-    parser.set_defaults(run=run)
+def _print_plan(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
+    try:
+        cluster = planning.Cluster(options.world_size, options.ranks_per_node, options.model_parallel, options.backend)
+    except ValueError as error:
+        parser.error(str(error))
+    setup = planning.Setup(options.state, options.offload_state, options.accumulate, options.wrapper, options.no_sync)
+    budget = options.memory_gb * 1e9
+    costs = cluster.costs(options.parameters, options.precision, setup)
+    leaner = {other: cluster.costs(options.parameters, options.precision, other) for other in setup.leaner()}
+    print(planning.tabulate(costs, budget, leaner))
+    if planning.recommend(costs, budget) is None:
+        parser.exit(1)
 
 
 def _print_status(options: argparse.Namespace) -> None:

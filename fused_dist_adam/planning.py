@@ -49,7 +49,9 @@ class Setup:
 
         Whole gradients are the first thing to give up, since that changes no result.
         """
-        if (sharded := self.without_whole_gradients()) != self:
+        wrapper = "none" if self.wrapper == "none" else "sharded"
+        sharded = replace(self, wrapper=wrapper, accumulates=self.accumulates or self.holds_back, holds_back=False)
+        if sharded != self:  # the same job, with each backward reduced into shards
             return [sharded, *sharded.leaner()]
         others = (replace(self, state=state, offload_state=off) for off in (False, True) for state in STATES)
         return [
@@ -57,17 +59,6 @@ class Setup:
             for other in others
             if other != self and other.offload_state >= self.offload_state and self.state in ("fp32", other.state)
         ]
-
-    def without_whole_gradients(self) -> Setup:
-        """The same job, with each backward reduced into shards."""
-        wrapper = "none" if self.wrapper == "none" else "sharded"
-        return replace(self, wrapper=wrapper, accumulates=self.accumulates or self.holds_back, holds_back=False)
-
-    def sharding_options(self) -> str:
-        """The keywords that make a wrapper's gradients sharded."""
-        if self.wrapper != "sharded":
-            return ""
-        return ', grad_mode="sharded"' + ", shard_accumulation=True" * self.accumulates
 
 
 _DEFAULTS = Setup()
@@ -173,7 +164,7 @@ def recommend(costs: list[Cost], budget: float) -> Cost | None:
     return min(fitting, key=lambda c: (c.weights_between_nodes > 0, round(c.between_nodes), c.memory), default=None)
 
 
-def tabulate(costs: list[Cost], budget: float, leaner: Mapping[Setup, list[Cost]] | None = None) -> str:
+def tabulate(costs: list[Cost], budget: float, leaner: Mapping[Setup, list[Cost]]) -> str:
     """A Markdown table in gigabytes, and the recommendation. `leaner` has the costs of what to try if nothing fits."""
     titles = ["distributed_size", "Memory", "Fits", "Sent within nodes", "Sent between nodes", "Of which weights"]
     rows = [titles, ["-" * (len(title) - 1) + ":" for title in titles]]
@@ -182,7 +173,7 @@ def tabulate(costs: list[Cost], budget: float, leaner: Mapping[Setup, list[Cost]
         rows.append([str(cost.size), _gigabytes(cost.memory), "yes" if cost.memory <= budget else "no", *sent])
     lines = ["| " + " | ".join(map(str.rjust, row, map(len, titles))) + " |" for row in rows]
     legend = "Calculated gigabytes for one rank; traffic is for one step. Memory leaves out the activations."
-    return "\n".join([legend, "", *lines, "", _advice(costs, budget, leaner or {})])
+    return "\n".join([legend, "", *lines, "", _advice(costs, budget, leaner)])
 
 
 def _advice(costs: list[Cost], budget: float, leaner: Mapping[Setup, list[Cost]]) -> str:
@@ -207,7 +198,8 @@ def _ways_to_fit(costs: list[Cost], budget: float, leaner: Mapping[Setup, list[C
         if (best := recommend(others, budget)) is not None:
             name = "AdamW8bit" if setup.state == "8bit" else "AdamW"
             options = f"distributed_size={best.size}" + ", offload_state=True" * setup.offload_state
-            options += setup.sharding_options()
+            if setup.wrapper == "sharded":
+                options += ', grad_mode="sharded"' + ", shard_accumulation=True" * setup.accumulates
             pinned = f", and {_gigabytes(best.host)} GB pinned on the host" if best.host else ""
             habit = ", accumulating without no_sync()" if setup.accumulates and setup.wrapper == "none" else ""
             ways.append(f"- {name}({options}): {_gigabytes(best.memory)} GB{pinned}{habit}")

@@ -18,11 +18,10 @@ from ..engine.lifecycle import Lifecycle
 from ..engine.step import Engine
 from ..errors import warn_caller
 from ..state.table import peek
-from . import dtensors, loading, rest, schema, tensor_parallel, whole
-from .meeting import distinct
+from . import loading, meeting, schema, tensor_parallel, whole
+from .meeting import Together, distinct
 from .sharded import LostLoad, expose
-from .ties import TieTable
-from .whole import Entries
+from .values import Entries, TieTable
 
 
 @dataclass
@@ -140,13 +139,8 @@ class Checkpoints:
         engine.integrity.changing = None
         torch_private.after_load_state_dict(optimizer)
 
-    def together(self, method: str) -> AbstractContextManager[rest.Together]:
-        return rest.together(self._lifecycle, method)
-
-    def follow_state(self) -> None:
-        """The state may have moved between the device and the host."""
-        for ties in self._recent.ties.values():
-            ties.follow_state()
+    def together(self, method: str) -> AbstractContextManager[Together]:
+        return meeting.together(self._lifecycle, method)
 
     def note_edit(self) -> None:
         """The state is no longer that of a new optimizer, nor the one that was consolidated."""
@@ -156,11 +150,11 @@ class Checkpoints:
     def _engine(self) -> Engine:
         return self._lifecycle.engine
 
-    def _consolidate(self, ranks: rest.Together, where: str, keep: bool) -> None:
+    def _consolidate(self, ranks: Together, where: str, keep: bool) -> None:
         recent, domain = self._recent, ranks.engine.domain
         recent.consolidated = None  # frees its memory first
         with torch.no_grad(), torch.inference_mode(False):
-            is_kept = tensor_parallel.on_any_rank(keep, domain.infos)
+            is_kept = any(distinct(keep, tensor_parallel.split_groups(domain.infos), domain.device))
             entries = whole.gather(domain, recent.ties, is_kept, ranks.transport)
             recent.consolidated = _Consolidated(where, entries if keep else None, domain.state.steps.clone())
 
@@ -181,7 +175,7 @@ class Checkpoints:
             return whole.blank(engine.domain, engine.infos)
         holds_all = engine.topology.shards == 1 and not tensor_parallel.split_groups(engine.infos)
         if holds_all and not self._lifecycle.starts_late:
-            return whole.gather(rest.alone(self._lifecycle).domain, self._recent.ties, keep=True)
+            return whole.gather(meeting.alone(self._lifecycle).domain, self._recent.ties, keep=True)
         if consolidated is not None:
             raise RuntimeError(
                 f"consolidate_state_dict() has put the state on {consolidated.where}, which sends no more of it until "
@@ -192,14 +186,14 @@ class Checkpoints:
 
     def _sharded_entries(self) -> Entries:
         thawed = any(info.param.requires_grad and not info.is_placed for info in self._engine.infos)
-        if thawed or self._lifecycle.starts_late or self._engine.resizing.resized():
+        if thawed or self._lifecycle.starts_late or self._lifecycle.resizing.resized():
             with self.together("state_dict") as ranks:
                 domain = ranks.engine.domain
         else:
-            domain = rest.alone(self._lifecycle).domain
+            domain = meeting.alone(self._lifecycle).domain
         domain.place([info for info in domain.infos if info.param.requires_grad])
         domain.state.expect_moves()  # the script gets tensors on the state's memory
-        entries = (dtensors.expose if domain.is_presharded else expose)(domain, self._recent.ties)
+        entries = expose(domain, self._recent.ties)
         self._recent.lost_loads.append(LostLoad(domain, entries))
         return entries
 
@@ -211,4 +205,4 @@ class Checkpoints:
         # All ranks must give one answer. So moving the state, which a script may do on one rank, must not count.
         if self._lifecycle.was_edited() and (self._lifecycle.follow_state() or self._lifecycle.was_edited()):
             return False
-        return not engine.resizing.resized() and engine.domain.state.is_blank()
+        return not self._lifecycle.resizing.resized() and engine.domain.state.is_blank()

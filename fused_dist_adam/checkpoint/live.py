@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,8 +20,7 @@ from ..state.formats import runs
 from ..state.param_info import ParamInfo
 from . import loading, tensor_parallel
 from .calls import Checkpoints
-from .meeting import distinct
-from .rest import Together
+from .meeting import Together, distinct
 from .values import check_sign, read, read_owned, saved_dtype, write
 
 _LEAVING = "full_state().__exit__"  # differs from the entry's, so that ranks in different blocks do not pair up
@@ -43,29 +42,26 @@ def state_norms(
     checkpoints: Checkpoints, parameters: Tensor | Iterable[Tensor] | None
 ) -> dict[Tensor, dict[str, Tensor]]:
     with checkpoints.together("state_norms") as ranks:
-        return _norms(ranks.engine, _asked_about(ranks, "state_norms", parameters))
-
-
-def _norms(engine: Engine, infos: Sequence[ParamInfo]) -> dict[Tensor, dict[str, Tensor]]:
-    most = max(len(info.rule.moments) for info in engine.infos)
-    squares = torch.zeros(len(infos), most, dtype=torch.float64, device=engine.domain.device)
-    for index, info in enumerate(infos):
-        for column, key in enumerate(engine.domain.moments_of(info)):
-            for part in _own_values(info, key):
-                squares[index, column] += torch.linalg.vector_norm(part, dtype=torch.float64).square().to(squares)
-    _sum_over(engine.topology.shard_group, squares, "the state's norms")
-    for group in tensor_parallel.split_groups(infos):
-        split = [
-            index for index, info in enumerate(infos) if info.is_dtensor and group in mesh.split_groups(info.param)
-        ]
-        squares[split] = _sum_over(group, squares[split], "the state's norms")
-    return {
-        info.param: {
-            key: norms[column].to(info.device, torch.promote_types(saved_dtype(info, key), torch.float32))
-            for column, key in enumerate(engine.domain.moments_of(info))
+        engine, infos = ranks.engine, _asked_about(ranks, "state_norms", parameters)
+        most = max(len(info.rule.moments) for info in engine.infos)
+        squares = torch.zeros(len(infos), most, dtype=torch.float64, device=engine.domain.device)
+        for index, info in enumerate(infos):
+            for column, key in enumerate(engine.domain.moments_of(info)):
+                for part in _own_values(info, key):
+                    squares[index, column] += torch.linalg.vector_norm(part, dtype=torch.float64).square().to(squares)
+        _sum_over(engine.topology.shard_group, squares, "the state's norms")
+        for group in tensor_parallel.split_groups(infos):
+            split = [
+                index for index, info in enumerate(infos) if info.is_dtensor and group in mesh.split_groups(info.param)
+            ]
+            squares[split] = _sum_over(group, squares[split], "the state's norms")
+        return {
+            info.param: {
+                key: norms[column].to(info.device, torch.promote_types(saved_dtype(info, key), torch.float32))
+                for column, key in enumerate(engine.domain.moments_of(info))
+            }
+            for info, norms in zip(infos, squares.sqrt(), strict=True)
         }
-        for info, norms in zip(infos, squares.sqrt(), strict=True)
-    }
 
 
 class _Block:

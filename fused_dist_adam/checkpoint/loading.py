@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -16,17 +15,17 @@ from torch import Tensor
 from .._platform import checkpoint_calls, torch_private
 from ..comm.topology import raising_together
 from ..engine.step import Engine
+from ..engine.validate import digest
 from ..options import KERNEL_CHOICES
 from ..plan.layout import Fragment
 from ..rules import RULE_KEY, rule_of
 from ..rules.settings import Settings
 from ..state.formats import CODED_KEYS, ENCODED_KEYS, MASTER, REMAINDER
 from ..state.param_info import ParamInfo
-from . import extras, schema, sharded, tensor_parallel
-from .boxed import MERGE, BoxedTensor
-from .ties import TieTable
-from .values import check_sign, write
-from .whole import Blank, Entries
+from . import schema, sharded, tensor_parallel
+from .sharded import MERGE, BoxedTensor
+from .values import Entries, TieTable, check_sign, saved_keys, write
+from .whole import Blank
 
 # A group keeps these and its hyperparameters if the checkpoint lacks them. All else is replaced, as in torch: a
 # scheduler's `initial_lr` that stayed behind would set the rate of the next scheduler.
@@ -40,9 +39,9 @@ class Checked:
     dropped: list[ParamInfo]  # frozen parameters whose state was lost on the way here
     extras: dict[Any, Any]  # the script's own items of `optimizer.state`
 
-    def fingerprint(self) -> tuple[int, bytes]:
+    def fingerprint(self) -> tuple[int, str]:
         steps = [(row, entry["step"]) for row, entry in self.entries.items()]
-        return Settings(self.settings).digest(), hashlib.sha256(repr(steps).encode()).digest()
+        return Settings(self.settings).digest(), digest(steps)
 
 
 def check(engine: Engine, saved: Mapping[str, Any]) -> Checked:
@@ -68,7 +67,7 @@ def check(engine: Engine, saved: Mapping[str, Any]) -> Checked:
         info = engine.infos[row]
         _check_entry(info, entry, settings[info.group])
     if checkpoint_calls.current().is_helper:  # torch's helpers drop the script's extras, so keep ours
-        own = extras.of(engine.domain.state.table)
+        own = schema.extras_of(engine.domain.state.table)
     return Checked(settings, entries, lost, {key: _copied(value) for key, value in own.items()})
 
 
@@ -90,14 +89,14 @@ def apply(engine: Engine, checked: Checked) -> TieTable:
         info = engine.infos[row]
         if not info.is_placed:
             continue
-        keys = [key for key in info.formats.value_keys(domain.moments_of(info)) if key in entry]
+        keys = [key for key in saved_keys(domain, info) if key in entry]
         ties |= write(info, {key: fragments_of(info, entry[key]) for key in keys})
         written = {info.formats.holding(key) for key in keys}
         kept = {key: field for key, field in info.state.items() if info.formats.holding(key) in written}
         own = {key: _copied(value) for key, value in entry.items() if key not in info.own_keys}
         table[info.param] = {"step": entry["step"]} | kept | own
     domain.state.adopt(table)  # resets whatever the checkpoint lacks
-    extras.replace(domain.state.table, checked.extras)
+    schema.replace_extras(domain.state.table, checked.extras)
     return ties
 
 

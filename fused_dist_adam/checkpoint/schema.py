@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy
 from torch import Tensor
+from torch.optim import Optimizer
 
 from .._platform import checkpoint_calls
 from ..errors import warn_caller
 from ..options import KERNEL_CHOICES
+from ..rules import RULES
 from ..state.formats import MASTER
 from ..state.param_info import ParamInfo
-from .boxed import BoxedTensor
-from .extras import is_extra
-from .whole import Entries
+from .sharded import BoxedTensor
+from .values import Entries
 
 VERSION = 1
 # These are kept in the groups, since torch's checkpoint helpers drop every other part of the dict.
@@ -139,7 +140,7 @@ def _state_of(saved: Mapping[str, Any]) -> tuple[dict[str, Any], dict[Any, Any]]
             )
     if "format" not in saved:
         listed = {str(key) for group in groups for key in group["params"]}
-        extras = {key: value for key, value in state.items() if is_extra(key, value, listed)}
+        extras = {key: value for key, value in state.items() if _is_extra(key, value, listed)}
         return {str(key): entry for key, entry in state.items() if key not in extras}, extras
     if "step" not in state:
         raise ValueError('the checkpoint is in Apex\'s format 2, but its state has no "step"')
@@ -227,3 +228,42 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
         return (tuple if isinstance(value, tuple) else list)(map(_plain, value))
     return copy.deepcopy(value)
+
+
+def extras_of(table: Mapping[Any, Any]) -> dict[Any, Any]:
+    """What a script keeps in `optimizer.state` under keys that are no parameters, such as `state["samples"] = 30`."""
+    return {key: value for key, value in table.items() if not isinstance(key, Tensor)}
+
+
+def _is_extra(key: object, value: object, parameter_keys: Collection[str]) -> bool:
+    """Whether an item of a checkpoint's "state" is an extra. The state of a parameter that we lack is none."""
+    has_moments = isinstance(value, Mapping) and any(rule.moments[0] in value for rule in RULES.values())
+    return not (has_moments or str(key).isdigit() or str(key) in parameter_keys)
+
+
+def save_extras(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
+    """Put the extras beside the parameters' entries, where torch has them."""
+    if not (found := extras_of(optimizer.state)):
+        return
+    if checkpoint_calls.current().is_helper:
+        warn_caller(
+            f"optimizer.state[{next(iter(found))!r}] is not saved, since torch's get_optimizer_state_dict fails on a "
+            "key that is no parameter. Keep the value in a parameter group, or call optimizer.state_dict()"
+        )
+        return
+    parameter_keys = {str(key) for group in state_dict["param_groups"] for key in group["params"]}
+    for key, value in found.items():
+        if _is_extra(key, value, parameter_keys):
+            state_dict["state"][key] = value
+        else:
+            warn_caller(
+                f"optimizer.state[{key!r}] is not saved, since a checkpoint could not tell it from a parameter's "
+                "state. Use a key that is neither a number nor a parameter's name, and a value without a moment's key"
+            )
+
+
+def replace_extras(table: dict[Any, Any], extras: Mapping[Any, Any]) -> None:
+    """Through `dict`'s own methods, since `table` would take any other change for an edit by the script."""
+    for key in extras_of(table):
+        dict.__delitem__(table, key)
+    dict.update(table, extras)

@@ -11,18 +11,11 @@ from torch.distributed import ProcessGroup
 
 from .._platform import torch_private
 from ..comm import mesh
-from ..comm.topology import Topology
 from ..state.param_info import ParamInfo
 
 
 def split_groups(infos: Sequence[ParamInfo]) -> list[ProcessGroup]:
     return list(dict.fromkeys(group for info in infos if info.is_dtensor for group in mesh.split_groups(info.param)))
-
-
-def on_any_rank(flag: bool, infos: Sequence[ParamInfo]) -> bool:
-    for group in split_groups(infos):
-        flag = any(Topology(group, None, group).gather_objects(flag))
-    return flag
 
 
 def origin(info: ParamInfo) -> tuple[int, ...]:
@@ -51,7 +44,7 @@ def joined(info: ParamInfo, local: Tensor) -> Tensor:
     return spread.full_tensor().to("cpu", copy=True)
 
 
-def silent_rows(infos: Sequence[ParamInfo], topology: Topology) -> set[int]:
+def silent_rows(infos: Sequence[ParamInfo]) -> set[int]:
     """The parameters that this rank leaves to another tensor-parallel rank to write.
 
     `torch.distributed.checkpoint` drops copies that are cut alike. After an uneven split, ranks have different layouts.
@@ -69,4 +62,4 @@ def silent_rows(infos: Sequence[ParamInfo], topology: Topology) -> set[int]:
         own = mesh.split_groups(info.param) if info.is_dtensor else []
         return any(ranks not in [set(dist.get_process_group_ranks(group)) for group in own] for ranks in followers)
 
-    return {info.row for info in infos if is_silent(info)} if topology.shards > 1 else set()
+    return {info.row for info in infos if is_silent(info)}

@@ -18,10 +18,7 @@ from ..state.formats import MASTER
 from ..state.param_info import ParamInfo
 from ..state.staying import Unmarked
 from . import tensor_parallel
-from .ties import TieTable
-from .values import read, read_owned, saved_dtype
-
-Entries = dict[int, dict[str, Any]]  # by row
+from .values import Entries, TieTable, read, read_owned, saved_dtype, saved_keys
 
 
 class Blank(Unmarked):
@@ -43,7 +40,7 @@ def blank(domain: Domain, infos: Sequence[ParamInfo]) -> Entries:
     for info in infos:
         if info.is_placed or info.param.requires_grad:
             entries[info.row] = {"step": torch.zeros((), dtype=torch.float32, device="cpu")}
-            for key in _keys(domain, info):
+            for key in saved_keys(domain, info):
                 flat = _zeros(info.param.numel(), saved_dtype(info, key))
                 shaped = flat.view(info.param.shape) if info.is_dtensor else info.unflatten(flat)
                 entries[info.row][key] = shaped.as_subclass(Blank)
@@ -56,7 +53,7 @@ def gather(domain: Domain, ties: TieTable, keep: bool, transport: Transport | No
     flats = {
         (info.row, key): torch.empty(info.numel, dtype=saved_dtype(info, key), device="cpu")
         for info in (placed if keep else [])
-        for key in _keys(domain, info)
+        for key in saved_keys(domain, info)
     }
     downloads = Downloads()
     if domain.topology.shards > 1:
@@ -73,7 +70,7 @@ def gather(domain: Domain, ties: TieTable, keep: bool, transport: Transport | No
     steps = domain.state.steps.cpu()
     for info in placed:
         entries[info.row] = {"step": steps[info.row].clone()}
-        for key in _keys(domain, info):
+        for key in saved_keys(domain, info):
             entries[info.row][key] = tensor_parallel.joined(info, info.unflatten(flats.pop((info.row, key))))
     return dict(sorted(entries.items()))
 
@@ -88,7 +85,7 @@ def _gather_bucket(
     downloads: Downloads,
 ) -> None:
     """The values travel as the weights do, a message at a time, so the device never holds more than one."""
-    infos = [info for info in bucket.infos if key in _keys(domain, info)]
+    infos = [info for info in bucket.infos if key in saved_keys(domain, info)]
     if not infos:
         return
     layout = bucket.layout
@@ -106,10 +103,6 @@ def _gather_bucket(
         for region, flat in zip(message.contents.regions, bucket.cut(message, targets), strict=True):
             if flat is not None:
                 downloads.copy(flat, whole[region.offset : region.offset + region.numel])
-
-
-def _keys(domain: Domain, info: ParamInfo) -> tuple[str, ...]:
-    return info.formats.value_keys(domain.moments_of(info))
 
 
 def _zeros(numel: int, dtype: torch.dtype) -> Tensor:

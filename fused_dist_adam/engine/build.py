@@ -8,7 +8,6 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from .._platform.cuda import selected
@@ -37,7 +36,7 @@ Groups = list[dict[str, Any]]
 
 @dataclass
 class Recipe:
-    """All that is needed to build an engine again. It is pickled with the optimizer."""
+    """All that is needed to build an engine again."""
 
     options: Options
     arguments: GroupArguments
@@ -45,7 +44,7 @@ class Recipe:
     always_shard: bool  # use buckets and collectives even in a group of one
     overrides: dict[int, Options] = field(default_factory=dict)  # rows that have their own dtypes
     is_presharded: bool = False  # `build` has found parameters that FSDP2 has sharded
-    models: Models = field(default_factory=Models)  # not pickled
+    models: Models = field(default_factory=Models)
 
     def participants(self) -> Topology:
         return Topology() if self.standalone or self.is_presharded else self.arguments.participants(self.always_shard)
@@ -91,8 +90,7 @@ def build(recipe: Recipe, user: object, get_groups: Callable[[], Groups]) -> Eng
     reachable = all(everyone.gather_objects(validate.can_carry(everyone, device)))
     model_checks = ModelChecks(recipe.models)
     if everyone.is_distributed and reachable:
-        ranks = everyone.gather_objects(dist.get_rank())
-        _check_across(everyone, options, groups, infos, device, ranks, model_checks)
+        ranks = _check_across(everyone, options, groups, infos, model_checks)
         topology = recipe.arguments.resolve(everyone, options.distributed_size)
     else:
         size = options.distributed_size if reachable and not recipe.standalone else None
@@ -105,8 +103,7 @@ def build(recipe: Recipe, user: object, get_groups: Callable[[], Groups]) -> Eng
     _admit(engine, infos, place=reachable)
     _warm_up(domain)
     if ranks:
-        groups_in_use = (topology.whole_group, topology.shard_group, topology.replica_group)
-        watchdog.watch(domain, [group for group in groups_in_use if group is not None], device, ranks, engine.name)
+        watchdog.watch(domain, topology.all_groups, device, ranks, domain.name)
     return engine
 
 
@@ -120,8 +117,7 @@ def add_group(engine: Engine, append: Callable[[], None]) -> None:
             infos = validate.new_infos(domain.groups, count, engine.infos, domain.options)
             domain.models.check_holds((info.label, info.param) for info in infos)
         if topology.is_distributed:
-            ranks = topology.gather_objects(dist.get_rank())
-            _check_across(topology, domain.options, domain.groups, infos, domain.device, ranks, engine.model_checks)
+            _check_across(topology, domain.options, domain.groups, infos, engine.model_checks)
         domain.backends.prepare([(info.device, info.precision) for info in infos])
     except Exception:
         del domain.groups[count:]
@@ -132,17 +128,12 @@ def add_group(engine: Engine, append: Callable[[], None]) -> None:
 
 
 def _check_across(
-    everyone: Topology,
-    options: Options,
-    groups: Groups,
-    infos: list[ParamInfo],
-    device: torch.device,
-    ranks: list[int],
-    model_checks: ModelChecks,
-) -> None:
-    """Check that all ranks are adding the same parameters, and that these can be sharded."""
+    everyone: Topology, options: Options, groups: Groups, infos: list[ParamInfo], model_checks: ModelChecks
+) -> list[int]:
+    """Check that all ranks are adding the same parameters, and that these can be sharded. Returns the global ranks."""
+    ranks = everyone.gather_objects(dist.get_rank())
     with everyone.raising_together():
-        validate.check_distributable(infos, device, everyone)
+        validate.check_distributable(infos, everyone)
         wrappers = model_checks.models.wrappers(info.param for info in infos)
         ddp.check_groups(wrappers, ranks)  # before the broadcast can overwrite another rank's shard
     validate.check_ranks_agree(everyone, options, groups, infos)
@@ -150,6 +141,7 @@ def _check_across(
         if previous is not None:
             previous.param_sync()
     model_checks.compare(everyone, infos, wrappers)
+    return ranks
 
 
 def _admit(engine: Engine, infos: list[ParamInfo], place: bool) -> None:

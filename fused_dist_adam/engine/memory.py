@@ -1,12 +1,25 @@
-"""The bytes that one rank holds on its device, and those that offloading keeps on the host."""
+"""How much memory a rank holds, and `offload()`, which leaves only the weights on the device until `reload()`.
+
+Neither of the two communicates, or changes which collectives a later call runs. So any ranks may call them. A rank that
+goes on while offloaded stays right: backward allocates its shards again, and the step stages the state as it does under
+`offload_state=True`.
+"""
 
 from __future__ import annotations
 
+import torch
+
+from .._platform import copies
+from .._platform.cuda import is_capturing
+from .._platform.torch_private import in_backward
+from ..ddp.wrappers import DdpGradients
+from ..runtime.round import Phase
+from .lifecycle import Lifecycle
 from .step import Engine
 
 
 def memory_report(engine: Engine, grad_buffer: int) -> dict[str, int]:
-    """`grad_buffer` is the size of Apex's gradient buffer, which the engine does not hold."""
+    """The bytes on the device, and on the host. `grad_buffer` is Apex's, which the engine does not hold."""
     domain = engine.domain
     loose = [info for info in engine.infos if info.row not in domain.placement.bucket_of]
     state = [
@@ -26,3 +39,73 @@ def memory_report(engine: Engine, grad_buffer: int) -> dict[str, int]:
     }
     host = sum(nbytes for _, nbytes in on_host) + memory.spare_bytes
     return report | {"total": sum(report.values()), "host": host}
+
+
+def offload(lifecycle: Lifecycle) -> None:
+    engine = lifecycle.engine
+    domain, gradients = engine.domain, engine.router.chosen
+    _check_moment(engine, "offload()")
+    _check_nothing_needs_the_device(engine)
+    engine.overlap.finish()  # a gather in flight may hold a buffer of the pool
+    _move_state(lifecycle, "offload()", to_host=True)
+    if gradients is not None:
+        gradients.free()
+    domain.transport.pool.release()
+    for device in {info.device for info in engine.infos}:
+        copies.runtime(device).empty_cache()  # or only this process's torch could use the memory
+    if isinstance(gradients, DdpGradients):
+        engine.warnings.once(
+            "offload() cannot free the buckets of the DistributedDataParallel wrapper, which are as large as the "
+            'gradients. Drop the wrapper, or pass grad_mode="sharded", to have that memory too'
+        )
+
+
+def reload(lifecycle: Lifecycle) -> None:
+    engine = lifecycle.engine
+    if engine.domain.state.memory.on_host and not engine.domain.options.offload_state:
+        _check_moment(engine, "reload()")
+        _move_state(lifecycle, "reload()", to_host=False)
+
+
+def _move_state(lifecycle: Lifecycle, call: str, to_host: bool) -> None:
+    """If either memory runs out, nothing has changed."""
+    engine = lifecycle.engine
+    state, integrity = engine.domain.state, engine.integrity
+    if lifecycle.before_following is not None:
+        lifecycle.before_following(lifecycle)
+    engine.agreement.raise_own(lifecycle.follow_state())  # the parameters may be anywhere just now
+    state.unbind()
+    if state.memory.on_host != to_host:
+        with torch.inference_mode(False), torch.no_grad():
+            others = state.memory.copy_across(engine.infos)
+            earlier = integrity.changing
+            integrity.changing = earlier or call  # see Note [Interruptions]
+            state.switch_memory(others)
+            integrity.changing = earlier
+
+
+def _check_moment(engine: Engine, call: str) -> None:
+    if is_capturing(engine.domain.device):
+        raise RuntimeError(
+            f"{call} allocates memory and waits, which a CUDA graph cannot do; call it outside the capture"
+        )
+    if in_backward():
+        raise RuntimeError(f"{call} was called inside backward; call it between two backward passes")
+
+
+def _check_nothing_needs_the_device(engine: Engine) -> None:
+    if engine.domain.is_in_a_graph:
+        raise RuntimeError(
+            "offload() would free memory that a captured CUDA graph uses at every replay, since it holds this "
+            "optimizer's step, reduction or clipping. Capture none of those in a job that offloads"
+        )
+    if held := next((info for info in engine.infos if info.param.grad is not None), None):
+        raise RuntimeError(
+            f"offload() would drop the gradient of {held.label}. Call step() if it is still to be applied, and then "
+            "zero_grad() with set_to_none=True"
+        )
+    if (rounds := engine.router.rounds) is not None and rounds.phase is not Phase.IDLE:
+        raise RuntimeError(
+            "offload() cannot free the buffers of a backward that raised, since they may still be in use. Call "
+            "optimizer.zero_grad() on all ranks first"
+        )

@@ -16,10 +16,10 @@ from typing import Any
 
 from torch import Tensor
 
+from .._platform import fsdp
 from ..comm import mesh
 from ..comm.groups import GroupArguments
 from ..errors import warn_caller
-from ..models import Models
 from ..options import Options
 from ..state.param_info import ParamInfo
 
@@ -36,7 +36,7 @@ _INSTEAD = {
 
 def among(groups: Iterable[Mapping[str, Any]]) -> list[Tensor]:
     """The parameters of `groups` that FSDP2 has sharded."""
-    sharded = Models.sharded_by_fsdp()
+    sharded = fsdp.sharded_ids()
     return [param for group in groups for param in group["params"] if id(param) in sharded] if sharded else []
 
 
@@ -57,28 +57,6 @@ def check_arguments(options: Options, arguments: GroupArguments) -> None:
         )
 
 
-def check_not_gathered(infos: Sequence[ParamInfo]) -> None:
-    """Torch's optimizers accept FSDP2's temporary copies, and then train nothing."""
-    gathered = Models.gathered_by_fsdp()
-    for info in infos:
-        if id(info.param) in gathered:
-            raise ValueError(
-                f"{info.label} is the whole copy that FSDP2 keeps after a forward, and not the sharded parameter that "
-                "gets the gradient. Build the optimizer before the first forward, or call model.reshard() first"
-            )
-
-
-def check_none_among(infos: Sequence[ParamInfo]) -> None:
-    """For an optimizer that moves its parameters into buckets, where FSDP2 would not see the updates."""
-    sharded = Models.sharded_by_fsdp()
-    for info in infos:
-        if id(info.param) in sharded:
-            raise ValueError(
-                f"fully_shard has sharded {info.label}, but this optimizer shards its parameters itself. Build a new "
-                "one, and pass that parameter to its constructor"
-            )
-
-
 def admit(infos: Sequence[ParamInfo]) -> None:
     """Call this before they are placed."""
     for info in infos:
@@ -90,7 +68,7 @@ def admit(infos: Sequence[ParamInfo]) -> None:
 
 def warn_of_unreduced(infos: Sequence[ParamInfo], options: Options) -> None:
     """Without FSDP2 this optimizer would average their gradients, so a script may expect that."""
-    sharded = Models.sharded_by_fsdp()
+    sharded = fsdp.sharded_ids()
     others = [info for info in infos if info.param.requires_grad and id(info.param) not in sharded]
     if others and options.grad_mode != "external":
         warn_caller(

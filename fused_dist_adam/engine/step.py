@@ -1,8 +1,18 @@
-"""The step, and the parts of one optimizer that it uses. They are built for one set of ranks, devices and dtypes."""
+"""The step, and the parts of one optimizer that it uses. They are built for one set of ranks, devices and dtypes.
+
+Note [Interruptions]
+--------------------
+A signal or an exception can land between any two lines, on each rank at another point. So every call that changes the
+state sets a mark before its first change and clears it after its last, and a checkpoint is refused while it is set.
+Backward changes no state, so a checkpoint after an interrupted one is good. But the ranks are then at different points
+in their collectives, and the checkpoint's own would pair up with the wrong ones. It therefore compares the ranks'
+positions through the store, and if they differ it uses new connections (checkpoint/meeting.py).
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from torch import Tensor
 
@@ -18,10 +28,9 @@ from ..rules.settings import Settings
 from ..runtime.gather import Gathers
 from ..runtime.overlap import GatherOverlap
 from ..runtime.update import Updater
+from ..runtime.whole import describe_companions
 from ..state.param_info import ParamInfo
-from . import also_reduce
-from .integrity import Integrity
-from .resizing import Resizing
+from . import validate
 from .router import Router
 
 
@@ -38,11 +47,8 @@ class Engine:
         self.agreement = Agreement(self.topology, domain.hosts, domain.device, self.infos)
         self.warnings = Warnings()
         self.integrity = Integrity()
-        self.name = domain.name
         if self.topology.is_distributed:
-            also_reduce.check(domain, router.also_reduce)
-        self.resizing = Resizing(domain, self.name)
-        router.before_choosing = self.resizing.follow_at_first_gradient
+            validate.check_companions(self.topology, router.also_reduce)
         self.steps_taken = 0  # calls, whether or not they changed anything
         self._updater = Updater(domain, gathers)
 
@@ -52,8 +58,8 @@ class Engine:
     def extend(self, infos: Sequence[ParamInfo], place: bool = True) -> None:
         """Take on validated parameters, of the groups that have been added since the last call. It is collective."""
         self.overlap.finish()
-        if self.router.also_reduce and not self.infos:
-            also_reduce.broadcast(self.domain, self.router.also_reduce)
+        if self.router.also_reduce and not self.infos:  # averaged gradients keep weights equal only if they start equal
+            validate.broadcast_weights(self.topology, describe_companions(self.router.also_reduce))
         self.domain.extend(infos)
         if place:
             self.domain.place([info for info in infos if info.param.requires_grad])
@@ -146,3 +152,23 @@ class Engine:
                 "optimizer afterwards"
             )
         self.domain.steady.end_step(self.steps_taken)
+
+
+class Integrity:
+    """Whether the state is that of a whole step, and whether the ranks can still talk. See Note [Interruptions]."""
+
+    def __init__(self) -> None:
+        self.changing: str | None = None  # the call that is changing the state, or that was interrupted while it did
+        self.is_exchanging = False  # the same for a call's collectives
+
+    @contextmanager
+    def exchanging(self) -> Iterator[None]:
+        """For collectives outside training. The errors that all ranks raise together leave them in step."""
+        was_broken, self.is_exchanging = self.is_exchanging, True
+        try:
+            yield
+        except Exception as error:
+            if type(error) in (RuntimeError, SharedError, ValueError, TypeError):
+                self.is_exchanging = was_broken
+            raise
+        self.is_exchanging = was_broken

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, cast
 
 import torch
@@ -17,7 +17,7 @@ from ..engine.step import Engine
 from ..errors import Warnings
 from ..gradients.ending import Waiter, at_end_of_backward, next_position
 from ..kernels import Master
-from ..options import Options
+from ..options import Options, low_bit_conflict
 from ..plan.layout import ALIGNMENT
 from ..runtime.hooks import Hooks
 from ..state.param_info import ParamInfo
@@ -60,17 +60,14 @@ def check_device(device: torch.device | str | int | None, params: Iterable[Tenso
             )
 
 
-def warn_of_none(warnings: Warnings, **given: bool | None) -> None:
-    """For flags that are true by default and change the result. A config's `None` is often meant as the default."""
-    for name, value in given.items():
-        if value is None:
+def warn_of_arguments(warnings: Warnings, given: Mapping[str, Any]) -> None:
+    """`given` are the constructor's arguments, by name."""
+    for name, reason in _WITHOUT_EFFECT.items():
+        if given[name]:
+            warnings.once(f"{name}=True has no effect: {reason}")
+    for name in ("average_grad_sync", "adam_w_mode", "bias_correction"):  # true by default, and they change the result
+        if given[name] is None:  # which a config often means as the default
             warnings.once(f"{name}=None counts as False, although the default is True; pass True or False")
-
-
-def warn_without_effect(warnings: Warnings, **given: bool) -> None:
-    for name, value in given.items():
-        if value:
-            warnings.once(f"{name}=True has no effect: {_WITHOUT_EFFECT[name]}")
 
 
 def set_dtypes(
@@ -80,6 +77,8 @@ def set_dtypes(
     engine, recipe = lifecycle.checked(), lifecycle.recipe
     changes: dict[str, Any] = {name: value for name, value in dtypes.items() if value is not None}
     with engine.topology.raising_together():
+        if recipe.options.low_bit and "dtype" in changes:
+            raise low_bit_conflict("dtype")
         options = dataclasses.replace(recipe.options, **changes, with_scaled_states=False)
         options.validate()
         if options.dtype.itemsize == 2:

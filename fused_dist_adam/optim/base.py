@@ -16,13 +16,11 @@ from torch.optim.optimizer import Optimizer
 
 from .._platform.cuda import is_capturing
 from .._platform.torch_private import in_backward, is_profiling, outside_dynamo, profiled
-from ..checkpoint import extras, live
+from ..checkpoint import live, schema
 from ..checkpoint.calls import Checkpoints
 from ..comm.groups import GroupArguments
-from ..engine import also_reduce as listing
-from ..engine import build, offload
+from ..engine import build, memory, validate
 from ..engine.lifecycle import Lifecycle
-from ..engine.memory import memory_report
 from ..engine.step import Engine
 from ..errors import Problem
 from ..gradients.base import Gradients
@@ -171,7 +169,7 @@ class ShardedOptimizer(Optimizer):
 
     def memory_report(self) -> dict[str, int]:
         """Return the bytes that this rank holds on its device, by use, with their `total`; and those on the `host`."""
-        return memory_report(self._engine, self._other_gradient_bytes())
+        return memory.memory_report(self._engine, self._other_gradient_bytes())
 
     @outside_dynamo
     def offload(self) -> None:
@@ -179,18 +177,12 @@ class ShardedOptimizer(Optimizer):
 
         It does not communicate. It raises, and changes nothing, if there are gradients or a CUDA graph of the step.
         """
-        try:
-            offload.offload(self._lifecycle)
-        finally:
-            self._checkpoints.follow_state()
+        memory.offload(self._lifecycle)
 
     @outside_dynamo
     def reload(self) -> None:
         """Bring the state back after `offload()`, unless `offload_state=True` keeps it on the host."""
-        try:
-            offload.reload(self._lifecycle)
-        finally:
-            self._checkpoints.follow_state()
+        memory.reload(self._lifecycle)
 
     # Reading and editing the state
 
@@ -253,10 +245,10 @@ class ShardedOptimizer(Optimizer):
             recipe = build.Recipe(Options(**stored["options"]), GroupArguments(), standalone=True, always_shard=False)
             recipe.overrides = {row: Options(**options) for row, options in stored["options_by_parameter"].items()}
             recipe.is_presharded = stored["is_presharded"]
-            own = extras.of(self.state)
+            own = schema.extras_of(self.state)
             self.state = defaultdict(dict, {key: entry for key, entry in self.state.items() if key not in own})
             self._start(recipe, lambda: self.param_groups)
-            extras.replace(self.state, own)
+            schema.replace_extras(self.state, own)
 
     # For subclasses to override
 
@@ -281,7 +273,7 @@ class ShardedOptimizer(Optimizer):
     def _start(self, recipe: build.Recipe, get_groups: Callable[[], build.Groups]) -> None:
         self._lifecycle = Lifecycle(self, recipe, get_groups)
         self._checkpoints = Checkpoints(self._lifecycle)
-        self.register_state_dict_post_hook(extras.save, prepend=True)  # first, so that the script's hooks see them
+        self.register_state_dict_post_hook(schema.save_extras, prepend=True)  # before the script's hooks
         if recipe.options.capturable:  # GradScaler then leaves the skip to the device; Lightning then refuses to clip
             self._step_supports_amp_scaling = True
 
@@ -301,7 +293,7 @@ class ShardedOptimizer(Optimizer):
             self._check_flags()
             problem = self._lifecycle.follow_changes()
             if self._also_reduce and not self._engine.topology.is_distributed:
-                listing.check_is_alone(self._lifecycle.recipe.arguments)
+                validate.check_is_alone(self._lifecycle.recipe.arguments)
             self._engine.step(problem, vars(self).get("grad_scale"), found_inf)
         self._checkpoints.after_step()
 

@@ -14,8 +14,7 @@ from torch.optim.optimizer import Optimizer, ParamsT
 from .._platform.torch_private import outside_dynamo
 from ..comm.groups import GroupArguments
 from ..ddp.takeover import check_takeover_of
-from ..engine import also_reduce as listing
-from ..engine import build
+from ..engine import build, validate
 from ..migrations import pickles
 from ..options import KERNEL_CHOICES, Options
 from . import apex
@@ -146,7 +145,7 @@ class DistributedFusedAdam(ShardedOptimizer):
             recipe.models.name(model)
             apex.check_device(device, self.parameters())
             self._check_arguments()
-            self._also_reduce = listing.listed(also_reduce, self.parameters(), grad_mode, average_grad_sync)
+            self._also_reduce = validate.listed_companions(also_reduce, self.parameters(), grad_mode, average_grad_sync)
             if grad_mode == "sharded" and recipe.participants().is_distributed:
                 check_takeover_of(recipe.models, [*self.parameters()], average_grad_sync)
             return self.param_groups
@@ -156,12 +155,8 @@ class DistributedFusedAdam(ShardedOptimizer):
         self._start(recipe, make_param_groups)
         is_local = not self._engine.topology.is_distributed
         if self._also_reduce and is_local and any(info.is_dtensor for info in self._engine.infos):
-            listing.check_is_alone(groups)  # other local engines may yet be replaced, so `step` checks those
-        warnings = self._engine.warnings
-        apex.warn_without_effect(warnings, contiguous_param_buffer=contiguous_param_buffer, nccl_ub=nccl_ub)
-        apex.warn_of_none(
-            warnings, average_grad_sync=average_grad_sync, adam_w_mode=adam_w_mode, bias_correction=bias_correction
-        )
+            validate.check_is_alone(groups)  # other local engines may yet be replaced, so `step` checks those
+        apex.warn_of_arguments(self._engine.warnings, given)
         apex.warn_of_lost_updates(self._engine)
 
     @outside_dynamo

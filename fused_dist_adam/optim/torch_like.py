@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
@@ -38,6 +37,7 @@ class Adam(DistributedFusedAdam):
         decoupled_weight_decay: bool = False,
         **options: Any,
     ) -> None:
+        self._was_given_dtype = "dtype" in options  # even float32, which `Options` cannot tell from its default
         self._kernel_choices = {"foreach": foreach, "fused": fused, "differentiable": differentiable}
         decoupled_weight_decay = decoupled_weight_decay or False  # `None` is torch's default too, and needs no warning
         options = {"adam_w_mode": decoupled_weight_decay, "maximize": maximize, "capturable": capturable} | options
@@ -82,40 +82,6 @@ class AdamW8bit(AdamW):
     """
 
     _low_bit = True
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: float | Tensor = 1e-3,
-        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
-        amsgrad: bool = False,
-        *,
-        maximize: bool = False,
-        foreach: bool | None = None,
-        capturable: bool = False,
-        differentiable: bool = False,
-        fused: bool | None = None,
-        **options: Any,
-    ) -> None:
-        self._was_given_dtype = "dtype" in options  # even float32, which `Options` cannot tell from its default
-        options |= {"maximize": maximize, "foreach": foreach, "capturable": capturable}
-        options |= {"differentiable": differentiable, "fused": fused}
-        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
-
-    def init_params(
-        self,
-        params: Tensor | Iterable[Tensor] | None = None,
-        dtype: torch.dtype | None = None,
-        grad_sync_dtype: torch.dtype | None = None,
-        param_sync_dtype: torch.dtype | None = None,
-    ) -> None:
-        """As `DistributedFusedAdam.init_params`, but it refuses `dtype`."""
-        with self._engine.topology.raising_together():
-            if dtype is not None:
-                raise low_bit_conflict("dtype")
-        super().init_params(params, None, grad_sync_dtype, param_sync_dtype)
 
     def _check_arguments(self) -> None:
         if self._was_given_dtype:

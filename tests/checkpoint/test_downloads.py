@@ -9,7 +9,7 @@ from torch import nn
 
 from fused_dist_adam import DistributedFusedAdam
 from fused_dist_adam._platform import downloads
-from fused_dist_adam.checkpoint.boxed import BoxedTensor
+from fused_dist_adam.checkpoint.sharded import BoxedTensor
 from fused_dist_adam.state.formats import masters, runs
 from tests.gpu_code.stand_in.stream import gpu_branches
 

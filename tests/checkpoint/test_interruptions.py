@@ -155,7 +155,7 @@ def test_a_save_after_ctrl_c_is_a_whole_step_or_refused(pair, tmp_path, transpor
 def test_a_healthy_save_opens_no_new_connections(ranks):
     def run():
         with pytest.MonkeyPatch.context() as patch:
-            patch.delattr("fused_dist_adam.checkpoint.rest._reconnect")
+            patch.delattr("fused_dist_adam.checkpoint.meeting._reconnect")
             for transport, size in itertools.product(("shared", "gloo", "native"), (4, 2)):
                 patch.setenv("FUSED_DIST_ADAM_TRANSPORT", transport)
                 model = new_model()

@@ -29,7 +29,7 @@ from .checkpoint import LEGACY_CHECKPOINTS
 from .local import LocalAdam
 from .optimizer import Chain, ShardedAdam, Statistics
 from .params_norm import without_fp32_copy
-from .settings import check_settings
+from .settings import adam_arguments, check_settings
 from .shards import Shards, shard_counts
 
 __all__ = ["enable", "get_megatron_optimizer"]
@@ -58,8 +58,8 @@ def get_megatron_optimizer(
     # Not with the checks below: the ranks outside that group may never get here.
     if param_group_process_group is not None and param_group_process_group.size() != world.size:
         raise ValueError(
-            f"param_group_process_group has {param_group_process_group.size()} of the {world.size} ranks, but all ranks of "
-            "the job must build this optimizer together. Drop the argument, or use Megatron's own optimizer"
+            f"param_group_process_group has {param_group_process_group.size()} of the {world.size} ranks, but all "
+            "ranks of the job must build this optimizer together. Drop the argument, or use Megatron's own optimizer"
         )
     with world.raising_together():
         check_settings(config, model_chunks, distributed_size, low_bit)
@@ -82,7 +82,7 @@ def get_megatron_optimizer(
     shards = Shards(model_chunks, counts, any(group["is_expert_parallel"] for group in groups))
     device = next(param for chunk in model_chunks for param in chunk.parameters()).device
     with world.raising_together():
-        adam = LocalAdam(groups, shards.owned, device, config, low_bit)
+        adam = LocalAdam(groups, shards.owned, device, low_bit, **adam_arguments(config))
     statistics = Statistics(shards.owned, device, process_groups, model_chunks[0], pg_collection)
     return Chain([ShardedAdam(adam, config, shards, statistics)])
 

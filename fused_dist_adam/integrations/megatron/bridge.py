@@ -83,7 +83,7 @@ def _validate(config: ConfigContainer) -> None:
     """Bridge calls this after all overrides. `provide` comes later, but sees only the optimizer's settings."""
     if isinstance(config.optimizer, FusedDistAdamConfig):
         _check_recipe(config)
-        vars(config.optimizer)["use_sharp"] = config.dist.use_sharp
+        config.optimizer.use_sharp = config.dist.use_sharp
     elif _ENABLED in vars(config):
         raise TypeError(
             f"config.optimizer was replaced by a plain {type(config.optimizer).__name__} after enable(), so Bridge "

@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from megatron.core.optimizer import OptimizerConfig
 from torch import Tensor
 
 from ..._platform.downloads import Downloads
@@ -28,8 +27,8 @@ class LocalAdam(DistributedFusedAdam):
         groups: Sequence[Mapping[str, Any]],
         owned: Sequence[Owned],
         device: torch.device,
-        config: OptimizerConfig,
         low_bit: bool,
+        **options: Any,
     ) -> None:
         self._low_bit = low_bit
         self.device = device
@@ -41,16 +40,7 @@ class LocalAdam(DistributedFusedAdam):
         local = [{**group, "params": [v for p in group["params"] for v in views_of.get(p, ())]} for group in groups]
         if not owned:  # an optimizer must have a parameter
             local[0]["params"] = [torch.empty(0, device=device)]
-        super().__init__(
-            local,
-            lr=config.lr,
-            betas=(config.adam_beta1, config.adam_beta2),
-            eps=config.adam_eps,
-            weight_decay=config.weight_decay,
-            adam_w_mode=config.decoupled_weight_decay,
-            dtype=config.exp_avg_dtype,
-            store_param_remainders=None if config.store_param_remainders else False,
-        )
+        super().__init__(local, **options)
         infos = {info.param: info for info in self._engine.infos}
         self._infos = {part: infos[view] for part, view in self._views.items()}
         for part, info in self._infos.items():
@@ -117,14 +107,9 @@ class LocalAdam(DistributedFusedAdam):
     def _decode_to_host(self, part: Owned) -> dict[str, Tensor]:
         """In fp32 the state is four times as large, and might not fit on the device."""
         info, downloads = self._infos[part], Downloads()
-        (fragment,), (stored,) = info.fragments, info.fragment_states()
         decoded = {key: torch.empty(info.numel, dtype=torch.float32, device="cpu") for key in STATE_KEYS}
-        for key in MOMENTS[:2]:
-            values.read(info, key, fragment, stored, decoded[key], {}, downloads)
-        master = stored.get(REMAINDER, stored.get(MASTER))
-        for run in runs(info.numel, self.device):
-            rest = None if master is None else master[run]
-            downloads.copy(decoded["param"][run], read_master(part.weight[run], rest, info.precision))
+        for key, flat in decoded.items():
+            values.read_owned(info, MASTER if key == "param" else key, flat, {}, downloads)
         downloads.finish()
         return decoded
 

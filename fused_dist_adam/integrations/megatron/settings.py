@@ -63,6 +63,18 @@ def check_settings(config: OptimizerConfig, chunks: Sequence[Any], distributed_s
         _check_chunk(config, chunk)
 
 
+def adam_arguments(config: OptimizerConfig) -> dict[str, Any]:
+    return {
+        "lr": config.lr,
+        "betas": (config.adam_beta1, config.adam_beta2),
+        "eps": config.adam_eps,
+        "weight_decay": config.weight_decay,
+        "adam_w_mode": config.decoupled_weight_decay,
+        "dtype": config.exp_avg_dtype,
+        "store_param_remainders": None if config.store_param_remainders else False,
+    }
+
+
 def new_grad_scaler(config: OptimizerConfig) -> MegatronGradScaler | None:
     if config.loss_scale and (config.fp16 or config.bf16 or config.use_distributed_optimizer):
         return ConstantGradScaler(config.loss_scale)
