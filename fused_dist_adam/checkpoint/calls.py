@@ -83,7 +83,7 @@ class Checkpoints:
         for row, entry in entries.items():
             live = peek(optimizer.state, infos[row].param)
             entry |= {key: value for key, value in live.items() if key not in infos[row].own_keys}
-        by_name = sharded and not checkpoint_calls.current().is_helper  # which would turn names back into numbers
+        by_name = sharded and not checkpoint_calls.current().is_helper  # torch's helpers want numbers as keys
         return torch_private.after_state_dict(optimizer, schema.pack(optimizer.param_groups, infos, entries, by_name))
 
     def consolidate(self, to: int) -> None:
@@ -128,7 +128,7 @@ class Checkpoints:
                     f"the checkpoint's state of {checked.dropped[0].label} was not passed on, since it is frozen, and "
                     "is reset. To keep it, unfreeze the parameter while loading"
                 )
-            engine.integrity.changing = "load_state_dict()"  # already, since other ranks may finish before we start
+            engine.integrity.changing = "load_state_dict()"  # set now: other ranks may finish before we start
         for settings in checked.settings:
             settings.update(fixed)
         with torch.no_grad(), torch.inference_mode(False):

@@ -72,7 +72,7 @@ def check(engine: Engine, saved: Mapping[str, Any]) -> Checked:
 
 
 def apply(engine: Engine, checked: Checked) -> TieTable:
-    """It is collective."""
+    """Write a checked state dict into the optimizer. It is collective."""
     _check_no_rank_was_skipped(engine, checked.entries)
     domain = engine.domain
     filled: dict[int, float] = {}

@@ -46,8 +46,8 @@ class Standing(NamedTuple):
     steps: int
     rounds: int
     changing: str | None  # the call that was interrupted while it changed the state
-    is_at_rest: bool  # it has run the same collectives as the others, and owes none
-    can_recover: bool  # it knows which it owes
+    is_at_rest: bool  # it has no round or exchange under way
+    can_recover: bool  # it knows which collectives of an interrupted round it has yet to run
     may_be_ahead: bool = False  # the script's own collectives, or DDP's, may have been cut short on some ranks
 
 
@@ -81,7 +81,8 @@ def together(lifecycle: Lifecycle, method: str) -> Iterator[Together]:
     engine, met = lifecycle.engine, _meet(lifecycle, method)
     if method != "load_state_dict":
         _check_is_whole(met.standings)
-    # A save has another way out, which cannot hang. But not on a GPU, whose stream may wait in the failed round.
+    # After a failed backward, a save can use new connections, which cannot hang. Other calls must finish that round
+    # first, and so must a save on a GPU, whose stream may be waiting in it.
     can_reconnect = method in _SAVES and not tensor_parallel.split_groups(engine.infos)
     if (is_asynchronous(engine.domain.device) or not can_reconnect) and _catch_up(engine, met.standings):
         met = _meet(lifecycle, method)

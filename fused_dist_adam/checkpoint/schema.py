@@ -236,7 +236,7 @@ def extras_of(table: Mapping[Any, Any]) -> dict[Any, Any]:
 
 
 def _is_extra(key: object, value: object, parameter_keys: Collection[str]) -> bool:
-    """Whether an item of a checkpoint's "state" is an extra. The state of a parameter that we lack is none."""
+    """Whether an item of a checkpoint's "state" is an extra, and not the state of some parameter, even one we lack."""
     has_moments = isinstance(value, Mapping) and any(rule.moments[0] in value for rule in RULES.values())
     return not (has_moments or str(key).isdigit() or str(key) in parameter_keys)
 

@@ -147,7 +147,7 @@ def _check_across(
 def _admit(engine: Engine, infos: list[ParamInfo], place: bool) -> None:
     engine.domain.backends.prepare([(info.device, info.precision) for info in infos])  # the last thing that can fail
     if engine.topology.is_distributed:
-        if not previous_users(infos):  # which hold aliases of their own
+        if not previous_users(infos):  # an earlier optimizer's own aliases would be mistaken for the script's
             validate.warn_of_aliases(infos)  # first, since the backend may keep a broadcast's tensor for a moment
         validate.broadcast_weights(engine.topology, infos)
     if engine.domain.is_presharded:

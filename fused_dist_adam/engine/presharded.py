@@ -58,7 +58,7 @@ def check_arguments(options: Options, arguments: GroupArguments) -> None:
 
 
 def admit(infos: Sequence[ParamInfo]) -> None:
-    """Call this before they are placed."""
+    """Adapt the facts of FSDP2's shards. Call this before they are placed."""
     for info in infos:
         if info.is_dtensor:
             info.may_widen = False  # FSDP2 assigns gradients in the weight's own dtype

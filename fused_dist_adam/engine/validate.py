@@ -188,7 +188,7 @@ def check_companions(topology: Topology, params: Sequence[Tensor]) -> None:
 
 
 def check_is_alone(arguments: GroupArguments) -> None:
-    """For an optimizer that reduces nothing."""
+    """Refuse `also_reduce` in a job of several ranks. It is called for an optimizer that reduces nothing."""
     if arguments.participants().is_distributed:
         raise RuntimeError(
             "also_reduce cannot work, since this optimizer reduces no gradients itself, as under fully_shard. Drop it, "

@@ -55,7 +55,7 @@ def get_megatron_optimizer(
     if not dist.is_initialized():
         raise RuntimeError("initialize torch.distributed and Megatron's parallel state before building the optimizer")
     world = Topology(dist.group.WORLD, None, dist.group.WORLD)
-    # Not with the checks below: the ranks outside that group may never get here.
+    # This check cannot raise on all ranks together, since those outside that group may never get here.
     if param_group_process_group is not None and param_group_process_group.size() != world.size:
         raise ValueError(
             f"param_group_process_group has {param_group_process_group.size()} of the {world.size} ranks, but all "

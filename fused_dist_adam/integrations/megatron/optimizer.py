@@ -189,7 +189,8 @@ class Statistics:
     def __init__(
         self, owned: Sequence[Owned], device: torch.device, groups: Mapping[str, Any], chunk: Any, pg_collection: Any
     ) -> None:
-        # Megatron's own instances each have such a group. Ours share one, and only the first counts.
+        # Each of Megatron's own optimizer instances has its own such group, so every replica counts its fragments. The
+        # replicas that `distributed_size` makes are all in one group, so only the first of them counts.
         self.group = groups["intra_dist_opt_group"]
         self.ranks = Topology(whole_group=self.group)
         if self.group is None:
