@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ._platform import discovery, fsdp, torch_private
+from ._platform import discovery, torch_private
 from .errors import logger
 
 
@@ -92,10 +92,6 @@ class Models:
     def may_be_reentrant(self) -> bool:
         """Whether backward may run further backward passes inside itself. Call it in the first one."""
         return discovery.reentrant_checkpoint_exists()
-
-    # The ids of FSDP2's parameters. Torch lists the modules that it shards, so these need neither model= nor a search.
-    sharded_by_fsdp = staticmethod(fsdp.sharded_ids)
-    gathered_by_fsdp = staticmethod(fsdp.gathered_ids)
 
 
 def _as_list(model: object) -> list[nn.Module]:

@@ -107,14 +107,9 @@ class LocalAdam(DistributedFusedAdam):
     def _decode_to_host(self, part: Owned) -> dict[str, Tensor]:
         """In fp32 the state is four times as large, and might not fit on the device."""
         info, downloads = self._infos[part], Downloads()
-        (fragment,), (stored,) = info.fragments, info.fragment_states()
         decoded = {key: torch.empty(info.numel, dtype=torch.float32, device="cpu") for key in STATE_KEYS}
-        for key in MOMENTS[:2]:
-            values.read(info, key, fragment, stored, decoded[key], {}, downloads)
-        master = stored.get(REMAINDER, stored.get(MASTER))
-        for run in runs(info.numel, self.device):
-            rest = None if master is None else master[run]
-            downloads.copy(decoded["param"][run], read_master(part.weight[run], rest, info.precision))
+        for key, flat in decoded.items():
+            values.read_owned(info, MASTER if key == "param" else key, flat, {}, downloads)
         downloads.finish()
         return decoded
 
