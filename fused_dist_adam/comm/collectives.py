@@ -23,9 +23,8 @@ from torch.distributed import ProcessGroup, Work
 from .._platform import torch_private
 from .._platform.cuda import selected
 from ..errors import logger
-from .interruptible import is_from_backend
 from .notes import Notes, notes_on
-from .pending import Blocking, Message, call_blocking, raise_explained
+from .pending import Blocking, Message, call_blocking, is_from_backend, raise_explained
 from .pending import Pending as Pending
 
 _T = TypeVar("_T")

@@ -1,13 +1,25 @@
-"""An operation in flight, and the wait for it: which lets signal handlers run, is watched, and explains its failure."""
+"""An operation in flight, and the wait for it: which lets signal handlers run, is watched, and explains its failure.
+
+Note [Waiting for gloo]
+-----------------------
+`Work.wait()` blocks in C++, where the handlers of Ctrl-C and SIGTERM cannot run. For an ordinary collective it takes a
+timeout that leaves the collective running, so it is called in a loop. For a send or a receive, a timeout closes all
+connections of the group, and a second wait never returns. The reduce-scatter ignores the timeout, and the collectives
+of objects have no `Work`.
+
+These become an `Errand`: another thread makes the blocking call, once, and the caller waits for that thread.
+"""
 
 from __future__ import annotations
 
 import atexit
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
+from queue import SimpleQueue
 from typing import NoReturn, Protocol
 
 import torch
@@ -15,13 +27,75 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup, Work
 
 from .._platform import process_groups, torch_private
-from .interruptible import MOMENT, CollectiveWait, Errand, is_from_backend, wait_for_errands
 from .notes import notes_on, progress_on
 from .progress import CAUSES, Stall, waiting
 
+MOMENT = timedelta(seconds=0.1)  # for which a signal handler may be delayed
+
+_idle: list[SimpleQueue[Errand]] = []  # the inboxes of the threads that have nothing to do
+_running: set[Errand] = set()
 _UNUSED_TAG = 0x0AD9FFFF
 
 _unfinished: dict[object, ProcessGroup] = {}  # the waits that are blocked, or that an exception has left
+
+
+def is_from_backend(error: BaseException) -> bool:
+    """Whether the catching frame's own call into torch raised this. A signal handler's error has one more frame."""
+    return error.__traceback__ is None or error.__traceback__.tb_next is None
+
+
+class Errand:
+    """A blocking call that another thread makes, exactly once however often the wait for it is interrupted."""
+
+    __slots__ = ("_call", "_claim", "_ended", "_has_ended", "failure")
+
+    def __init__(self, call: Callable[[], object]) -> None:
+        self._call: Callable[[], object] | None = call
+        self._claim = threading.Lock()
+        self._ended = threading.Lock()  # bare locks, since an exception inside an Event's wait can leave it locked
+        self._ended.acquire()
+        self._has_ended = False
+        self.failure: BaseException | None = None
+
+    def wait_a_moment(self) -> bool:
+        """Returns whether the call has ended. If it ended badly, `failure` says how."""
+        if not self._claim.locked():
+            _free_inbox().put(self)
+        if not self._has_ended:
+            self._ended.acquire(timeout=MOMENT.total_seconds())
+        return self._has_ended
+
+    def run(self, inbox: SimpleQueue[Errand]) -> None:
+        """`inbox` is that of the thread that calls this, which is idle again afterwards."""
+        if not self._claim.acquire(blocking=False):
+            _idle.append(inbox)
+            return
+        _running.add(self)
+        try:
+            assert self._call is not None
+            self._call()
+        except BaseException as error:
+            self.failure = error
+        self._call = None  # it holds tensors, and perhaps a group
+        _running.discard(self)
+        _idle.append(inbox)  # before the caller wakes, or its next errand would start another thread
+        self._has_ended = True
+        self._ended.release()
+
+
+def _free_inbox() -> SimpleQueue[Errand]:
+    """A thread may still be held by a wait that was interrupted, so there can be several."""
+    try:
+        return _idle.pop()
+    except IndexError:
+        inbox: SimpleQueue[Errand] = SimpleQueue()
+        threading.Thread(target=_serve, args=(inbox,), name="fused_dist_adam wait", daemon=True).start()
+        return inbox
+
+
+def _serve(inbox: SimpleQueue[Errand]) -> None:
+    while True:
+        inbox.get().run(inbox)
 
 
 class Pending(Protocol):
@@ -38,42 +112,37 @@ class Pending(Protocol):
 
 
 class Blocking:
-    """A collective of gloo on a CPU. See Note [Waiting for gloo] in interruptible.py."""
-
-    __slots__ = ("_errand", "_group", "_label", "_operation", "_work")
+    """A collective of gloo on a CPU. Except for the reduce-scatter, it needs no `Errand`."""
 
     def __init__(self, work: Work, operation: str, label: str, group: ProcessGroup) -> None:
-        self._work, self._operation, self._label, self._group = work, operation, label, group
+        self.work, self.operation, self.label, self.group = work, operation, label, group
+        self.failure: BaseException | None = None
         self._errand = Errand(work.wait) if operation == "reduce-scatter" else None
+        self._has_ended = False
 
     def wait(self) -> None:
-        if self._errand is not None:
-            _block(self._errand, self._operation, self._label, self._group)
-            return
-        _unfinished[self] = self._group
+        _block(self._errand or self, self.operation, self.label, self.group)
+
+    def wait_a_moment(self) -> bool:
+        """As `Errand.wait_a_moment`."""
         try:
-            self._work.wait(MOMENT)
+            self.work.wait(MOMENT)
         except RuntimeError as error:
             if not is_from_backend(error):
                 raise
-        else:
-            _unfinished.pop(self, None)
-            return
-        _block(CollectiveWait(self._work), self._operation, self._label, self._group, key=self)  # slow, or failed
+            if not self._has_ended:  # the error may only mean that the moment is over; the next call will tell
+                self._has_ended = self.work.is_completed()
+                return False
+            self.failure = error
+        return True
 
 
-class Message:
+class Message(Blocking):
     """A send or a receive of gloo."""
-
-    __slots__ = ("_errand", "_operation", "group", "label", "work")
-
-    def __init__(self, work: Work, operation: str, label: str, group: ProcessGroup) -> None:
-        self.work, self._operation, self.label, self.group = work, operation, label, group
-        self._errand: Errand | None = None
 
     def wait(self) -> None:
         self._errand = self._errand or _errand_for([self])
-        _block(self._errand, self._operation, self.label, self.group)
+        _block(self._errand, self.operation, self.label, self.group)
 
 
 def wait_for_all(messages: Sequence[Message]) -> Callable[[], None]:
@@ -116,17 +185,15 @@ def raise_explained(error: BaseException, operation: str, label: str, group: Pro
         _raise_explained(error, stall, group)
 
 
-def _block(
-    waiter: CollectiveWait | Errand, operation: str, label: str, group: ProcessGroup, key: object = None
-) -> None:
-    _unfinished[key := key or waiter] = group
+def _block(waiter: Blocking | Errand, operation: str, label: str, group: ProcessGroup) -> None:
+    _unfinished[waiter] = group
     if waiter.wait_a_moment() and waiter.failure is None:
-        _unfinished.pop(key, None)
+        _unfinished.pop(waiter, None)
         return
     with _noted(operation, label, group) as stall:
         while not waiter.wait_a_moment():
             pass
-        _unfinished.pop(key, None)
+        _unfinished.pop(waiter, None)
         if waiter.failure is not None:
             _raise_explained(waiter.failure, stall, group)
 
@@ -166,8 +233,16 @@ def _end_unfinished_waits() -> None:
             if peer != group.rank():
                 with suppress(RuntimeError):
                     group.recv([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
-    wait_for_errands(seconds=5)
+    deadline = time.monotonic() + 5
+    while _running and time.monotonic() < deadline:  # a thread that returns from torch during shutdown aborts Python
+        time.sleep(0.01)
 
 
-with suppress(AttributeError):  # Windows has no fork
-    os.register_at_fork(after_in_child=_unfinished.clear)  # the connections are the parent's
+def _forget_waits() -> None:
+    """A forked child has none of the threads, and the connections are its parent's."""
+    _idle.clear()
+    _running.clear()
+    _unfinished.clear()
+
+
+os.register_at_fork(after_in_child=_forget_waits)
