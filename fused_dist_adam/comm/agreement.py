@@ -13,7 +13,7 @@ from .._platform import torch_private
 from .._platform.cuda import download, is_asynchronous, is_capturing
 from ..errors import Labelled, Problem, error_for
 from .hosts import Hosts
-from .progress import START_OF_STEP
+from .notes import START_OF_STEP
 from .topology import Topology
 
 _ROUNDING = 1e-3

@@ -84,10 +84,10 @@ class GroupArguments:
 
     def _ready_made(self, everyone: Topology, size: int | None) -> Topology:
         topology = everyone
+        shard, replica = _unless_alone(self.distributed_process_group), _unless_alone(self.redundant_process_group)
         if everyone.whole_group is not None:
-            shard, replica = self.distributed_process_group, self.redundant_process_group
-            topology = Topology(_unless_alone(shard), _unless_alone(replica), everyone.whole_group)
-        elif not everyone.is_distributed and any(map(_unless_alone, self._halves)):
+            topology = Topology(shard, replica, everyone.whole_group)
+        elif not everyone.is_distributed and (shard or replica):
             raise ValueError("process_group has one rank, so it cannot hold the shard and replica groups; drop it")
         _check_grid(everyone, topology)
         if size not in (None, topology.shards):
@@ -96,10 +96,6 @@ class GroupArguments:
                 "drop distributed_size"
             )
         return topology
-
-    @property
-    def _halves(self) -> _Pair:
-        return self.distributed_process_group, self.redundant_process_group
 
 
 def new_shard_groups(process_group: ProcessGroup | None, distributed_size: int | None) -> _Pair:

@@ -24,9 +24,8 @@ from .._platform import torch_private
 from .._platform.cuda import is_capturing
 from ..errors import warn_caller
 from . import collectives
-from .notes import follow
+from .notes import CAUSES, START_OF_STEP, follow, summary
 from .pending import blocks_host
-from .progress import CAUSES, START_OF_STEP, summary
 from .topology import Topology
 
 GRAD_SYNC = "grad_sync()"

@@ -27,8 +27,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup, Work
 
 from .._platform import process_groups, torch_private
-from .notes import notes_on, progress_on
-from .progress import CAUSES, Stall, waiting
+from .notes import CAUSES, Stall, notes_on, progress_on, waiting
 
 MOMENT = timedelta(seconds=0.1)  # for which a signal handler may be delayed
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -12,12 +12,14 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from .._platform import torch_private
 from . import collectives
 from .notes import notes_on
 
 _T = TypeVar("_T")
 _COMPARING = "comparing the ranks' settings"
 _ERRORS = "sharing errors"
+_WARMING_UP = "warming up"
 
 
 @dataclass(frozen=True)
@@ -107,16 +109,12 @@ class Topology:
         try:
             yield
         except Exception as error:
-            self.gather_objects((_builtin_kind(error), str(error), self._global_rank()), _ERRORS)
+            kind = next((each for each in (ValueError, TypeError) if isinstance(error, each)), RuntimeError)
+            self.gather_objects((kind, str(error), dist.get_rank() if self.is_distributed else 0), _ERRORS)
             raise
         failures: Sequence[tuple[type[Exception], str, int] | None] = self.gather_objects(None, _ERRORS)
-        for failure in failures:
-            if failure is not None:
-                kind, message, rank = failure
-                raise kind(f"on rank {rank}: {message}")
-
-    def _global_rank(self) -> int:
-        return dist.get_rank() if self.is_distributed else 0
+        for their_kind, message, rank in filter(None, failures):
+            raise their_kind(f"on rank {rank}: {message}")
 
 
 @contextmanager
@@ -128,5 +126,33 @@ def raising_together(groups: Sequence[ProcessGroup], device: torch.device | None
         yield
 
 
-def _builtin_kind(error: Exception) -> type[Exception]:
-    return next((kind for kind in (ValueError, TypeError) if isinstance(error, kind)), RuntimeError)
+def warm_up(
+    topology: Topology, shards: Iterable[tuple[int, torch.dtype]], scatters: bool, sends_to_owners: bool
+) -> None:
+    """Use each process group before training, as training will. It is collective.
+
+    NCCL chooses an algorithm for each collective by its size, and connects that algorithm and allocates its buffers at
+    the first use. Left to itself that would happen inside backward, where memory is at its peak.
+
+    `shards` has the length of each message's shard, with each dtype in which it travels.
+    """
+    device = topology.device
+    assert device is not None
+    if all(torch_private.backend_for(group, device) == "gloo" for group in topology.groups):
+        return  # gloo connects when a group is made
+    # Of sizes within a factor of two, the largest stands for all. The longest goes first, so that its memory is reused.
+    ascending = sorted(shards, key=lambda shard: shard[0])
+    for numel, dtype in reversed({(n.bit_length(), dtype): (n, dtype) for n, dtype in ascending}.values()):
+        whole = torch.zeros(topology.shards * numel, dtype=dtype, device=device)
+        shard = whole.view(topology.shards, numel)[topology.shard_rank]
+        if (group := topology.shard_group) is not None:
+            collectives.all_gather(whole, shard, group, _WARMING_UP).wait()
+            if scatters:
+                collectives.reduce_scatter(torch.empty_like(shard), whole, group, _WARMING_UP).wait()
+            if scatters and sends_to_owners:
+                collectives.all_to_all(torch.empty_like(whole), whole, group, _WARMING_UP).wait()
+        if topology.replica_group is not None:
+            collectives.all_reduce(shard, dist.ReduceOp.SUM, topology.replica_group, _WARMING_UP).wait()
+        topology.all_reduce(whole, dist.ReduceOp.SUM, _WARMING_UP)
+        del whole, shard
+    topology.all_reduce(torch.zeros(1, dtype=torch.float32, device=device), dist.ReduceOp.MAX, _WARMING_UP)

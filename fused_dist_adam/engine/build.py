@@ -16,8 +16,7 @@ from .._platform.self_check import check_torch
 from .._platform.torch_private import local_tensor
 from ..comm import mesh
 from ..comm.groups import GroupArguments
-from ..comm.topology import Topology, raising_together
-from ..comm.warm_up import warm_up
+from ..comm.topology import Topology, raising_together, warm_up
 from ..ddp import wrappers as ddp
 from ..domain import Domain
 from ..errors import logger

@@ -15,8 +15,7 @@ from torch import nn
 import fused_dist_adam
 from fused_dist_adam._platform import process_groups, torch_private
 from fused_dist_adam.comm import collectives
-from fused_dist_adam.comm.notes import follow
-from fused_dist_adam.comm.progress import Stall, summary
+from fused_dist_adam.comm.notes import Stall, follow, summary
 from fused_dist_adam.guards.stalls.watch import Surroundings, Watch
 from tests.gpu_code.stand_in import nccl
 from tests.gpu_code.stand_in.nccl import Job

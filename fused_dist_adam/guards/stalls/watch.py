@@ -25,8 +25,8 @@ from typing import Any, NamedTuple
 
 from torch.distributed import Store
 
+from ...comm.notes import CAUSES, Progress, Stall, not_waiting, summary, waiting
 from ...comm.poll import Poll
-from ...comm.progress import CAUSES, Progress, Stall, not_waiting, summary, waiting
 from ...errors import logger
 
 _LONGEST_PATIENCE = 60.0  # seconds

@@ -17,8 +17,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from ..._platform import process_groups, torch_private
-from ...comm.notes import notes_on
-from ...comm.progress import Stall
+from ...comm.notes import Stall, notes_on
 from ...errors import logger
 from .watch import Surroundings, Watch
 
