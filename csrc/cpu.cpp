@@ -144,7 +144,7 @@ PyObject* serve_heap(PyObject*, PyObject* arguments) {
   return Py_BuildValue("");
 }
 
-// For the counters of fused_dist_adam/comm/transport/signals.py. Python has no atomic operation on shared memory.
+// For the counters of fused_dist_adam/comm/transport/shared.py. Python has no atomic operation on shared memory.
 PyObject* fetch_add(PyObject*, PyObject* arguments) {
   Word address;
   long long amount;

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from fused_dist_adam.comm.topology import Topology
-from fused_dist_adam.comm.transport import Contents, Region, open_transport, shared, signals
+from fused_dist_adam.comm.transport import Contents, Region, open_transport, shared
 from tests.ranks import Ranks
 
 VARIABLE = "FUSED_DIST_ADAM_TRANSPORT"
@@ -189,7 +189,7 @@ def test_only_a_rank_that_blocks_is_sent_a_message(ranks, patience):
         transport, sent = opened("shared"), []
         send = dist.ProcessGroup.send
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(signals, "_PATIENCE", patience)
+            patch.setattr(shared, "_PATIENCE", patience)
             patch.setattr(dist.ProcessGroup, "send", lambda *args: sent.append(args[2]) or send(*args))
             exercise(transport, buckets=30)
         return len(sent)

@@ -12,7 +12,7 @@ from torch import nn
 
 import fused_dist_adam
 from fused_dist_adam.comm import collectives
-from fused_dist_adam.comm.transport import segments
+from fused_dist_adam.comm.transport import shared
 from fused_dist_adam.options import default_bucket_bytes
 from tests.harness import HYPER, Ours, assert_replicas_equal, batch, logged, new_model, rank
 from tests.ranks import Ranks
@@ -119,7 +119,7 @@ def test_bf16_travels_as_fp32_where_the_narrow_wire_cannot_serve(ranks, options)
     def script():
         hosts = options.pop("hosts", 1)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(sys.modules[segments.__package__], "this_host", lambda: rank() % hosts)
+            patch.setattr(sys.modules[shared.__package__], "this_host", lambda: rank() % hosts)
             return run_bf16("native", [1, 1, 2], **options)[2]
 
     assert ranks(2).run(script)[0] == [{"reduce-scatter"}] * 3

@@ -8,7 +8,7 @@ import weakref
 import pytest
 import torch
 
-from fused_dist_adam.comm.transport.pool import Pool
+from fused_dist_adam.comm.transport.base import Pool
 
 from .stand_in.nccl import Job
 from .stand_in.stream import Graph, Stream, gpu_branches

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from fused_dist_adam.comm import collectives
-from fused_dist_adam.comm.transport.pool import Pool
+from fused_dist_adam.comm.transport.base import Pool
 from fused_dist_adam.engine import build
 from fused_dist_adam.runtime.shards import Shards
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from fused_dist_adam.comm.transport.pool import Pool
+from fused_dist_adam.comm.transport.base import Pool
 from tests.harness import Ours, batch, rank, train
 
 

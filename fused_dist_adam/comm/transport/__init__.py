@@ -11,13 +11,10 @@ from torch.distributed import ProcessGroup
 from ..._platform import torch_private
 from ..sequencer import Wait, done
 from ..topology import Topology
-from .base import Then, Transport
+from .base import Buffer, Contents, Grads, Region, Then, Transport, fill
 from .direct import DirectTransport
 from .native import NativeTransport
-from .packing import Contents, Grads, Region, fill
-from .pool import Buffer
-from .segments import Unshareable, share, this_host
-from .shared import SharedTransport, missing_extension, segment_bytes
+from .shared import SharedTransport, Unshareable, share, this_host
 
 __all__ = ["Buffer", "Contents", "Grads", "Region", "Transport", "Wait", "done", "fill", "open_transport"]
 
@@ -76,10 +73,8 @@ def _open(
         try:
             if device.type != "cpu":
                 raise Unshareable(f"its parameters are on {device.type}, not the CPU")
-            if obstacle := next(filter(None, members.gather_objects(missing_extension())), None):
-                raise Unshareable(obstacle)
             with torch.inference_mode(False):  # the trays are written to long after this call
-                return SharedTransport(group, device, share(members, segment_bytes(group.size())))
+                return SharedTransport(group, device, share(members))
         except Unshareable as reason:
             if choice == "shared":
                 return str(reason)

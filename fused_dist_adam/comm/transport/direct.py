@@ -13,9 +13,7 @@ from torch.distributed import ProcessGroup
 from .. import collectives
 from ..pending import wait_for_all
 from ..sequencer import Wait, done, one_by_one
-from .base import Then, Transport
-from .packing import Contents, Grads
-from .pool import Pool
+from .base import Contents, Grads, Pool, Then, Transport
 
 _FIRST_TAG = 0x0ADA0000  # far from the small tags that scripts use
 _tags: weakref.WeakKeyDictionary[ProcessGroup, Iterator[int]] = weakref.WeakKeyDictionary()

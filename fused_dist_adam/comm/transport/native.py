@@ -12,9 +12,7 @@ from torch.distributed import ProcessGroup
 from ..._platform import torch_private
 from .. import collectives
 from ..sequencer import Wait, done, one_by_one, sequencer_for
-from .base import Then, Transport
-from .packing import Contents, Grads, fill
-from .pool import Buffer
+from .base import Buffer, Contents, Grads, Then, Transport, fill
 
 COALESCING_BACKENDS = {"nccl", "gloo"}
 

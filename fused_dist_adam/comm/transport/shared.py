@@ -7,13 +7,25 @@ finds no label receives it. A spill may outlast the sender's wait, so a collecti
 
 The weights themselves stay in private memory. That costs one more copy, but a forked child keeps its
 snapshot of them, and the shared memory is a few buckets whatever the size of the model.
+
+A segment is an anonymous file (`memfd_create`). It has no name in any directory, so the kernel frees it with the last
+process that holds it, however that process ends, and the size of `/dev/shm` does not limit it. A peer opens it through
+the owner's `/proc/PID/fd`, which the kernel allows only to the same user. Pages cost nothing until they are written.
 """
 
 from __future__ import annotations
 
+import ctypes
+import mmap
+import os
+import secrets
+import socket
+import time
 from collections import deque
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,12 +35,13 @@ from ..._platform import glibc
 from ...kernels.native import cpu_extension
 from .. import collectives
 from ..sequencer import Wait, done, one_by_one
+from ..topology import Topology
 from . import streaming
-from .base import Then
+from .base import Contents, Grads, Then
 from .direct import DirectTransport, new_tag
-from .packing import Contents, Grads
-from .signals import Counter, Signals
 
+_CLOSE_ON_EXEC = 1
+_PATIENCE = 0.002  # seconds of polling before a rank blocks
 TRAYS = 8  # a neighbour may be two pipelines behind, so this serves a pipeline_size of 4
 TRAY_BYTES = 64 * 2**20
 
@@ -37,16 +50,131 @@ _GATHERS_IN_FLIGHT = 2  # the copying is this thread's work, so more would overl
 _Access = Callable[[int, Tensor], object]  # takes a neighbour, and the bytes that go to it or come from it
 
 
-def missing_extension() -> str | None:
+class Unshareable(Exception):
+    """Raised on all ranks alike, with the reason."""
+
+
+class _Address(NamedTuple):
+    host: tuple[str, str]
+    path: str
+    name: str
+
+
+def this_host() -> tuple[str, str]:
+    """Containers on one machine count as separate hosts, as they do for the network."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/net")
+    except OSError:  # not Linux
+        return socket.gethostname(), ""
+
+
+def share(ranks: Topology) -> dict[int, Tensor]:
+    """Give each rank a segment, and return those of all the ranks on this host as bytes. It is collective."""
+    if obstacle := next(filter(None, ranks.gather_objects(_missing_extension())), None):
+        raise Unshareable(obstacle)
+    nbytes = TRAYS * TRAY_BYTES + (1 + TRAYS + ranks.size) * torch.int64.itemsize  # see `_Segment`
+    with ExitStack() as cleanup:
+        offer: _Address | str
+        try:
+            offer = _create(nbytes, cleanup)
+        except OSError as error:
+            offer = f"its rank {ranks.rank} could not create a segment ({error})"
+        offers = ranks.gather_objects(offer)
+        addresses = [other for other in offers if isinstance(other, _Address)]
+        if len(addresses) < len(offers):
+            raise Unshareable(next(other for other in offers if isinstance(other, str)))
+        if len({address.host for address in addresses}) == len(addresses):
+            raise Unshareable("no two of its ranks are on one host")
+
+        host = addresses[ranks.rank].host
+        segments, failure = {}, None
+        try:
+            segments = {rank: _map(other, nbytes) for rank, other in enumerate(addresses) if other.host == host}
+        except OSError as error:
+            failure = f"its rank {ranks.rank} could not map a segment ({error})"
+        failure = next(filter(None, ranks.gather_objects(failure)), None)  # also keeps our file open for the peers
+        if failure:
+            raise Unshareable(failure)
+        return segments
+
+
+def _create(nbytes: int, cleanup: ExitStack) -> _Address:
+    create = getattr(ctypes.CDLL(None, use_errno=True), "memfd_create", None)  # many Python builds lack os.memfd_create
+    if create is None:
+        raise OSError("the C library has no memfd_create")
+    name = f"fused_dist_adam-{secrets.token_hex(16)}"
+    descriptor = create(name.encode(), _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    cleanup.callback(os.close, descriptor)
+    os.fchmod(descriptor, 0o600)
+    os.ftruncate(descriptor, nbytes)
+    return _Address(this_host(), f"/proc/{os.getpid()}/fd/{descriptor}", name)
+
+
+def _map(address: _Address, nbytes: int) -> Tensor:
+    if address.name not in os.readlink(address.path):  # in another PID namespace the number means another process
+        raise OSError(f"{address.path} is not the peer's segment")
+    with open(address.path, "r+b", buffering=0) as file:
+        mapping = mmap.mmap(file.fileno(), nbytes)
+    mapping.madvise(mmap.MADV_DONTDUMP)  # a core dump would fill in every unused page
+    return torch.frombuffer(mapping, dtype=torch.uint8)
+
+
+class Counter:
+    """An int64 in shared memory. Whoever sees a change to it also sees what its author did before that."""
+
+    def __init__(self, word: Tensor) -> None:
+        self._word = word  # keeps the mapping alive
+        self._address = word.data_ptr()
+        self._add: Callable[[int, int], int] = cpu_extension().fetch_add
+
+    def add(self, amount: int) -> int:
+        """Returns the value before."""
+        return self._add(self._address, amount)
+
+    @property
+    def value(self) -> int:
+        return self.add(0)
+
+
+class Signals:
+    """A semaphore from each rank to each neighbour, made of counters in their segments.
+
+    A message over gloo costs as much as copying several megabytes, so one is sent only to a rank that has to wait. That
+    rank then blocks in gloo, which times out, and raises when a peer dies.
+    """
+
+    def __init__(self, group: ProcessGroup, segments: Mapping[int, _Segment]) -> None:
+        rank = group.rank()
+        self._group = group
+        self._tag = new_tag(group)
+        self._to = {peer: Counter(segments[peer].signals[rank]) for peer in segments if peer != rank}
+        self._from = {peer: Counter(segments[rank].signals[peer]) for peer in segments if peer != rank}
+
+    def give(self, peer: int, label: str) -> collectives.Pending | None:
+        """This does not block. It returns the message that wakes the peer, if one was needed."""
+        return collectives.send(_byte(), peer, self._tag, self._group, label) if self._to[peer].add(1) < 0 else None
+
+    def take(self, peer: int, label: str) -> None:
+        counter, deadline = self._from[peer], time.monotonic() + _PATIENCE
+        while not counter.value and time.monotonic() < deadline:
+            os.sched_yield()
+        if not counter.add(-1):
+            collectives.receive(_byte(), peer, self._tag, self._group, label).wait()
+            counter.add(0)  # orders our reads after the peer's writes, whatever gloo does
+
+
+def _byte() -> Tensor:
+    return torch.zeros(1, dtype=torch.uint8, device="cpu")
+
+
+def _missing_extension() -> str | None:
     """Why this rank cannot use the transport's native parts, if it cannot."""
     with suppress(RuntimeError, ImportError):
         if {"fetch_add", "stream"} <= vars(cpu_extension()).keys():
             return None
     return "a rank lacks this version's CPU extension, which needs a C++17 compiler at install time"
-
-
-def segment_bytes(ranks: int) -> int:
-    return TRAYS * TRAY_BYTES + (1 + TRAYS + ranks) * torch.int64.itemsize
 
 
 class _Segment:
@@ -57,7 +185,7 @@ class _Segment:
         words = memory[TRAYS * TRAY_BYTES :].view(torch.int64)
         self.finished = Counter(words[0])
         self.labels = [Counter(word) for word in words[1 : 1 + TRAYS]]  # operations are numbered from 1
-        self.signals = words[1 + TRAYS :]
+        self.signals = words[1 + TRAYS :]  # one for each rank of the group
 
     def tray_of(self, operation: int) -> Tensor | None:
         return next(
@@ -74,7 +202,7 @@ class SharedTransport(DirectTransport):
         super().__init__(group, device)
         self._rank = group.rank()
         self._segments = {rank: _Segment(memory) for rank, memory in segments.items()}
-        self._signals = Signals(group, {rank: segment.signals for rank, segment in self._segments.items()})
+        self._signals = Signals(group, self._segments)
         self._near = [peer for peer in self._peers if peer in segments]
         self._far = [peer for peer in self._peers if peer not in segments]
         self.sums_at_owner = bool(self._far)  # within a host nothing is sent, and a sum of one dtype is quicker

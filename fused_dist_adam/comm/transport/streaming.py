@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.native import cpu_extension
-from .packing import Contents, Grads, fill
+from .base import Contents, Grads, fill
 
 _LARGE = 2**15  # bytes
 _extension = functools.cache(cpu_extension)
