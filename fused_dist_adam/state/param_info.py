@@ -165,7 +165,7 @@ class ParamInfo:
         return all(format.can_adopt(entry, is_in_order) for format in self.formats)
 
     def field_lengths(self, field: Field) -> list[int]:
-        return [field.length(part.numel) if field.length else part.numel for part in self.fragments]
+        return [field.size(part.numel) for part in self.fragments]
 
     def local_gradient(self, grad: Tensor) -> Tensor:
         return mesh.local_gradient(self.param, grad) if self.is_dtensor else grad

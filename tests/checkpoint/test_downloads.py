@@ -10,7 +10,8 @@ from torch import nn
 from fused_dist_adam import DistributedFusedAdam
 from fused_dist_adam._platform import downloads
 from fused_dist_adam.checkpoint.boxed import BoxedTensor
-from fused_dist_adam.state.formats import masters, runs
+from fused_dist_adam.state import formats
+from fused_dist_adam.state.formats import runs
 from tests.gpu_code.stand_in.stream import gpu_branches
 
 NUMEL = 2**19 + 77  # many runs of a CPU, and one of a GPU
@@ -70,7 +71,7 @@ def test_a_gpu_loads_in_large_runs_and_gives_the_same_values_back(options):
     with torch.no_grad():  # halfway between two bf16 values: saving has to correct this master once it is on the host
         saved["state"][0]["master_param"][-1], params[0][-1] = 1 + 2**-8, 1
     fresh = DistributedFusedAdam(params, **options)
-    with gpu_branches(), mock.patch.object(masters, "split_master", wraps=masters.split_master) as split:
+    with gpu_branches(), mock.patch.object(formats, "split_master", wraps=formats.split_master) as split:
         fresh.load_state_dict(saved)
         again = fresh.state_dict()
         assert len(list(runs(2**28, torch.device("cpu")))) == 64  # still bounded
