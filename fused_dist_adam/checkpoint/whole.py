@@ -16,7 +16,7 @@ from ..domain import Domain
 from ..state.buckets import Bucket
 from ..state.formats import MASTER
 from ..state.param_info import ParamInfo
-from ..state.staying import Unmarked
+from ..state.tensors import Unmarked
 from . import tensor_parallel
 from .ties import TieTable
 from .values import read, read_owned, saved_dtype

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from ..domain import Domain
 from ..state.formats import Field
+from ..state.memory import Staging
 from ..state.param_info import ParamInfo
-from ..state.staging import Staging
 from .base import Piece, Rule
 
 WINDOW_BYTES = 2**25  # large enough that a window's copies outlast the host's work of queueing them

@@ -22,11 +22,9 @@ from .._platform.storage_views import has_memory, with_own_storage
 from ..errors import Problem, Warnings
 from ..steady import Guard, unbound
 from .memory import StateMemory
-from .originals import Originals
 from .param_info import ParamInfo
-from .part import StatePart
-from .staying import staying
-from .table import Activity, Entry, Table, peek
+from .table import Activity, Entry, Originals, Table, peek
+from .tensors import StatePart, StayingPart, StayingWhole
 
 
 class _Shown:
@@ -280,7 +278,7 @@ class State:
         """A tensor on the memory of `view`. It is no view, which would keep that memory after its `.data` has moved."""
         tensor = view.new_empty(0)
         if key != "step" and self._stays_on_host:
-            tensor = staying(tensor, not self._shaped, self._warnings)
+            tensor = (StayingWhole if self._shaped else StayingPart).of(tensor, self._warnings)
         elif key != "step" and not self._shaped:
             tensor = StatePart.of(tensor, self._warnings)
         tensor.data = view

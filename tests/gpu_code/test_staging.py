@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from fused_dist_adam import AdamW8bit, DistributedFusedAdam
 from fused_dist_adam._platform import copies
-from fused_dist_adam.state.staging import Staging
+from fused_dist_adam.state.memory import Staging
 from fused_dist_adam.state.state import State
 
 from .stand_in.bus import Bus, Queue, is_on_host

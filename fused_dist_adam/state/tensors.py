@@ -1,7 +1,4 @@
-"""A rank's flat part of a moment, as a script sees it in `optimizer.state`.
-
-It computes as any tensor does. But it warns once when a script seems to take it for the whole moment.
-"""
+"""The subclasses of `Tensor` that a script finds in `optimizer.state`, where a plain tensor would mislead it."""
 
 from __future__ import annotations
 
@@ -28,14 +25,18 @@ _SHAPE_IS_NOT_ITS_OWN = ("new_", "__get__")
 _GET_DATA = vars(torch._C.TensorBase)["data"].__get__
 
 
-class StatePart(Tensor):
+class _WithWarnings(Tensor):
     warnings: Warnings | None = None
 
     @classmethod
-    def of(cls, flat: Tensor, warnings: Warnings | None) -> StatePart:
-        part = flat.as_subclass(cls)
-        part.warnings = warnings
-        return part
+    def of(cls, plain: Tensor, warnings: Warnings | None) -> Tensor:
+        tensor = plain.as_subclass(cls)
+        tensor.warnings = warnings
+        return tensor
+
+
+class StatePart(_WithWarnings):
+    """A rank's flat part of a moment. It computes as any tensor does, but warns once if it is taken for the whole."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Iterable[type], args: Any = (), kwargs: Any = None) -> Any:
@@ -74,3 +75,46 @@ class StatePart(Tensor):
     def _warn(self, what: str) -> None:
         if self.warnings is not None:
             self.warnings.once(_WARNING.format(what=what), key=_WARNING)
+
+
+class Unmarked(Tensor):
+    """A base for subclasses that only override a method. Results, copies and pickles of them are plain tensors."""
+
+    __torch_function__ = torch_private.PLAIN_TORCH_FUNCTION
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self.clone()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(self.detach())
+
+
+class _Staying(_WithWarnings):
+    """A tensor of the state under `offload_state=True`, which stays on the host.
+
+    Lightning, and many scripts after loading a checkpoint, move each tensor of the state to the GPU. The whole state
+    would then lie where it was said not to fit. So a bare `to(device)` returns the tensor itself, and warns once.
+    """
+
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:
+        given = [*args, *(value for name, value in kwargs.items() if name != "non_blocking")]
+        is_device = len(given) == 1 and type(given[0]) in (torch.device, str, int)
+        if not is_device or str(given[0]).startswith("cpu"):
+            return super().to(*args, **kwargs)
+        if self.warnings is not None:
+            self.warnings.once(
+                "offload_state=True keeps the tensors of optimizer.state on the host, so to(device) leaves them there. "
+                "For a copy on the device, call to(device, copy=True)"
+            )
+        return self
+
+
+class StayingPart(_Staying, StatePart):
+    """A rank's flat part."""
+
+
+class StayingWhole(_Staying, Unmarked):
+    """A moment in its parameter's shape."""
