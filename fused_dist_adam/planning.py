@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from .options import default_bucket_bytes
-from .rules.windows import WINDOW_BYTES
+from .rules.launches import WINDOW_BYTES
 from .state.memory import BUFFERS
 
 PRECISIONS = {"fp32": (4, 0), "bf16": (2, 2), "fp16": (2, 4)}  # bytes of a weight, and of its master
