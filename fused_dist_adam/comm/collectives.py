@@ -101,7 +101,7 @@ def count_on(group: ProcessGroup) -> int:
 
 
 def _launched(work: Any, tensor: Tensor, operation: str, label: str, group: ProcessGroup, notes: Notes) -> Pending:
-    """`tensor` is one of the operation's. See Note [Seeing a stall] in guards/stalls/watch.py."""
+    """`tensor` is one of the operation's. See Note [Seeing a stall] in guards/stalls.py."""
     if _log.isEnabledFor(logging.DEBUG):
         _announce(operation, label, group)
     if notes.blocks_host and tensor.is_cpu:

@@ -20,8 +20,8 @@ from ..comm.topology import Topology, raising_together, warm_up
 from ..ddp import wrappers as ddp
 from ..domain import Domain
 from ..errors import logger
+from ..guards import stalls
 from ..guards.model_checks import ModelChecks
-from ..guards.stalls import watchdog
 from ..models import Models
 from ..options import Options
 from ..runtime.coordinator import previous_users
@@ -105,7 +105,7 @@ def build(recipe: Recipe, user: object, get_groups: Callable[[], Groups]) -> Eng
     _warm_up(domain)
     if ranks:
         groups_in_use = (topology.whole_group, topology.shard_group, topology.replica_group)
-        watchdog.watch(domain, [group for group in groups_in_use if group is not None], device, ranks, engine.name)
+        stalls.watch(domain, [group for group in groups_in_use if group is not None], device, ranks, engine.name)
     return engine
 
 

@@ -18,8 +18,7 @@ from ..domain import Domain
 from ..errors import logger
 from ..gradients.base import Gradients
 from ..gradients.plain import PlainGradients
-from ..guards.backward import BackwardGuard
-from ..guards.local_edits import LocalEdits
+from ..guards.training_loop import BackwardGuard, LocalEdits
 from ..runtime.coordinator import Member, is_reduced, members
 from ..runtime.gather import Gathers
 from ..runtime.hooks import Hooks

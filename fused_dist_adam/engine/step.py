@@ -12,8 +12,8 @@ from ..domain import Domain
 from ..errors import RESTART, SharedError, Warnings, warn_caller
 from ..gradients.base import Gradients, Ready
 from ..guards.changes import Changes
-from ..guards.idle_options import warn_of_idle_options
 from ..guards.model_checks import ModelChecks
+from ..guards.training_loop import warn_of_idle_options
 from ..rules.settings import Settings
 from ..runtime.gather import Gathers
 from ..runtime.overlap import GatherOverlap

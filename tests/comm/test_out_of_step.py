@@ -204,7 +204,7 @@ if rank == 1:
         time.sleep(0.05)
     os._exit(0)
 if (child := os.fork()) == 0:
-    os._exit(len(fused_dist_adam.guards.stalls.watchdog._watchdog.watched))
+    os._exit(len(fused_dist_adam.guards.stalls._watchdog.watched))
 assert os.waitpid(child, 0)[1] == 0
 dist.barrier()
 signal.signal(signal.SIGINT, signal.default_int_handler)

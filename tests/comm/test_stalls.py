@@ -16,7 +16,7 @@ import fused_dist_adam
 from fused_dist_adam._platform import process_groups, torch_private
 from fused_dist_adam.comm import collectives
 from fused_dist_adam.comm.notes import Stall, follow, summary
-from fused_dist_adam.guards.stalls.watch import Surroundings, Watch
+from fused_dist_adam.guards.stalls import Surroundings, Watch
 from tests.gpu_code.stand_in import nccl
 from tests.gpu_code.stand_in.nccl import Job
 from tests.harness import logged

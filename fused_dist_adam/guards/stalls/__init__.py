@@ -1,1 +1,0 @@
-"""Explains a hang: which rank is where, and what it waits for. Nothing here ever stops a rank."""

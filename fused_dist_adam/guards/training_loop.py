@@ -1,0 +1,174 @@
+"""Habits of a training loop that cannot work, or that give other results or less speed than its author expects."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._platform import torch_private
+from .._platform.cuda import is_asynchronous, is_capturing
+from .._platform.discovery import CompiledNodes
+from ..domain import Domain
+from ..errors import Warnings, warn_caller
+from ..gradients.aliases import is_slice
+from ..gradients.ending import Waiter, at_end_of_backward
+from ..runtime.coordinator import Member, Watcher
+from ..runtime.whole import WholeGradients
+from ..state.param_info import ParamInfo
+
+# A `GradScaler` unscales without changing a tensor's version, so a few values are compared too. That makes the host
+# wait for a GPU, and so is done only in the first steps.
+_STEPS_WITH_VALUES = 8
+
+
+class BackwardGuard(Watcher):
+    """Notices kinds of backward pass that cannot be reduced, or lose something when they are."""
+
+    def __init__(self, member: Member) -> None:
+        self._member = weakref.proxy(member)
+        self._domain = member.domain
+        self._nodes = CompiledNodes()
+        self._has_seen_one_graph = False
+        self._warnings = Warnings()
+
+    def before_backward(self) -> None:
+        if torch_private.in_compiled_autograd():
+            raise RuntimeError(
+                "compiled autograd hides the end of backward, where gradients are reduced; turn off "
+                "torch._dynamo.config.compiled_autograd"
+            )
+        if torch.is_grad_enabled():
+            self._warnings.once(
+                "backward(create_graph=True) leaves reduced gradients without a graph; to differentiate through "
+                "gradients, take them from torch.autograd.grad"
+            )
+        if not self._has_seen_one_graph and self._member.expects_overlap:
+            self._notice_one_graph()
+
+    def _notice_one_graph(self) -> None:
+        """DDP has Dynamo split a graph at its buckets. That works only inside DDP's forward, so we can only tell."""
+        if any(map(self._delivers_most_gradients, self._nodes.of_new_graphs())):
+            self._has_seen_one_graph = True
+            warn_caller(
+                "torch.compile has made one graph of most of the model, so its gradients all arrive at the end of "
+                "backward: reducing them overlaps no compute, and each rank holds a full copy of them. Compile each "
+                "block instead, as in `for block in model.layers: block.compile()`, and the head together with its "
+                "loss. To keep one graph without this notice, pass overlap_grad_sync=False"
+            )
+
+    def _delivers_most_gradients(self, node: Any) -> bool:
+        domain = self._domain
+        bucket_of = domain.placement.bucket_of
+        leaves = {id(target.variable) for target, _ in node.next_functions if hasattr(target, "variable")}
+        trained = [info for info in domain.infos if info.param.requires_grad and info.row in bucket_of]
+        fed = [info for info in trained if id(info.param) in leaves]
+        # A few buckets would have been in flight together anyway, so little is lost.
+        is_many = len({bucket_of[info.row] for info in fed}) > 2 * domain.options.pipeline_size
+        return is_many and 2 * sum(info.data.nbytes for info in fed) > sum(info.data.nbytes for info in trained)
+
+
+class _Left(NamedTuple):
+    """What backward left in `.grad`."""
+
+    grad: weakref.ref[Tensor]
+    version: int
+    norm: Tensor | None
+
+
+class LocalEdits(Watcher):
+    """Notices a script that edits ordinary `.grad` tensors while `no_sync` still holds them back.
+
+    A step reduces what is held back. A clip or an overflow check just before it has then seen one rank's values, and
+    not their average. A script that means that says so, by calling `grad_sync()` after its edit.
+    """
+
+    def __init__(self, member: Member) -> None:
+        self._member = weakref.proxy(member)
+        self._left: dict[ParamInfo, _Left] = {}
+        self._steps = 0
+        self._warnings = Warnings()
+
+    def before_backward(self) -> None:
+        self._left = {}
+        if not self._member.syncing:
+            at_end_of_backward(Waiter(self._note_gradients, position=0))
+
+    def forget_own(self) -> None:
+        """The optimizer zeroes its own gradients, and not those of its companions."""
+        own = self._member.domain.row_of
+        self._left = {info: left for info, left in self._left.items() if id(info.param) not in own}
+
+    def before_implied_sync(self) -> None:
+        self._steps += 1
+        for info, left in self._left.items():
+            if (grad := info.param.grad) is not None and _was_edited(grad, left):
+                self._warnings.once(
+                    f"the gradient of {info.label} was edited after a backward under no_sync(), so before it was "
+                    "averaged: a clip or a GradScaler has seen only this rank's values. Run the last backward outside "
+                    "no_sync(), or call optimizer.grad_sync() before the edit. If a local edit is meant, call it after",
+                    key="edited",
+                )
+                break
+
+    def _note_gradients(self, waiter: Waiter) -> None:
+        for reducer in (each for each in self._member.reducers() if isinstance(each, WholeGradients)):
+            grads = {info: grad for info in reducer.domain.infos if (grad := info.param.grad) is not None}
+            for info, grad in grads.items():
+                if not grad.is_inference() and not is_slice(grad):
+                    self._left[info] = _Left(weakref.ref(grad), grad._version, None)
+            plain = [info for info, grad in grads.items() if info in self._left and _is_plain(grad)]
+            if plain and self._steps < _STEPS_WITH_VALUES and not is_capturing(reducer.domain.device):
+                smallest = min(plain, key=lambda info: info.numel)
+                self._left[smallest] = self._left[smallest]._replace(norm=_norm(grads[smallest]))
+
+
+def _was_edited(grad: Tensor, left: _Left) -> bool:
+    if grad is not left.grad() or grad._version != left.version:
+        return True
+    return left.norm is not None and not torch.equal(_norm(grad), left.norm)
+
+
+def _is_plain(grad: Tensor) -> bool:
+    return type(grad) is Tensor and grad.layout == torch.strided
+
+
+def _norm(grad: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(grad.detach(), 1).nan_to_num()
+
+
+def warn_of_idle_options(
+    domain: Domain, warnings: Warnings, has_taken_over: bool, was_handed_back: bool, is_attached: bool
+) -> None:
+    """Warn of options that had no effect on a step. The constructor cannot tell: a wrapper or `attach()` may follow.
+
+    The first two flags are about a DDP wrapper's reduction; see Note [Taking over].
+    """
+    options, is_distributed = domain.options, domain.topology.is_distributed
+    if was_handed_back:
+        warnings.once(
+            'grad_mode="sharded" has ended, since another optimizer has stepped the same parameters and needs '
+            "whole gradients. DistributedDataParallel reduces them again; build a new optimizer to shard them"
+        )
+    elif options.shard_accumulation and is_distributed and not has_taken_over:
+        warnings.once(
+            "shard_accumulation=True has no effect without a DistributedDataParallel wrapper; to reduce each "
+            "microbatch, leave out optimizer.no_sync()"
+        )
+    if domain.state.memory.on_host and not options.offload_state:
+        warnings.once(
+            "step() was called after offload(), so it copies the state to the device and back, which is right but "
+            "slow. Call reload() first, or pass offload_state=True if the state is meant to stay on the host"
+        )
+    elif domain.state.memory.on_host and not is_asynchronous(domain.device):
+        warnings.once(
+            f"offload_state=True saves no memory for parameters on {domain.device}, and costs two copies of "
+            "the state in each step. It is for parameters on a GPU"
+        )
+    if options.overlap_param_sync and is_distributed:
+        if options.capturable:
+            warnings.once("overlap_param_sync=True has no effect with capturable=True: a gather cannot outlast a graph")
+        elif not is_attached:
+            warnings.once("overlap_param_sync=True has no effect until you pass model= or call attach(model)")
