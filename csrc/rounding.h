@@ -1,4 +1,4 @@
-// Stochastic rounding, as fused_dist_adam/kernels/rounding.py defines it.
+// Stochastic rounding, as fused_dist_adam/kernels/precision.py defines it.
 #pragma once
 
 #include "formats.h"

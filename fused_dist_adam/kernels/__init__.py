@@ -1,8 +1,7 @@
 """The update, the norm and the sum of a message's parts, on four backends behind one interface."""
 
-from .backends import Backends
 from .interface import Addressed, Backend, Column, Master, Norm, Operands, Precision, Span, Update
-from .selection import backend_status, select_backend
+from .selection import Backends, backend_status, select_backend
 
 __all__ = [
     "Addressed",

@@ -36,7 +36,7 @@ class Column(enum.IntEnum):
     STEP_SIZE = 7
     INV_SQRT_CORRECTION = 8
     EPS = 9
-    STEP = 10  # the number of this update, from 1 to 2^30. It seeds the stochastic rounding of `rounding.py`
+    STEP = 10  # the number of this update, from 1 to 2^30. It seeds the stochastic rounding of `precision.py`
 
 
 class Master(enum.IntEnum):
@@ -83,7 +83,7 @@ class Operands:
     master: Tensor | None = None
     scales: Tensor | None = None  # as from `precision.new_scales`, or flat, when `precision.scaled`
     headers: Tensor | None = None  # one for each block of codes, when `precision.is_coded`
-    first_index: int = 0  # of the fragment's first element in its parameter, for the noise of `rounding.py`
+    first_index: int = 0  # of the fragment's first element in its parameter, for the noise of `precision.py`
 
 
 @dataclass(frozen=True, slots=True)

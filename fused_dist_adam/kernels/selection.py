@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Collection
 
 import torch
+from torch import Tensor
 
 from .interface import Backend, Column, Master, Operands, Precision, Span
 from .native import CpuBackend, CudaBackend
@@ -19,6 +20,43 @@ _NO_FLOAT64 = "only the torch backend computes in float64"
 _FP32 = Precision(torch.float32, torch.float32, torch.float32, Master.NONE, torch.float32)
 
 _announced: set[tuple[str, str]] = set()  # fallbacks that this process has warned about
+
+
+class Backends:
+    """The kernel backend for each device. fp64 parameters get their own, so that they do not slow the rest."""
+
+    def __init__(self, name: str, agree: Callable[[str | None], list[str | None]]) -> None:
+        """The arguments are those of `select_backend`."""
+        self._name = name
+        self._agree = agree
+        self._chosen: dict[tuple[torch.device, bool], Backend] = {}
+        self._tried: dict[tuple[torch.device, bool], dict[Precision, None]] = {}
+
+    @property
+    def name(self) -> str:
+        return self._chosen[min(self._chosen, key=lambda key: key[1])].name
+
+    def prepare(self, uses: Collection[tuple[torch.device, Precision]]) -> None:
+        """Make sure that all ranks can run these combinations. It is collective when one of them is new."""
+        wanted = {key: dict(tried) for key, tried in self._tried.items()}
+        for device, precision in uses:
+            wanted.setdefault((device, _has_float64(precision)), {})[precision] = None
+        for key, precisions in wanted.items():
+            if precisions != self._tried.get(key):
+                self._chosen[key] = select_backend(self._name, key[0], precisions, self._agree)
+                self._tried[key] = precisions
+
+    def get(self, device: torch.device, precision: Precision) -> Backend:
+        return self._chosen[device, _has_float64(precision)]
+
+    def prepare_sum(self, parts: Tensor, first: int, out: Tensor) -> Callable[[], None]:
+        """See `Backend.prepare_sum`."""
+        backend = self._chosen.get((out.device, out.dtype == torch.float64)) or self._chosen[out.device, True]
+        return backend.prepare_sum(parts, first, out)
+
+
+def _has_float64(precision: Precision) -> bool:
+    return torch.float64 in (precision.param, precision.grad, precision.state)
 
 
 def select_backend(
@@ -59,7 +97,7 @@ def backend_status() -> dict[str, str]:
 
 
 def _attempt(name: str, device: torch.device, precisions: Collection[Precision]) -> tuple[Backend | None, str | None]:
-    if name != "torch" and any(torch.float64 in (p.param, p.grad, p.state) for p in precisions):
+    if name != "torch" and any(map(_has_float64, precisions)):
         return None, _NO_FLOAT64
     try:
         backend = _load(name, device)

@@ -10,8 +10,17 @@ from torch import Tensor
 
 from .interface import Column, Master, Norm, Operands, Span, Update
 from .low_bit import Codes, decode_moments, encode_moments
-from .precision import SCALE_BLOCK, decode_moment, encode_moment, read_master, scale_blocks, split_master
-from .rounding import dither_master, dither_to_bf16, noise
+from .precision import (
+    SCALE_BLOCK,
+    decode_moment,
+    dither_master,
+    dither_to_bf16,
+    encode_moment,
+    noise,
+    read_master,
+    scale_blocks,
+    split_master,
+)
 
 _CHUNK = 8192 * SCALE_BLOCK  # bounds the temporaries, whatever the size of a tensor
 

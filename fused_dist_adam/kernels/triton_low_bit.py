@@ -1,4 +1,4 @@
-"""The 8-bit moments of `low_bit.py` and the noise of `rounding.py`, as Triton functions.
+"""The 8-bit moments of `low_bit.py` and the noise of `precision.py`, as Triton functions.
 
 The operations are those of `csrc/low_bit.h` and `csrc/rounding.h`.
 """
