@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._platform import checkpoint_calls, fsdp
-from .._platform.downloads import Downloads
+from .._platform.copies import Downloads
 from ..domain import Domain
 from ..state.param_info import ParamInfo
 from .sharded import exposed_step, saved_keys

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._platform import fsdp
-from .._platform.downloads import Downloads
+from .._platform.copies import Downloads
 from ..domain import Domain
 from ..plan import layout
 from ..plan.layout import Box, Fragment

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 from torch import Tensor
 
-from .._platform.downloads import Downloads
+from .._platform.copies import Downloads
 from ..plan.layout import Fragment
 from ..state.formats import MASTER, REMAINDER, StateSchema, Stored
 from ..state.param_info import ParamInfo

@@ -10,7 +10,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from .._platform.downloads import Downloads
+from .._platform.copies import Downloads
 from ..comm.transport import Transport
 from ..domain import Domain
 from ..state.buckets import Bucket

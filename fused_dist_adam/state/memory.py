@@ -22,7 +22,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._platform import copies, pinned
+from .._platform import copies
 from .._platform.cuda import is_asynchronous
 from .._platform.storage_views import has_memory
 from .param_info import ParamInfo
@@ -111,11 +111,15 @@ class StateMemory:
 
     def empty(self, numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         """A new tensor of state, for a parameter on `device`."""
-        return pinned.empty(numel, dtype, device) if self.on_host else torch.empty(numel, dtype=dtype, device=device)
+        return (
+            copies.pinned_empty(numel, dtype, device)
+            if self.on_host
+            else torch.empty(numel, dtype=dtype, device=device)
+        )
 
     def can_keep(self, tensor: Tensor, device: torch.device) -> bool:
         """Whether `tensor` lies where `empty` would put it."""
-        return pinned.is_pinned(tensor, device) if self.on_host else tensor.device == device
+        return copies.is_pinned(tensor, device) if self.on_host else tensor.device == device
 
     def staging(self, device: torch.device) -> Staging:
         if device not in self._stagings:
@@ -158,4 +162,4 @@ class StateMemory:
             return torch.empty_like(tensor, device=info.device)
         if spare is not None and (spare.shape, spare.dtype) == (tensor.shape, tensor.dtype) and has_memory(spare):
             return spare
-        return pinned.empty(tensor.numel(), tensor.dtype, info.device)
+        return copies.pinned_empty(tensor.numel(), tensor.dtype, info.device)

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from fused_dist_adam import DistributedFusedAdam
-from fused_dist_adam._platform import downloads
+from fused_dist_adam._platform import copies
 from fused_dist_adam.checkpoint.boxed import BoxedTensor
 from fused_dist_adam.state import formats
 from fused_dist_adam.state.formats import runs
@@ -47,16 +47,16 @@ def test_a_gpu_saves_the_same_values_through_two_bounded_buffers(ranks, world, s
         _, optimizer = trained(**options)
         expected = values(optimizer.state_dict(sharded=sharded))
         sizes, staged, live = [], weakref.WeakValueDictionary(), []
-        with gpu_branches(), mock.patch.object(downloads, "_STAGED_BYTES", STAGED):
+        with gpu_branches(), mock.patch.object(copies, "_STAGED_BYTES", STAGED):
 
-            def download(tensor, start=downloads.download):
+            def download(tensor, start=copies.download):
                 pinned, arrived = start(tensor)
                 staged[len(sizes)] = pinned
                 sizes.append(tensor.nbytes)
                 live.append(len(staged))
                 return pinned, arrived
 
-            with mock.patch.object(downloads, "download", download):
+            with mock.patch.object(copies, "download", download):
                 saved = optimizer.state_dict(sharded=sharded)
         torch.testing.assert_close(values(saved), expected, rtol=0, atol=0)
         assert max(sizes) == STAGED and max(live) == 2

@@ -2,7 +2,7 @@
 
 import torch
 
-from fused_dist_adam._platform import cuda, pinned
+from fused_dist_adam._platform import copies, cuda
 from fused_dist_adam.kernels import gpu
 
 from .training import _delay, _host_may_not_wait
@@ -21,8 +21,11 @@ def uploads_in_a_row(device, backend):
 
 def pinned_pages_dropped_during_a_copy(device, backend):
     for value in (1, 2):  # the second mapping usually gets the first one's address, which CUDA must have forgotten
-        source, target = pinned.empty(NUMEL, torch.float32, device).fill_(value), torch.zeros(NUMEL, device=device)
-        assert pinned.is_pinned(source, device)
+        source, target = (
+            copies.pinned_empty(NUMEL, torch.float32, device).fill_(value),
+            torch.zeros(NUMEL, device=device),
+        )
+        assert copies.is_pinned(source, device)
         _delay(device)
         target.copy_(source, non_blocking=True)
         del source

@@ -6,7 +6,7 @@ import ctypes
 import pytest
 import torch
 
-from fused_dist_adam._platform import pinned
+from fused_dist_adam._platform import copies
 
 GPU = torch.device("cuda", 1)
 NUMEL = 2**18 + 5
@@ -45,13 +45,13 @@ def runtime(monkeypatch):
     runtime = Runtime(capacity=4 * NUMEL)
     monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
     monkeypatch.setattr(torch.cuda, "synchronize", runtime.synchronize)
-    monkeypatch.setattr(pinned, "selected", lambda device: contextlib.nullcontext())
+    monkeypatch.setattr(copies, "selected", lambda device: contextlib.nullcontext())
     return runtime
 
 
 def test_a_copy_arrives_although_its_source_was_dropped_and_the_pages_are_then_released(runtime):
     values, on_the_gpu = torch.randn(NUMEL), torch.zeros(NUMEL - 3)
-    view = pinned.empty(NUMEL, torch.float32, GPU).copy_(values)[3:].detach()
+    view = copies.pinned_empty(NUMEL, torch.float32, GPU).copy_(values)[3:].detach()
     runtime.start_copy(on_the_gpu, view)
     del view
     runtime.synchronize(GPU)
@@ -65,9 +65,9 @@ def test_pages_that_cannot_be_pinned_are_an_error_until_there_is_room(runtime, m
         raise RuntimeError("out of memory")  # CUDA repeats its last error
 
     monkeypatch.setattr(torch, "ones", launch)
-    first = pinned.empty(NUMEL, torch.float32, GPU)
+    first = copies.pinned_empty(NUMEL, torch.float32, GPU)
     with pytest.raises(RuntimeError, match="more host memory"):
-        pinned.empty(NUMEL, torch.float32, GPU)
+        copies.pinned_empty(NUMEL, torch.float32, GPU)
     assert list(runtime.ranges) == [first.data_ptr()]
     del first
-    assert pinned.empty(NUMEL, torch.float32, GPU).numel() == NUMEL
+    assert copies.pinned_empty(NUMEL, torch.float32, GPU).numel() == NUMEL

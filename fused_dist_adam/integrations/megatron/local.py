@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._platform.downloads import Downloads
+from ..._platform.copies import Downloads
 from ...checkpoint import values
 from ...kernels import Master
 from ...kernels.precision import REMAINDER_DTYPES, narrow_remainder, read_master, split_master

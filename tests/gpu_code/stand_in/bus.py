@@ -1,6 +1,6 @@
 """A second memory, and streams that reach it as late or as early as CUDA may.
 
-Tensors from `pinned.empty` are the host's, and all others the device's. A kernel may not be given one of the host's,
+Tensors from `copies.pinned_empty` are the host's, and all others the device's. A kernel may not be given one of the host's,
 and a copy must have an end in each. A stream is a queue. A *late* one runs only as far as somebody waits for it, and
 the others run at once. So a missing wait gives wrong numbers, in one of the two arrangements.
 """
@@ -13,7 +13,7 @@ from unittest import mock
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from fused_dist_adam._platform import copies, pinned
+from fused_dist_adam._platform import copies
 from fused_dist_adam.kernels import native, table
 from fused_dist_adam.rules.launches import BoundBatch
 
@@ -124,8 +124,8 @@ class Bus(threading.local):
         with (
             mock.patch.object(copies, "runtime", lambda device: self),
             mock.patch.object(copies, "start", self._start_copies),
-            mock.patch.object(pinned, "empty", self._pinned),
-            mock.patch.object(pinned, "is_pinned", lambda tensor, device: is_on_host(tensor)),
+            mock.patch.object(copies, "pinned_empty", self._pinned),
+            mock.patch.object(copies, "is_pinned", lambda tensor, device: is_on_host(tensor)),
             mock.patch.object(native.CpuBackend, "launch_update", queued_launch),
             mock.patch.object(table, "fragment_table", checked_table),
             mock.patch.object(BoundBatch, "update", update_batch),
