@@ -30,11 +30,10 @@ from .._platform import process_groups, torch_private
 from .notes import CAUSES, Stall, notes_on, progress_on, waiting
 
 MOMENT = timedelta(seconds=0.1)  # for which a signal handler may be delayed
+_UNUSED_TAG = 0x0AD9FFFF
 
 _idle: list[SimpleQueue[Errand]] = []  # the inboxes of the threads that have nothing to do
 _running: set[Errand] = set()
-_UNUSED_TAG = 0x0AD9FFFF
-
 _unfinished: dict[object, ProcessGroup] = {}  # the waits that are blocked, or that an exception has left
 
 

@@ -6,10 +6,9 @@ State that lives on the host is updated in windows; see Note [Staged state] in s
 from __future__ import annotations
 
 import bisect
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -104,7 +103,7 @@ def _launch(update: Update, rule: Rule, rows: list[int] | None, device: torch.de
 
 @functools.cache
 def _with_gradient(precision: Precision, dtype: torch.dtype) -> Precision:
-    return dataclasses.replace(precision, grad=dtype)
+    return replace(precision, grad=dtype)
 
 
 @dataclass

@@ -24,6 +24,8 @@ TIMEOUT = timedelta(seconds=20)
 
 pytestmark = pytest.mark.slow
 
+POLLING = ("wait_a_moment", "is_from_backend", "_free_inbox")
+
 
 @pytest.fixture(scope="module")
 def pair():
@@ -41,7 +43,7 @@ def ctrl_c_at(line, peer_has_stopped=lambda: False):
     def trace(frame, event, argument):
         if not frame.f_code.co_filename.startswith(PACKAGE) or frame.f_code.co_name == "__del__":
             return None
-        if event == "line" and "interruptible" not in frame.f_code.co_filename:  # whose loops count time, not progress
+        if event == "line" and frame.f_code.co_name not in POLLING:  # their loops count time, not progress
             count[0] += 1
             if count[0] == line:
                 stop()

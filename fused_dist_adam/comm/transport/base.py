@@ -19,8 +19,9 @@ from ...kernels.torch_backend import TorchBackend
 from ..sequencer import Sequencer, Wait, done
 
 Grads = Sequence[Tensor | None]  # one for each region, with its shape and strides; None stands for zeros
+Then = Callable[[], None]  # see `Transport.reduce`
+
 _size = attrgetter("nbytes")
-Then = Callable[[], None]
 
 
 class Region(NamedTuple):

@@ -8,7 +8,7 @@ finds no label receives it. A spill may outlast the sender's wait, so a collecti
 The weights themselves stay in private memory. That costs one more copy, but a forked child keeps its
 snapshot of them, and the shared memory is a few buckets whatever the size of the model.
 
-A segment is an anonymous file (`memfd_create`). It has no name in any directory, so the kernel frees it with the last
+A *segment* is an anonymous file (`memfd_create`). It has no name in any directory, so Linux frees it with the last
 process that holds it, however that process ends, and the size of `/dev/shm` does not limit it. A peer opens it through
 the owner's `/proc/PID/fd`, which the kernel allows only to the same user. Pages cost nothing until they are written.
 """
@@ -40,11 +40,11 @@ from . import streaming
 from .base import Contents, Grads, Then
 from .direct import DirectTransport, new_tag
 
-_CLOSE_ON_EXEC = 1
-_PATIENCE = 0.002  # seconds of polling before a rank blocks
 TRAYS = 8  # a neighbour may be two pipelines behind, so this serves a pipeline_size of 4
 TRAY_BYTES = 64 * 2**20
 
+_CLOSE_ON_EXEC = 1
+_PATIENCE = 0.002  # seconds of polling before a rank blocks
 _GATHERS_IN_FLIGHT = 2  # the copying is this thread's work, so more would overlap nothing
 
 _Access = Callable[[int, Tensor], object]  # takes a neighbour, and the bytes that go to it or come from it

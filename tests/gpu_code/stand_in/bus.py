@@ -1,8 +1,8 @@
 """A second memory, and streams that reach it as late or as early as CUDA may.
 
-Tensors from `copies.pinned_empty` are the host's, and all others the device's. A kernel may not be given one of the host's,
-and a copy must have an end in each. A stream is a queue. A *late* one runs only as far as somebody waits for it, and
-the others run at once. So a missing wait gives wrong numbers, in one of the two arrangements.
+Tensors from `copies.pinned_empty` are the host's, and all others the device's. A kernel may not be given one of the
+host's, and a copy must have an end in each. A stream is a queue. A *late* one runs only as far as somebody waits for
+it, and the others run at once. So a missing wait gives wrong numbers, in one of the two arrangements.
 """
 
 import contextlib
