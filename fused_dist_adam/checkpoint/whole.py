@@ -13,9 +13,9 @@ from torch import Tensor
 from .._platform.copies import Downloads
 from ..comm.transport import Transport
 from ..domain import Domain
-from ..state.buckets import Bucket
 from ..state.formats import MASTER
 from ..state.param_info import ParamInfo
+from ..state.placement import Bucket
 from ..state.tensors import Unmarked
 from . import tensor_parallel
 from .ties import TieTable

@@ -12,7 +12,7 @@ from .._platform.cuda import SharedWaits
 from ..comm.transport import Wait
 from ..domain import Domain
 from ..errors import Problem
-from ..state.buckets import Bucket, Gather
+from ..state.placement import Bucket, Gather
 
 
 class Gathers:

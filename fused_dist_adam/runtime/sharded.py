@@ -31,8 +31,8 @@ from ..gradients.handle import GradHandle
 from ..gradients.norms import Norms, scaled, with_nan, without_nan
 from ..gradients.record import LOCAL, REDUCED, SPOILED, WITH_HANDLE, WITH_SUM, Event, GradRecord
 from ..plan.layout import Fragment
-from ..state.buckets import Bucket
 from ..state.param_info import ParamInfo
+from ..state.placement import Bucket
 from .exchange import END_OF_BACKWARD
 from .pipeline import Transfer
 from .reducer import Reducer

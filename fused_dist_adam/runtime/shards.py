@@ -22,8 +22,8 @@ from ..comm import collectives
 from ..comm.transport import Buffer, Grads, Wait, done
 from ..domain import Domain
 from ..gradients.aliases import Watched, report_edits
-from ..state.buckets import Bucket, Message
 from ..state.param_info import ParamInfo
+from ..state.placement import Bucket, Message
 from .round import Rounds
 
 _STAYS_WIDE = 3  # gradients

@@ -121,9 +121,10 @@ class ParamInfo:
     def unflatten(self, flat: Tensor) -> Tensor:
         return flat.as_strided(self.shape, self.strides)
 
-    def owned_part(self, flat: Tensor) -> Tensor:
-        """Return a copy of this rank's elements of a flattened tensor."""
-        return torch.cat([flat[:0], *(flat[fragment.start : fragment.stop] for fragment in self.fragments)])
+    def owned_part(self, flat: Tensor, device: torch.device | None = None) -> Tensor:
+        """Return a copy of this rank's elements of a flattened tensor. They are joined on `device`, to save memory."""
+        parts = [flat[:0], *(flat[fragment.start : fragment.stop] for fragment in self.fragments)]
+        return torch.cat([part.to(device) for part in parts])
 
     def owned_entries(self, field: Field, value: Tensor) -> Tensor:
         """If `value` is a sliceable field of the whole parameter, return this rank's part of it; otherwise `value`."""

@@ -325,14 +325,7 @@ def _length(info: ParamInfo, key: str) -> int:
 
 def _reset(info: ParamInfo, key: str) -> None:
     field = info.state[key]
-
-    def weights() -> Tensor:
-        """This rank's elements of the weight. For offloaded state they are joined on the host, to save memory."""
-        flat = info.flatten(info.data.detach())
-        parts = [flat[:0], *(flat[fragment.start : fragment.stop] for fragment in info.fragments)]
-        return torch.cat([part.to(field.device) for part in parts])
-
-    info.formats.holding(key).reset(key, field, weights)
+    info.formats.holding(key).reset(key, field, lambda: info.owned_part(info.flatten(info.data.detach()), field.device))
 
 
 def _fits(info: ParamInfo, key: str, value: object) -> bool:
