@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._platform import checkpoint_calls, fsdp, torch_private
-from .._platform.downloads import Downloads
+from .._platform.copies import Downloads
 from ..domain import Domain
 from ..plan import layout
 from ..plan.layout import Box, Fragment

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._platform.downloads import Downloads
+from .._platform.copies import Downloads
 from .._platform.storage_views import has_memory
 from ..domain import Domain
 from ..kernels.precision import split_master

@@ -10,13 +10,13 @@ import numpy
 import torch
 from torch import Tensor
 
-from .._platform.downloads import Downloads
+from .._platform.copies import Downloads
 from ..comm.transport import Transport
 from ..domain import Domain
-from ..state.buckets import Bucket
 from ..state.formats import MASTER
 from ..state.param_info import ParamInfo
-from ..state.staying import Unmarked
+from ..state.placement import Bucket
+from ..state.tensors import Unmarked
 from . import tensor_parallel
 from .values import Entries, TieTable, read, read_owned, saved_dtype, saved_keys
 

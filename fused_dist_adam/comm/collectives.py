@@ -23,9 +23,8 @@ from torch.distributed import ProcessGroup, Work
 from .._platform import torch_private
 from .._platform.cuda import selected
 from ..errors import logger
-from .interruptible import is_from_backend
 from .notes import Notes, notes_on
-from .pending import Blocking, Message, call_blocking, raise_explained
+from .pending import Blocking, Message, call_blocking, is_from_backend, raise_explained
 from .pending import Pending as Pending
 
 _T = TypeVar("_T")
@@ -102,7 +101,7 @@ def count_on(group: ProcessGroup) -> int:
 
 
 def _launched(work: Any, tensor: Tensor, operation: str, label: str, group: ProcessGroup, notes: Notes) -> Pending:
-    """`tensor` is one of the operation's. See Note [Seeing a stall] in guards/stalls/watch.py."""
+    """`tensor` is one of the operation's. See Note [Seeing a stall] in guards/stalls.py."""
     if _log.isEnabledFor(logging.DEBUG):
         _announce(operation, label, group)
     if notes.blocks_host and tensor.is_cpu:

@@ -15,13 +15,12 @@ from .._platform.self_check import check_torch
 from .._platform.torch_private import local_tensor
 from ..comm import mesh
 from ..comm.groups import GroupArguments
-from ..comm.topology import Topology, raising_together
-from ..comm.warm_up import warm_up
+from ..comm.topology import Topology, raising_together, warm_up
 from ..ddp import wrappers as ddp
 from ..domain import Domain
 from ..errors import logger
+from ..guards import stalls
 from ..guards.model_checks import ModelChecks
-from ..guards.stalls import watchdog
 from ..models import Models
 from ..options import Options
 from ..runtime.coordinator import previous_users
@@ -103,7 +102,7 @@ def build(recipe: Recipe, user: object, get_groups: Callable[[], Groups]) -> Eng
     _admit(engine, infos, place=reachable)
     _warm_up(domain)
     if ranks:
-        watchdog.watch(domain, topology.all_groups, device, ranks, domain.name)
+        stalls.watch(domain, topology.all_groups, device, ranks, domain.name)
     return engine
 
 

@@ -121,9 +121,10 @@ class ParamInfo:
     def unflatten(self, flat: Tensor) -> Tensor:
         return flat.as_strided(self.shape, self.strides)
 
-    def owned_part(self, flat: Tensor) -> Tensor:
-        """Return a copy of this rank's elements of a flattened tensor."""
-        return torch.cat([flat[:0], *(flat[fragment.start : fragment.stop] for fragment in self.fragments)])
+    def owned_part(self, flat: Tensor, device: torch.device | None = None) -> Tensor:
+        """Return a copy of this rank's elements of a flattened tensor. They are joined on `device`, to save memory."""
+        parts = [flat[:0], *(flat[fragment.start : fragment.stop] for fragment in self.fragments)]
+        return torch.cat([part.to(device) for part in parts])
 
     def owned_entries(self, field: Field, value: Tensor) -> Tensor:
         """If `value` is a sliceable field of the whole parameter, return this rank's part of it; otherwise `value`."""
@@ -165,7 +166,7 @@ class ParamInfo:
         return all(format.can_adopt(entry, is_in_order) for format in self.formats)
 
     def field_lengths(self, field: Field) -> list[int]:
-        return [field.length(part.numel) if field.length else part.numel for part in self.fragments]
+        return [field.size(part.numel) for part in self.fragments]
 
     def local_gradient(self, grad: Tensor) -> Tensor:
         return mesh.local_gradient(self.param, grad) if self.is_dtensor else grad

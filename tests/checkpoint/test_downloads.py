@@ -8,9 +8,10 @@ import torch
 from torch import nn
 
 from fused_dist_adam import DistributedFusedAdam
-from fused_dist_adam._platform import downloads
+from fused_dist_adam._platform import copies
 from fused_dist_adam.checkpoint.sharded import BoxedTensor
-from fused_dist_adam.state.formats import masters, runs
+from fused_dist_adam.state import formats
+from fused_dist_adam.state.formats import runs
 from tests.gpu_code.stand_in.stream import gpu_branches
 
 NUMEL = 2**19 + 77  # many runs of a CPU, and one of a GPU
@@ -46,16 +47,16 @@ def test_a_gpu_saves_the_same_values_through_two_bounded_buffers(ranks, world, s
         _, optimizer = trained(**options)
         expected = values(optimizer.state_dict(sharded=sharded))
         sizes, staged, live = [], weakref.WeakValueDictionary(), []
-        with gpu_branches(), mock.patch.object(downloads, "_STAGED_BYTES", STAGED):
+        with gpu_branches(), mock.patch.object(copies, "_STAGED_BYTES", STAGED):
 
-            def download(tensor, start=downloads.download):
+            def download(tensor, start=copies.download):
                 pinned, arrived = start(tensor)
                 staged[len(sizes)] = pinned
                 sizes.append(tensor.nbytes)
                 live.append(len(staged))
                 return pinned, arrived
 
-            with mock.patch.object(downloads, "download", download):
+            with mock.patch.object(copies, "download", download):
                 saved = optimizer.state_dict(sharded=sharded)
         torch.testing.assert_close(values(saved), expected, rtol=0, atol=0)
         assert max(sizes) == STAGED and max(live) == 2
@@ -70,7 +71,7 @@ def test_a_gpu_loads_in_large_runs_and_gives_the_same_values_back(options):
     with torch.no_grad():  # halfway between two bf16 values: saving has to correct this master once it is on the host
         saved["state"][0]["master_param"][-1], params[0][-1] = 1 + 2**-8, 1
     fresh = DistributedFusedAdam(params, **options)
-    with gpu_branches(), mock.patch.object(masters, "split_master", wraps=masters.split_master) as split:
+    with gpu_branches(), mock.patch.object(formats, "split_master", wraps=formats.split_master) as split:
         fresh.load_state_dict(saved)
         again = fresh.state_dict()
         assert len(list(runs(2**28, torch.device("cpu")))) == 64  # still bounded
