@@ -69,6 +69,7 @@ def splits_world_for(like: ProcessGroup) -> bool:
     world: Any = dist.group.WORLD
     return (
         world.bound_device_id is not None
+        and "gloo" not in dist.get_backend_config(world)  # its splits race with each other, and then hang
         and world._get_backend(world.bound_device_id).supports_splitting
         and dist.get_backend(like) == dist.get_backend()
         and not getattr(inherited_options(like), "lazy_init", False)

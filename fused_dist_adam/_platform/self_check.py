@@ -71,7 +71,9 @@ class _Bare(Tensor):
 
 def _tensors() -> None:
     tensor, owner = torch.zeros(2), torch.zeros(2, requires_grad=True)
-    storage = tensor.untyped_storage()
+    views = [torch.zeros(2), tensor.detach()]
+    _expect(list(map(private.is_alone_on_its_storage, views)) == [True, False], "the use count of a storage")
+    storage = views.pop().untyped_storage()
     _expect(private.storage_users(storage) == 1, "the use count of a storage")
     _expect(not private.is_entangled(tensor), "the use count of a tensor")
     owner.grad = tensor

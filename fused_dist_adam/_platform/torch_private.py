@@ -140,6 +140,12 @@ def storage_users(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
+def is_alone_on_its_storage(tensor: Tensor) -> bool:
+    """The first test is the quick one. It fails if the storage has a Python object."""
+    address = torch._C._storage_address(tensor)  # type: ignore[attr-defined]
+    return torch._C._storage_Use_Count(address) == 1 or storage_users(tensor.untyped_storage()) == 1
+
+
 def is_entangled(tensor: Tensor) -> bool:
     """Whether C++ refers to this very tensor, as when it is some parameter's `.grad`, or autograd tracks it."""
     return tensor._use_count() > 1 or tensor.requires_grad  # type: ignore[attr-defined]

@@ -70,8 +70,8 @@ class Hosts:
 
         Gloo pairs collectives by their kind and their count, and does not compare sizes. An all-reduce here could meet
         the one that ends a peer's next backward, and gloo would abort the process or mix their bytes. So this is an
-        all-gather, which backward never uses: the ranks wait instead, and the wait is reported. It has one size, and
-        starts with the call, so that ranks in two different calls raise at once.
+        all-gather, which backward uses only once all ranks are in it: the ranks wait instead, and the wait is reported.
+        It has one size, and starts with the call, so that ranks in two different calls raise at once.
         """
         values = np.zeros(_CHECK_IN_LENGTH)
         values[: 1 + len(numbers)] = _CALLS.index(call), *numbers

@@ -24,6 +24,8 @@ _aten = torch.ops.aten
 class Owner(Protocol):
     """The gradients of one optimizer."""
 
+    has_float64: bool
+
     def is_current(self, handle: GradHandle) -> bool: ...
     def rows_if_reduced(self, tensors: Sequence[Tensor]) -> list[int] | None: ...
     def accumulate(self, row: int, grad: Tensor) -> None: ...
@@ -180,8 +182,10 @@ def _norm_all(tensors: Sequence[Tensor], ord: float = 2, dtype: torch.dtype | No
     norms = {position: torch.linalg.vector_norm(tensors[position], ord, dtype=dtype) for position in plain}
     for owner, positions, rows in owned:
         squares, largest = owner.row_statistics(rows)
-        wide = any(tensors[position].dtype == torch.float64 for position in positions)
+        wide = owner.has_float64 and any(tensors[position].dtype == torch.float64 for position in positions)
         values = (squares.sqrt() if ord == 2 else largest).to(dtype or (torch.float64 if wide else torch.float32))
+        if len(positions) == len(tensors):
+            return list(values.unbind())
         norms.update(zip(positions, values.unbind(), strict=True))
     return [norms[position] for position in range(len(tensors))]
 

@@ -99,7 +99,6 @@ class GradRecord:
         with torch.inference_mode(False):
             self._first_handle = GradHandle(self._address, info.param, info.dtype) if info.is_placed else None
         self._is_as_before: Guard = unbound
-        self._usual_bytes = 0
         self._usual_is_narrow = False
         self._is_small_on_cpu = info.device.type == "cpu" and info.data.nbytes < glibc.SMALL_GRADIENT
 
@@ -109,14 +108,14 @@ class GradRecord:
         if not self._is_as_before(grad):
             return False
         assert grad is not None and self.handle is not None
-        storage = grad.untyped_storage()
-        if storage.nbytes() != self._usual_bytes:
+        is_alone = torch_private.is_alone_on_its_storage(grad)
+        if not is_alone and is_slice(grad):
             return False
         # A handle that the script has kept must go stale, so only one that nothing else refers to is used again.
         if sys.getrefcount(self.handle) != _UNSHARED or torch_private.is_entangled(self.handle):
             self.handle = self.handle.successor()
-        if self.tends_heap or self._is_small_on_cpu:
-            grad = self._safe_to_keep(grad, storage)
+        if self.tends_heap or not is_alone:
+            grad = self._safe_to_keep(grad)
         self.local, self.watched = grad, (self.row, grad, grad._version)
         self.param.grad = self.handle
         self.state = _AFTER_NEW_GRADIENT[self.state]
@@ -140,7 +139,7 @@ class GradRecord:
         is_plain = type(grad) is Tensor and not is_borrowed and not grad.is_inference()
         if is_plain and self.local is not None and self.info.lies_like_weight(grad):
             self._is_as_before = self._domain.steady.layout_guard([grad])
-            self._usual_bytes, self._usual_is_narrow = grad.nbytes, grad.dtype != self.info.precision.grad
+            self._usual_is_narrow = grad.dtype != self.info.precision.grad
 
     def notice_reset(self) -> Tensor | None:
         """Forget the gradient if the script has replaced its handle. Returns `.grad`."""
@@ -179,7 +178,7 @@ class GradRecord:
             self._domain.report(Problem.CONVERTED if info.was_converted() else Problem.SPARSE, self.row)
             return
         grad = info.local_gradient(grad.detach()) if info.is_dtensor or grad.requires_grad else grad
-        grad = self._safe_to_keep(grad, grad.untyped_storage()) if type(grad) is Tensor else grad
+        grad = self._safe_to_keep(grad) if type(grad) is Tensor else grad
         self.add(grad, is_borrowed)
         if is_borrowed or not is_sent_soon:  # a later node of the graph may overwrite a tensor that autograd has lent
             self.own()
@@ -220,10 +219,10 @@ class GradRecord:
         self.was_zeroed_unsent = event is Event.ZEROING and (self.was_zeroed_unsent or self.local is not None)
         self.state, self.local, self.watched, self.was_rescaled = _AFTER[event][self.state], None, None, False
 
-    def _safe_to_keep(self, grad: Tensor, storage: torch.UntypedStorage) -> Tensor:
+    def _safe_to_keep(self, grad: Tensor) -> Tensor:
         if self.tends_heap:
             return glibc.settle(grad)
-        is_aliased = self._is_small_on_cpu and torch_private.storage_users(storage) > 1
+        is_aliased = self._is_small_on_cpu and not torch_private.is_alone_on_its_storage(grad)
         return grad.clone() if is_aliased else grad  # see Note [Aliased gradients]
 
 

@@ -28,7 +28,7 @@ from ..domain import Domain
 from ..errors import Problem, error_for
 from ..gradients.base import Factors, Ready
 from ..gradients.handle import GradHandle
-from ..gradients.norms import Norms, scaled, with_nan, without_nan
+from ..gradients.norms import Norms, scaled
 from ..gradients.record import LOCAL, REDUCED, SPOILED, WITH_HANDLE, WITH_SUM, Event, GradRecord
 from ..plan.layout import Fragment
 from ..state.param_info import ParamInfo
@@ -69,6 +69,7 @@ class ShardedGradients(Reducer):
         is_large = sum(info.numel * info.dtype.itemsize for info in infos) >= glibc.SMALL_MODEL
         for record in self._records:
             record.tends_heap = is_large and domain.device.type == "cpu"
+        self.has_float64 = any(info.precision.grad == torch.float64 for info in infos)
         mean = 1 / domain.topology.size if domain.options.average_grad_sync else 1.0
         with torch.inference_mode(False):
             self._statistics = torch.nn.functional.pad(self._statistics, (0, len(missing)))
@@ -158,18 +159,14 @@ class ShardedGradients(Reducer):
 
     def measure(self) -> None:
         """Take the statistics of the new sums now, so that no use of a handle has to communicate."""
-        domain = self.domain
-        squares, largest = self._norms.measure(self._shards.parts(), self._shards.dtypes())
-        largest = without_nan(largest)
-        if domain.topology.replica_rank != 0:  # each element must count once
-            squares.zero_()
-        for group in domain.topology.groups:
-            summing = collectives.all_reduce(squares, dist.ReduceOp.SUM, group, END_OF_BACKWARD)
-            collectives.all_reduce(largest, dist.ReduceOp.MAX, group, END_OF_BACKWARD).wait()
-            summing.wait()
-        statistics = with_nan(squares, largest)
+        statistics = self._norms.measure(self._shards.parts(), self._shards.dtypes())
+        if (group := self.domain.topology.shard_group) is not None:  # replicas add the same numbers in the same order
+            parts = statistics.new_empty(group.size(), *statistics.shape)
+            collectives.all_gather(parts.view(-1), statistics.view(-1), group, END_OF_BACKWARD).wait()
+            torch.sum(parts[:, 0], 0, out=statistics[0])
+            torch.amax(parts[:, 1], 0, out=statistics[1])
         self._norms.join_tensor_parallel(statistics)
-        domain.keep_for_graph(self._statistics, self._means)
+        self.domain.keep_for_graph(self._statistics, self._means)
         self._statistics.copy_(statistics)
 
     def conclude(self, used: Collection[int]) -> None:

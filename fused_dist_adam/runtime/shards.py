@@ -246,4 +246,4 @@ class Reduction:
 def _is_private(grad: Tensor | None, wire: torch.dtype) -> bool:
     """Whether its memory holds just what is to be sent, and no other tensor could edit that meanwhile."""
     is_plain = type(grad) is Tensor and grad.dtype == wire and not grad.is_neg()
-    return is_plain and grad is not None and torch_private.storage_users(grad.untyped_storage()) == 1
+    return is_plain and grad is not None and torch_private.is_alone_on_its_storage(grad)

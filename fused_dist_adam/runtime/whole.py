@@ -217,7 +217,7 @@ class WholeGradients(Reducer, PlainGradients):
             elif info.is_dtensor or grad.requires_grad:
                 self._install(record, result.clone())
             elif type(grad) is Tensor and grad.layout == torch.strided and not info.was_converted():
-                if record.is_new and torch_private.storage_users(grad.untyped_storage()) > 1:
+                if record.is_new and not torch_private.is_alone_on_its_storage(grad):
                     grad.data = torch.empty_like(grad)  # backward may have yet to read the old memory
                 grads.append(grad)
                 sources.append(result)

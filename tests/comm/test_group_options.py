@@ -125,21 +125,18 @@ def test_a_timeout_that_is_raised_later_on_the_world_reaches_our_groups():
 
 
 def test_a_world_that_is_bound_to_a_device_is_split_once_for_each_axis():
-    """Gloo splits too, but torch offers that only for an accelerator, so the CPU poses as one."""
-
-    def gloo_options(parent):
-        options = dist.ProcessGroupGloo._Options()
-        options._devices = [dist.ProcessGroupGloo.create_device(interface="lo")]
-        return options
+    """Only NCCL's splits can be relied on, so here ordinary groups stand in for them."""
 
     def script():
-        cpu = torch.device("cpu")
+        def split_group(parent, lines, timeout, options):
+            return next(group for group in [new_group(line) for line in lines] if isinstance(group, dist.ProcessGroup))
+
         build()
-        dist.group.WORLD.bound_device_id = torch.device("cpu", 0)
+        new_group, dist.group.WORLD.bound_device_id = dist.new_group, torch.device("cpu", 0)
+        assert not process_groups.splits_world_for(dist.group.WORLD)
         with (
-            mock.patch.multiple(torch.accelerator, is_available=lambda: True, current_accelerator=lambda: cpu),
-            mock.patch.object(process_groups, "inherited_options", gloo_options),
-            mock.patch.object(dist, "split_group", wraps=dist.split_group) as split,
+            mock.patch.object(process_groups, "splits_world_for", lambda like: True),
+            mock.patch.object(dist, "split_group", side_effect=split_group) as split,
             mock.patch.object(dist, "new_group", side_effect=AssertionError("this splits the whole world too")),
         ):
             topology, alone = build(distributed_size=2)._engine.topology, group_of_one(True)
