@@ -10,16 +10,18 @@ One small block that we hold at that end prevents this. None of glibc's settings
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib
 import mmap
+import sys
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 _GRADIENT_ARRIVED, _RELEASE_HOLES = range(2)  # `Request` in csrc/heap.h
-_LARGE = 2**20  # bytes
+_LARGE, _HUGE_PAGE = 2**20, 2**21  # bytes
 SMALL_GRADIENT = 2**16  # bytes
 SMALL_MODEL = 2**23  # bytes of gradients; below this there is no memory worth the time
 
@@ -37,7 +39,17 @@ def lasting_zeros(numel: int, dtype: torch.dtype, device: torch.device) -> Tenso
     """Allocate during backward something that outlives it. In the heap it would split the gradients' holes for good."""
     if device.type != "cpu" or numel * dtype.itemsize < _LARGE:
         return torch.zeros(numel, dtype=dtype, device=device)
-    return torch.frombuffer(mmap.mmap(-1, numel * dtype.itemsize, access=mmap.ACCESS_COPY), dtype=dtype)
+    memory = mmap.mmap(-1, numel * dtype.itemsize, access=mmap.ACCESS_COPY)
+    return on_huge_pages(torch.frombuffer(memory, dtype=dtype))
+
+
+def on_huge_pages(unwritten: Tensor) -> Tensor:
+    """Ask Linux for them, since a CPU streams through such memory faster. The range lies within the tensor."""
+    if unwritten.device.type == "cpu" and unwritten.nbytes >= _HUGE_PAGE and sys.platform == "linux":
+        skipped = -unwritten.data_ptr() % _HUGE_PAGE
+        start, length = unwritten.data_ptr() + skipped, (unwritten.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+    return unwritten
 
 
 def prepare(device: torch.device) -> None:

@@ -22,7 +22,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._platform import copies
+from .._platform import copies, glibc
 from .._platform.cuda import is_asynchronous
 from .._platform.storage_views import has_memory
 from .param_info import ParamInfo
@@ -111,11 +111,9 @@ class StateMemory:
 
     def empty(self, numel: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         """A new tensor of state, for a parameter on `device`."""
-        return (
-            copies.pinned_empty(numel, dtype, device)
-            if self.on_host
-            else torch.empty(numel, dtype=dtype, device=device)
-        )
+        if self.on_host:
+            return copies.pinned_empty(numel, dtype, device)
+        return glibc.on_huge_pages(torch.empty(numel, dtype=dtype, device=device))
 
     def can_keep(self, tensor: Tensor, device: torch.device) -> bool:
         """Whether `tensor` lies where `empty` would put it."""

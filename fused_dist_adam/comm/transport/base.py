@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._platform import glibc
 from ..._platform.cuda import is_capturing
 from ...kernels.torch_backend import TorchBackend
 from ..sequencer import Sequencer, Wait, done
@@ -158,7 +159,7 @@ class Transport(abc.ABC):
 
     def new_weights(self, numel: int, dtype: torch.dtype) -> Tensor:
         """Allocate a bucket of weights, whose messages are later passed to `gather`."""
-        return torch.zeros(numel, dtype=dtype, device=self.device)
+        return glibc.on_huge_pages(torch.empty(numel, dtype=dtype, device=self.device)).zero_()
 
     @abc.abstractmethod
     def reduce(self, contents: Contents, grads: Grads, wire: torch.dtype, shard: Tensor, then: Then = done) -> Wait:
