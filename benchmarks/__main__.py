@@ -14,6 +14,7 @@ from . import (
     curves,
     device_work,
     fsdp,
+    headline,
     host_cost,
     hosts,
     loss,
@@ -32,6 +33,7 @@ from .publish import publish
 
 DOCS = Path(__file__).parents[1] / "docs"
 SCRIPTS = {
+    "headline": headline.run,
     "update": update.run,
     "low_bit": low_bit.run,
     "memory": memory.run,

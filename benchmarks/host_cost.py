@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -94,19 +95,23 @@ def _thread_seconds(step: Callable[[], None]) -> float:
     return time.thread_time() - start
 
 
-def run(device: str, tiny: bool) -> list[Report]:
-    if device != "cpu":
-        sys.exit("FAILED: this benchmark runs on the CPU only, since on a GPU backward has a thread of its own")
+def rows(tiny: bool) -> list[dict[str, Any]]:
     layers, warmup, rounds = (1, 1, 2) if tiny else (32, 5, 20)
-    rows = []
+    found = []
     for buckets, bucket_mb in _BUCKET_MB.items():
         with Job(Subject, layers, bucket_mb, env={"FUSED_DIST_ADAM_TRANSPORT": "native"}, fresh=not tiny) as job:
             seconds = job.call("rounds", warmup + rounds)[0][warmup:]
             job.call("check")
         ours, ddp = (Timing.of([one[name] - one[FLOOR] for one in seconds]) for name in (OURS, DDP))
-        rows.append({"Buckets": buckets, "Ours, ms": ours, "DDP, ms": ddp, "Ours over DDP": ours.median / ddp.median})
-    caption = f"{len(_LAYER) * layers + 3} small tensors, fp32, 2 ranks of one thread, {rounds} rounds."
-    return [Report("host-cost", caption, rows).show()]
+        found.append({"Buckets": buckets, "Ours, ms": ours, "DDP, ms": ddp, "Ours over DDP": ours.median / ddp.median})
+    return found
+
+
+def run(device: str, tiny: bool) -> list[Report]:
+    if device != "cpu":
+        sys.exit("FAILED: this benchmark runs on the CPU only, since on a GPU backward has a thread of its own")
+    size = "12 small tensors" if tiny else "291 small tensors, 20 rounds"
+    return [Report("host-cost", f"{size}, fp32, 2 ranks of one thread.", rows(tiny)).show()]
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from benchmarks import __main__ as command
 from benchmarks import (
     curves,
     device_work,
+    headline,
     host_cost,
     hosts,
     loss,
@@ -37,7 +38,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize(
     "script",
-    [update, low_bit, memory, curves, step, wrapper, hosts, overlap, host_cost, device_work, scaling, loss],
+    [headline, update, low_bit, memory, curves, step, wrapper, hosts, overlap, host_cost, device_work, scaling, loss],
     ids=lambda script: script.__name__,
 )
 def test_a_script_prints_its_reports_and_has_a_place_in_the_docs(script, tmp_path, capsys):

@@ -128,17 +128,18 @@ class Member(abc.ABC):
         self._hooks, self._companion_hooks, self.watchers = Hooks(), Hooks(), []
         if self.rounds is None:
             return
-        if all(member.is_dropped for member in self.rounds.members):
-            self.rounds.keep([])
-            return
         self.companion_params = []
         for reducer in (self.chosen, self._companions):
             if isinstance(reducer, Reducer):
                 reducer.is_dropped = True
-        if self.rounds.is_idle:  # otherwise the end of this round lets go of everything
-            self.domain.let_go()
-            for gradients in filter(None, (self.chosen, self._companions)):
-                gradients.let_go()
+        if self.rounds.is_running:  # its end lets go of everything
+            return
+        if all(member.is_dropped for member in self.rounds.members):
+            self.rounds.keep([])
+            return
+        self.domain.let_go()
+        for gradients in filter(None, (self.chosen, self._companions)):
+            gradients.let_go()
 
     # Backward
 
@@ -263,7 +264,8 @@ class Member(abc.ABC):
 
     def _can_join(self, other: Member) -> bool:
         is_static = self.domain.options.is_static or other.domain.options.is_static
-        if other.rounds is None or is_static or other.domain.topology.groups != self.domain.topology.groups:
+        is_alike = other._job == self._job and other.domain.topology.groups == self.domain.topology.groups
+        if other.rounds is None or is_static or not is_alike:
             return False
         return other.rounds.phase is Phase.IDLE and not any(each.was_interrupted() for each in other.rounds.members)
 

@@ -93,9 +93,9 @@ class Rounds:
         return self._phase
 
     @property
-    def is_idle(self) -> bool:
+    def is_running(self) -> bool:
         """Unlike `phase`, it changes nothing, and so is safe on any thread."""
-        return self._phase is Phase.IDLE
+        return self._phase in (Phase.CLOSING, Phase.ABANDONING) or self._live_waiter() is not None
 
     # Backward
 

@@ -188,7 +188,7 @@ class ParamInfo:
         """Stop referring to the parameter, and to any of its memory."""
         if self._widens:
             self._narrow_again()
-        self.param, self.weight, self.lent, self.state = torch.empty(0), None, None, {}
+        self.param, self.weight, self.lent, self.state = torch.empty(0, device="cpu"), None, None, {}
 
     def was_converted(self) -> bool:
         data = self.data

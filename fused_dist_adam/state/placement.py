@@ -17,6 +17,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._platform import glibc, torch_private
@@ -72,7 +73,7 @@ class Bucket:
 
     def let_go(self) -> None:
         """Keep only what a reduction needs."""
-        self.weights = self.weights.new_empty(0)
+        self.weights = torch.empty(0, device="cpu")
         for message in self.messages:
             message.weights = message.own = self.weights
 

@@ -195,3 +195,16 @@ def test_an_optimizer_that_was_left_after_a_failed_backward_does_not_trouble_the
         against_torch(train)
 
     ranks(2).run(script)
+
+
+def test_an_optimizer_that_is_collected_in_the_middle_of_backward(ranks, mode):
+    def script():
+        model = new_model()
+        optimizers = [fused_dist_adam.AdamW(model.parameters(), grad_mode=mode, **TINY_BUCKETS)]
+        if rank():
+            model.layers[1].weight.register_hook(lambda grad: optimizers.clear())
+        model(batch(0)).backward()
+        optimizers.clear()
+        against_torch(train)
+
+    ranks(2).run(script)
