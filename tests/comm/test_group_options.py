@@ -134,6 +134,7 @@ def test_a_world_that_is_bound_to_a_device_is_split_once_for_each_axis():
         build()
         new_group, dist.group.WORLD.bound_device_id = dist.new_group, torch.device("cpu", 0)
         assert not process_groups.splits_world_for(dist.group.WORLD)
+        dist.group.WORLD.bound_device_id = None
         with (
             mock.patch.object(process_groups, "splits_world_for", lambda like: True),
             mock.patch.object(dist, "split_group", side_effect=split_group) as split,
