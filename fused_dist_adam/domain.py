@@ -78,15 +78,6 @@ class Domain:
         del other.state
         return other
 
-    def let_go(self) -> None:
-        """Keep only the layout, in a domain whose optimizer is gone and that has yet to send zeros to other ranks."""
-        self.groups, self.models = [], Models()
-        vars(self).pop("state", None)
-        for info in self.infos:
-            info.let_go()
-        for bucket in self.placement.buckets:
-            bucket.let_go()
-
     def report(self, problem: Problem, row: int) -> None:
         """All ranks will raise it at their next exchange: at the end of backward, or at the start of a step."""
         self._problem = self._problem or problem.code(row)

@@ -77,8 +77,7 @@ class Router(Member):
                 info.widen_gradient()
 
     def drop(self) -> None:
-        self._takeover, self._gather_hooks, self.also_reduce = None, Hooks(), ()
-        self._gathers.pending.clear()
+        self._takeover = None
         super().drop()
 
     def decide(self) -> Gradients:

@@ -93,7 +93,6 @@ class Engine:
             self.overlap.end_step()
             self.changes.update_mirrors()
         gradients.after_step()
-        self.router.note_step()
         self._mark_as_whole()
         self._report(any(ready.has_grad))
         self.agreement.raise_late(earlier)  # only now, since the other ranks may not raise in this step

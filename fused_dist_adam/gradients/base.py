@@ -126,9 +126,5 @@ class Gradients(abc.ABC):
         """Free the memory that outlasts a gradient. No round is open, and every `.grad` is None."""
         return
 
-    def let_go(self) -> None:
-        """The optimizer is gone. See `Domain.let_go`."""
-        self.domain.let_go()
-
     def after_zeroing(self) -> None:
         return

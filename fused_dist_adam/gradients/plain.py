@@ -102,10 +102,6 @@ class PlainGradients(Gradients):
     def before_zeroing(self) -> None:
         self._clipped = {}
 
-    def let_go(self) -> None:
-        super().let_go()
-        self._params = []
-
     def nbytes(self) -> int:
         grads = fsdp.local_tensors([info.param.grad for info in self.domain.infos])
         return sum(grad.numel() * grad.element_size() for grad in grads if grad is not None)

@@ -37,7 +37,7 @@ class Planner:
 
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
-        self._plans: dict[int, _Plan] = {}  # by the id of the schedule's history
+        self._latest: _Plan | None = None
         self._plan: _Plan | None = None  # while it is being followed
         self._position = 0
         self._expected = _NO_ROW
@@ -49,12 +49,11 @@ class Planner:
         schedule = self._schedule
         self._reaches, self._answers = reaches, {}
         self._plan, self._position, self._expected = None, 0, _NO_ROW
-        if reaches is None or not may_plan or not schedule.history.arrivals:
+        if reaches is None or not may_plan or not schedule.last_arrivals:
             return
-        basis = schedule.buckets, schedule.history.arrivals, schedule.counts_arrivals, schedule.never_wait
-        plan = self._plans.get(id(schedule.history))
-        if plan is None or plan.basis != basis:
-            plan = self._plans[id(schedule.history)] = _play(schedule, basis)
+        basis = schedule.buckets, schedule.last_arrivals, schedule.counts_arrivals, schedule.never_wait
+        if (plan := self._latest) is None or plan.basis != basis:
+            plan = self._latest = _play(schedule, basis)
         answers = reaches(plan.questions)
         self._answers = dict(zip(plan.questions, answers, strict=True))
         if answers == plan.answers:
@@ -96,7 +95,7 @@ class Planner:
 
 
 def _play(schedule: Schedule, basis: object) -> _Plan:
-    arrivals, reached = schedule.history.arrivals, schedule.history.counts
+    arrivals, reached = schedule.last_arrivals, schedule.last_counts
     answers: dict[int, bool] = {}
 
     def can_arrive(row: int) -> bool:
@@ -105,5 +104,5 @@ def _play(schedule: Schedule, basis: object) -> _Plan:
     launches = [tuple(schedule.release(can_arrive)) if schedule.arrive(row) else () for row in arrivals]
     steps: list[tuple[Launches, int]] = list(zip(launches, [*arrivals[1:], _NO_ROW], strict=True))
     plan = _Plan(basis, list(answers), list(answers.values()), arrivals, steps, schedule.rest(), schedule.late)
-    schedule.rewind()
+    schedule.begin()
     return plan

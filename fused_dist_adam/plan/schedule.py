@@ -9,22 +9,12 @@ What a rank sees of its own backward decides only *when* it launches the next bu
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 _IDLE_ROUNDS = 2  # a bucket that is unused this long is left out; a branch that runs on alternate steps stays in
 _WIDE_ROUNDS = 2  # a bucket that did not fit the narrow wire stays off it this long
 _NOTHING = -1
-
-
-@dataclass
-class History:
-    """What the earlier rounds of one kind were like."""
-
-    idle_rounds: Counter[int] = field(default_factory=Counter)  # by bucket, since any rank last used it
-    arrivals: list[int] = field(default_factory=list)  # the rows that got gradients on this rank, in order
-    counts: Counter[int] = field(default_factory=Counter)  # of those
 
 
 class Schedule:
@@ -40,7 +30,9 @@ class Schedule:
         self._is_split: list[bool] = []
         self._at_end: set[int] = set()
         self._bucket_of: dict[int, int] = {}
-        self._histories: defaultdict[Hashable, History] = defaultdict(History)
+        self._idle_rounds: Counter[int] = Counter()  # by bucket, since any rank last used it
+        self.last_arrivals: list[int] = []  # the rows that got gradients on this rank in the round before, in order
+        self.last_counts: Counter[int] = Counter()  # of those
         self.begin()
 
     def add_bucket(self, rows: Sequence[int], is_split: bool, at_end: bool = False) -> None:
@@ -54,17 +46,11 @@ class Schedule:
         if at_end:
             self._at_end.add(bucket)
 
-    def begin(self, kind: Hashable = None, left_out: Collection[int] = ()) -> None:
-        """Start a round without the buckets `left_out`. It is expected to be like the last ones of its `kind`."""
-        self.history = self._histories[kind]
-        self._left_out, idle = left_out, self.history.idle_rounds
-        self.buckets = [each for each in self.order if idle.get(each, 0) < _IDLE_ROUNDS and each not in left_out]
+    def begin(self) -> None:
+        """Start a round, or go back to its start."""
+        self.buckets = [each for each in self.order if self._idle_rounds.get(each, 0) < _IDLE_ROUNDS]
         if self._at_end:
             self.buckets.sort(key=self._at_end.__contains__)
-        self.rewind()
-
-    def rewind(self) -> None:
-        """Go back to the start of the round."""
         self.late = set()
         self.arrivals: list[int] = []
         self._counts: Counter[int] = Counter()
@@ -131,18 +117,17 @@ class Schedule:
 
     def conclude(self, used: Collection[int], wide: Collection[int], for_good: bool) -> None:
         """Take the rows that had a gradient on any rank, and a wide one. With `for_good`, no later round differs."""
-        history = self.history
-        if self.arrivals and self.arrivals != history.arrivals:
-            history.arrivals, history.counts = self.arrivals, Counter(self.arrivals)
+        if self.arrivals and self.arrivals != self.last_arrivals:
+            self.last_arrivals, self.last_counts = self.arrivals, Counter(self.arrivals)
         if for_good or any(self.wide_rounds):
             self.wide_rounds = [1 if for_good else max(left - 1, 0) for left in self.wide_rounds]
         for row in wide:
             self.wide_rounds[self._bucket_of[row]] = _WIDE_ROUNDS
         busy = set(map(self._bucket_of.get, used))
-        for bucket in busy.intersection(history.idle_rounds):
-            del history.idle_rounds[bucket]
-        for bucket in set(self.order).difference(busy, self._left_out):
-            history.idle_rounds[bucket] += _IDLE_ROUNDS if for_good else 1
+        for bucket in busy.intersection(self._idle_rounds):
+            del self._idle_rounds[bucket]
+        for bucket in set(self.order).difference(busy):
+            self._idle_rounds[bucket] += _IDLE_ROUNDS if for_good else 1
 
     def _next_is_full(self, can_arrive: Callable[[int], bool]) -> bool:
         """The row that is likely to come last is asked about first: by its arrival, the others are usually in."""
@@ -151,8 +136,8 @@ class Schedule:
         while self._undecided:
             row = self._undecided[-1]
             arrivals = self._counts.get(row, 0)
-            if self.counts_arrivals and self.history.counts:
-                is_due = arrivals < self.history.counts[row]
+            if self.counts_arrivals and self.last_counts:
+                is_due = arrivals < self.last_counts[row]
             else:
                 is_due = not arrivals and can_arrive(row)
             if is_due:

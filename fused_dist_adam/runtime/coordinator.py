@@ -6,12 +6,11 @@ A backward may reach the parameters of several optimizers, in an order that diff
 skip all of an optimizer's parameters. So all optimizers on the same process groups share one `Rounds`: one schedule,
 one queue of launches and one exchange. By default, that is all of them.
 
-Optimizers on different groups cannot, and neither can one with `static_graph`, which has no exchange. NCCL may
+Optimizers on different groups cannot, and neither can one with `static_graph`, which has no exchanges. NCCL may
 deadlock unless all ranks launch in one order, even across process groups. So those take turns: in a backward that also
 reaches an older optimizer, the newer launches nothing until the end, where the rounds finish oldest first.
 
-Ranks collect garbage at different times. An optimizer that is gone on one rank therefore stays in the round there, and
-sends zeros, until an exchange has told all ranks.
+Ranks collect garbage at different times. So an optimizer leaves on all ranks as soon as one rank has lost it.
 """
 
 from __future__ import annotations
@@ -74,11 +73,10 @@ class Member(abc.ABC):
         self.watchers: list[Watcher] = []
         self.syncing = True  # whether a backward is to be reduced now
         self.held_back = False  # whether one has not been, since the last round
-        self.is_dropped = False
         self.model_communicates = False
         self.companion_params: list[Tensor] = []  # see Note [Companions] in whole.py
         self._companions: WholeGradients | None = None
-        self._job = (id(dist.group.WORLD), domain.device) if may_reduce else None
+        self._job = id(dist.group.WORLD) if may_reduce else None
         self._hooks, self._companion_hooks = Hooks(), Hooks()
         self._backward: int | None = None  # the latest that has brought a gradient
         self._receiver: Gradients | None = None  # of that one's gradients
@@ -91,10 +89,6 @@ class Member(abc.ABC):
     @abc.abstractmethod
     def choose(self) -> Gradients:
         """Choose who reduces the gradients, if that is still open."""
-
-    @property
-    def is_undecided(self) -> bool:
-        return self.chosen is None and self.superseded is None
 
     def on_superseded(self) -> None:
         """A newer optimizer has claimed one of the parameters."""
@@ -123,23 +117,10 @@ class Member(abc.ABC):
 
     def drop(self) -> None:
         """The optimizer is gone. The garbage collector may call this at any moment, and on one rank alone."""
-        self.is_dropped = True
         _members.pop(self.position, None)
         self._hooks, self._companion_hooks, self.watchers = Hooks(), Hooks(), []
-        if self.rounds is None:
-            return
-        self.companion_params = []
-        for reducer in (self.chosen, self._companions):
-            if isinstance(reducer, Reducer):
-                reducer.is_dropped = True
-        if self.rounds.is_running:  # its end lets go of everything
-            return
-        if all(member.is_dropped for member in self.rounds.members):
-            self.rounds.keep([])
-            return
-        self.domain.let_go()
-        for gradients in filter(None, (self.chosen, self._companions)):
-            gradients.let_go()
+        if self.rounds is not None:
+            self.rounds.leave(self)
 
     # Backward
 
@@ -188,11 +169,7 @@ class Member(abc.ABC):
             for watcher in self.watchers:
                 watcher.before_implied_sync()
         if wanted and rounds.phase is Phase.IDLE and self.reducers():
-            rounds.reduce_now(self)
-
-    def note_step(self) -> None:
-        if self.rounds is not None:
-            self.rounds.note_step(self)
+            rounds.reduce_now([self])
 
     def note_zeroing(self) -> None:
         """The optimizer drops its own gradients. Those of the companions stay, and still have to be reduced."""
@@ -210,14 +187,18 @@ class Member(abc.ABC):
 
     def reducers(self) -> list[Reducer]:
         """One for the optimizer's own domain, and one for that of its companions."""
-        if self.is_dropped and self.chosen is None:
-            return []
         if self.superseded is not None or not isinstance(own := self.choose(), Reducer):
             return []
         # Only now, since the model may have been converted.
-        if self.companion_params and self._companions is None and not self.is_dropped:
+        if self.companion_params and self._companions is None:
             self._companions = WholeGradients(self.domain.beside(describe_companions(self.companion_params)), self)
         return [own] if self._companions is None else [own, self._companions]
+
+    def reduced_parameters(self) -> list[Tensor]:
+        """Those whose gradients it reduces, or may turn out to."""
+        if self.superseded is not None or not (self.chosen is None or isinstance(self.chosen, Reducer)):
+            return []
+        return [*(info.param for info in self.domain.infos), *self.companion_params]
 
     def inspect_model(self) -> bool:
         """Call it in backward. It sets `model_communicates`, and returns whether backward may be reentrant."""
@@ -234,10 +215,8 @@ class Member(abc.ABC):
             is_older = other.rounds is not None and other.rounds.position < self.rounds.position
             if not (is_older and other.syncing and other._job == self._job and self._can_cross(other)):
                 continue
-            if other.superseded is not None or not (other.chosen is None or isinstance(other.chosen, Reducer)):
-                continue
-            params = [*(info.param for info in other.domain.infos), *other.companion_params]
-            if is_reentrant or any(torch_private.will_get_gradients(params)):
+            params = other.reduced_parameters()
+            if params and (is_reentrant or any(torch_private.will_get_gradients(params))):
                 if self.domain.options.overlap_grad_sync:
                     self._warnings.once(_TAKING_TURNS)
                 return True
@@ -246,7 +225,7 @@ class Member(abc.ABC):
     def _can_cross(self, other: Member) -> bool:
         """Gloo minds the order of launches only within each group."""
         ours, theirs = (each.domain.topology.all_groups for each in (self, other))
-        is_gloo = self.domain.device.type == "cpu" and all(map(blocks_host, ours))
+        is_gloo = "cpu" in (self.domain.device.type, other.domain.device.type) and all(map(blocks_host, ours))
         return not is_gloo or not set(ours).isdisjoint(theirs)
 
     def _join(self) -> Rounds:
@@ -257,17 +236,21 @@ class Member(abc.ABC):
             (each.domain.name, each.rounds.count): each for each in members() if each.rounds and self._can_join(each)
         }
         peers = [mine[key] for key in set.intersection(*self.domain.topology.gather_objects(set(mine)))]
-        rounds = max(peers, key=lambda each: each.position).rounds if peers else Rounds(self)
+        if not peers:
+            return Rounds(self)
+        rounds = max(peers, key=lambda each: each.position).rounds
         assert rounds is not None
-        rounds.keep([*(member for member in rounds.members if member in peers), self])
+        rounds.recover()
+        rounds.members = [*(member for member in rounds.members if member in peers), self]
         return rounds
 
     def _can_join(self, other: Member) -> bool:
-        is_static = self.domain.options.is_static or other.domain.options.is_static
-        is_alike = other._job == self._job and other.domain.topology.groups == self.domain.topology.groups
-        if other.rounds is None or is_static or not is_alike:
+        """Autograd has a thread for each device, so a round serves only one."""
+        ours, theirs, rounds = self.domain, other.domain, other.rounds
+        is_alike = (ours.device, ours.topology.groups) == (theirs.device, theirs.topology.groups)
+        if rounds is None or not is_alike or ours.options.is_static or theirs.options.is_static:
             return False
-        return other.rounds.phase is Phase.IDLE and not any(each.was_interrupted() for each in other.rounds.members)
+        return rounds.can_recover and not any(each.was_interrupted() for each in rounds.members if each)
 
     # Two optimizers for one parameter. Only one can reduce its gradient, and a script usually drops the older.
 

@@ -18,8 +18,7 @@ class Report(NamedTuple):
 
     has_failed: bool
     problem: int
-    included: int  # a hash of which optimizers it has reduced for
-    dropped: Sequence[bool]  # for each optimizer, whether it is gone
+    missed: Sequence[bool]  # for each optimizer, whether it got gradients though it was not in the round
     used: Collection[int]  # the rows that had a gradient
     reached: Collection[int]  # those that got it in this very backward
     late: Collection[int]  # their gradient has missed its bucket
@@ -31,31 +30,26 @@ class Agreed(NamedTuple):
     """Each field holds what was true on any rank."""
 
     problem: int
-    dropped: list[int]
+    missed: list[int]
     used: set[int]
     reached: set[int]
     late: set[int]
     wide: set[int]
-    unevenly_kept: set[int]
-
-    def without(self, rows: range) -> Agreed:
-        return Agreed(self.problem, self.dropped, *(each.difference(rows) for each in self[2:]))
 
 
 def exchange(hosts: Hosts, rows: int, mine: Report) -> Agreed:
-    head = [mine.has_failed, mine.problem, mine.included, -mine.included, *mine.dropped]
+    head = [mine.has_failed, mine.problem, *mine.missed]
     values = np.zeros(len(head) + 6 * rows, np.int32)
     values[: len(head)], marks = head, values[len(head) :].reshape(6, rows)
-    for mark, marked in zip(marks, mine[4:], strict=False):
+    for mark, marked in zip(marks, mine[3:], strict=False):
         if marked:
             mark[list(marked)] = 1
     marks[5] = 1 - marks[4]
     hosts.maximum(values, END_OF_BACKWARD)
 
-    has_failed, problem, highest, negated_lowest, *dropped = values[: len(head)].tolist()
+    has_failed, problem, *missed = values[: len(head)].tolist()
     if has_failed:
         problem = Problem.BACKWARD_FAILED.code()
-    elif highest + negated_lowest:
-        problem = Problem.UNEVEN_SYNCING.code()
-    marks[4] &= marks[5]
-    return Agreed(problem, dropped, *(set(mark.nonzero()[0].tolist()) for mark in marks[:5]))
+    elif not problem and (uneven := marks[4] & marks[5]).any():
+        problem = Problem.UNEVEN_ZEROING.code(int(uneven.argmax()))
+    return Agreed(problem, missed, *(set(mark.nonzero()[0].tolist()) for mark in marks[:4]))

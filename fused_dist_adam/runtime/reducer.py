@@ -1,4 +1,4 @@
-"""What a round asks of each domain whose gradients we reduce."""
+"""What a round asks of each domain whose gradients we reduce, and how it numbers the rows and buckets of several."""
 
 from __future__ import annotations
 
@@ -9,7 +9,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ..gradients.base import Gradients
-from .pipeline import Transfer
+from ..plan.planned import Planner
+from ..plan.schedule import Schedule
+from .exchange import Agreed
+from .pipeline import Pipeline, Transfer
 
 if TYPE_CHECKING:
     from ..domain import Domain
@@ -43,7 +46,6 @@ class Reducer(Gradients):
         self.first_row = 0  # of this domain among all those of the round
         self.in_round = False  # whether a round is running that reduces this domain
         self.was_in_a_round = False
-        self.is_dropped = False  # its optimizer is gone, so it only sends zeros until the other ranks know
         self.sent = Sent()
 
     def sync(self, assigned: bool = False) -> None:
@@ -88,3 +90,73 @@ class Reducer(Gradients):
     @abc.abstractmethod
     def spoil(self) -> None:
         """The round has failed, so the gradients are incomplete. It must not communicate."""
+
+
+class Lineup:
+    """The reducers that take part in a round, and what earlier rounds of just these have taught.
+
+    Rows count through the parameters of all their domains, and buckets are numbered across them too.
+    """
+
+    def __init__(self, reducers: Sequence[Reducer]) -> None:
+        self.reducers = reducers
+        self.infos = [info for reducer in reducers for info in reducer.domain.infos]
+        self.pipeline = Pipeline(min((reducer.domain.options.pipeline_size for reducer in reducers), default=1))
+        self.schedule = Schedule()
+        self.planner = Planner(self.schedule)
+        self.buckets: list[tuple[Reducer, Any]] = []  # by their numbers in the schedule
+        self.ordered = 0  # how many there were when their order was last agreed
+        self.static: tuple[set[int], Agreed] | None = None  # what every round uses here, and the first exchange
+
+    def is_of(self, reducers: Sequence[Reducer]) -> bool:
+        return reducers == self.reducers and sum(len(each.domain.infos) for each in reducers) == len(self.infos)
+
+    def begin(self) -> None:
+        first_row = 0
+        for reducer in self.reducers:
+            reducer.first_row, reducer.sent, reducer.was_in_a_round = first_row, Sent(), True
+            first_row += len(reducer.domain.infos)
+        self.add_new_buckets()
+        self.schedule.begin()
+        self.planner.begin(None, may_plan=False)
+
+    def add_new_buckets(self) -> None:
+        if len(self.buckets) == sum(len(reducer.buckets) for reducer in self.reducers):
+            return
+        known = {bucket for _, bucket in self.buckets}
+        # Later optimizers tend to hold later layers, whose gradients come first.
+        for reducer in sorted(self.reducers, key=lambda reducer: -reducer.member.position):
+            for bucket in (bucket for bucket in reducer.buckets if bucket not in known):
+                self.buckets.append((reducer, bucket))
+                rows = [reducer.first_row + row for row in bucket.rows]
+                self.schedule.add_bucket(rows, len(bucket.messages) > 1, not reducer.domain.options.overlap_grad_sync)
+
+    def reorder(self, order: Sequence[int]) -> None:
+        self.schedule.reorder(order)
+        for reducer in self.reducers:
+            reducer.reorder([bucket for owner, bucket in map(self.buckets.__getitem__, order) if owner is reducer])
+        self.ordered = len(self.buckets)
+
+    def sent(self) -> Sent:
+        """Of all domains together."""
+        if len(self.reducers) == 1:
+            return self.reducers[0].sent
+        total = Sent()
+        for reducer in self.reducers:
+            for rows, theirs in zip(total, reducer.sent, strict=True):
+                rows.update(reducer.first_row + row for row in theirs)
+        return total
+
+    def late(self) -> set[int]:
+        """The rows whose gradient on this rank has missed its bucket."""
+        late = self.schedule.late | self.sent().postponed
+        for reducer, rows in self.split(self.schedule.unscheduled(len(self.infos))):
+            late.update(reducer.first_row + row for row in filter(reducer.has_local, rows))
+        return late
+
+    def split(self, rows: set[int]) -> Iterator[tuple[Reducer, set[int]]]:
+        """Each reducer, with those of `rows` that are in its domain, counted from the start of that."""
+        for reducer in self.reducers:
+            first, count = reducer.first_row, len(reducer.domain.infos)
+            is_all = count == len(self.infos)
+            yield reducer, rows if is_all else {row - first for row in rows if first <= row < first + count}

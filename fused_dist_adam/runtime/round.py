@@ -4,45 +4,41 @@ Note [A round]
 --------------
 One backward outside `no_sync` is one round:
 
-1. Each bucket is launched once, in the agreed order, as soon as it and those before it wait for no more gradients.
-2. The end of backward launches the rest, with zeros for missing gradients.
-3. The hosts tell each other which parameters were used, which arrived late, and what went wrong. No host waits for its
-   GPU to do so: see Note [Between the hosts] in comm/hosts.py.
-4. Buckets with late gradients are reduced again, and the exchange is repeated.
+1. If there are several optimizers, the hosts tell each other which ones this backward reaches. The round leaves the
+   others alone. No host waits for its GPU to do so: see Note [Between the hosts] in comm/hosts.py.
+2. Each bucket is launched once, in the agreed order, as soon as it and those before it wait for no more gradients.
+3. The end of backward launches the rest, with zeros for missing gradients.
+4. The hosts tell each other which parameters were used, which arrived late, and what went wrong.
+5. Buckets with late gradients are reduced again, and the exchange is repeated.
 
-Buckets that no rank has used for a while are left out of steps 1 and 2; a gradient for one of them counts as late.
-Optimizers may have backward passes of their own, as those of a GAN do. So "a while" is counted apart for each *kind* of
-round: which optimizer stepped last, and which ones the round before reached.
+Buckets that no rank has used for a while are left out of steps 2 and 3; a gradient for one of them counts as late. An
+optimizer that step 1 could not foresee gets a round of its own straight afterwards.
 
-Under `static_graph` only the first round has an exchange. Later ones must use the same parameters.
+Under `static_graph` only the first round has step 4. Later ones must use the same parameters.
 """
 
 from __future__ import annotations
 
 import contextlib
 import enum
-import gc
 import itertools
 import threading
 import weakref
 from collections import deque
-from collections.abc import Collection, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from .._platform import torch_private
-from .._platform.cuda import StreamOrder, selected
+from .._platform.cuda import StreamOrder, is_asynchronous, selected
 from ..errors import RESTART, Problem, SharedError, error_for, is_out_of_memory, logger
-from ..plan.planned import Launches, Planner
-from ..plan.schedule import Schedule
-from ..state.param_info import ParamInfo
+from ..plan.planned import Launches
 from .exchange import Agreed, Report, exchange
 from .hooks import Waiter, at_end_of_backward
 from .pipeline import Pipeline
-from .reducer import Reducer, Sent
+from .reducer import Lineup
 
 if TYPE_CHECKING:
     from .coordinator import Member
@@ -58,34 +54,36 @@ class Phase(enum.Enum):
 
 
 _NEXT = {
-    Phase.IDLE: {Phase.OPEN, Phase.CLOSING, Phase.FAILED},  # without a backward: grad_sync(), and catching up
+    Phase.IDLE: {Phase.OPEN, Phase.CLOSING, Phase.FAILED, Phase.BROKEN},  # grad_sync() and catching up skip OPEN
     Phase.OPEN: {Phase.CLOSING, Phase.FAILED, Phase.BROKEN},
     Phase.CLOSING: {Phase.IDLE, Phase.FAILED, Phase.BROKEN},
     Phase.FAILED: {Phase.ABANDONING},
     Phase.ABANDONING: {Phase.IDLE, Phase.FAILED, Phase.BROKEN},
     Phase.BROKEN: set(),
 }
+_NOBODY = Lineup([])
 
 
 class Rounds:
-    """Rows here count through the parameters of all members' domains, and buckets are numbered across them too."""
-
-    _included: list[Member]  # in the latest round
-    _active: list[Reducer]  # theirs
-
     def __init__(self, first: Member) -> None:
+        self.members: list[Member | None] = [first]  # None is one that is gone here, and perhaps not on other ranks
         self.position = first.position
         self.count = 0  # rounds begun
         self.has_failed = False  # whether results that are still in flight belong to a backward that raised
         self.streams = StreamOrder(first.domain.device)
-        self._device, self._is_static = first.domain.device, first.domain.options.is_static
+        self._topology, self._hosts, self._device = first.domain.topology, first.domain.hosts, first.domain.device
+        self._is_static = first.domain.options.is_static
         self._phase = Phase.IDLE
+        self._lineups: dict[tuple[int, ...], Lineup] = {}  # by the positions of their optimizers
+        self._lineup = _NOBODY  # of the running round
+        self._included: list[Member] | None = None  # its optimizers, once the ranks have agreed on them
+        self._arrived: list[Member] = []  # those that its backward has given gradients to reduce, on this rank
+        self._came_with: dict[int, set[int]] = {}  # the positions in `_arrived` last time, by the first of them
         self._due: deque[tuple[int, bool]] = deque()  # released by the schedule, and not yet in the pipeline
         self._backward = -1  # the one that opened the round
         self._waiter: weakref.ref[Waiter] | None = None
         self._releasing: threading.Thread | None = None
         self._is_reentrant = False  # whether the model runs backward passes inside backward
-        self.keep([first])
 
     @property
     def phase(self) -> Phase:
@@ -93,9 +91,16 @@ class Rounds:
         return self._phase
 
     @property
-    def is_running(self) -> bool:
-        """Unlike `phase`, it changes nothing, and so is safe on any thread."""
-        return self._phase in (Phase.CLOSING, Phase.ABANDONING) or self._live_waiter() is not None
+    def pipeline(self) -> Pipeline:
+        return self._lineup.pipeline
+
+    def leave(self, member: Member) -> None:
+        """The garbage collector may call this at any moment. A round that has begun still ends with the member."""
+        self.members = [None if each is member else each for each in self.members]
+        self._lineups = {key: lineup for key, lineup in self._lineups.items() if member.position not in key}
+        is_running = self._phase in (Phase.CLOSING, Phase.ABANDONING) or self._live_waiter() is not None
+        if not any(self.members) and self._phase is not Phase.IDLE and not is_running:  # nobody is left to recover
+            self._lineup, self._included, self._arrived = _NOBODY, None, []
 
     # Backward
 
@@ -103,40 +108,27 @@ class Rounds:
         """A backward pass, or one inside it, is about to give `member` its first gradient."""
         self.recover()
         if self._phase is Phase.IDLE and member.syncing:
-            self._open()
+            self._open(member)
         elif self._phase is Phase.OPEN and torch_private.backward_id() != self._backward:
-            if not self._schedule.counts_arrivals:
-                self._planner.leave_plan()
-            self._is_reentrant = self._schedule.counts_arrivals = True
-        if self._phase is not Phase.OPEN or member not in self._included:
-            for each in self.members:  # another rank's backward may reach those that this one's does not
-                each.held_back |= each is member or not each.syncing
+            self._is_reentrant = True
+            if self._included and not self._lineup.schedule.counts_arrivals:
+                self._lineup.planner.leave_plan()
+                self._lineup.schedule.counts_arrivals = True
+        if member.syncing and member not in self._arrived:
+            self._arrived.append(member)
+        if member not in (self._included or ()):
+            for each in filter(None, self.members):  # another rank's backward may reach those that this one's does not
+                each.held_back |= each is member or not (each.syncing or member.syncing)
 
     def arrived(self, row: int) -> None:
         """A gradient from autograd has been stored."""
-        if launches := self._planner.arrive(row):
-            try:
-                self._launch(launches)
-            except BaseException as error:
-                self._stop_launching(error)
-                raise
+        if launches := self._lineup.planner.arrive(row):
+            self._launch(launches)
 
-    def reduce_now(self, member: Member) -> None:
+    def reduce_now(self, members: Sequence[Member]) -> None:
         """A round without a backward."""
-        self._begin([member])
+        self._begin(members)
         self._finish(Phase.CLOSING)
-
-    def note_step(self, member: Member) -> None:
-        self._stepped = self.members.index(member) if member in self.members else 0
-
-    def keep(self, members: Iterable[Member]) -> None:
-        """Go on with these members alone, and let go of the others' memory. All ranks pass the same."""
-        self.members = list(members)
-        self._stepped = self._reached = 0  # together, the kind of the next round
-        self._dropped: list[Member] = []  # gone on some rank, as the latest exchange has told
-        if self.members:
-            self._topology, self._hosts = self.members[0].domain.topology, self.members[0].domain.hosts
-        self._lay_out([])
 
     # Failures
 
@@ -167,7 +159,7 @@ class Rounds:
         """As `recover`, and then fail the rounds that other ranks have begun without this one."""
         self.recover()
         while self.count < count:
-            self._begin(None)
+            self._begin(self.members if len(self.members) == 1 else [])
             self._stop(Phase.FAILED)
             self.recover()
 
@@ -186,71 +178,74 @@ class Rounds:
 
     # The start of a round
 
-    def _open(self) -> None:
-        self._begin(None)
-        for member in self._included:
-            self._is_reentrant |= member.inspect_model()
-        self._schedule.never_wait = not self._is_static and any(each.model_communicates for each in self._included)
-        # Autograd cannot tell which parameters a reentrant checkpoint will reach.
-        self._schedule.counts_arrivals = self._is_reentrant or self._static is not None
-        first = self._included[0]
+    def _open(self, first: Member) -> None:
+        self._is_reentrant |= first.inspect_model()
         overlaps = not first.must_wait_its_turn(self._is_reentrant)
-        self._planner.begin(self._reaches if overlaps else None, may_plan=first.domain.steady.enabled)
+        # Agreeing on the optimizers blocks the host. On a CPU a peer may meanwhile sit in a collective of the model.
+        is_safe = is_asynchronous(self._device) or not first.model_communicates
+        may_block = overlaps and is_safe and first.domain.options.overlap_grad_sync
+        if len(self.members) == 1 or may_block:
+            reached = [each for each in self.members if each is first or (each and self._will_reach(each, first))]
+            self._begin([each for each in reached if each and each.syncing], reached)
         waiter = Waiter(self._end, self.position)
         at_end_of_backward(waiter)
         self._waiter, self._backward = weakref.ref(waiter), torch_private.backward_id()
         self._enter(Phase.OPEN)
+        if self._included:
+            for member in self._included:
+                self._is_reentrant |= member.inspect_model()
+            schedule = self._lineup.schedule
+            schedule.never_wait = not self._is_static and any(member.model_communicates for member in self._included)
+            # Autograd cannot tell which parameters a reentrant checkpoint will reach.
+            schedule.counts_arrivals = self._is_reentrant or self._lineup.static is not None
+            self._lineup.planner.begin(self._reaches if overlaps else None, may_plan=first.domain.steady.enabled)
 
-    def _begin(self, members: list[Member] | None) -> None:
-        """`None` stands for all that are outside `no_sync`, whether or not this rank's backward reaches them."""
-        if len(self.members) > 1 and any(member.is_undecided for member in self.members):
-            gc.collect()  # one that the script has dropped may linger in a reference cycle on some of the ranks
-            if any(member.is_undecided and member.is_dropped for member in self.members):
-                self.keep(member for member in self.members if not (member.is_undecided and member.is_dropped))
-        owners = {reducer: member for member in self.members for reducer in member.reducers()}
-        if [(reducer, len(reducer.domain.infos)) for reducer in owners] != self._layout:
-            self._lay_out(list(owners))
-        self._add_new_buckets()
-        reducing = list(dict.fromkeys(owners.values()))
-        self._included = members or [member for member in reducing if member.syncing] or reducing
-        self._active = [reducer for reducer, member in owners.items() if member in self._included]
-        for reducer in self._active:
-            reducer.sent, reducer.was_in_a_round = Sent(), True
-        left_out: Collection[int] = ()
-        if len(self._active) < len(owners):
-            left_out = {number for number, (reducer, _) in enumerate(self._buckets) if reducer not in self._active}
-        self._schedule.begin((self._stepped, self._reached) if len(self.members) > 1 else None, left_out)
-        self._planner.begin(None, may_plan=False)
+    def _will_reach(self, member: Member, first: Member) -> bool:
+        """Inside reentrant checkpoints it is a guess: as last time, or at first any optimizer without gradients."""
+        params = member.reduced_parameters()
+        if any(torch_private.will_get_gradients(params)):
+            return True
+        if not self._is_reentrant or first.position in self._came_with:
+            return self._is_reentrant and member.position in self._came_with[first.position]
+        return any(param.requires_grad for param in params) and all(param.grad is None for param in params)
 
-    def _lay_out(self, reducers: Sequence[Reducer]) -> None:
-        """Number the rows, and forget what was learned under other numbers."""
-        self._layout = [(reducer, len(reducer.domain.infos)) for reducer in reducers]
-        self._infos: list[ParamInfo] = []
-        for reducer in reducers:
-            reducer.first_row = len(self._infos)
-            self._infos += reducer.domain.infos
-        self.pipeline = Pipeline(min((reducer.domain.options.pipeline_size for reducer in reducers), default=1))
-        self._schedule = Schedule()
-        self._planner = Planner(self._schedule)
-        self._buckets: list[tuple[Reducer, Any]] = []  # by their numbers in the schedule
-        self._ordered = 0  # how many there were when their order was last agreed
-        self._static: tuple[set[int], Agreed] | None = None  # what every round uses here, and the first exchange
-        self._included, self._active = [], []
+    def _begin(self, wanted: Sequence[Member | None], reached: Sequence[Member | None] = ()) -> list[Member]:
+        """Start a round for the optimizers that any rank has `wanted`. The others that it has `reached` hold back."""
+        lineups = dict(self._lineups)  # see `leave`
+        agreed = wanted if len(self.members) == 1 else self._agree_on_members(wanted, reached)
+        included = [member for member in agreed if member is not None and member.reducers()]
+        key = tuple(member.position for member in included)
+        reducers = [reducer for member in included for reducer in member.reducers()]
+        if key not in lineups or not lineups[key].is_of(reducers):
+            lineups[key] = Lineup(reducers)
+            if all(member in self.members for member in included):
+                self._lineups[key] = lineups[key]
+        lineups[key].begin()
+        self._lineup, self._included = lineups[key], included
+        return included
 
-    def _add_new_buckets(self) -> None:
-        if len(self._buckets) == sum(len(reducer.buckets) for reducer, _ in self._layout):
-            return
-        known = {bucket for _, bucket in self._buckets}
-        # Later optimizers tend to hold later layers, whose gradients come first.
-        for reducer, _ in sorted(self._layout, key=lambda pair: -pair[0].member.position):
-            for bucket in (bucket for bucket in reducer.buckets if bucket not in known):
-                self._buckets.append((reducer, bucket))
-                rows = [reducer.first_row + row for row in bucket.rows]
-                self._schedule.add_bucket(rows, len(bucket.messages) > 1, not reducer.domain.options.overlap_grad_sync)
+    def _agree_on_members(self, wanted: Sequence[Member | None], reached: Sequence[Member | None]) -> list[Member]:
+        members = self.members
+        flags = np.zeros((len(members), 4), np.int32)
+        for row, each in zip(flags, members, strict=True):
+            refuses = each in reached and each not in wanted
+            row[:] = (1, 0, 0, 0) if each is None else (0, each in wanted, refuses, each.held_back or refuses)
+        try:
+            self._hosts.maximum(flags.reshape(-1), "the start of backward")
+        except BaseException:
+            self._stop(Phase.BROKEN)
+            raise
+        is_gone, is_wanted, is_refused, is_held_back = flags.T.astype(bool)
+        self.members = list(itertools.compress(self.members, ~is_gone))
+        if (is_wanted & is_refused & ~is_gone).any():
+            raise error_for(Problem.UNEVEN_SYNCING.code(), ())
+        for member in filter(None, itertools.compress(members, is_held_back)):
+            member.held_back = True
+        return list(filter(None, itertools.compress(members, is_wanted & ~is_gone)))
 
     def _reaches(self, rows: list[int]) -> list[bool]:
-        params: list[Tensor] = [self._infos[row].param for row in rows]
-        if self._schedule.counts_arrivals:
+        params = [self._lineup.infos[row].param for row in rows]
+        if self._lineup.schedule.counts_arrivals:
             return [param.requires_grad for param in params]
         return torch_private.will_get_gradients(params)
 
@@ -259,28 +254,29 @@ class Rounds:
     def _launch(self, launches: Launches, again: bool = False) -> None:
         due = self._due
         due += launches
-        if torch.is_grad_enabled() or torch_private.is_profiling():  # otherwise these contexts only cost time
+        try:
+            if torch.is_grad_enabled() or torch_private.is_profiling():  # otherwise these contexts only cost time
+                while due:
+                    with torch.no_grad(), torch_private.profiled("reduce", self._lineup.buckets[due[0][0]][1].name):
+                        self._launch_next(again)
             while due:
-                with torch.no_grad(), torch_private.profiled("reduce", self._buckets[due[0][0]][1].name):
-                    self._launch_next(again)
-        while due:
-            self._launch_next(again)
+                self._launch_next(again)
+        except BaseException as error:
+            # A launch allocates before it sends, so after running out of memory it can be made again.
+            self._stop(Phase.FAILED if is_out_of_memory(error) and not again else Phase.BROKEN)
+            raise
 
     def _launch_next(self, again: bool) -> None:
-        number, may_wait = self._due[0]
-        reducer, bucket = self._buckets[number]
-        send = reducer.send_zeros if self.has_failed or reducer.is_dropped else reducer.send
-        transfers = send(bucket, not (again or self._schedule.wide_rounds[number]))
+        lineup, (number, may_wait) = self._lineup, self._due[0]
+        reducer, bucket = lineup.buckets[number]
+        send = reducer.send_zeros if self.has_failed else reducer.send
+        transfers = send(bucket, not (again or lineup.schedule.wide_rounds[number]))
         self._due.popleft()
-        self.pipeline.add(transfers, reducer.domain.transport.spreads_launches, may_wait)
-
-    def _stop_launching(self, error: BaseException) -> None:
-        """A launch allocates before it sends, so after running out of memory it can be made again."""
-        self._stop(Phase.FAILED if is_out_of_memory(error) else Phase.BROKEN)
+        lineup.pipeline.add(transfers, reducer.domain.transport.spreads_launches, may_wait)
 
     def _drain(self) -> None:
-        self.pipeline.drain()
-        for reducer in self._active:
+        self._lineup.pipeline.drain()
+        for reducer in self._lineup.reducers:
             reducer.drain()
 
     # The end of a round
@@ -288,153 +284,107 @@ class Rounds:
     def _end(self, waiter: Waiter) -> None:
         self._is_reentrant = self._is_reentrant or waiter.was_nested
         if waiter is self._live_waiter() and self._phase is Phase.OPEN:
-            self._finish(Phase.CLOSING)
+            self._came_with[self._arrived[0].position] = {member.position for member in self._arrived}
+            self._finish(Phase.CLOSING, ends_backward=True)
 
-    def _finish(self, phase: Phase) -> None:
-        had_backward = self._phase is Phase.OPEN
+    def _finish(self, phase: Phase, ends_backward: bool = False) -> None:
         self._enter(phase)
-        for member in self._included:
-            member.held_back = member.held_back and phase is Phase.ABANDONING
         with torch_private.profiled("finish round"), torch.no_grad():
             try:
-                self.streams.follow()
-                rest, was_planned = self._planner.finish()
-                self._launch([(bucket, True) for bucket in rest])
-            except BaseException as error:
-                self._stop_launching(error)
-                raise
-            logger.debug("round %d %s", self.count, "followed its plan" if was_planned else "had no plan that fitted")
-            if had_backward and not was_planned:
-                self._included[0].domain.steady.left_for("another order of gradients")
-            try:
-                agreed = self._finish_dynamic() if self._static is None else self._finish_static(*self._static)
-                if agreed is not None and had_backward:
-                    self._note_reached(agreed.reached)
+                missed = self._reduce_the_rest(ends_backward)
             except SharedError:
+                self._spoil()
                 self._close()
                 raise
             except BaseException:
-                self._stop(Phase.BROKEN)
+                if self._phase is phase:
+                    self._stop(Phase.BROKEN)
                 raise
             self._close()
+        if missed:
+            self._begin(missed)
+            self._finish(Phase.CLOSING, ends_backward)
 
-    def _close(self) -> None:
-        self.streams.reset()
-        if self._dropped:
-            self.keep(member for member in self.members if member not in self._dropped)
-        self._enter(Phase.IDLE)
+    def _reduce_the_rest(self, ends_backward: bool) -> list[Member]:
+        """Returns the optimizers that got gradients on some rank, and were not in the round."""
+        included = self._begin(self._arrived) if self._included is None else self._included
+        lineup, members = self._lineup, self.members
+        for member in included:
+            member.held_back = member.held_back and self.has_failed
+        self.streams.follow()
+        rest, was_planned = lineup.planner.finish()
+        self._launch([(bucket, True) for bucket in rest])
+        logger.debug("round %d %s", self.count, "followed its plan" if was_planned else "had no plan that fitted")
+        agreed = self._finish_dynamic() if lineup.static is None else self._finish_static(*lineup.static)
+        if agreed is None:
+            return []
+        reached = agreed.reached or agreed.used  # a round that began only after its backward has seen no arrivals
+        for member in included if ends_backward else ():
+            if not was_planned:
+                member.domain.steady.left_for("another order of gradients")
+            for watcher in member.watchers:
+                watcher.after_backward(lambda: (lineup.infos[row].param for row in reached))
+        return list(filter(None, itertools.compress(members, agreed.missed)))
 
     def _finish_static(self, used_here: set[int], agreed: Agreed) -> Agreed | None:
-        late = self._late()
+        lineup = self._lineup
         self._drain()
-        for reducer in self._active:
+        for reducer in lineup.reducers:
             reducer.measure()
         self._topology.count_backward()
         if self.has_failed:
             return None
-        changed = late | (self._sent().used ^ used_here)
-        for reducer in self._active:
-            if rows := self._rows_of(reducer, changed):
+        for reducer, rows in lineup.split(lineup.late() | (lineup.sent().used ^ used_here)):
+            if rows:
                 reducer.domain.report(Problem.GRAPH_CHANGED, min(rows))
-            reducer.conclude(self._rows_of(reducer, agreed.used))
+        for reducer, rows in lineup.split(agreed.used):
+            reducer.conclude(rows)
         return agreed
 
     def _finish_dynamic(self) -> Agreed | None:
-        schedule, late = self._schedule, self._late()
-        if (agreed := self._exchange(late, self._sent().kept)) is None:
+        lineup, schedule = self._lineup, self._lineup.schedule
+        late = set() if self.has_failed else lineup.late()
+        if (agreed := self._exchange(late, lineup.sent().kept)) is None:
             return None
-        used_here = self._sent().used | late if self._is_static else set()
+        used_here = lineup.sent().used | late if self._is_static else set()
         if agreed.late:
-            self._included[0].domain.steady.left_for("a late gradient")
-            for reducer in self._active:
-                reducer.place(self._rows_of(reducer, agreed.late))
-            self._add_new_buckets()
+            for reducer, rows in lineup.split(agreed.late):
+                reducer.domain.steady.left_for("a late gradient")
+                reducer.place(rows)
+            lineup.add_new_buckets()
             self._launch([(bucket, True) for bucket in schedule.buckets_of(agreed.late)], again=True)
             second = self._exchange(set(), set())
             assert second is not None
             agreed = agreed._replace(used=agreed.used | agreed.late, wide=second.wide)
-        launched = {self._buckets[number][0] for number in schedule.buckets}
-        for reducer in self._active:
-            if (used := self._rows_of(reducer, agreed.used)) or reducer in launched:
-                reducer.measure()
-                reducer.conclude(used)
-        if self._ordered != len(self._buckets):
-            self._agree_on_order()
+        for reducer, rows in lineup.split(agreed.used):
+            reducer.measure()
+            reducer.conclude(rows)
+        if lineup.ordered != len(lineup.buckets):  # follow the order in which the first rank's buckets filled up
+            order = np.array(schedule.order_of_filling(), np.int32) * (self._topology.rank == 0)
+            self._hosts.maximum(order, "the order of buckets")
+            lineup.reorder(order.tolist())
         schedule.conclude(agreed.used, agreed.wide, for_good=self._is_static)
         if self._is_static:
-            self._static = used_here, agreed
+            lineup.static = used_here, agreed
         return agreed
-
-    def _late(self) -> set[int]:
-        """The rows whose gradient on this rank has missed its bucket."""
-        if self.has_failed:
-            return set()
-        late, unscheduled = self._schedule.late | self._sent().postponed, self._schedule.unscheduled(len(self._infos))
-        for reducer in self._active:
-            if not reducer.is_dropped:
-                waiting = filter(reducer.has_local, self._rows_of(reducer, unscheduled))
-                late.update(reducer.first_row + row for row in waiting)
-        return late
 
     def _exchange(self, late: set[int], kept: set[int]) -> Agreed | None:
         """Returns None if this rank's backward has failed, and raises on a problem of any rank."""
         self._drain()
-        sent = self._sent()
-        problem = max([0, *(Problem.shifted(each.domain.take_problem(), each.first_row) for each in self._active)])
-        included = hash(tuple(reducer.first_row for reducer in self._active)) % 2**31
-        dropped = [member.is_dropped for member in self.members]
-        mine = Report(
-            self.has_failed, problem, included, dropped, sent.used, self._schedule.arrivals, late, sent.wide, kept
-        )
-        agreed = exchange(self._hosts, len(self._infos), mine)
-        self._dropped += itertools.compress(self.members, agreed.dropped)
-        for reducer in [reducer for reducer in self._active if reducer.member in self._dropped]:
-            self._active.remove(reducer)
-            agreed = agreed.without(range(reducer.first_row, reducer.first_row + len(reducer.domain.infos)))
-        problem = agreed.problem or min(map(Problem.UNEVEN_ZEROING.code, agreed.unevenly_kept), default=0)
-        if problem or not agreed.late:  # otherwise this backward has a second exchange
+        lineup, sent = self._lineup, self._lineup.sent()
+        problem = max([0, *(Problem.shifted(each.domain.take_problem(), each.first_row) for each in lineup.reducers)])
+        missed = [each in self._arrived and each not in (self._included or ()) for each in self.members]
+        mine = Report(self.has_failed, problem, missed, sent.used, lineup.schedule.arrivals, late, sent.wide, kept)
+        agreed = exchange(self._hosts, len(lineup.infos), mine)
+        if agreed.problem or not agreed.late:  # otherwise this backward has a second exchange
             self._topology.count_backward()
         if self.has_failed:
             return None
-        if problem:
-            self._spoil()
-            raise error_for(problem, self._infos)
+        if agreed.problem:
+            raise error_for(agreed.problem, lineup.infos)
         return agreed
 
-    def _agree_on_order(self) -> None:
-        """Follow the order in which the first rank's buckets filled up."""
-        order = np.array(self._schedule.order_of_filling(), np.int32) * (self._topology.rank == 0)
-        if len(order):
-            self._hosts.maximum(order, "the order of buckets")
-        self._schedule.reorder(order.tolist())
-        ordered = [self._buckets[number] for number in self._schedule.order]
-        for reducer, _ in self._layout:
-            reducer.reorder([bucket for owner, bucket in ordered if owner is reducer])
-        self._ordered = len(self._buckets)
-
-    def _note_reached(self, rows: set[int]) -> None:
-        if len(self.members) > 1:
-            self._reached = hash(tuple(each.first_row for each in self._active if self._rows_of(each, rows)))
-        for member in self._included:
-            for watcher in member.watchers:
-                watcher.after_backward(lambda: (self._infos[row].param for row in rows))
-
-    # Small parts
-
-    def _sent(self) -> Sent:
-        """Of all domains together."""
-        if len(self._layout) == 1:
-            return self._layout[0][0].sent
-        total = Sent()
-        for reducer in self._active:
-            for rows, theirs in zip(total, reducer.sent, strict=True):
-                rows.update(reducer.first_row + row for row in theirs)
-        return total
-
-    def _rows_of(self, reducer: Reducer, rows: set[int]) -> set[int]:
-        """Those of `rows` that are in the reducer's domain, counted from its start."""
-        first, count = reducer.first_row, len(reducer.domain.infos)
-        return rows if len(self._layout) == 1 else {row - first for row in rows if first <= row < first + count}
+    # Phases
 
     def _live_waiter(self) -> Waiter | None:
         return None if self._waiter is None else self._waiter()
@@ -443,14 +393,21 @@ class Rounds:
         assert phase in _NEXT[self._phase], f"a round cannot go from {self._phase} to {phase}"
         count, has_failed = self.count + (self._phase is Phase.IDLE), phase in (Phase.FAILED, Phase.ABANDONING)
         self._phase, self.count, self.has_failed = phase, count, has_failed  # no signal lands between these
-        for reducer in self._active:
+        for reducer in self._lineup.reducers:
             reducer.in_round = phase is Phase.OPEN
+
+    def _close(self) -> None:
+        self.streams.reset()
+        self._lineup, self._included, self._arrived = _NOBODY, None, []
+        self._enter(Phase.IDLE)
 
     def _stop(self, phase: Phase) -> None:
         self._enter(phase)
         self._spoil()
 
     def _spoil(self) -> None:
-        for reducer in self._active:
-            if not reducer.is_dropped:
-                reducer.spoil()
+        """Until the ranks have agreed on the optimizers, any of them may turn out to be in the round."""
+        others = filter(None, self.members) if self._included is None else self._arrived
+        theirs = (reducer for member in others if member.chosen is not None for reducer in member.reducers())
+        for reducer in {*self._lineup.reducers, *theirs}:
+            reducer.spoil()

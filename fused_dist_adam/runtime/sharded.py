@@ -59,7 +59,6 @@ class ShardedGradients(Reducer):
         self._statistics = torch.zeros(2, 0, dtype=torch.float64, device=domain.device)  # of the shards, over all ranks
         self._routes: dict[Bucket, _Route] = {}
         self._listed: list[GradRecord] = []  # the latest argument of `rows_if_reduced`
-        self._was_freed = False  # by `offload()`, and no gradient has come since
         self.extend()
 
     def extend(self) -> None:
@@ -178,9 +177,6 @@ class ShardedGradients(Reducer):
                 if record.state not in WITH_HANDLE and record.row in used:
                     record.give_handle()
                 record.end_round()
-        self._was_freed = self._was_freed and not any(record.state in WITH_HANDLE for record in self._records)
-        if self._was_freed:  # the backward was another optimizer's
-            self.free()
 
     def spoil(self) -> None:
         for record in self._records:
@@ -204,7 +200,7 @@ class ShardedGradients(Reducer):
     def _note_unusual(self, record: GradRecord) -> bool:
         """For a gradient that is not simply new and local. Returns whether its shard holds a sum to add to."""
         record.take(is_sent_soon=True)
-        if record.state is SPOILED and record.local is not None:  # otherwise the backward may be another optimizer's
+        if record.state is SPOILED:
             self.domain.report(Problem.SPOILED, record.row)
         if record.was_zeroed_unsent:
             self.sent.used.add(record.row)
@@ -282,13 +278,6 @@ class ShardedGradients(Reducer):
         for record in self._records:
             record.notice_reset()
         self._shards.free()
-        self._was_freed = True
-
-    def let_go(self) -> None:
-        super().let_go()
-        self.release()
-        self._records, self._routes, self._listed = [], {}, []
-        self._shards.free()
 
     def nbytes(self) -> int:
         return self._shards.nbytes + sum(record.local.nbytes for record in self._records if record.local is not None)
@@ -316,8 +305,6 @@ class ShardedGradients(Reducer):
     # For the handles
 
     def is_current(self, handle: GradHandle) -> bool:
-        if self.is_dropped:
-            return False
         record = self._records[handle.address.row]
         return (handle is record.handle and record.state is REDUCED) or record.is_current(handle)
 

@@ -197,7 +197,7 @@ class WholeGradients(Reducer, PlainGradients):
     send_zeros = send  # `contributions` tells the two apart
 
     def contributions(self, bucket: _Bucket) -> list[Tensor | None]:
-        if self.rounds.has_failed or self.is_dropped:  # `.grad` may belong to the next backward
+        if self.rounds.has_failed:  # `.grad` may belong to the next backward
             return [None] * len(bucket.rows)
         self.apply_clip()
         grads = [self._contribution(self._records[row]) for row in bucket.rows]
@@ -206,7 +206,7 @@ class WholeGradients(Reducer, PlainGradients):
 
     def deliver(self, bucket: _Bucket, results: Sequence[Tensor]) -> None:
         """Copy the results into `.grad`."""
-        if self.rounds.has_failed or self.is_dropped:
+        if self.rounds.has_failed:
             return
         grads, sources = [], []
         for row, result in zip(bucket.rows, results, strict=True):

@@ -181,14 +181,7 @@ class ParamInfo:
             if not self._widens:
                 self._widens = True
                 _widened[id(self.param)] += 1
-                self._narrow_again = weakref.finalize(self, _narrow_gradient, self.param)
-                self._narrow_again.atexit = False
-
-    def let_go(self) -> None:
-        """Stop referring to the parameter, and to any of its memory."""
-        if self._widens:
-            self._narrow_again()
-        self.param, self.weight, self.lent, self.state = torch.empty(0, device="cpu"), None, None, {}
+                weakref.finalize(self, _narrow_gradient, self.param).atexit = False
 
     def was_converted(self) -> bool:
         data = self.data

@@ -17,7 +17,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from .._platform import glibc, torch_private
@@ -70,12 +69,6 @@ class Bucket:
             return tensors
         start = message.index * self.layout.message_numel
         return [self.infos[0].in_memory_order(tensors[0])[start : start + self.layout.message_numel]]
-
-    def let_go(self) -> None:
-        """Keep only what a reduction needs."""
-        self.weights = torch.empty(0, device="cpu")
-        for message in self.messages:
-            message.weights = message.own = self.weights
 
     def _contents(self, message: int) -> Contents:
         layout = self.layout

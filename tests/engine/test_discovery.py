@@ -133,6 +133,6 @@ def test_only_our_own_sync_batch_norm_lifts_the_memory_bound(ranks, where):
             optimizer.zero_grad()
             loss = model(batch(0))
             (SyncBatchNorm.apply(loss) if where == "our graph" else loss).mul(2).backward()
-        return optimizer._engine.router.rounds._schedule.never_wait
+        return optimizer._engine.router.model_communicates
 
     assert ranks(2).run(script) == [where.startswith("our")] * 2

@@ -5,7 +5,6 @@ import weakref
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -288,11 +287,10 @@ def test_frozen_weights_get_no_state(ranks):
 def test_five_optimizers_built_and_dropped_leave_nothing(ranks, mode):
     def script():
         model, remains = new_model(), []
-        options = {"grad_mode": mode, "process_group": dist.new_group()}  # without the optimizers of earlier tests
         gc.disable()  # dropping the last reference must be enough
         try:
             for step in range(5):
-                optimizer = fused_dist_adam.AdamW(model.parameters(), **options, overlap_param_sync=True)
+                optimizer = fused_dist_adam.AdamW(model.parameters(), grad_mode=mode, overlap_param_sync=True)
                 optimizer.attach(model)
                 optimizer.zero_grad(set_to_none=step % 2 == 0)
                 model(batch(step)).backward()

@@ -1,5 +1,6 @@
 """Optimizers on the same ranks share one round. See Note [One round for all]."""
 
+import contextlib
 import gc
 import weakref
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fused_dist_adam
 from tests.harness import HYPER, TINY_BUCKETS, Net, batch, logged, new_model, rank, train
@@ -69,7 +71,7 @@ def test_one_rank_skips_all_parameters_of_one_optimizer_and_all_launch_in_one_or
     assert first == second and len(first) > 50
 
 
-def test_a_gan_soon_sends_only_the_gradients_that_each_backward_has(ranks, mode):
+def test_a_gan_sends_only_the_gradients_that_each_backward_has(ranks, mode):
     def script(model, optimizers, backward):
         (generator, critic), (of_generator, of_critic) = model, optimizers
         for step in range(6):
@@ -208,3 +210,92 @@ def test_an_optimizer_that_is_collected_in_the_middle_of_backward(ranks, mode):
         against_torch(train)
 
     ranks(2).run(script)
+
+
+def test_gradients_that_are_still_local_outlast_the_other_optimizers_backward(ranks, mode):
+    def script(model, optimizers, backward):
+        is_ours = hasattr(optimizers[0], "no_sync")
+        with optimizers[0].no_sync() if is_ours else contextlib.nullcontext():
+            model[0](batch(0)).backward()
+        model[1](batch(1)).backward()
+        for param in model[0].parameters():
+            param.grad.mul_(1 + 3 * rank())
+        optimizers[0].grad_sync() if is_ours else average(model.parameters())
+        for optimizer in optimizers:
+            optimizer.step()
+
+    ranks(2).run(lambda: compare(script, grad_mode=mode) and None)
+
+
+def test_a_backward_that_raises_leaves_the_finished_gradients_of_another_optimizer(ranks, mode):
+    def script(model, optimizers, backward):
+        backward(model[0](batch(0)))
+        if hasattr(optimizers[0], "no_sync"):
+            x = batch(1).requires_grad_()
+            x.register_hook(lambda grad: grad / (1 / (1 - rank())))
+            with pytest.raises(ZeroDivisionError if rank() else RuntimeError):
+                model[1](x).backward()
+            optimizers[1].zero_grad()
+        backward(model[1](batch(1)))
+        for optimizer in optimizers:
+            optimizer.step()
+
+    ranks(2).run(lambda: compare(script, grad_mode=mode) and None)
+
+
+def test_an_optimizer_that_only_a_reentrant_checkpoint_reaches_and_only_now_and_then(ranks, mode):
+    def script(model, optimizers, backward):
+        for step in range(6):
+            x = batch(step).requires_grad_()
+            if step in (1, 2, 5) or (step, rank()) == (4, 1):
+                x = checkpoint(through, model[1], x, use_reentrant=True)
+            backward(model[0](x))
+            nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    ranks(2).run(lambda: compare(script, grad_mode=mode) and None)
+
+
+def test_one_rank_skips_the_optimizer_that_holds_back(ranks, mode):
+    def script(model, optimizers, backward):
+        is_ours = hasattr(optimizers[0], "no_sync")
+        with optimizers[0].no_sync() if is_ours else contextlib.nullcontext():
+            backward(model[1](batch(0) if rank() else through(model[0], batch(0))))
+        for optimizer in optimizers:
+            optimizer.step()
+
+    ranks(2).run(lambda: compare(script, grad_mode=mode) and None)
+
+
+def test_a_model_can_be_converted_and_wrapped_after_another_optimizers_first_step(ranks):
+    def script():
+        model, expected = new_model(two_nets), new_model(two_nets)[1].double()
+        first, second = (fused_dist_adam.AdamW(net.parameters(), **HYPER) for net in model)
+        model[0](batch(0)).backward()
+        first.step()
+        for net, optimizer in (
+            (model[1].double(), second),
+            (expected, torch.optim.AdamW(expected.parameters(), **HYPER)),
+        ):
+            wrapper = nn.parallel.DistributedDataParallel(net)
+            wrapper(batch(1)).backward()
+            optimizer.step()
+        torch.testing.assert_close(model[1].state_dict(), expected.state_dict())
+
+    ranks(2).run(script)
+
+
+@pytest.mark.parametrize("transport", ["shared", "gloo", "native"])
+def test_dropping_an_optimizer_completes_its_overlapped_gathers(ranks, transport):
+    def script():
+        models = [new_model(), new_model()]
+        for model, overlaps in zip(models, (False, True), strict=True):
+            optimizer = fused_dist_adam.AdamW(model.parameters(), model=model, overlap_param_sync=overlaps, **HYPER)
+            model(batch(0)).backward()
+            optimizer.step()
+            del optimizer
+        torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=0)
+
+    ranks(2).run(script, env={"FUSED_DIST_ADAM_TRANSPORT": transport})
