@@ -81,8 +81,8 @@ class Router(Member):
         super().drop()
 
     def decide(self) -> Gradients:
-        """The mode in use. Under "auto", a stand-in that has no gradients, until there is one."""
-        return self.chosen or (self.so_far() if self._mode == "auto" else self.choose())
+        """The mode in use. Under "auto", a stand-in that has no gradients, until some rank may have one."""
+        return self.chosen or (self.so_far() if self._mode == "auto" and not self.held_back else self.choose())
 
     def so_far(self) -> Gradients:
         """As `decide` under "auto", in any mode. Choosing fixes the layout, and the model may yet be converted."""

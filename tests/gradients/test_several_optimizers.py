@@ -258,6 +258,7 @@ def test_an_optimizer_that_only_a_reentrant_checkpoint_reaches_and_only_now_and_
     ranks(2).run(lambda: compare(script, grad_mode=mode) and None)
 
 
+@pytest.mark.parametrize("mode", ["auto", "sharded", "full"])
 def test_one_rank_skips_the_optimizer_that_holds_back(ranks, mode):
     def script(model, optimizers, backward):
         is_ours = hasattr(optimizers[0], "no_sync")
