@@ -38,9 +38,11 @@ inline void join_holes() {
 }
 
 constexpr size_t kBlock = 120 << 10;  // bytes; glibc may map a larger request apart from the heap
+constexpr size_t kRoom = 256 << 20;   // bytes of address space
 
 // Holds one block at the end of the heap, and moves it there again whenever the heap has grown. To reach the end it
-// takes blocks until the holes are used up, each pointing to the one before. The caller holds the GIL.
+// takes blocks until the holes are used up, each pointing to the one before. It leaves untouched room in front of the
+// block, into which the last hole can grow as it would at the end of the heap. The caller holds the GIL.
 inline void hold_end() {
   static void* held = nullptr;
   static void* known_end = nullptr;
@@ -49,7 +51,7 @@ inline void hold_end() {
   void* taken = held;
   // The heap follows the program. A block from elsewhere is from another thread's arena, or from another allocator.
   void* const program = reinterpret_cast<void*>(getauxval(AT_PHDR));
-  while ((held = std::malloc(kBlock)) && program < held && held < end && sbrk(0) == end) {
+  while ((held = std::malloc(kBlock)) && program < held && held < sbrk(0) && held < static_cast<char*>(end) + kRoom) {
     *static_cast<void* volatile*>(held) = taken;
     taken = held;
   }
@@ -59,6 +61,7 @@ inline void hold_end() {
     taken = before;
   }
   if (held) *static_cast<void**>(held) = nullptr;
+  malloc_trim(0);  // the blocks have touched one page each
   known_end = sbrk(0);
 }
 

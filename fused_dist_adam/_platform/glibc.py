@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 _GRADIENT_ARRIVED, _RELEASE_HOLES = range(2)  # `Request` in csrc/heap.h
-_LARGE, _HUGE_PAGE = 2**20, 2**21  # bytes
+_LARGE = 2**20  # bytes
 SMALL_GRADIENT = 2**16  # bytes
 SMALL_MODEL = 2**23  # bytes of gradients; below this there is no memory worth the time
 
@@ -44,11 +44,11 @@ def lasting_zeros(numel: int, dtype: torch.dtype, device: torch.device) -> Tenso
 
 
 def on_huge_pages(unwritten: Tensor) -> Tensor:
-    """Ask Linux for them, since a CPU streams through such memory faster. The range lies within the tensor."""
-    if unwritten.device.type == "cpu" and unwritten.nbytes >= _HUGE_PAGE and sys.platform == "linux":
-        skipped = -unwritten.data_ptr() % _HUGE_PAGE
-        start, length = unwritten.data_ptr() + skipped, (unwritten.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+    """Ask Linux for them, since a CPU streams through such memory faster. Adjacent tensors can share one."""
+    if unwritten.device.type == "cpu" and unwritten.nbytes >= _LARGE and sys.platform == "linux":
+        ahead = unwritten.data_ptr() % mmap.PAGESIZE
+        start, length = ctypes.c_void_p(unwritten.data_ptr() - ahead), ctypes.c_size_t(unwritten.nbytes + ahead)
+        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
     return unwritten
 
 
