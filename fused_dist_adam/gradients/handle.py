@@ -105,7 +105,7 @@ def _refuse_stale(handle: GradHandle) -> NoReturn:
 
 def _sort(tensors: Sequence[Tensor]) -> tuple[list[int], list[tuple[Owner, list[int], list[int]]]]:
     """Return the positions of plain tensors, and for each optimizer its handles' positions and rows."""
-    owner = tensors[0].address.owner() if tensors and type(tensors[0]) is GradHandle else None
+    owner = tensors[0].address.owner() if len(tensors) > 1 and type(tensors[0]) is GradHandle else None
     if owner is not None and (listed := owner.rows_if_reduced(tensors)) is not None:
         return [], [(owner, list(range(len(tensors))), listed)]
     plain: list[int] = []

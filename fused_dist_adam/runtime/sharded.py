@@ -41,6 +41,7 @@ from .shards import Shards
 if TYPE_CHECKING:
     from .coordinator import Member
 
+_ALL = slice(None)
 _Route = tuple[list[GradRecord], torch.dtype | None, bool]  # of a bucket, with `_narrow_wire` and `_divides_first`
 _row, _state, _handle = map(attrgetter, ("row", "state", "handle"))
 
@@ -298,9 +299,9 @@ class ShardedGradients(Reducer):
         scale, has_sum = self._all_factors(), tuple([record.state in WITH_SUM for record in self._records])
         return scale if all(has_sum) else torch.where(self._masks.of(has_sum), scale, 1)
 
-    def _all_factors(self) -> Tensor:
+    def _all_factors(self, rows: slice | Tensor = _ALL) -> Tensor:
         self.domain.keep_for_graph(self._means)
-        return self._scaling.values * self.clip_factors.values * self._means
+        return self._scaling.values[rows] * self.clip_factors.values[rows] * self._means[rows]
 
     # For the handles
 
@@ -357,7 +358,8 @@ class ShardedGradients(Reducer):
         unreduced = [record.row for record in unusual if record.local is not None]
         if unreduced or self.in_round:
             raise error_for(Problem.UNREDUCED.code(min(unreduced or rows)), self.domain.infos)
-        statistics = scaled(self._statistics, self._all_factors())[:, self.domain.select(rows)]
+        chosen = self.domain.select(rows)
+        statistics = scaled(self._statistics[:, chosen], self._all_factors(chosen))
         if any(record.state not in WITH_SUM for record in unusual):  # such a gradient is zero, whatever its shard holds
             return torch.where(self._masks.of(tuple(record.state in WITH_SUM for record in records)), statistics, 0)
         return statistics
