@@ -45,11 +45,10 @@ class Hosts:
         self.groups, self._device = topology.groups, _CPU
         self._lines: dict[ProcessGroup, list[int]] = {}
         if not all(map(carries_host_memory, self.groups)):
-            self._lines = _connect(topology, name)
-            if self._lines:
-                self.groups = list(self._lines)
-            else:
+            if (lines := _connect(topology, name)) is None:
                 self._device = topology.device or _CPU
+            else:
+                self._lines, self.groups = lines, list(lines)
 
     @property
     def can_exchange(self) -> bool:
@@ -109,8 +108,8 @@ def axes(ranks: Sequence[int], position: int) -> list[list[int]]:
     return lines
 
 
-def _connect(topology: Topology, name: str) -> dict[ProcessGroup, list[int]]:
-    """Returns this rank's groups, each with its ranks; or none, unless all ranks could connect."""
+def _connect(topology: Topology, name: str) -> dict[ProcessGroup, list[int]] | None:
+    """Returns this rank's groups, each with its ranks; or None, unless all ranks could connect."""
     me, like, groups, failure = dist.get_rank(), topology.groups[0], {}, None
     try:
         for line in axes(topology.gather_objects(me), topology.rank):
@@ -125,7 +124,7 @@ def _connect(topology: Topology, name: str) -> dict[ProcessGroup, list[int]]:
             "gloo cannot connect the ranks, so the host waits for its GPU in each backward and each step, which is "
             f"right but slower. Set GLOO_SOCKET_IFNAME to an interface that joins the hosts. Gloo said, on {failure}"
         )
-        return {}
+        return None
     return groups
 
 

@@ -4,12 +4,14 @@ import warnings
 
 import numpy as np
 import pytest
+import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
 from fused_dist_adam._platform import torch_private
 from fused_dist_adam.comm import hosts
-from tests.harness import batch, compare, rank, train
+from fused_dist_adam.comm.topology import Topology
+from tests.harness import batch, compare, logged, rank, train
 
 NATIVE = {"FUSED_DIST_ADAM_TRANSPORT": "native"}
 
@@ -71,3 +73,15 @@ def test_where_gloo_cannot_connect_on_one_rank_all_use_the_main_backend_and_say_
         assert any("GLOO_SOCKET_IFNAME" in str(each.message) and "rank 1" in str(each.message) for each in caught)
 
     ranks(2).run(script, env=NATIVE)
+
+
+def test_a_group_of_one_gpu_sends_nothing_through_it(ranks):
+    def script():
+        with pytest.MonkeyPatch.context() as patch:
+            as_beside_nccl(patch)
+            alone = hosts.Hosts(Topology(whole_group=dist.group.WORLD), "a1")
+        with logged() as lines:
+            assert alone.check_in([3.0], hosts.GRAD_SYNC) == [3.0]
+        assert lines == []
+
+    ranks(1).run(script)
