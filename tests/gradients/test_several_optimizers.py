@@ -136,7 +136,7 @@ def test_a_dropped_optimizer_frees_its_model_while_another_lives(ranks, mode):
         remains = [weakref.ref(each) for each in (info.param, info.weight, *info.state.values())]
         gc.disable()
         try:
-            del other, optimizers[1]
+            del info, other, optimizers[1]
             assert not any(reference() is not None for reference in remains)
         finally:
             gc.enable()
