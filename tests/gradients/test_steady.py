@@ -54,8 +54,9 @@ def test_both_paths_give_the_same_bits(ranks, world, dtype, mode):
 
 def test_an_ordinary_loop_is_steady_from_its_second_step_and_the_log_says_what_was_decided(ranks):
     def script():
+        group = dist.new_group()  # so that no optimizer of an earlier test is in the round
         with logged(logging.INFO) as lines:
-            train(Ours(new_model(), nn.Module.parameters, {}), 4)
+            train(Ours(new_model(), nn.Module.parameters, {"process_group": group}), 4)
         return lines
 
     lines = ranks(2).run(script)[1]
