@@ -83,7 +83,8 @@ class Rounds:
         self._backward = -1  # the one that opened the round
         self._waiter: weakref.ref[Waiter] | None = None
         self._releasing: threading.Thread | None = None
-        self._is_reentrant = False  # whether the model runs backward passes inside backward
+        self._is_reentrant = False  # whether this backward may run further backward passes inside itself
+        self._were_reentrant: set[int] = set()  # the positions of the optimizers whose backward has done so
 
     @property
     def phase(self) -> Phase:
@@ -179,7 +180,7 @@ class Rounds:
     # The start of a round
 
     def _open(self, first: Member) -> None:
-        self._is_reentrant |= first.inspect_model()
+        self._is_reentrant = first.inspect_model() or first.position in self._were_reentrant
         overlaps = not first.must_wait_its_turn(self._is_reentrant)
         # Agreeing on the optimizers blocks the host. On a CPU a peer may meanwhile sit in a collective of the model.
         is_safe = is_asynchronous(self._device) or not first.model_communicates
@@ -201,13 +202,13 @@ class Rounds:
             self._lineup.planner.begin(self._reaches if overlaps else None, may_plan=first.domain.steady.enabled)
 
     def _will_reach(self, member: Member, first: Member) -> bool:
-        """Inside reentrant checkpoints it is a guess: as last time, or at first any optimizer without gradients."""
+        """Inside reentrant checkpoints it is a guess: as last time, or at first any optimizer that is still unused."""
         params = member.reduced_parameters()
         if any(torch_private.will_get_gradients(params)):
             return True
         if not self._is_reentrant or first.position in self._came_with:
             return self._is_reentrant and member.position in self._came_with[first.position]
-        return any(param.requires_grad for param in params) and all(param.grad is None for param in params)
+        return member.chosen is None and any(param.requires_grad for param in params)
 
     def _begin(self, wanted: Sequence[Member | None], reached: Sequence[Member | None] = ()) -> list[Member]:
         """Start a round for the optimizers that any rank has `wanted`. The others that it has `reached` hold back."""
@@ -282,9 +283,10 @@ class Rounds:
     # The end of a round
 
     def _end(self, waiter: Waiter) -> None:
-        self._is_reentrant = self._is_reentrant or waiter.was_nested
         if waiter is self._live_waiter() and self._phase is Phase.OPEN:
-            self._came_with[self._arrived[0].position] = {member.position for member in self._arrived}
+            arrived = self._came_with[self._arrived[0].position] = {member.position for member in self._arrived}
+            if self._is_reentrant or waiter.was_nested:
+                self._were_reentrant |= arrived
             self._finish(Phase.CLOSING, ends_backward=True)
 
     def _finish(self, phase: Phase, ends_backward: bool = False) -> None:

@@ -56,10 +56,10 @@ def test_ranks_skip_layers_over_a_grid_of_gloo_groups(ranks):
 
 def test_where_gloo_cannot_connect_on_one_rank_all_use_the_main_backend_and_say_so(ranks):
     def script():
-        connect = torch_private.new_gloo_group
+        connect, made = torch_private.new_gloo_group, []  # closing one early could make the other rank fail too
 
         def failing_on_one_rank(*args):
-            group = connect(*args)
+            made.append(group := connect(*args))
             if rank():
                 raise RuntimeError("no route to host")
             return group
