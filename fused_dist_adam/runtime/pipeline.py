@@ -48,6 +48,6 @@ class Pipeline:
 
     def _start_next(self, may_wait: bool) -> None:
         while may_wait and len(self.in_flight) >= self._depth:
-            self.in_flight.popleft().finish()
+            self.finish_oldest()
         self.queued[0].start()
         self.in_flight.append(self.queued.popleft())

@@ -69,11 +69,10 @@ class Reducer(Gradients):
 
     @abc.abstractmethod
     def send(self, bucket: Any, may_narrow: bool) -> Sequence[Transfer]:
-        """Return the messages that reduce the bucket's local gradients, and note those in `sent`."""
+        """Return the messages that reduce the bucket's local gradients, and note those in `sent`.
 
-    @abc.abstractmethod
-    def send_zeros(self, bucket: Any, may_narrow: bool) -> Sequence[Transfer]:
-        """The same collectives as `send`, for the sake of the other ranks. They touch no gradient."""
+        In a round that has failed, they send zeros for the sake of the other ranks, and touch no gradient.
+        """
 
     def drain(self) -> None:
         """All messages have finished. Complete whatever they have started."""

@@ -270,8 +270,7 @@ class Rounds:
     def _launch_next(self, again: bool) -> None:
         lineup, (number, may_wait) = self._lineup, self._due[0]
         reducer, bucket = lineup.buckets[number]
-        send = reducer.send_zeros if self.has_failed else reducer.send
-        transfers = send(bucket, not (again or lineup.schedule.wide_rounds[number]))
+        transfers = reducer.send(bucket, not (again or lineup.schedule.wide_rounds[number]))
         self._due.popleft()
         lineup.pipeline.add(transfers, reducer.domain.transport.spreads_launches, may_wait)
 

@@ -126,6 +126,8 @@ class ShardedGradients(Reducer):
     def send(self, bucket: Bucket, may_narrow: bool) -> Sequence[Transfer]:
         records, narrow, divides_first = self._routes.get(bucket) or self._bind_route(bucket)
         wire, sent = narrow if narrow is not None and may_narrow else bucket.wire_dtype, self.sent
+        if self.rounds.has_failed:  # `.grad` may belong to the next backward
+            return self._shards.reductions(bucket, [None] * len(records), (), wire, add=False)
         grads, watched, add = [], [], False
         for record in records:
             if record.state is not LOCAL or record.param.grad is not record.handle:
@@ -149,10 +151,6 @@ class ShardedGradients(Reducer):
                     continue
             record.launched()
         return self._shards.reductions(bucket, grads, watched, wire, add)
-
-    def send_zeros(self, bucket: Bucket, may_narrow: bool) -> Sequence[Transfer]:
-        wire = (may_narrow and self._narrow_wire(bucket)) or bucket.wire_dtype
-        return self._shards.reductions(bucket, [None] * len(bucket.rows), (), wire, add=False)
 
     def drain(self) -> None:
         self._shards.drain()

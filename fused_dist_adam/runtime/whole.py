@@ -194,8 +194,6 @@ class WholeGradients(Reducer, PlainGradients):
     def send(self, bucket: _Bucket, may_narrow: bool) -> Sequence[Transfer]:
         return [_AllReduce(self, bucket)]
 
-    send_zeros = send  # `contributions` tells the two apart
-
     def contributions(self, bucket: _Bucket) -> list[Tensor | None]:
         if self.rounds.has_failed:  # `.grad` may belong to the next backward
             return [None] * len(bucket.rows)
