@@ -51,7 +51,7 @@ def refuse(what: str) -> NoReturn:
         "squares, largest magnitude, checks for any NaN or inf, scaling by a scalar and zeroing do work. Read the "
         'elements with optimizer.full_grad(param), or pass grad_mode="full" to get plain .grad tensors. (With '
         'DistributedDataParallel, use grad_mode="auto" and wrap the model before the first backward, or pass '
-        'grad_mode="external". To move or copy the model, call zero_grad() first.)'
+        'grad_mode="external". Before to_empty() or a move to the meta device, call zero_grad().)'
     )
 
 
@@ -89,6 +89,9 @@ class Unreadable(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
+        self.assign(value)
+
+    def assign(self, value: Tensor) -> None:
         if not _are_same(self, value):  # `/=` assigns an alias
             refuse("assigning to .data")
 
@@ -165,7 +168,7 @@ def _multiply(one: Tensor, other: object) -> Any:
     return _pow(one, 2) if _are_same(one, other) else _join(False, one, other)  # `isfinite` multiplies booleans
 
 
-def _convert(tensor: Tensor, dtype: torch.dtype | None = None, device: Any = None, **others: Any) -> Any:
+def convert(tensor: Tensor, dtype: torch.dtype | None = None, device: Any = None, **others: Any) -> Any:
     """Rounding to 16 bits would change the sum of squares."""
     if dtype not in (torch.float32, torch.float64) or device not in (None, tensor.device):
         return NotImplemented
@@ -311,7 +314,7 @@ _OPERATIONS: dict[Any, Callable[..., Any]] = {
     _aten.abs.default: _abs,
     _aten.pow.Tensor_Scalar: _pow,
     _aten.mul.Tensor: _multiply,
-    _aten._to_copy.default: _convert,
+    _aten._to_copy.default: convert,
     _aten.clone.default: _clone,
     _aten.cat.default: _cat,
     _aten.isnan.default: functools.partial(_single_out, test=torch.isnan),

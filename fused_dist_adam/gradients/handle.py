@@ -16,7 +16,7 @@ from torch import Tensor
 from .._platform import torch_private
 from ..errors import Problem
 from ..state.param_info import ParamInfo
-from .derived import Form, Numbers, Unreadable, covers_all, refuse
+from .derived import Derived, Form, Numbers, Unreadable, convert, covers_all, refuse
 
 _aten = torch.ops.aten
 
@@ -77,6 +77,19 @@ class GradHandle(Unreadable):
         view.alias_of = self.original()
         return view
 
+    def assign(self, value: Tensor) -> None:
+        """`model.to()` converts a parameter, and then assigns a converted copy of its gradient to `.grad.data`."""
+        param = self.address.param()
+        if not isinstance(value, _Converted) or value.source is not self or param is None or param.grad is not self:
+            return super().assign(value)
+        view = GradHandle(self.address, param, param.grad_dtype or param.dtype)  # the shards stay as they are
+        view.alias_of = self.original()
+        param.grad = view
+
+    def share_memory_(self) -> GradHandle:
+        """`model.share_memory()` calls it. As for a CUDA tensor, there is nothing to move."""
+        return self
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         operation = _OPERATIONS.get(func.overloadpacket)
@@ -90,6 +103,41 @@ class GradHandle(Unreadable):
 
 
 torch_private.allow_foreach(GradHandle)
+
+
+class _Converted(Unreadable):
+    """A copy of a gradient in its parameter's present dtype and device, which is what `model.to()` asks for.
+
+    That must work for any gradient, even one that is not reduced yet. So an error waits until the copy is read.
+    """
+
+    source: GradHandle
+    _known: Numbers | str  # or why there are no numbers
+
+    def __new__(cls, source: GradHandle, param: Tensor) -> _Converted:
+        copy = torch_private.without_storage(cls, source.shape, param.dtype, param.device)
+        torch_private.forbid_data_pointer(copy)
+        copy.source = source
+        try:
+            known = convert(source, param.dtype, param.device)
+            copy._known = refuse("a copy") if known is NotImplemented else known.known()
+        except RuntimeError as error:
+            copy._known = str(error)
+        return copy
+
+    def known(self) -> Numbers:
+        if isinstance(self._known, str):
+            raise RuntimeError(self._known)
+        return self._known
+
+    def origin(self) -> object:
+        return self.known()
+
+    def viewed_as(self, like: Tensor) -> Tensor:
+        return Derived(self.known(), like.shape)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<copy of the sharded gradient of {self.source.address.label}; optimizer.full_grad(param) reads it>"
 
 
 def _owner_of(handle: GradHandle) -> Owner:
@@ -128,6 +176,13 @@ def _alias(handle: GradHandle) -> GradHandle:
         with torch.inference_mode(False):
             return handle.viewed_as(handle)
     return handle.viewed_as(handle)
+
+
+def _copy(handle: GradHandle, dtype: torch.dtype | None = None, device: torch.device | None = None, **_: Any) -> Any:
+    param, target = handle.address.param(), torch.empty(0, dtype=dtype or handle.dtype, device=device or handle.device)
+    if param is not None and (param.dtype, param.device) == (target.dtype, target.device):
+        return _Converted(handle, param)
+    return convert(handle, dtype, device)
 
 
 def _add(handle: Tensor, grad: Any, alpha: float = 1) -> Any:
@@ -219,6 +274,7 @@ def _in_place(operation: Callable[..., Any]) -> Callable[..., Any]:
 _OPERATIONS: dict[Any, Callable[..., Any]] = {
     _aten.detach: _alias,
     _aten.alias: _alias,
+    _aten._to_copy: _copy,
     _aten.add_: _add,
     _aten.add: _add,  # how autograd accumulates under create_graph=True
     _aten.zero_: _in_place(_zero_all),

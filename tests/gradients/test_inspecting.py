@@ -128,6 +128,39 @@ def test_expressions_keep_their_value_and_views_follow_the_gradient(check):
     check(script)
 
 
+@pytest.mark.parametrize("sync", [True, False], ids=["reduced", "held back"])
+def test_the_model_can_be_converted_and_converted_back_while_it_has_gradients(check, sync):
+    def script(run):
+        for step in range(3):
+            run.backward(run.model(batch(step)), sync=sync)
+            run.model.to("cpu:0").double().float()  # the first makes copies, as a move to another device does
+            run.backward(run.model(batch(step + 10)))
+            run.optimizer.step()
+            run.model.zero_grad()
+
+    check(script)
+
+
+def test_a_trained_model_can_be_converted_with_its_last_gradients_left_in_it(ranks):
+    def script():
+        model = new_model()
+        optimizer = fused_dist_adam.AdamW(model.parameters())
+        model(batch(0)).backward()
+        weight = model.layers[0].weight
+        norm, copy = weight.grad.norm(), weight.grad.to("cpu", copy=True)
+        weight.grad.mul_(2)
+        torch.testing.assert_close(copy.norm(), norm)
+        model.bfloat16().share_memory()
+        assert weight.grad.dtype == torch.bfloat16
+        torch.testing.assert_close(weight.grad.norm(), 2 * norm)
+        with pytest.raises(RuntimeError, match="full_grad"):
+            weight.grad.to(copy=True).norm()
+        del optimizer
+        assert model.half().layers[0].weight.dtype == torch.float16
+
+    ranks(2).run(script)
+
+
 def test_what_the_statistics_cannot_answer_and_edits_of_an_expression_are_refused(ranks):
     def script():
         model = new_model()

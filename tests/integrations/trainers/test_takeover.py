@@ -1,6 +1,7 @@
 """`grad_mode="sharded"` under each trainer, against that trainer with torch's AdamW. All clip and accumulate."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ import fused_dist_adam
 from fused_dist_adam.gradients.handle import GradHandle
 from tests.harness import assert_replicas_equal
 from tests.integrations.trainers import test_accelerate, test_huggingface, test_lightning
-from tests.integrations.trainers.harness import assert_matches, new_ranks, run_example
+from tests.integrations.trainers.harness import assert_matches, new_ranks, outcome, run_example
 
 SHARDED = {"grad_mode": "sharded", "bucket_cap_mb": 0.002}
 
@@ -75,6 +76,27 @@ def test_it_matches_torchs_adamw_and_resumes_on_three_ranks(pair, trio, tmp_path
         env=test_lightning.AS_UNDER_TORCHRUN,
         timeout=280,
     )
+
+
+@pytest.mark.parametrize("options", [SHARDED, SHARDED | {"shard_accumulation": True}], ids=["held back", "reduced"])
+def test_the_trainer_retries_with_a_smaller_batch_after_running_out_of_memory_while_accumulating(
+    pair, tmp_path, options
+):
+    def fit(**keywords):
+        arguments = {"auto_find_batch_size": True, "per_device_train_batch_size": 3, "max_steps": 3}
+        trainer = test_huggingface.new_trainer(tmp_path, arguments=arguments | {"save_strategy": "no"}, **keywords)
+        forwards = itertools.count()
+
+        def fail_in_the_second_step(module, args):
+            if next(forwards) == 3:
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+
+        trainer.model.register_forward_pre_hook(fail_in_the_second_step)
+        trainer.train()
+        assert trainer.state.train_batch_size == 2
+        return outcome(trainer.model, trainer.optimizer)
+
+    pair.run(lambda: assert_matches(fit(optimizer_options=options), fit(sharded=False)))
 
 
 def test_lightning_with_muon_and_then_a_fit_with_torchs_adamw(pair):
