@@ -16,12 +16,13 @@ _placements = attrgetter("_spec.placements")
 
 def sharded_ids() -> set[int]:
     """The ids of all parameters that `fully_shard` has sharded in this process."""
-    return {id(record.sharded_param) for record in _records()}
+    return {id(_sharded_param(group, record)) for group in _groups() for record in group.fsdp_params}
 
 
 def gathered_ids() -> set[int]:
     """The ids of the whole copies that stand in for those parameters from a forward until the next reshard."""
-    return {id(record._unsharded_param) for record in _records() if hasattr(record, "_unsharded_param")}
+    records = (record for group in _groups() for record in group.fsdp_params)
+    return {id(record._unsharded_param) for record in records if hasattr(record, "_unsharded_param")}
 
 
 def local_tensors(tensors: Sequence[Any]) -> list[Any]:
@@ -57,13 +58,19 @@ def spread_like(param: Any, local: Tensor) -> Tensor:
     return DTensor(local, spec, requires_grad=False)
 
 
-def _records() -> Iterator[Any]:
-    """FSDP2 keeps a record of each parameter. Torch lists its modules, so nothing has to be searched for."""
+def _sharded_param(group: Any, record: Any) -> Any:
+    """At its first forward, FSDP2 takes whichever parameter the module has then. `from_pretrained` puts in new ones."""
+    if group._reset_sharded_params:
+        return record.sharded_param
+    return getattr(record._module_info.module, record._module_info.param_name, None)
+
+
+def _groups() -> Iterator[Any]:
+    """FSDP2 keeps groups with a record of each parameter. Torch lists its modules, so nothing is searched for."""
     from torch.distributed import _composable_state, fsdp
 
     for module in list(_composable_state._module_state_mapping):
         if isinstance(module, fsdp.FSDPModule):
             state: Any = module._get_fsdp_state()
             groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-            for group in filter(None, groups):
-                yield from group.fsdp_params
+            yield from filter(None, groups)

@@ -172,7 +172,8 @@ def _fsdp() -> None:
 
     _uses(_composable_state._insert_module_state, "_module_state_mapping")
     _uses(FSDPModule._get_fsdp_state, "_get_module_fsdp_state")
-    _uses(FSDPParamGroup.__init__, "fsdp_params")
+    _uses(FSDPParamGroup.__init__, "fsdp_params", "_reset_sharded_params")
+    _uses(FSDPParam.reset_sharded_param, "_module_info", "module", "param_name")
     _uses(FSDPParam._init_sharded_param, "sharded_param")
     _uses(FSDPParam.init_unsharded_param, "_unsharded_param")
     _expect({"_local_tensor", "_spec"} <= set(DTensor.__slots__), "the attributes of a DTensor")

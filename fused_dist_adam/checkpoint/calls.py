@@ -71,6 +71,7 @@ class Checkpoints:
         if sharded not in (None, True, False):
             raise TypeError(f"sharded={sharded!r} must be True, False or None")
         optimizer = self._lifecycle.optimizer
+        self._lifecycle.follow_fully_shard()
         torch_private.before_state_dict(optimizer)
         with torch.no_grad(), torch.inference_mode(False):
             consolidated = self._consolidated()
@@ -140,6 +141,7 @@ class Checkpoints:
         torch_private.after_load_state_dict(optimizer)
 
     def together(self, method: str) -> AbstractContextManager[Together]:
+        self._lifecycle.follow_fully_shard()
         return meeting.together(self._lifecycle, method)
 
     def note_edit(self) -> None:

@@ -73,6 +73,8 @@ def build(recipe: Recipe, user: object, get_groups: Callable[[], Groups]) -> Eng
         infos = validate.new_infos(groups, 0, [], options)
         if not infos:
             raise ValueError("the optimizer got no parameters; pass model.parameters()")
+        if found or recipe.is_presharded:
+            presharded.check_frozen(presharded.unreduced(infos, options))
         if is_first:
             recipe.models.check_holds((info.label, info.param) for info in infos)
         for info in infos:
@@ -83,8 +85,6 @@ def build(recipe: Recipe, user: object, get_groups: Callable[[], Groups]) -> Eng
             mesh.check_axes(recipe.arguments.device_mesh, [info.param for info in infos])
     if found:
         recipe.is_presharded = True
-        if mesh.all_groups(found):
-            presharded.warn_of_unreduced(infos, options)
     everyone = replace(everyone, device=device)
     reachable = all(everyone.gather_objects(validate.can_carry(everyone, device)))
     model_checks = ModelChecks(recipe.models)
@@ -114,6 +114,8 @@ def add_group(engine: Engine, append: Callable[[], None]) -> None:
         with raising_together(domain.peer_groups, domain.device):
             append()
             infos = validate.new_infos(domain.groups, count, engine.infos, domain.options)
+            if domain.is_presharded:
+                presharded.check_frozen(presharded.unreduced([*engine.infos, *infos], domain.options))
             domain.models.check_holds((info.label, info.param) for info in infos)
         if topology.is_distributed:
             _check_across(topology, domain.options, domain.groups, infos, engine.model_checks)
@@ -121,8 +123,6 @@ def add_group(engine: Engine, append: Callable[[], None]) -> None:
     except Exception:
         del domain.groups[count:]
         raise
-    if domain.mesh_groups:
-        presharded.warn_of_unreduced(infos, domain.options)
     _admit(engine, infos, place=True)
 
 

@@ -2,11 +2,13 @@
 
 In one process the optimizer follows any change to the model, as torch's does, by building a new engine. It does so too
 when `init_process_group` is called after it was built. An engine that is sharded is replaced only if all ranks move the
-model to another device before there is any state.
+model to another device before there is any state, or if FSDP2's parameters take the place of its own before the first
+step. Accelerate's `prepare` does that.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -20,7 +22,7 @@ from ..comm.poll import Poll
 from ..domain import Domain
 from ..errors import Problem, error_for
 from ..state.param_info import ParamInfo
-from . import build, validate
+from . import build, presharded, validate
 from .build import Groups, Recipe
 from .step import Engine
 
@@ -46,21 +48,49 @@ class Lifecycle:
 
     @property
     def starts_late(self) -> bool:
-        """Whether the engine is a local one that all ranks have yet to replace."""
-        return not self.engine.topology.is_distributed and self.recipe.participants().is_distributed
+        """Whether the engine is a local one that all ranks have yet to replace, and now can."""
+        return self._is_provisional() and validate.can_carry(self.recipe.participants(), self._device())
 
     def follow_changes(self, may_move: bool = True) -> int:
         """Follow what the script has done to the parameters and the state. Returns the code of a problem."""
         if self.before_following is not None:
             self.before_following(self)
-        engine = self.engine
+        self.follow_fully_shard()
+        engine, is_provisional = self.engine, self._is_provisional()
+        starts_late = is_provisional and self.starts_late
+        if may_move and is_provisional and not starts_late:  # a save or a load can go on alone
+            raise RuntimeError(
+                f"the parameters are on {self._device()}, which the process group's backend cannot send; move the "
+                "model to its GPU before building the optimizer"
+            )
+        if may_move and engine.domain.is_presharded:
+            self._check_none_was_thawed()
         engine.domain.groups = self.optimizer.param_groups
         problem = engine.changes.follow_parameters(may_move)
         is_outdated = problem and not engine.topology.is_distributed and not Problem.FREED.has(problem)
-        if is_outdated or self.starts_late or self.resizing.needs_new_engine:
+        if is_outdated or starts_late or self.resizing.needs_new_engine:
             self._rebuild()
             return 0
         return problem or self.follow_state()
+
+    def follow_fully_shard(self) -> None:
+        """Start afresh if FSDP2's parameters were put into `param_groups` before the first step. It sends nothing."""
+        engine, recipe, groups = self.engine, self.recipe, self.optimizer.param_groups
+        if engine.steps_taken or recipe.is_presharded or recipe.standalone:
+            return
+        if all(id(param) in engine.domain.row_of for param in presharded.among(groups)):
+            return
+        if engine.domain.state.steps.any():
+            raise RuntimeError(
+                "FSDP2's parameters have replaced this optimizer's, whose loaded state would be lost. Load the "
+                "checkpoint after fully_shard(), or after Accelerate's prepare()"
+            )
+        presharded.check_arguments(recipe.options, recipe.arguments)
+        recipe = dataclasses.replace(recipe, is_presharded=True)
+        engine = build.build(recipe, self.optimizer, lambda: groups)
+        self._carry_state_into(engine)
+        self.recipe = recipe
+        self._install(engine)
 
     def follow_state(self) -> int:
         problem = self.engine.changes.follow_state(self.optimizer.state)
@@ -70,6 +100,7 @@ class Lifecycle:
 
     def current(self) -> Engine:
         """The engine, rebuilt first if it is a local one and the model or the job has changed."""
+        self.follow_fully_shard()
         if not self.engine.topology.is_distributed or self.resizing.needs_new_engine:
             self.engine.agreement.raise_own(self.follow_changes())
         return self.engine
@@ -101,7 +132,20 @@ class Lifecycle:
     def _install(self, engine: Engine) -> None:
         self.engine, self.resizing = engine, Resizing(engine.domain)
         engine.router.before_choosing = self.resizing.follow_at_first_gradient
+        self._unreduced: tuple[int, list[ParamInfo]] = 0, []  # among that many parameters
         self._show_state()
+
+    def _is_provisional(self) -> bool:
+        return not self.engine.topology.is_distributed and self.recipe.participants().is_distributed
+
+    def _device(self) -> torch.device:
+        return next(param.device for group in self.optimizer.param_groups for param in group["params"])
+
+    def _check_none_was_thawed(self) -> None:
+        infos = self.engine.infos
+        if self._unreduced[0] != len(infos):
+            self._unreduced = len(infos), presharded.unreduced(infos, self.recipe.options)
+        presharded.check_frozen(self._unreduced[1])
 
     def _show_state(self) -> None:
         self.optimizer.state = self.engine.domain.state.table  # type: ignore[assignment]
@@ -131,12 +175,7 @@ class Lifecycle:
 
     def _check_late_start(self) -> None:
         """This optimizer has had no hooks, so gradients that exist are right only if another party reduced them."""
-        infos, device = self.engine.infos, self.optimizer.param_groups[0]["params"][0].device
-        if not validate.can_carry(self.recipe.participants(), device):
-            raise RuntimeError(
-                f"the parameters are on {device}, which the process group's backend cannot send; move the model to its "
-                "GPU before building the optimizer"
-            )
+        infos = self.engine.infos
         has_gradients = any(info.param.grad is not None for info in infos)
         params = (info.param for info in infos)
         if has_gradients and self.recipe.options.grad_mode != "external" and not self.recipe.models.wrappers(params):

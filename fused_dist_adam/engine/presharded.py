@@ -5,7 +5,8 @@ Note [Pre-sharded parameters]
 FSDP2 reduces the gradients and gathers the weights itself, and reads each rank's shard from memory of its own. So the
 engine is that of a single process, whose parameters are the local shards: it has no bucket, no hook and no group, and
 `step()` sends nothing. Only norms and checkpoints concern other ranks, and they use the groups of the parameters' own
-meshes. Any other parameter of the same optimizer is updated from its `.grad` as it stands, as torch's AdamW does.
+meshes. Any other parameter of the same optimizer is updated from its `.grad` as it stands, as torch's AdamW does. If
+that could let the ranks drift apart, the script has to ask for it with `grad_mode="external"`.
 """
 
 from __future__ import annotations
@@ -19,7 +20,6 @@ from torch import Tensor
 from .._platform import fsdp
 from ..comm import mesh
 from ..comm.groups import GroupArguments
-from ..errors import warn_caller
 from ..options import Options
 from ..state.param_info import ParamInfo
 
@@ -66,13 +66,25 @@ def admit(infos: Sequence[ParamInfo]) -> None:
             info.first_index = sum(at * stride for at, stride in zip(start, info.param.stride(), strict=False))
 
 
-def warn_of_unreduced(infos: Sequence[ParamInfo], options: Options) -> None:
-    """Without FSDP2 this optimizer would average their gradients, so a script may expect that."""
+def unreduced(infos: Sequence[ParamInfo], options: Options) -> list[ParamInfo]:
+    """Those of which several ranks hold a copy, and whose gradients nobody is known to average.
+
+    A DTensor whose mesh has all of FSDP2's ranks is not among them: its gradient's placements say how to sum it.
+    """
+    if options.grad_mode == "external":
+        return []
     sharded = fsdp.sharded_ids()
-    others = [info for info in infos if info.param.requires_grad and id(info.param) not in sharded]
-    if others and options.grad_mode != "external":
-        warn_caller(
-            f"FSDP2 does not manage {others[0].label}, so neither it nor this optimizer averages that gradient: as "
-            "with torch's AdamW, each rank updates its own copy. If the ranks should agree, all-reduce the gradient "
-            'before clipping and step(). Pass grad_mode="external" to accept this without a warning'
-        )
+    groups = mesh.all_groups(info.param for info in infos if id(info.param) in sharded)
+    others = (info for info in infos if id(info.param) not in sharded)
+    return [info for info in others if not all(info.is_dtensor and mesh.spans(info.param, each) for each in groups)]
+
+
+def check_frozen(unreduced: Iterable[ParamInfo]) -> None:
+    """Without FSDP2 this optimizer would average their gradients, so a script may expect that."""
+    for info in unreduced:
+        if info.param.requires_grad:
+            raise ValueError(
+                f"FSDP2 does not manage {info.label}, so neither it nor this optimizer averages that gradient, and "
+                "the ranks would drift apart. Shard it with fully_shard, or freeze it. If the script averages the "
+                'gradient itself, or each rank is meant to train its own copy, pass grad_mode="external"'
+            )

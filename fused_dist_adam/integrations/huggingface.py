@@ -33,8 +33,10 @@ class ShardedTrainer(Trainer):
         self._optimizer_class = AdamW8bit if low_bit else AdamW
         if type(low_bit) is not bool:
             raise ValueError(f"low_bit={low_bit!r} must be True or False")
-        if self.is_deepspeed_enabled or self.is_fsdp_enabled:
-            raise ValueError("DeepSpeed and FSDP shard the optimizer themselves; drop them, or use the plain Trainer")
+        if self.is_deepspeed_enabled:
+            raise ValueError("DeepSpeed shards the optimizer itself; drop it, or use the plain Trainer")
+        if self.is_fsdp_xla_enabled or (self.is_fsdp_enabled and self.accelerator.state.fsdp_plugin.fsdp_version != 2):
+            raise ValueError('of the kinds of FSDP, only FSDP2 works here; pass fsdp_config={"version": 2}')
         has_own_optimizer = self.optimizer is not None or self.optimizer_cls_and_kwargs is not None
         if low_bit and has_own_optimizer:
             raise ValueError(
@@ -59,6 +61,8 @@ class ShardedTrainer(Trainer):
                 f'optim="{args.optim.value}" is not the AdamW that is sharded here; pass "adamw_torch", and for 8-bit '
                 "state give the trainer low_bit=True"
             )
+        if getattr(self, "is_distributed_loading_by_transformers", False):
+            keywords["grad_mode"] = "external"  # `Trainer` averages what FSDP2 does not, such as an adapter's gradients
         ours, trained = self._optimizer_class, self.model if model is None else model
 
         class WithModel(torch.optim.Optimizer):
@@ -69,8 +73,14 @@ class ShardedTrainer(Trainer):
 
         return WithModel, keywords | self._optimizer_options
 
+    def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
+        """`Trainer` calls it once FSDP2 has sharded the model, so the whole weights can go before the first forward."""
+        if (ours := self._sharded()) is not None:
+            ours._lifecycle.follow_fully_shard()
+        return super().create_scheduler(*args, **kwargs)
+
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        ours = self._sharded()
+        ours = None if self.is_fsdp_enabled else self._sharded()  # under FSDP, `Trainer` asks all ranks
         with nullcontext() if ours is None else ours._checkpoints.consolidated_on(keep=self.args.should_save):
             super()._save_optimizer_and_scheduler(output_dir)
 

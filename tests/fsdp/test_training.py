@@ -2,7 +2,6 @@
 
 import runpy
 import sys
-import warnings
 from pathlib import Path
 
 import pytest
@@ -11,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Partial, Replicate
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 from fused_dist_adam import AdamW, AdamW8bit
@@ -46,9 +45,7 @@ def test_it_matches_torchs_adamw_with_accumulation_and_clipping(ranks, layout, w
         reference = build(torch.optim.AdamW, layout)
         norms, expected = train(*reference), outcome(*reference)
         for clip in (clip_ours, clip_by_hand if layout == "tp" else clip_stock):
-            with warnings.catch_warnings():
-                warnings.filterwarnings("error", message=".*FSDP2 does not manage")
-                ours = build(AdamW, layout)
+            ours = build(AdamW, layout)
             torch.testing.assert_close(train(*ours, clip=clip), norms)
             assert_matches(outcome(*ours), expected)
 
@@ -95,10 +92,50 @@ def test_16_bit_weights_get_master_weights(ranks, kind, dtype, options, toleranc
     ranks(2).run(script)
 
 
-def test_ignored_parameters_are_each_ranks_own_as_with_torch(ranks):
+def test_an_ignored_parameter_cannot_be_added_or_thawed_unawares(ranks):
     def script():
-        with pytest.warns(UserWarning, match="FSDP2 does not manage parameter 2"):
-            ours = build(AdamW, ignore=True)
+        model = new_model(net)
+        fully_shard(model, mesh=mesh_of("fsdp"), ignored_params=set(model[1].requires_grad_(False).parameters()))
+        model.copies, model.input_dtype = 1, torch.float32
+        optimizer = AdamW(model.parameters())
+        with pytest.raises(ValueError, match="FSDP2 does not manage"):
+            optimizer.add_param_group({"params": nn.Linear(2, 2).parameters()})
+        assert len(optimizer.param_groups) == 1
+        train(model, optimizer, [0], no_clip)
+        model[1].requires_grad_(True)
+        with pytest.raises(ValueError, match="FSDP2 does not manage parameter 2"):
+            train(model, optimizer, [1], no_clip)
+
+    ranks(2).run(script)
+
+
+def test_experts_on_a_mesh_of_their_own_need_no_option_unless_it_leaves_ranks_out(ranks):
+    def run(kind, mesh):
+        model = fully_shard(new_model(net), mesh=mesh_of("fsdp"))
+        experts = nn.Parameter(distribute_tensor(torch.ones(2, 8), mesh, [Shard(0)]))
+        optimizer = kind([{"params": model.parameters()}, {"params": [experts]}], **HYPER)
+        for step in range(3):
+            model(experts.to_local() * (1 + step + dist.get_rank())).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return outcome(model, optimizer), whole(experts)
+
+    def script():
+        own = init_device_mesh("cpu", (2,), mesh_dim_names=("ep",))
+        (ours, experts), (reference, expected) = run(AdamW, own), run(torch.optim.AdamW, own)
+        assert_matches(ours, reference)
+        torch.testing.assert_close(experts, expected)
+        with pytest.raises(ValueError, match="FSDP2 does not manage parameter 10"):
+            run(AdamW, mesh_of("hsdp")["dp"])
+
+    ranks(2).run(script)
+
+
+def test_ignored_parameters_are_each_ranks_own_as_with_torch_if_the_script_says_so(ranks):
+    def script():
+        with pytest.raises(ValueError, match=r'FSDP2 does not manage parameter 2.*grad_mode="external"'):
+            build(AdamW, ignore=True)
+        ours = build(AdamW, ignore=True, grad_mode="external")
         reference = build(torch.optim.AdamW, ignore=True)
         for run in (ours, reference):
             train(*run, clip=no_clip)
@@ -120,9 +157,7 @@ def test_ignored_parameters_that_the_script_reduces_count_once_in_the_norm(ranks
         return run
 
     def script():
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", message=".*FSDP2 does not manage")
-            ours = build(AdamW, "hsdp", ignore=True, grad_mode="external")
+        ours = build(AdamW, "hsdp", ignore=True, grad_mode="external")
         reference = build(torch.optim.AdamW, "hsdp", ignore=True)
         expected = train(*reference, clip=reducing(clip_by_hand))
         torch.testing.assert_close(train(*ours, clip=reducing(clip_ours)), expected)

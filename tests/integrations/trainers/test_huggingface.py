@@ -31,7 +31,8 @@ def new_trainer(folder, sharded=True, arguments=None, **keywords):
     settings |= {"max_steps": 7, "warmup_steps": 2, "save_steps": 3, "logging_steps": 1}
     args = TrainingArguments(folder, use_cpu=True, disable_tqdm=True, **settings | (arguments or {}))
     kind = ShardedTrainer if sharded else Trainer
-    return kind(model=LlamaForCausalLM(config), args=args, train_dataset=rows, eval_dataset=rows[:4], **keywords)
+    keywords.setdefault("model", LlamaForCausalLM(config))
+    return kind(args=args, train_dataset=rows, eval_dataset=rows[:4], **keywords)
 
 
 def fit(folder, resume=None, **keywords):
