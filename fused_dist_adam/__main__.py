@@ -37,8 +37,8 @@ def _add_plan(parser: argparse.ArgumentParser) -> None:
 
     add("--parameters", type=spellings.parameters, required=True, help="in the whole model, such as 8B, 125M or 1.5e9")
     add_choice("--precision", planning.PRECISIONS, "bf16", "of the weights")
-    add("--world-size", type=spellings.count, required=True, help="ranks in the job")
-    add("--ranks-per-node", type=spellings.count, default=8, help="(default: 8)")
+    add("--world-size", type=spellings.count, required=True, help=f"ranks in the job, up to {planning.MOST_RANKS}")
+    add("--ranks-per-node", type=spellings.count, default=8, help=f"up to {planning.MOST_RANKS_PER_NODE} (default: 8)")
     add(
         "--memory-gb",
         type=spellings.gigabytes,

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -17,6 +18,8 @@ STATES = ("fp32", "8bit")
 # How many whole copies of the gradients a DDP wrapper holds. One that `grad_mode="sharded"` has taken over holds none.
 WRAPPERS = {"none": 0, "default": 2, "bucket-view": 1, "sharded": 0}
 BACKENDS = ("nccl", "gloo")
+MOST_RANKS = 2**20
+MOST_RANKS_PER_NODE = 1024
 _GRADIENT = 4
 _MOMENTS = 8
 _MOMENTS_8BIT = 2 + 4 / 32  # with a header for each block
@@ -93,6 +96,12 @@ class Cluster:
     backend: str = "nccl"
 
     def __post_init__(self) -> None:
+        for flag, value, most in (
+            ("--world-size", self.world_size, MOST_RANKS),
+            ("--ranks-per-node", self.ranks_per_node, MOST_RANKS_PER_NODE),
+        ):
+            if value > most:
+                raise ValueError(f"{flag} {value} is above the limit of {most}; it counts processes, one for each GPU")
         if self.world_size % self.model_parallel:
             raise ValueError(f"--model-parallel {self.model_parallel} does not divide --world-size {self.world_size}")
         if max(self.model_parallel, self.ranks_per_node) % min(self.model_parallel, self.ranks_per_node):
@@ -106,23 +115,24 @@ class Cluster:
         return self.world_size // self.model_parallel
 
     def costs(self, parameters: float, precision: str, setup: Setup = _DEFAULTS) -> list[Cost]:
-        sizes = (size for size in range(1, self.data_parallel + 1) if self.data_parallel % size == 0)
+        ranks = self.data_parallel
+        small = [size for size in range(1, math.isqrt(ranks) + 1) if ranks % size == 0]
+        sizes = sorted({*small, *(ranks // size for size in small)})
         return [self._cost(parameters / self.model_parallel, precision, size, setup) for size in sizes]
 
     def _cost(self, parameters: float, precision: str, size: int, setup: Setup) -> Cost:
         weight = PRECISIONS[precision][0]
         ranks, owned = self.data_parallel, parameters / size
         replicas = ranks // size
-        shard_groups = [range(first, first + size) for first in range(0, ranks, size)]
-        replica_groups = [range(first, ranks, size) for first in range(size)]
+        per_node = max(1, self.ranks_per_node // self.model_parallel)  # data-parallel ranks
         in_rings = self.backend == "nccl"
-        shards_cross = self._crossing(shard_groups, in_rings)
+        shards_cross = _crossing_in_shard_groups(ranks, per_node, size, in_rings)
 
         # bf16 gradients travel as they are over gloo, and within a node on NCCL.
         is_narrow = precision == "bf16" and not setup.holds_back and not (in_rings and shards_cross)
         scattered, gathered = (size - 1) * owned * (weight if is_narrow else _GRADIENT), (size - 1) * owned * weight
         all_reduced = 2 * (replicas - 1) / replicas * owned * _GRADIENT
-        between = (scattered + gathered) * shards_cross + all_reduced * self._crossing(replica_groups, in_rings=True)
+        between = (scattered + gathered) * shards_cross + all_reduced * _crossing_in_replicas(ranks, per_node, size)
 
         bucket = default_bucket_bytes(torch.device("cuda" if in_rings else "cpu"), size, parameters * _GRADIENT)
         in_flight = min(_PIPELINE * bucket, parameters * _GRADIENT) if size > 1 else 0
@@ -134,7 +144,7 @@ class Cluster:
         if copies := WRAPPERS[setup.wrapper]:  # it all-reduces whole gradients, in the weights' type
             gradients, scattered, in_flight = copies * parameters * weight, 0, 0
             all_reduced = 2 * (ranks - 1) / ranks * parameters * weight
-            between = gathered * shards_cross + all_reduced * self._crossing([range(ranks)], in_rings=True)
+            between = gathered * shards_cross + all_reduced * _crossing_in_replicas(ranks, per_node, 1)
         return Cost(
             size,
             weights=parameters * weight,
@@ -147,15 +157,30 @@ class Cluster:
             host=state if setup.offload_state else 0,
         )
 
-    def _crossing(self, groups: list[range], in_rings: bool) -> float:
-        """The share of messages that leave their node, when ranks send to the next in a ring, or straight to all."""
-        crossing = links = 0
-        for group in groups:
-            nodes = Counter(rank * self.model_parallel // self.ranks_per_node for rank in group)
-            links += len(group) * (1 if in_rings else len(group) - 1)
-            if len(nodes) > 1:
-                crossing += len(nodes) if in_rings else sum(here * (len(group) - here) for here in nodes.values())
-        return crossing / links if links else 0.0
+
+@functools.cache
+def _crossing_in_shard_groups(ranks: int, per_node: int, size: int, in_rings: bool) -> float:
+    """The share of messages that leave their node, when ranks send to the next in a ring, or straight to all."""
+    groups, period = ranks // size, per_node // math.gcd(per_node, size)  # the groups' places in their nodes repeat
+    crossing = 0
+    for index in range(min(groups, period)):
+        on_first = min(size, per_node - index * size % per_node)
+        full_nodes, on_last = divmod(size - on_first, per_node)
+        if in_rings:
+            links = 1 + full_nodes + bool(on_last) if on_first < size else 0
+        else:
+            links = size**2 - on_first**2 - full_nodes * per_node**2 - on_last**2
+        crossing += links * len(range(index, groups, period))
+    return crossing and crossing / (ranks * (1 if in_rings else size - 1))
+
+
+@functools.cache
+def _crossing_in_replicas(ranks: int, per_node: int, size: int) -> float:
+    """The same for the rings of every `size`th rank."""
+    if size >= per_node:  # no two members share a node
+        return float(size < ranks)
+    nodes = (last // per_node + 1 for last in range(ranks - size, ranks))  # each ring visits all up to its last rank's
+    return sum(count for count in nodes if count > 1) / ranks
 
 
 def recommend(costs: list[Cost], budget: float) -> Cost | None:

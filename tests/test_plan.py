@@ -76,7 +76,9 @@ def test_buffers_are_those_of_the_real_optimizer(ranks, transport, backend):
         assert fewest <= report["buffers"] / (4 * numel) <= planned
 
 
-@pytest.mark.parametrize(("world", "node", "split"), [(12, 4, 1), (12, 4, 2), (24, 4, 8), (18, 5, 1)])
+@pytest.mark.parametrize(
+    ("world", "node", "split"), [(12, 4, 1), (12, 4, 2), (24, 4, 8), (18, 5, 1), (60, 8, 1), (6, 8, 1)]
+)
 def test_ring_traffic_matches_a_walk_around_every_ring(world, node, split):
     for cost in Cluster(world, node, split).costs(1e6, "bf16"):
         leaving = Counter()
@@ -94,7 +96,18 @@ def test_ring_traffic_matches_a_walk_around_every_ring(world, node, split):
         assert (leaving[False], leaving[True]) == pytest.approx((cost.within_nodes, cost.between_nodes), abs=1e-3)
 
 
-@pytest.mark.parametrize(("world", "budget", "size"), [(512, 200, 8), (512, 40, 8), (512, 25, 512), (8, 200, 8)])
+@pytest.mark.parametrize(("world", "node"), [(60, 8), (18, 5), (6, 8)])
+def test_direct_traffic_matches_a_count_of_every_pair(world, node):
+    for cost in Cluster(world, node, backend="gloo").costs(1e6, "bf16"):
+        pairs = itertools.permutations(range(world), 2)
+        crossing = sum(a // cost.size == b // cost.size and a // node != b // node for a, b in pairs)
+        assert cost.weights_between_nodes == pytest.approx(2e6 / cost.size * crossing / world)
+
+
+@pytest.mark.parametrize(
+    ("world", "budget", "size"),
+    [(131072, 40, 8), (720720, 40, 8), (512, 200, 8), (512, 40, 8), (512, 25, 512), (8, 200, 8)],
+)
 def test_recommendation(world, budget, size):
     assert recommend(Cluster(world, 8).costs(8e9, "bf16"), budget * 1e9).size == size
 
@@ -205,6 +218,8 @@ def test_the_tables_in_the_docs_are_what_the_commands_print(name, count, request
         ("--parameters many --world-size 8 --memory-gb 40", 2, "'many' is not a positive number"),
         ("--parameters 1e308T --world-size 8 --memory-gb 40", 2, "too many parameters"),
         ("--parameters 8B --world-size 0 --memory-gb 40", 2, "'0' is not a positive integer"),
+        ("--parameters 8B --world-size 8000000000 --memory-gb 40", 2, "above the limit of 1048576"),
+        ("--parameters 8B --world-size 8 --ranks-per-node 4096 --memory-gb 40", 2, "above the limit of 1024"),
         ("--parameters 8B --world-size 8 --memory-gb nan", 2, "'nan' is not a positive number"),
         ("--parameters 8B --world-size 8 --memory-gb 40 --model-parallel 3", 2, "does not divide"),
         ("--parameters 8B --world-size 24 --memory-gb 40 --model-parallel 3", 2, "must divide the other"),
