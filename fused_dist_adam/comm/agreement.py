@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import multiprocessing.util
+import os
+import sys
+import time
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 import torch.distributed as dist
@@ -16,7 +21,10 @@ from .hosts import Hosts
 from .notes import START_OF_STEP
 from .topology import Topology
 
+_Verdicts = deque[tuple[Tensor, torch.cuda.Event]]  # codes on their way from the GPU, each with the end of its copy
+
 _ROUNDING = 1e-3
+_WAIT_AT_EXIT = 60.0  # seconds; a GPU that waits for a dead rank never answers
 _IN_A_REPLAY = (
     "fused_dist_adam: the ranks disagree on hyperparameters or gradients in a replayed step. Run it without the CUDA "
     "graph to see the cause"
@@ -28,8 +36,8 @@ class Agreement:
 
     Two things can be known only to a GPU: a hyperparameter that is a tensor there, and whether another party has really
     reduced the gradients. Those are compared on the GPUs, which then all skip the update. The hosts hear of that
-    without waiting, and raise at the end of a later step. A host takes no part in the replay of a CUDA graph, so there
-    the GPU asserts.
+    without waiting, and raise at the end of a later step, in a checkpoint call, or else when the process exits. A host
+    takes no part in the replay of a CUDA graph, so there the GPU asserts.
     """
 
     def __init__(self, topology: Topology, hosts: Hosts, device: torch.device, infos: Sequence[Labelled]) -> None:
@@ -37,7 +45,8 @@ class Agreement:
         self._hosts = hosts
         self._device = device
         self._infos = infos
-        self._arriving: deque[tuple[Tensor, torch.cuda.Event]] = deque()
+        self._arriving: _Verdicts = deque()
+        self._at_exit: multiprocessing.util.Finalize | None = None
 
     def share(self, code: int, digest: int, device_digest: Tensor | None, sample: Tensor | None) -> Tensor | None:
         """Raise if a rank has a problem's `code`, or if the digests differ, or the gradients' `sample` beyond rounding.
@@ -96,4 +105,24 @@ class Agreement:
             torch_private.assert_on_device(code == 0, _IN_A_REPLAY)
         else:
             self._arriving.append(download(code))
+            # Unlike `atexit`, this also runs in a rank that was forked. It outlives the optimizer, and holds no state.
+            self._at_exit = self._at_exit or multiprocessing.util.Finalize(
+                None, _fail_if_skipped, (self._arriving,), exitpriority=-1000
+            )
         return code[0] != 0
+
+
+def _fail_if_skipped(verdicts: _Verdicts) -> None:
+    """Python ignores an exception at exit, so this ends the process itself. Nearly all other clean-up has run."""
+    if hasattr(sys, "last_value"):  # the script has raised, so it fails anyway
+        return
+    deadline = time.monotonic() + _WAIT_AT_EXIT
+    for code, arrived in verdicts:
+        while not (is_there := arrived.query()) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        if is_there and int(code):
+            message = f"fused_dist_adam: all ranks skipped one of the last steps, because {error_for(int(code), ())}"
+            with suppress(OSError, ValueError):  # the script may have closed them
+                print(f"RuntimeError: {message}", file=sys.stderr, flush=True)
+                sys.stdout.flush()
+            os._exit(1)

@@ -1,10 +1,14 @@
 """The host never waits for the device in a steady step, and still hears of its problems."""
 
+import gc
+import os
+
 import pytest
 import torch
 
 from fused_dist_adam import AdamW8bit
 from fused_dist_adam.kernels import Column
+from tests.ranks import _context
 
 from .stand_in.nccl import Job
 from .stand_in.stream import Stream, gpu_branches
@@ -112,3 +116,28 @@ def test_a_problem_in_the_last_step_is_raised_by_the_checkpoint(size, save):
             save(optimizer)
 
     Job(2).run(train)
+
+
+def _end_after_one_step(difference, log):
+    def train(rank):
+        script = Script()
+        model, optimizer = script.build()
+        script.backward(model, optimizer, script.batches(0, rank))
+        optimizer.param_groups[0]["lr"] = torch.tensor(0.1 + rank * difference)
+        optimizer.step()
+
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 2)
+    with gpu_branches():
+        Job(2).run(train)
+    gc.collect()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("difference", "status"), [(0, 0), (1e-6, 1)])
+def test_a_problem_in_the_last_step_fails_the_process_at_exit(tmp_path, difference, status):
+    process = _context.Process(target=_end_after_one_step, args=(difference, tmp_path / "log"))
+    process.start()
+    process.join(90)
+    process.kill()
+    assert process.exitcode == status
+    assert ("last steps, because the ranks disagree" in (tmp_path / "log").read_text()) == bool(status)
