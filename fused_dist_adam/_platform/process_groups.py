@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import socket
+import weakref
 from collections.abc import Container
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -19,6 +22,25 @@ def job_store(group: ProcessGroup) -> dist.Store:
     """The store that all groups of the job share, without this group's prefix."""
     store = group.get_group_store() or torch_private.store_of(group)  # a group that is written in Python has none
     return getattr(store, "_underlying_non_prefix_store", store)
+
+
+class StoreLink:
+    """Tells whether a `TCPStore` still has its server. A call to the store would too, but logs a C++ stack trace."""
+
+    def __init__(self) -> None:
+        self._socket: socket.socket | None = None
+
+    def check(self, store: dist.Store) -> None:
+        """Raise `OSError` if the server has gone. It keeps an idle connection, which the server closes as it ends."""
+        if not isinstance(store, dist.TCPStore):
+            return
+        with suppress(BlockingIOError, TimeoutError):  # it is there and silent, or only busy
+            if self._socket is None:
+                self._socket = socket.create_connection((store.host, store.port), timeout=1)
+                self._socket.setblocking(False)
+                weakref.finalize(self, self._socket.close)
+            if not self._socket.recv(1):
+                raise ConnectionError("the store's server has closed the connection")
 
 
 def live_groups() -> Container[ProcessGroup]:

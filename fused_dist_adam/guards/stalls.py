@@ -198,6 +198,7 @@ class _Watched:
         self._groups = {weakref.ref(first): notes_on(first)}
         self._first = weakref.ref(first)
         self._live_groups = process_groups.live_groups()
+        self._link = process_groups.StoreLink()
         self._thread = threading.get_ident()
         self._lock = threading.RLock()  # a failed wait runs the watch too
         self._last_seen: str | None = None  # where the ranks were when the first exchange failed
@@ -241,7 +242,9 @@ class _Watched:
         return self._last_seen
 
     def _store(self) -> dist.Store:
-        return process_groups.job_store(self.groups[0])
+        store = process_groups.job_store(self.groups[0])
+        self._link.check(store)  # rank 0 may host it, and have finished its work
+        return store
 
     def _timeout(self) -> float:
         return min(map(process_groups.timeout_of, self.groups)).total_seconds()
