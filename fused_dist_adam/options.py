@@ -1,15 +1,19 @@
-"""Validated settings."""
+"""Validated settings, which may come as a configuration file gives them."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Collection, MutableMapping
+from contextlib import suppress
 from dataclasses import dataclass, fields
 from datetime import timedelta
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ._platform import spellings
 from .kernels import Master, Precision
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -18,6 +22,7 @@ KERNEL_CHOICES = {"foreach": None, "fused": None, "capturable": False, "differen
 _GRAD_MODES = ("auto", "sharded", "full", "external")
 _BACKENDS = ("auto", "triton", "cuda", "cpu", "torch")
 _MIB = 2**20
+_LARGEST_BUCKET = 2**60  # bytes. A larger cap is no cap either
 _RAW_BITS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
@@ -42,10 +47,20 @@ class Options:
     static_graph: bool = False
     capturable: bool = False
     sharded_checkpoints: bool = False
-    checkpoint_timeout: timedelta = timedelta(minutes=10)
+    checkpoint_timeout: timedelta | None = None  # None stands for the process group's timeout
     offload_state: bool = False
     shard_accumulation: bool = False
     low_bit: bool = False  # `AdamW8bit`'s formats; the class sets it, and it is no keyword
+
+    def __post_init__(self) -> None:
+        """Read values that came as text. Any that makes no sense stays, for `validate` to refuse on all ranks."""
+        for names, read in (
+            (("dtype", "grad_sync_dtype", "param_sync_dtype"), _read_dtype),
+            (("distributed_size", "pipeline_size", "bucket_cap_mb"), read_numbers),
+            (("checkpoint_timeout",), _read_seconds),
+        ):
+            for name in names:
+                object.__setattr__(self, name, read(getattr(self, name)))
 
     @property
     def is_static(self) -> bool:
@@ -58,7 +73,7 @@ class Options:
     def validate(self) -> None:
         for field in fields(self):
             if str(field.type).startswith("bool"):
-                require_flag(field.name, getattr(self, field.name))
+                require_flag(field.name, getattr(self, field.name), field.default)
         if self.distributed_size is not None:
             _require_count("distributed_size", self.distributed_size)
         _require_count("pipeline_size", self.pipeline_size)
@@ -68,10 +83,14 @@ class Options:
         _require_choice("grad_sync_dtype", self.grad_sync_dtype, (None, *FLOAT_DTYPES))
         _require_choice("param_sync_dtype", self.param_sync_dtype, (None, *FLOAT_DTYPES, *_RAW_BITS))
         cap = self.bucket_cap_mb
-        if cap is not None and not (isinstance(cap, Real) and 0 < cap < math.inf):
+        if cap is not None and (cap is True or not (isinstance(cap, Real) and 0 < cap < math.inf)):
             raise ValueError(f"bucket_cap_mb={cap!r} must be a positive number of megabytes")
-        if not isinstance(self.checkpoint_timeout, timedelta) or self.checkpoint_timeout <= timedelta(0):
-            raise ValueError(f"checkpoint_timeout={self.checkpoint_timeout!r} must be a positive datetime.timedelta")
+        timeout = self.checkpoint_timeout
+        if timeout is not None and not (isinstance(timeout, timedelta) and timeout > timedelta(0)):
+            raise ValueError(
+                f"checkpoint_timeout={timeout!r} must be a positive datetime.timedelta, or a positive number of "
+                f"seconds below {timedelta.max.total_seconds():.0e}"
+            )
         if self.store_params and self.store_param_remainders:
             raise ValueError("store_params and store_param_remainders are two forms of one master weight; set just one")
         if self.shard_accumulation and self.grad_mode != "sharded":
@@ -110,12 +129,17 @@ class Options:
 
     def bucket_bytes(self, device: torch.device, shards: int, gradient_bytes: float) -> int:
         if self.bucket_cap_mb:
-            return int(self.bucket_cap_mb * _MIB)
+            return int(min(self.bucket_cap_mb * _MIB, _LARGEST_BUCKET))
         return default_bucket_bytes(device, shards, gradient_bytes)
 
     def _master(self, param: torch.dtype, rounding: torch.dtype) -> Master:
         refused = self.store_params is False and not self.store_param_remainders
-        if rounding != param and not refused:
+        if rounding != param:
+            if refused:
+                raise ValueError(
+                    f"param_sync_dtype={rounding} rounds the {param} weights in every step, so without master weights "
+                    "any update smaller than that rounding would be lost. Drop store_params=False, or param_sync_dtype"
+                )
             return Master.COPY
         if param.itemsize > 2 or refused:
             return Master.NONE
@@ -140,15 +164,52 @@ def default_bucket_bytes(device: torch.device, shards: int, gradient_bytes: floa
     return int(max(min(gradient_bytes / 32, 256 * _MIB), max(8, 2 * shards) * _MIB))
 
 
-def require_flag(name: str, value: object) -> None:
-    if value not in (False, True, None):  # text such as "false" would count as true
+def require_flag(name: str, value: object, default: object = False) -> None:
+    """Text such as "false" would count as true. `None` would count as false, though a config means the default."""
+    if value is None and default is True:
+        raise ValueError(f"{name}=None must be True or False; leave it out to get the default, which is True")
+    if value not in (False, True, None):
         raise ValueError(f"{name}={value!r} must be True or False")
 
 
 def as_number(name: str, value: object) -> float:
     if isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1):
-        return float(value)
+        with suppress(OverflowError):
+            return float(value)
     raise ValueError(f"{name} must be a number or a tensor of one element, not {value!r}")
+
+
+def read_group(group: MutableMapping[str, Any], hyperparameters: Collection[str]) -> None:
+    """Replace what a configuration file has put in a parameter group, or in the defaults, by plain Python values."""
+    for key, value in group.items():
+        if type(value).__name__ == "ListConfig":  # OmegaConf's; a checkpoint with one fails under `weights_only`
+            value = tuple(value)
+        group[key] = read_numbers(value) if key in hyperparameters else value
+
+
+def read_numbers(value: Any) -> Any:
+    """YAML gives `3e-4` and `(0.9, 0.95)` as text. Anything else is returned as it is."""
+    if type(value) in (list, tuple) and any(isinstance(item, str) for item in value):
+        return type(value)(map(read_numbers, value))
+    if not isinstance(value, str):
+        return value
+    text = value.strip()
+    with suppress(ValueError):
+        if text[:1] + text[-1:] in ("()", "[]"):
+            return tuple(map(float, text[1:-1].split(",")))
+        return int(text) if text.isdecimal() else float(text)
+    return value
+
+
+def _read_dtype(value: Any) -> Any:
+    return (spellings.dtype(value) or value) if isinstance(value, str) else value
+
+
+def _read_seconds(value: Any) -> Any:
+    if type(seconds := read_numbers(value)) in (int, float):
+        with suppress(OverflowError, ValueError):
+            return timedelta(seconds=seconds)
+    return value
 
 
 def _require_count(name: str, value: object) -> None:

@@ -1,4 +1,4 @@
-"""Reads the command line's numbers, units and names as people write them."""
+"""Reads numbers, units and names as people write them on the command line or in a configuration file."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ import re
 from argparse import ArgumentTypeError
 from collections.abc import Mapping, Sequence
 
+import torch
+
 _COUNTS = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12, "thousand": 1e3, "million": 1e6, "billion": 1e9, "trillion": 1e12}
 _GIGABYTES = {
     "b": 1e-9,
@@ -16,6 +18,7 @@ _GIGABYTES = {
     **{prefix + suffix: 1024**power / 1e9 for power, prefix in enumerate("kmgt", 1) for suffix in ("i", "ib")},
 }
 _PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "half": "fp16", "float32": "fp32", "float": "fp32"}
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64", "byte": "uint8"}
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([, ])\d{3}(\1\d{3})*(\.\d*)?")
 
 
@@ -68,6 +71,12 @@ def name(text: str) -> str:
 def precision(text: str) -> str:
     plain = name(text).removeprefix("torch.")
     return _PRECISIONS.get(plain, plain)
+
+
+def dtype(text: str) -> torch.dtype | None:
+    plain = name(text).removeprefix("torch.")
+    found = vars(torch).get(_DTYPES.get(plain, plain))
+    return found if isinstance(found, torch.dtype) else None
 
 
 def _quantity(text: str, units: Mapping[str, float], examples: str) -> tuple[float, float | None]:

@@ -175,7 +175,7 @@ class Checkpoints:
             return whole.blank(engine.domain, engine.infos)
         holds_all = engine.topology.shards == 1 and not tensor_parallel.split_groups(engine.infos)
         if holds_all and not self._lifecycle.starts_late:
-            return whole.gather(meeting.alone(self._lifecycle).domain, self._recent.ties, keep=True)
+            return whole.gather(meeting.alone(self._lifecycle, holds_all).domain, self._recent.ties, keep=True)
         if consolidated is not None:
             raise RuntimeError(
                 f"consolidate_state_dict() has put the state on {consolidated.where}, which sends no more of it until "

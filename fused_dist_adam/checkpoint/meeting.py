@@ -12,12 +12,14 @@ from datetime import timedelta
 from typing import NamedTuple, TypeVar
 
 import torch
-from torch.distributed import ProcessGroup, Store
+from torch.distributed import DistError, ProcessGroup
 
-from .._platform import torch_private
+from .._platform import process_groups, torch_private
 from .._platform.cuda import is_asynchronous
 from ..comm import collectives
-from ..comm.poll import Poll, wait_for_count
+from ..comm.notes import progress_on
+from ..comm.pending import noted
+from ..comm.poll import Arrivals, Poll
 from ..comm.topology import Topology, raising_together
 from ..comm.transport import Transport
 from ..comm.transport.direct import DirectTransport
@@ -65,9 +67,12 @@ class Together(NamedTuple):
     transport: Transport | None = None  # for the shard group, if the engine's own cannot be trusted
 
 
-def alone(lifecycle: Lifecycle) -> Engine:
-    """For a save that needs no other rank."""
-    _check_is_whole([_standing(lifecycle)])
+def alone(lifecycle: Lifecycle, holds_all: bool = False) -> Engine:
+    """For a save that needs no other rank. Unless this rank `holds_all`, its part has to fit theirs."""
+    standing = _standing(lifecycle)
+    if lifecycle.engine.integrity.is_agreeing and not holds_all:
+        standing = standing._replace(changing="step()")
+    _check_is_whole([standing])
     _release_peers(lifecycle)
     lifecycle.engine.overlap.finish()
     lifecycle.engine.domain.state.memory.finish_copies()
@@ -171,13 +176,14 @@ def _catch_up(engine: Engine, standings: Collection[Standing]) -> bool:
 
 def _reconnect(lifecycle: Lifecycle, names: list[str]) -> Together:
     """Gloo groups of the same ranks, on which nothing is pending."""
-    engine, timeout = lifecycle.engine, lifecycle.recipe.options.checkpoint_timeout
+    engine = lifecycle.engine
     groups = [
-        torch_private.new_gloo_group_like(group, name, timeout)
+        torch_private.new_gloo_group_like(group, name, process_groups.timeout_of(group))
         for group, name in zip(_holders(lifecycle), names, strict=True)
     ]
     transport = None
     if (shard_group := engine.topology.shard_group) is not None:
+        timeout = process_groups.timeout_of(shard_group)
         shards = torch_private.new_gloo_group_like(shard_group, f"{names[0]}/shards", timeout)
         transport = DirectTransport(shards, engine.domain.device)
     return Together(engine, groups, torch.device("cpu"), transport)
@@ -194,7 +200,29 @@ def _follow_for_saving(lifecycle: Lifecycle) -> None:
 
 def _meet(lifecycle: Lifecycle, method: str) -> Met:
     """Return once every rank has called `method`. After a timeout the groups are as they were."""
-    engine, timeout = lifecycle.engine, lifecycle.recipe.options.checkpoint_timeout
+    standings: set[Standing] = set()
+    names = []
+    for group in _holders(lifecycle):
+        try:
+            names.append(_wait_for_ranks(lifecycle, group, method))
+            poll = Poll(torch_private.store_of(group), names[-1], group.size())
+            standings = _pool(standings or {_standing(lifecycle)}, group, poll)
+        except DistError as error:
+            raise RuntimeError(
+                f"optimizer.{method}() cannot reach the job's store, so the process that hosts it has died or exited. "
+                f"That is usually rank 0; read its log. Torch said: {error}"
+            ) from error
+    return Met(standings or {_standing(lifecycle)}, names)
+
+
+def _wait_for_ranks(lifecycle: Lifecycle, group: ProcessGroup, method: str) -> str:
+    """Returns the name of this meeting."""
+    engine, given = lifecycle.engine, lifecycle.recipe.options.checkpoint_timeout
+    if group not in process_groups.live_groups():
+        raise RuntimeError(
+            f"optimizer.{method}() needs the other ranks' parts of the state, but its process group has been "
+            "destroyed. Call it before torch.distributed.destroy_process_group()"
+        )
     advice = "Each rank holds a part of the state, so all must call it" + _SAVING_ALONE * (method == "state_dict")
     warned = False
 
@@ -206,52 +234,28 @@ def _meet(lifecycle: Lifecycle, method: str) -> Met:
             warned = True
             warn_caller(f"optimizer.{method}() is still waiting for other ranks. {advice}")
 
-    standings: set[Standing] = set()
-    names = []
-    for group in _holders(lifecycle):
-        # The name keeps a restarted job from finding the counts of the one that died. A group that the engine has yet
-        # to use, or that is the model's, has none that all its ranks know.
-        name = engine.domain.name if group in engine.topology.groups else ""
-        store, size, key = _store_of(group, method), group.size(), f"fused_dist_adam/{name}/{method}"
-        count = store.add(key, 1)
-        complete = -(-count // size) * size  # the count runs on from one meeting to the next
-        try:
-            count = wait_for_count(store, key, complete, timeout, while_waiting)
-        finally:
-            if count < complete:
-                count = _withdraw(store, key, complete)
-        if count < complete:
-            raise RuntimeError(
-                f"{complete - count} of {size} ranks did not call optimizer.{method}() within "
-                f"checkpoint_timeout={timeout}. {advice}"
-            )
-        names.append(f"{name}/{method}/{complete}")
-        standings = _pool(
-            standings or {_standing(lifecycle)}, group, Poll(store, names[-1], size), max(timeout, WARN_AFTER)
-        )
-    return Met(standings or {_standing(lifecycle)}, names)
+    # The name tells the calls of two optimizers apart. On the model's own groups, the ranks have not shared one.
+    arrivals = Arrivals(group, f"{engine.domain.name if group in engine.topology.groups else ''}/{method}")
+    timeout = given or process_groups.timeout_of(group)
+    with noted("through the store", f"optimizer.{method}()", group) as stall:
+        if (name := arrivals.wait(timeout, while_waiting)) is not None:
+            return name
+        # By the group's timeout there has been a roll call, which knows who is missing. See guards/stalls.py.
+        progress = progress_on(group) if timeout >= process_groups.timeout_of(group) else None
+        places = progress and progress.locate_ranks(stall)
+    limit = "checkpoint_timeout" if given else "the process group's timeout"
+    raise RuntimeError(
+        f"{arrivals.absent} did not call optimizer.{method}() within {timeout}. If a rank has died or exited, read its "
+        f"log. If it is only slow, raise {limit}. Otherwise it has skipped this call. {advice}"
+        + (f". The ranks were last seen here:\n{places}" if places else "")
+    )
 
 
-def _store_of(group: ProcessGroup, method: str) -> Store:
-    try:
-        return torch_private.store_of(group)
-    except KeyError:
-        raise RuntimeError(
-            f"optimizer.{method}() needs the other ranks' parts of the state, but its process group has been "
-            "destroyed. Call it before torch.distributed.destroy_process_group()"
-        ) from None
-
-
-def _pool(known: set[Standing], group: ProcessGroup, poll: Poll, timeout: timedelta) -> set[Standing]:
+def _pool(known: set[Standing], group: ProcessGroup, poll: Poll) -> set[Standing]:
     """What all ranks of the group know."""
+    timeout = max(process_groups.timeout_of(group), WARN_AFTER)
     if (answers := poll.hold([collectives.count_on(group), sorted(known, key=repr)], timeout)) is None:
-        raise RuntimeError(f"a rank was interrupted at the start of a checkpoint call. {RESTART}")
+        raise RuntimeError(f"a rank died or was interrupted at the start of a checkpoint call. {RESTART}")
     launched, lists = zip(*answers, strict=True)
     known = {Standing(*fields) for each in lists for fields in each}
     return known if len(set(launched)) == 1 else {each._replace(may_be_ahead=True) for each in known}
-
-
-def _withdraw(store: Store, key: str, complete: int) -> int:
-    """Take this rank off the count, unless the last one has just arrived. Returns the count before that."""
-    count = store.add(key, -1) + 1
-    return store.add(key, 1) if count >= complete else count

@@ -125,6 +125,7 @@ class Notes:
         self.operation = ""  # the latest of those
         self.messages = 0  # sends and receives
         self.has_failed = False
+        self.ticket = self.attempt = 0  # see Note [Keys of an earlier attempt] in poll.py
 
 
 _notes: dict[int, Notes] = {}  # by the id of a group

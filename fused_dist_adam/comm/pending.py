@@ -27,6 +27,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup, Work
 
 from .._platform import process_groups, torch_private
+from .._platform.signals import HeldSignals
 from .notes import CAUSES, Stall, notes_on, progress_on, waiting
 
 MOMENT = timedelta(seconds=0.1)  # for which a signal handler may be delayed
@@ -167,19 +168,19 @@ def call_blocking(call: Callable[[], object], operation: str, label: str, group:
     if blocks_host(group):
         _block(Errand(call), operation, label, group)
     else:
-        with _noted(operation, label, group):
+        with noted(operation, label, group):
             call()
 
 
 def note_foreign_wait(operation: str, label: str, group: ProcessGroup) -> Callable[[], None]:
     """Note a wait in another party's code, until the result is called or dropped."""
     notice = ExitStack()
-    notice.enter_context(_noted(operation, label, group))  # a generator that is dropped runs its `finally`
+    notice.enter_context(noted(operation, label, group))  # a generator that is dropped runs its `finally`
     return notice.close
 
 
 def raise_explained(error: BaseException, operation: str, label: str, group: ProcessGroup) -> NoReturn:
-    with _noted(operation, label, group) as stall:
+    with noted(operation, label, group) as stall:
         _raise_explained(error, stall, group)
 
 
@@ -188,16 +189,16 @@ def _block(waiter: Blocking | Errand, operation: str, label: str, group: Process
     if waiter.wait_a_moment() and waiter.failure is None:
         _unfinished.pop(waiter, None)
         return
-    with _noted(operation, label, group) as stall:
+    with noted(operation, label, group) as stall:
         while not waiter.wait_a_moment():
-            pass
+            HeldSignals.release_if_overdue()
         _unfinished.pop(waiter, None)
         if waiter.failure is not None:
             _raise_explained(waiter.failure, stall, group)
 
 
 @contextmanager
-def _noted(operation: str, label: str, group: ProcessGroup) -> Iterator[Stall]:
+def noted(operation: str, label: str, group: ProcessGroup) -> Iterator[Stall]:
     """Note that this thread is waiting, for the report on a stall."""
     if (progress := progress_on(group)) is None:
         yield Stall(f"waiting for {label} ({operation})", time.monotonic())

@@ -204,7 +204,8 @@ class Resizing:
         self._votes += 1
         poll = Poll(process_groups.job_store(topology.groups[0]), f"{name}/shapes/{self._votes}", topology.size)
         if infos:
-            return poll.hold(_digest(infos), self._domain.options.checkpoint_timeout) == [_digest(infos)]
+            timeout = self._domain.options.checkpoint_timeout or process_groups.timeout_of(topology.groups[0])
+            return poll.hold(_digest(infos), timeout) == [_digest(infos)]
         poll.answer(None)
         poll.leave()
         return False

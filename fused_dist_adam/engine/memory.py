@@ -1,4 +1,4 @@
-"""How much memory a rank holds, and `offload()`, which leaves only the weights on the device until `reload()`.
+"""How much memory a rank holds, and `offload()`, which takes the state and the buffers off the device.
 
 Neither of the two communicates, or changes which collectives a later call runs. So any ranks may call them. A rank that
 goes on while offloaded stays right: backward allocates its shards again, and the step stages the state as it does under
@@ -11,6 +11,7 @@ import torch
 
 from .._platform import copies
 from .._platform.cuda import is_capturing
+from .._platform.signals import HeldSignals
 from .._platform.torch_private import in_backward
 from ..ddp.wrappers import DdpGradients
 from ..runtime.round import Phase
@@ -48,9 +49,9 @@ def offload(lifecycle: Lifecycle) -> None:
     _check_nothing_needs_the_device(engine)
     engine.overlap.finish()  # a gather in flight may hold a buffer of the pool
     _move_state(lifecycle, "offload()", to_host=True)
-    if gradients is not None:
+    if gradients is not None and all(info.param.grad is None for info in engine.infos):
         gradients.free()
-    domain.transport.pool.release()
+    domain.transport.release_buffers()
     for device in {info.device for info in engine.infos}:
         copies.runtime(device).empty_cache()  # or only this process's torch could use the memory
     if isinstance(gradients, DdpGradients):
@@ -76,7 +77,7 @@ def _move_state(lifecycle: Lifecycle, call: str, to_host: bool) -> None:
     engine.agreement.raise_own(lifecycle.follow_state())  # the parameters may be anywhere just now
     state.unbind()
     if state.memory.on_host != to_host:
-        with torch.inference_mode(False), torch.no_grad():
+        with HeldSignals(), torch.inference_mode(False), torch.no_grad():
             others = state.memory.copy_across(engine.infos)
             earlier = integrity.changing
             integrity.changing = earlier or call  # see Note [Interruptions]
@@ -98,11 +99,6 @@ def _check_nothing_needs_the_device(engine: Engine) -> None:
         raise RuntimeError(
             "offload() would free memory that a captured CUDA graph uses at every replay, since it holds this "
             "optimizer's step, reduction or clipping. Capture none of those in a job that offloads"
-        )
-    if held := next((info for info in engine.infos if info.param.grad is not None), None):
-        raise RuntimeError(
-            f"offload() would drop the gradient of {held.label}. Call step() if it is still to be applied, and then "
-            "zero_grad() with set_to_none=True"
         )
     if (rounds := engine.router.rounds) is not None and rounds.phase is not Phase.IDLE:
         raise RuntimeError(

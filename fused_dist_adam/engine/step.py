@@ -7,6 +7,11 @@ state sets a mark before its first change and clears it after its last, and a ch
 Backward changes no state, so a checkpoint after an interrupted one is good. But the ranks are then at different points
 in their collectives, and the checkpoint's own would pair up with the wrong ones. It therefore compares the ranks'
 positions through the store, and if they differ it uses new connections (checkpoint/meeting.py).
+
+Signals need not cost a checkpoint, since their handlers wait for the end of `step()` (_platform/signals.py). But a rank
+that got its signal just before the step is in its handler already, and may be waiting there for the others to save.
+Those then get no further than the agreement, which changes nothing. They run their handlers from that wait, and all
+ranks save the step before.
 """
 
 from __future__ import annotations
@@ -19,7 +24,7 @@ from torch import Tensor
 from .._platform.cuda import is_capturing
 from ..comm.agreement import Agreement
 from ..domain import Domain
-from ..errors import RESTART, SharedError, Warnings, warn_caller
+from ..errors import RESTART, SharedError, Warnings
 from ..gradients.base import Gradients, Ready
 from ..guards.changes import Changes
 from ..guards.model_checks import ModelChecks
@@ -112,12 +117,13 @@ class Engine:
                 self.model_checks.warn_without_ddp()
             digests = settings.digest(ready.has_grad), settings.device_digest(self.domain.device)
             sample = gradients.sample(ready, self.steps_taken)
-            self._mark_as_changing()  # from here on, other ranks may complete this step
+            self.integrity.is_agreeing = self.integrity.is_exchanging = True
             try:
                 skip = self.agreement.share(problem, *digests, sample)
             except SharedError:
                 self._mark_as_whole()
                 raise
+            self._mark_as_changing()
         self.agreement.raise_own(problem)
         self.steps_taken += 1
         if found_inf is None:
@@ -131,15 +137,18 @@ class Engine:
             self.integrity.changing, self.integrity.is_exchanging = "step()", self.topology.is_distributed
 
     def _mark_as_whole(self) -> None:
-        self.integrity.changing, self.integrity.is_exchanging = None, False
+        self.integrity.changing, self.integrity.is_agreeing, self.integrity.is_exchanging = None, False, False
 
     def _check_last_call_ended(self) -> None:
         integrity = self.integrity
-        if self.topology.is_distributed and (integrity.is_exchanging or integrity.changing):
-            fix = RESTART if integrity.is_exchanging else "Load a checkpoint again"
-            raise RuntimeError(f"{integrity.changing or 'a checkpoint call'} was interrupted on this rank. {fix}")
-        if integrity.changing:  # torch would go on too
-            warn_caller(f"{integrity.changing} was interrupted, so the state may be part old and part new")
+        call = integrity.changing or ("step()" if integrity.is_agreeing else "a checkpoint call")
+        if self.topology.is_distributed and integrity.is_exchanging:
+            raise RuntimeError(f"{call} was interrupted on this rank. {RESTART}")
+        if integrity.changing:
+            raise RuntimeError(
+                f"{call} was interrupted, so the optimizer's state may be part old and part new. Load a checkpoint of "
+                "the model and the optimizer, or build a new optimizer"
+            )
 
     def _report(self, had_gradients: bool) -> None:
         if had_gradients:
@@ -160,6 +169,11 @@ class Integrity:
     def __init__(self) -> None:
         self.changing: str | None = None  # the call that is changing the state, or that was interrupted while it did
         self.is_exchanging = False  # the same for a call's collectives
+        self.is_agreeing = False  # this rank has joined a step, which the others may complete without hearing from it
+
+    def patience(self) -> float:
+        """The seconds for which a wait in `step()` may hold back a handler. Half a step is worth waiting for."""
+        return 10.0 if self.changing else 1.0
 
     @contextmanager
     def exchanging(self) -> Iterator[None]:

@@ -9,12 +9,10 @@ import os
 import socket
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from datetime import timedelta
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
@@ -25,17 +23,16 @@ from ..comm.groups import GroupArguments, copy_of_world, cut, group_of_one, new_
 from ..comm.poll import ask_whole_job
 from ..models import Models
 from ..optim.distributed import DistributedFusedAdam
+from ..options import read_numbers
 
 __all__ = ["MegatronDistributedFusedAdam", "create_distribute_within_nodes_pgs", "create_distributed_pgs"]
 
 _NAME = "distributed_fused_adam"
-_DTYPE_OPTIONS = ("dtype", "grad_sync_dtype", "param_sync_dtype")
-_DTYPE_ALIASES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32", "fp64": "float64", "byte": "uint8"}
 _returned: weakref.WeakSet[ProcessGroup] = weakref.WeakSet()  # by `create_distributed_pgs`
 
 
 class MegatronDistributedFusedAdam(DistributedFusedAdam):
-    """`DistributedFusedAdam` with NeMo's options, and with values as they come from YAML.
+    """`DistributedFusedAdam` with NeMo's options.
 
     If Megatron's parallel state is initialized, and no groups are passed or those of `create_distributed_pgs`, every
     rank of the job must build it.
@@ -53,6 +50,7 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
         lock_timeout: float | None = None,
         **options: Any,
     ) -> None:
+        distributed_size, lock_timeout = read_numbers(distributed_size), read_numbers(lock_timeout)
         given = GroupArguments(**{name: options.get(name) for name in GroupArguments.__dataclass_fields__})
         megatron = _model_parallel_state() if not given.given or _are_ours(given) else None
         whole = None  # Megatron's data-parallel group, unless the script has passed groups
@@ -66,7 +64,6 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
             _check_options(disable_distributed_parameters, distribute_within_nodes, lock_timeout)
             if _parallel_state() is not None and _are_ours(given):
                 _check_data_parallel(given, _parallel_state())
-            options = _from_yaml(options)
             params = _as_lists(params)
             if not dist.is_initialized() and _is_before_fit(params):
                 self._is_placeholder, distributed_size = True, None
@@ -78,26 +75,6 @@ class MegatronDistributedFusedAdam(DistributedFusedAdam):
             new_shard_groups(whole, distributed_size)  # while all ranks of the job take part; the base class finds them
             options["process_group"] = whole
         super().__init__(params, distributed_size=distributed_size, **options)
-
-    def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if isinstance(param_group, dict):
-            param_group.update({key: _plain(value) for key, value in param_group.items() if key != "params"})
-        super().add_param_group(param_group)
-
-    def clip_grad_norm(
-        self,
-        max_norm: float,
-        parameters: Tensor | Iterable[Tensor] | None = None,
-        norm_type: float = 2.0,
-        *,
-        across: ProcessGroup | None = None,
-    ) -> Tensor:
-        if parameters is not None and across is None and self._model_parallel is not None:
-            raise ValueError(
-                "under model parallelism, clipping some parameters could leave the copies of one weight with different "
-                "gradients. Drop the argument: the norm already counts each weight once"
-            )
-        return super().clip_grad_norm(max_norm, parameters, norm_type, across=across)
 
     def step(self, closure: Callable[[], Any] | None = None, **apex: Any) -> Any:
         if self._is_placeholder:
@@ -167,24 +144,6 @@ def _check_options(undistributed: object, within_nodes: object, lock_timeout: ob
     # NeMo's hooks wait this long for a lock. Ours take none, so any limit is kept.
     if lock_timeout is not None and not (isinstance(lock_timeout, Real) and 0 <= float(lock_timeout) <= math.inf):
         raise ValueError(f"lock_timeout={lock_timeout!r} must be a number of seconds")
-
-
-def _from_yaml(options: Mapping[str, Any]) -> dict[str, Any]:
-    parsed = {name: _plain(value) for name, value in options.items()}
-    for name in _DTYPE_OPTIONS:
-        if isinstance(text := parsed.get(name), str):
-            bare = text.strip().lower().removeprefix("torch.")
-            parsed[name] = getattr(torch, _DTYPE_ALIASES.get(bare, bare), None)
-            if not isinstance(parsed[name], torch.dtype):
-                raise ValueError(f"{name}={text!r} is not a dtype; use fp32, bf16 or fp16")
-    if type(seconds := parsed.get("checkpoint_timeout")) in (int, float):
-        parsed["checkpoint_timeout"] = timedelta(seconds=seconds)  # type: ignore[arg-type]
-    return parsed
-
-
-def _plain(value: Any) -> Any:
-    """OmegaConf's lists would end up in checkpoints, which then no longer load with `weights_only`."""
-    return tuple(value) if type(value).__name__ == "ListConfig" else value
 
 
 def _as_lists(params: Any) -> Any:

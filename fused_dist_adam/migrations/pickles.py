@@ -55,7 +55,21 @@ def upgrade(state: dict[str, Any]) -> dict[str, Any]:
             f"this optimizer was pickled in format {state[KEY]['version']}, and this release reads up to {VERSION}; "
             "upgrade fused_dist_adam"
         )
+    if KEY in state:
+        _replace_refused_options(state)
     return state
+
+
+def _replace_refused_options(state: dict[str, Any]) -> None:
+    """Release 0.1.0 took `None` for false, and could round weights for their gather without keeping a master."""
+    params = [param for group in state["param_groups"] for param in group["params"]]
+    widest = max((param.dtype.itemsize for param in params), default=0)
+    for options in (state[KEY]["options"], *state[KEY]["options_by_parameter"].values()):
+        for name in options.keys() & {"average_grad_sync", "overlap_grad_sync"}:
+            options[name] = bool(options[name])
+        wire = options["param_sync_dtype"]
+        if options["store_params"] is False and wire is not None and wire.is_floating_point and wire.itemsize < widest:
+            options["store_params"] = None
 
 
 def _from_unversioned(state: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,6 @@ from .._platform import torch_private
 from ..engine.lifecycle import Lifecycle
 from ..engine.step import Engine
 from ..errors import Warnings
-from ..kernels import Master
 from ..options import Options, low_bit_conflict
 from ..plan.layout import ALIGNMENT
 from ..runtime.hooks import Hooks, Waiter, at_end_of_backward, next_position
@@ -64,13 +63,10 @@ def warn_of_arguments(warnings: Warnings, given: Mapping[str, Any]) -> None:
     for name, reason in _WITHOUT_EFFECT.items():
         if given[name]:
             warnings.once(f"{name}=True has no effect: {reason}")
-    for name in ("average_grad_sync", "adam_w_mode", "bias_correction"):  # true by default, and they change the result
-        if given[name] is None:  # which a config often means as the default
-            warnings.once(f"{name}=None counts as False, although the default is True; pass True or False")
 
 
 def set_dtypes(
-    lifecycle: Lifecycle, params: Tensor | Iterable[Tensor] | None, is_in_use: bool, **dtypes: torch.dtype | None
+    lifecycle: Lifecycle, params: Tensor | Iterable[Tensor] | None, is_in_use: bool, **dtypes: torch.dtype | str | None
 ) -> None:
     """`init_params`, which gives single parameters dtypes of their own."""
     engine, recipe = lifecycle.checked(), lifecycle.recipe
@@ -85,17 +81,6 @@ def set_dtypes(
         infos = [engine.infos[row] for row in engine.rows_of(params) if row not in recipe.overrides]
     _retype(engine, infos, options, is_in_use)
     recipe.overrides.update((info.row, options) for info in infos)
-    warn_of_lost_updates(engine)
-
-
-def warn_of_lost_updates(engine: Engine) -> None:
-    """Apex allows weights to be rounded for their gather with no master weight to keep the rest."""
-    for precision in (info.precision for info in engine.infos):
-        if precision.rounding != precision.param and precision.master == Master.NONE:
-            engine.warnings.once(
-                f"param_sync_dtype={precision.rounding} rounds the {precision.param} weights in every step, and with "
-                "store_params=False an update smaller than that rounding is lost. Drop store_params=False to keep it"
-            )
 
 
 def _retype(engine: Engine, infos: list[ParamInfo], options: Options, is_in_use: bool) -> None:

@@ -15,6 +15,7 @@ from torch.distributed import ProcessGroup
 from torch.optim.optimizer import Optimizer
 
 from .._platform.cuda import is_capturing
+from .._platform.signals import HeldSignals
 from .._platform.torch_private import in_backward, is_profiling, outside_dynamo, profiled
 from ..checkpoint import live, schema
 from ..checkpoint.calls import Checkpoints
@@ -26,7 +27,7 @@ from ..errors import Problem
 from ..gradients.base import Gradients
 from ..gradients.norms import total_norm
 from ..migrations import pickles
-from ..options import Options
+from ..options import Options, read_group, require_flag
 from ..rules import rule_of
 
 
@@ -35,6 +36,7 @@ class ShardedOptimizer(Optimizer):
 
     _standalone = False  # ignore torch.distributed, for a subclass that does its own communication
     _always_shard = False  # use buckets and collectives even in a group of one, to test them on one GPU
+    _clips_all = False  # `clip_grad_norm` scales every gradient, whichever ones it takes the norm of
     _fixed_settings: Mapping[str, Any] = {}  # of each group, whatever a checkpoint says
     _also_reduce: Sequence[Tensor] = ()  # each engine's `Router` reads it. It is not pickled
 
@@ -79,9 +81,9 @@ class ShardedOptimizer(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, as in torch. All ranks call it, and get the first rank's weights."""
         if hasattr(self, "_lifecycle"):  # Lightning Fabric's wrapper is a subclass that forwards attributes
-            build.add_group(self._lifecycle.checked(), lambda: Optimizer.add_param_group(self, param_group))
+            build.add_group(self._lifecycle.checked(), lambda: self._append_group(param_group))
         else:  # torch's constructor is calling
-            Optimizer.add_param_group(self, param_group)
+            self._append_group(param_group)
 
     @contextmanager
     def no_sync(self, greedy_grad_copy: bool = False) -> Iterator[None]:
@@ -148,13 +150,17 @@ class ShardedOptimizer(Optimizer):
         *,
         across: ProcessGroup | None = None,
     ) -> Tensor:
-        """Make the next step scale the gradients down to `max_norm`, and return their `grad_norm` before that."""
+        """Make the next step scale the gradients down to `max_norm`, and return their `grad_norm` before that.
+
+        With `parameters`, the norm is theirs. `DistributedFusedAdam` then scales all gradients, as Apex does. The
+        classes with torch's names scale only those, as torch does.
+        """
         if not isinstance(max_norm, Tensor) and not float(max_norm) >= 0:
             raise ValueError(f"max_norm={max_norm} must not be negative")
         rows = self._lifecycle.current().rows_of(parameters)
-        if parameters is not None:
-            self._note_partial_clip(rows)
         norm = self._norm(rows, norm_type, across)
+        if self._clips_all:
+            rows = self._engine.rows_of(None)
         self._engine.router.decide().clip(rows, (max_norm / (norm + 1e-6)).clamp(max=1))
         return norm.float()
 
@@ -173,9 +179,9 @@ class ShardedOptimizer(Optimizer):
 
     @outside_dynamo
     def offload(self) -> None:
-        """Move the state to the host, and free the gradient shards and buffers. Call it after `zero_grad()`.
+        """Move the state to the host, and free the buffers. Gradients stay; after `zero_grad()` their shards go too.
 
-        It does not communicate. It raises, and changes nothing, if there are gradients or a CUDA graph of the step.
+        It does not communicate. It raises, and changes nothing, if a CUDA graph has captured the step.
         """
         memory.offload(self._lifecycle)
 
@@ -261,9 +267,6 @@ class ShardedOptimizer(Optimizer):
     def _other_gradient_bytes(self) -> int:
         return 0
 
-    def _note_partial_clip(self, rows: Sequence[int]) -> None:
-        """`clip_grad_norm` was given a list of parameters."""
-
     # Internals
 
     @property
@@ -277,6 +280,14 @@ class ShardedOptimizer(Optimizer):
         if recipe.options.capturable:  # GradScaler then leaves the skip to the device; Lightning then refuses to clip
             self._step_supports_amp_scaling = True
 
+    def _append_group(self, group: dict[str, Any]) -> None:
+        Optimizer.add_param_group(self, group)
+        rule = rule_of(group)
+        for settings in (self.defaults, group):
+            read_group(settings, rule.hyperparameters)
+        for name in rule.flags:
+            require_flag(name, group.get(name), self.defaults.get(name))
+
     @staticmethod
     def _call(closure: Callable[[], Any] | None) -> Any:
         if closure is None:
@@ -289,13 +300,13 @@ class ShardedOptimizer(Optimizer):
         self._flush_gradients()
         self._check_step_is_allowed()
         self._checkpoints.before_step()
-        with torch.no_grad():
+        with HeldSignals(self._engine.integrity.patience), torch.no_grad():
             self._check_flags()
             problem = self._lifecycle.follow_changes()
             if self._also_reduce and not self._engine.topology.is_distributed:
                 validate.check_is_alone(self._lifecycle.recipe.arguments)
             self._engine.step(problem, vars(self).get("grad_scale"), found_inf)
-        self._checkpoints.after_step()
+            self._checkpoints.after_step()
 
     def _check_step_is_allowed(self) -> None:
         if is_capturing(self._engine.domain.device):

@@ -16,7 +16,7 @@ from ..comm.groups import GroupArguments
 from ..ddp.takeover import check_takeover_of
 from ..engine import build, validate
 from ..migrations import pickles
-from ..options import KERNEL_CHOICES, Options
+from ..options import KERNEL_CHOICES, Options, require_flag
 from . import apex
 from .apex import unscale_once
 from .base import ShardedOptimizer
@@ -32,6 +32,7 @@ class DistributedFusedAdam(ShardedOptimizer):
     and dtype. Each gets the first rank's weights. In one process it is a plain fused Adam.
 
     Positional arguments follow torch. If the third is a bool, it is Apex's `bias_correction`, and they follow Apex.
+    Numbers and dtypes may also be text, as YAML gives them: `lr="3e-4"`, `dtype="bf16"`.
 
     Args:
         params: Parameters, named parameters or parameter groups, as for `torch.optim`.
@@ -73,7 +74,8 @@ class DistributedFusedAdam(ShardedOptimizer):
         static_graph: Promise that each backward uses the same parameters, so that the hosts need not compare notes.
         capturable: Allow `step()` in a CUDA graph. It implies `static_graph`.
         sharded_checkpoints: Make a bare `state_dict()` return this rank's part, for `torch.distributed.checkpoint`.
-        checkpoint_timeout: How long a checkpoint call waits for the other ranks.
+        checkpoint_timeout: How long a checkpoint call waits for the other ranks, as a `timedelta` or in seconds.
+            Default: the process group's timeout.
         offload_state: Keep the moments and master weights in pinned host memory. Each step streams them through the
             device, and gives the same bits.
         device: For Apex's scripts. It must be the parameters' device.
@@ -83,7 +85,7 @@ class DistributedFusedAdam(ShardedOptimizer):
     """
 
     _low_bit = False  # 8-bit moments and 24-bit master weights
-    _replaces_apex = True  # warn where Apex would have done something else
+    _clips_all = True
     _kernel_choices: Mapping[str, Any] = {}  # torch's `foreach` and the like, if a subclass takes them
     _offers_grad_buffer = False
     _grad_buffer: apex.GradBuffer | None = None
@@ -115,9 +117,9 @@ class DistributedFusedAdam(ShardedOptimizer):
         overlap_param_sync: bool = False,
         bucket_cap_mb: float | None = None,
         pipeline_size: int = 2,
-        dtype: torch.dtype = torch.float32,
-        grad_sync_dtype: torch.dtype | None = None,
-        param_sync_dtype: torch.dtype | None = None,
+        dtype: torch.dtype | str = torch.float32,
+        grad_sync_dtype: torch.dtype | str | None = None,
+        param_sync_dtype: torch.dtype | str | None = None,
         store_params: bool | None = None,
         store_param_remainders: bool | None = None,
         with_scaled_states: bool = False,
@@ -125,7 +127,7 @@ class DistributedFusedAdam(ShardedOptimizer):
         static_graph: bool = False,
         capturable: bool = False,
         sharded_checkpoints: bool = False,
-        checkpoint_timeout: timedelta = timedelta(minutes=10),
+        checkpoint_timeout: timedelta | float | None = None,
         offload_state: bool = False,
         device: torch.device | str | int | None = None,
         contiguous_param_buffer: bool = False,
@@ -142,6 +144,8 @@ class DistributedFusedAdam(ShardedOptimizer):
 
         def make_param_groups() -> build.Groups:
             Optimizer.__init__(self, params, defaults)
+            require_flag("adam_w_mode", adam_w_mode, default=True)
+            require_flag("bias_correction", bias_correction, default=True)
             recipe.models.name(model)
             apex.check_device(device, self.parameters())
             self._check_arguments()
@@ -157,7 +161,6 @@ class DistributedFusedAdam(ShardedOptimizer):
         if self._also_reduce and is_local and any(info.is_dtensor for info in self._engine.infos):
             validate.check_is_alone(groups)  # other local engines may yet be replaced, so `step` checks those
         apex.warn_of_arguments(self._engine.warnings, given)
-        apex.warn_of_lost_updates(self._engine)
 
     @outside_dynamo
     def step(self, closure: Callable[[], Any] | None = None, **apex: Any) -> Any:
@@ -190,30 +193,19 @@ class DistributedFusedAdam(ShardedOptimizer):
         if isinstance(param_group, dict) and "adam_w_mode" in param_group:
             param_group["decoupled_weight_decay"] = param_group.pop("adam_w_mode")
         super().add_param_group(param_group)
-        if hasattr(self, "_lifecycle"):
-            apex.warn_of_lost_updates(self._engine)
-
-    def offload(self) -> None:
-        """Move the state to the host, and free the gradient shards and buffers. Call it after `zero_grad()`."""
-        if self._grad_buffer is not None:
-            raise RuntimeError(
-                "offload() cannot free the memory that grad_buffer_view() has handed out, which may hold gradients; "
-                "use offload_state=True, or drop the gradient buffer"
-            )
-        super().offload()
 
     def init_params(
         self,
         params: Tensor | Iterable[Tensor] | None = None,
-        dtype: torch.dtype | None = None,
-        grad_sync_dtype: torch.dtype | None = None,
-        param_sync_dtype: torch.dtype | None = None,
+        dtype: torch.dtype | str | None = None,
+        grad_sync_dtype: torch.dtype | str | None = None,
+        param_sync_dtype: torch.dtype | str | None = None,
     ) -> None:
         """Give parameters their own dtypes, before training. The first call that names a parameter decides for it."""
         given = {"dtype": dtype, "grad_sync_dtype": grad_sync_dtype, "param_sync_dtype": param_sync_dtype}
         apex.set_dtypes(self._lifecycle, params, self._grad_buffer is not None, **given)
 
-    def init_params_bucket(self, params: Tensor | Iterable[Tensor], **dtypes: torch.dtype | None) -> None:
+    def init_params_bucket(self, params: Tensor | Iterable[Tensor], **dtypes: torch.dtype | str | None) -> None:
         """As `init_params`. It does not group the parameters, and warns."""
         self.init_params(params, **dtypes)
         self._engine.warnings.once(
@@ -265,10 +257,3 @@ class DistributedFusedAdam(ShardedOptimizer):
 
     def _other_gradient_bytes(self) -> int:
         return 0 if self._grad_buffer is None else self._grad_buffer.nbytes
-
-    def _note_partial_clip(self, rows: Sequence[int]) -> None:
-        if self._replaces_apex and len(rows) < sum(param.grad is not None for param in self.parameters()):
-            self._engine.warnings.once(
-                "clip_grad_norm(parameters=...) scales only those gradients, as torch does, where Apex scales all. "
-                "fused_dist_adam.AdamW does the same without this warning"
-            )

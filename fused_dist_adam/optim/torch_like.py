@@ -18,7 +18,7 @@ class Adam(DistributedFusedAdam):
     `foreach` and `fused` choose among torch's kernels, and change no result here.
     """
 
-    _replaces_apex = False
+    _clips_all = False
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class Adam(DistributedFusedAdam):
     ) -> None:
         self._was_given_dtype = "dtype" in options  # even float32, which `Options` cannot tell from its default
         self._kernel_choices = {"foreach": foreach, "fused": fused, "differentiable": differentiable}
-        decoupled_weight_decay = decoupled_weight_decay or False  # `None` is torch's default too, and needs no warning
+        decoupled_weight_decay = decoupled_weight_decay or False  # `None` is torch's default too
         options = {"adam_w_mode": decoupled_weight_decay, "maximize": maximize, "capturable": capturable} | options
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
         if foreach is False or fused is False:

@@ -1,29 +1,47 @@
-"""A narrow `param_sync_dtype` without master weights: as in Apex, each step starts from the rounded weights."""
+"""A narrow `param_sync_dtype` rounds the weights in every step, so it needs master weights."""
 
 import pytest
 import torch
+from torch import nn
 
-from tests.checkpoint.harness import Odd, build, train
-from tests.harness import HYPER, assert_replicas_equal
+from fused_dist_adam import AdamW, DistributedFusedAdam
+from fused_dist_adam.migrations import pickles
 
 
-@pytest.mark.parametrize("backend", ["cpu", "torch"])
-@pytest.mark.parametrize("wire", [torch.bfloat16, torch.float16])
-def test_it_trains_as_adamw_that_rounds_after_each_step(ranks, backend, wire):
-    def script():
-        with pytest.warns(UserWarning, match="smaller than that rounding is lost"):
-            model, optimizer = build(param_sync_dtype=wire, store_params=False, backend=backend)
-        reference = Odd()
-        theirs = torch.optim.AdamW(reference.parameters(), **HYPER)
-        for step in range(4):
-            train(model, optimizer, [step])
-            train(reference, theirs, [step])
-            for param in reference.parameters():
-                param.data.copy_(param.data.to(wire))
-        ours, expected = (torch.cat([p.detach().flatten() for p in each.parameters()]) for each in (model, reference))
-        assert (ours != expected).float().mean() < 0.01  # those within rounding of a tie
-        assert optimizer.memory_report()["master_weights"] == 0
-        assert_replicas_equal(model)
+def after_small_updates(optimizer):
+    """Each is a quarter of the gap between two bf16 numbers."""
+    (weight,) = optimizer.param_groups[0]["params"]
+    for _ in range(4):
+        weight.grad = torch.ones_like(weight)
+        optimizer.step()
+    return weight.tolist()
 
-    script()
-    ranks(2).run(script)
+
+def new(**options):
+    return DistributedFusedAdam([nn.Parameter(torch.ones(2))], lr=2**-10, **options)
+
+
+def test_without_masters_it_is_refused_and_with_them_small_updates_count():
+    with pytest.raises(ValueError, match="Drop store_params=False"):
+        new(param_sync_dtype=torch.bfloat16, store_params=False)
+    optimizer = new(store_params=False)
+    with pytest.raises(ValueError, match="Drop store_params=False"):
+        optimizer.init_params(param_sync_dtype=torch.bfloat16)
+    for each in (optimizer, new(param_sync_dtype=torch.bfloat16)):
+        assert after_small_updates(each) == pytest.approx([1 - 2**-8] * 2)
+
+
+def test_a_wider_parameter_is_not_added_without_masters():
+    optimizer = AdamW([nn.Parameter(torch.ones(2).bfloat16())], param_sync_dtype=torch.bfloat16, store_params=False)
+    with pytest.raises(ValueError, match="Drop store_params=False"):
+        optimizer.add_param_group({"params": [nn.Parameter(torch.ones(2))]})
+    assert len(optimizer.param_groups) == 1
+
+
+def test_a_pickle_with_options_that_are_refused_now_still_opens():
+    state = new().__getstate__()
+    state[pickles.KEY]["options"] |= {"param_sync_dtype": torch.bfloat16, "store_params": False}
+    state[pickles.KEY]["options"] |= {"average_grad_sync": None}
+    optimizer = DistributedFusedAdam.__new__(DistributedFusedAdam)
+    optimizer.__setstate__(state)
+    assert after_small_updates(optimizer) == [1 - 2**-8] * 2

@@ -20,7 +20,14 @@ from tests.ranks import Ranks
         ({"distributed_size": 3}, r"use one of \[1, 2, 4\]"),
         ({"distributed_size": 0}, "positive integer"),
         ({"lr": -1}, "lr=-1"),
-        ({"lr": "3e-4"}, "lr must be a number"),
+        ({"lr": "fast"}, "lr must be a number"),
+        ({"lr": 10**400}, "lr must be a number"),
+        ({"dtype": "bfloat"}, "dtype='bfloat' is not supported"),
+        ({"checkpoint_timeout": 1e308}, "seconds below"),
+        ({"average_grad_sync": None}, "average_grad_sync=None must be True or False"),
+        ({"adam_w_mode": None}, "adam_w_mode=None must be True or False"),
+        ({"bias_correction": None}, "bias_correction=None must be True or False"),
+        ({"param_sync_dtype": torch.bfloat16, "store_params": False}, "would be lost"),
         ({"eps": float("nan")}, "eps=nan"),
         ({"betas": (0.9, 1.0)}, "below 1"),
         ({"weight_decay": -0.1}, "weight_decay"),
@@ -32,7 +39,7 @@ from tests.ranks import Ranks
         ({"store_params": True, "store_param_remainders": True}, "just one"),
         ({"backend": "cuda"}, "cuda backend is unavailable"),
     ],
-    ids=str,
+    ids=lambda value: str(value)[:60],
 )
 def test_a_bad_option_on_all_ranks_or_on_one(ranks, options, message):
     def script():
@@ -101,16 +108,12 @@ def test_text_for_a_flag_is_refused_in_a_new_group_and_in_a_step(check, world):
     check(script, world=world)
 
 
-def test_none_for_a_flag_that_is_true_by_default_counts_as_false_and_warns(ranks):
-    def script():
-        for name in ("adam_w_mode", "bias_correction", "average_grad_sync"):
-            param = nn.Parameter(torch.ones(3))
-            with pytest.warns(UserWarning, match=f"{name}=None counts as False"):
-                optimizer = DistributedFusedAdam([param], **{name: None})
-        param.sum().backward()
-        assert optimizer.full_grad(param).tolist() == [2.0] * 3
-
-    ranks(2).run(script)
+def test_none_in_a_group_is_refused_for_a_flag_that_is_true_by_default():
+    optimizer = DistributedFusedAdam([nn.Parameter(torch.ones(3))], maximize=None)
+    for name in ("adam_w_mode", "bias_correction"):
+        with pytest.raises(ValueError, match="=None must be True or False"):
+            optimizer.add_param_group({"params": [nn.Parameter(torch.ones(3))], name: None})
+    assert len(optimizer.param_groups) == 1
 
 
 def test_a_bad_group_is_not_added(check):

@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from fused_dist_adam import AdamW, DistributedFusedAdam
+from fused_dist_adam import AdamW
 from tests.harness import HYPER, Net, attached, batch, compare, new_model, rank, train
 
 
@@ -199,11 +199,3 @@ def test_fp16_gradients_return_when_the_last_optimizer_is_gone():
     assert param.grad_dtype == torch.float32
     del second
     assert param.grad_dtype == torch.float16
-
-
-def test_clipping_a_subset_warns_apex_users():
-    model = new_model()
-    optimizer = DistributedFusedAdam(model.parameters())
-    model(batch(0)).backward()
-    with pytest.warns(UserWarning, match="Apex scales all"):
-        optimizer.clip_grad_norm(1.0, model.layers[0].parameters())

@@ -189,19 +189,42 @@ def test_a_rank_that_forgets_to_reload_steps_right_and_is_told(ranks):
 
 
 @pytest.mark.parametrize("synced", [True, False])
-def test_pending_gradients_are_refused_and_kept(ranks, mode, synced):
+def test_between_two_microbatches_the_state_leaves_and_the_gradients_stay(ranks, mode, synced):
     def script(offloads):
         run = Run(grad_mode=mode).train()
         with contextlib.nullcontext() if synced else run.optimizer.no_sync():
             run.backward()
         if offloads:
             before = run.optimizer.memory_report()
-            with pytest.raises(RuntimeError, match="would drop the gradient of parameter 0"):
-                run.optimizer.offload()
-            assert run.optimizer.memory_report() == before
+            run.optimizer.offload()
+            after = run.optimizer.memory_report()
+            assert after["gradients"] == before["gradients"] > 0 and after["moments"] == after["master_weights"] == 0
+            run.optimizer.reload()
+        run.backward()
         return run.update().result()
 
-    ranks(2).run(lambda: assert_same_bits(script(True), script(False)))
+    def both():
+        expected = script(False)
+        with Bus().connected():
+            assert_same_bits(script(True), expected)
+
+    ranks(2).run(both)
+
+
+def test_on_the_shared_transport_only_the_weights_stay(ranks):
+    def script():
+        run = Run(width=256, bucket_cap_mb=0.25).train(2)
+        assert run.optimizer.memory_report()["buffers"]
+        torch.distributed.barrier()
+        run.optimizer.offload()
+        report = run.optimizer.memory_report()
+        assert report["total"] == report["weights"]
+        trays = run.optimizer._engine.domain.transport._segments[rank()].trays
+        assert not any(tray[:1024].any() for tray in trays)  # pages that the system has taken back read as zeros
+        run.optimizer.reload()
+        assert_same_bits(run.train().result(), Run(width=256, bucket_cap_mb=0.25).train(3).result())
+
+    ranks(2).run(script, env={"FUSED_DIST_ADAM_TRANSPORT": "shared"})
 
 
 def test_gradients_that_the_model_has_zeroed_are_freed(ranks):
@@ -322,11 +345,16 @@ def test_odd_parameters_are_staged_to_the_same_bits(backend):
         assert_same_bits(script(offload_state=True), expected)
 
 
-def test_apexs_gradient_buffer_is_refused():
-    run = Run(contiguous_grad_buffer=True)
-    run.optimizer.grad_buffer_view(run.weight)
-    with pytest.raises(RuntimeError, match="grad_buffer_view"):
-        run.optimizer.offload()
+def test_what_apexs_gradient_buffer_holds_stays():
+    def script(offloads):
+        run = Run(contiguous_grad_buffer=True)
+        run.optimizer.grad_buffer_view(run.weight).fill_(1)
+        if offloads:
+            run.optimizer.offload()
+            run.optimizer.reload()
+        return run.train().result()
+
+    assert_same_bits(script(True), script(False))
 
 
 def test_offload_state_on_a_cpu_says_that_it_saves_nothing():

@@ -182,3 +182,7 @@ class Transport(abc.ABC):
 
     def buffer_bytes(self) -> int:
         return self.pool.nbytes
+
+    def release_buffers(self) -> None:
+        """Free those that no operation is using. It does not communicate."""
+        self.pool.release()

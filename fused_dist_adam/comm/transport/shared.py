@@ -45,6 +45,7 @@ TRAY_BYTES = 64 * 2**20
 
 _CLOSE_ON_EXEC = 1
 _PATIENCE = 0.002  # seconds of polling before a rank blocks
+_TIME_TO_READ = 1.0  # seconds for which `offload()` waits for a neighbour to finish with a tray
 _GATHERS_IN_FLIGHT = 2  # the copying is this thread's work, so more would overlap nothing
 
 _Access = Callable[[int, Tensor], object]  # takes a neighbour, and the bytes that go to it or come from it
@@ -119,6 +120,13 @@ def _map(address: _Address, nbytes: int) -> Tensor:
         mapping = mmap.mmap(file.fileno(), nbytes)
     mapping.madvise(mmap.MADV_DONTDUMP)  # a core dump would fill in every unused page
     return torch.frombuffer(mapping, dtype=torch.uint8)
+
+
+def _discard_pages(memory: Tensor) -> bool:
+    """Give shared pages back to the system, in all processes that map them. Returns whether the kernel could."""
+    return not ctypes.CDLL(None).madvise(
+        ctypes.c_void_p(memory.data_ptr()), ctypes.c_size_t(memory.nbytes), mmap.MADV_REMOVE
+    )
 
 
 class Counter:
@@ -252,6 +260,17 @@ class SharedTransport(DirectTransport):
     def buffer_bytes(self) -> int:
         return super().buffer_bytes() + sum(self._touched)
 
+    def release_buffers(self) -> None:
+        """A neighbour may still be reading the last gather. A tray stays if that takes long, as under overlap."""
+        super().release_buffers()
+        deadline = time.monotonic() + _TIME_TO_READ
+        while self._near and self._read_by_all() < self._finished and time.monotonic() < deadline:
+            time.sleep(_PATIENCE)
+        own = self._segments[self._rank]
+        for index, (tray, label) in enumerate(zip(own.trays, own.labels, strict=True)):
+            if self._touched[index] and label.value <= self._read_by_all() and _discard_pages(tray):
+                self._touched[index] = 0
+
     @property
     def _started(self) -> int:
         return self._finished + len(self._unfinished)
@@ -289,8 +308,12 @@ class SharedTransport(DirectTransport):
 
         return receive
 
+    def _read_by_all(self) -> int:
+        """The last operation that every neighbour has finished."""
+        return min(self._segments[peer].finished.value for peer in self._near)
+
     def _take_tray(self, operation: int, nbytes: int) -> Tensor | None:
-        read_by_all = min(self._segments[peer].finished.value for peer in self._near)
+        read_by_all = self._read_by_all()
         while self._spills and self._spills[0][0] <= read_by_all:
             self._spills.popleft()[1].wait()
         own = self._segments[self._rank]

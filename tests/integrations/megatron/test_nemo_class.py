@@ -134,12 +134,9 @@ def test_creating_groups_runs_no_collective_that_would_take_sharp_from_the_scrip
         def launched():
             return [group._get_sequence_number_for_group() for group in dist.distributed_c10d._world.pg_map]
 
-        store = dist.distributed_c10d._get_default_store()
         for create in (lambda: create_groups(2), lambda: create_groups(1), create_distribute_within_nodes_pgs):
             create()
         assert set(launched()) == {0}
-        dist.barrier()
-        assert not store.check(["fused_dist_adam/asked/0/answers"])  # and the store is left tidy
 
     fresh = Ranks(4)
     try:
@@ -244,7 +241,7 @@ def test_values_from_yaml_are_parsed_or_refused_on_every_rank(ranks):
             assert state["exp_avg"].dtype == dtype
         assert shards(disable_distributed_parameters=True, distributed_size=1, lock_timeout=1.5) == 1
         for options, message in [
-            ({"grad_sync_dtype": "nn"}, "grad_sync_dtype='nn' is not a dtype"),
+            ({"grad_sync_dtype": "nn"}, "grad_sync_dtype='nn' is not supported"),
             ({"lock_timeout": "soon"}, "lock_timeout"),
             ({"distribute_within_nodes": "false"}, "must be true or false"),
             ({"distributed_size": 3}, "distributed_size"),
@@ -304,8 +301,11 @@ def test_under_tensor_parallelism_it_shards_over_data_parallel_ranks_and_clips_t
         torch.testing.assert_close(model.up.weight, whole.up.weight.chunk(2)[dist.get_rank() % 2])
         torch.testing.assert_close(model.down.bias, whole.down.bias)
 
-        with pytest.raises(ValueError, match="Drop the argument"):
-            optimizer.clip_grad_norm(0.5, model.up.parameters())
+        optimizer.zero_grad()
+        model(batch[dist.get_rank() // 2][None]).backward()
+        norm, others = optimizer.grad_norm(model.up.parameters()), optimizer.grad_norm(model.down.parameters())
+        optimizer.clip_grad_norm(norm / 2, model.up.parameters())  # all are scaled, so copies of a weight stay equal
+        torch.testing.assert_close(optimizer.grad_norm(model.down.parameters()), others / 2, rtol=1e-4, atol=0)
         with pytest.raises(ValueError, match="does not divide the 2 data-parallel ranks"):
             build(model, distributed_size=4)
         model.up.weight.allreduce = False
