@@ -12,6 +12,7 @@ from megatron.core.optimizer import OptimizerConfig as CoreOptimizerConfig
 
 try:
     from megatron.bridge.models.megatron_mimo.megatron_mimo_provider import MegatronMIMOProvider
+    from megatron.bridge.training import config as bridge_config
     from megatron.bridge.training.config import ConfigContainer, OptimizerConfig
 except ModuleNotFoundError as error:
     if error.name != "megatron.bridge":
@@ -28,6 +29,8 @@ __all__ = ["FusedDistAdamConfig", "enable"]
 
 _ENABLED = "_fused_dist_adam_enabled"  # marks a ConfigContainer that enable() was called on
 _bridges_validate = ConfigContainer.validate
+_bridges_deepcopy = ConfigContainer.__deepcopy__
+_bridges_sync = bridge_config._validate_and_sync_distributed_optimizer_settings
 
 
 @dataclasses.dataclass
@@ -80,7 +83,26 @@ def enable(config: ConfigContainer, *, distributed_size: int | None = None, low_
 
 
 def _validate(config: ConfigContainer) -> None:
-    """Bridge calls this after all overrides. `provide` comes later, but sees only the optimizer's settings."""
+    _check_final(config)
+    _bridges_validate(config)
+
+
+def _sync(config: ConfigContainer) -> None:
+    """MegatronMIMO's entry point skips `validate`, but calls this."""
+    _check_final(config)
+    _bridges_sync(config)
+
+
+def _deepcopy(config: ConfigContainer, memo: dict[int, Any]) -> ConfigContainer:
+    """Bridge copies only the fields."""
+    copy = _bridges_deepcopy(config, memo)
+    if _ENABLED in vars(config):
+        vars(copy)[_ENABLED] = True
+    return copy
+
+
+def _check_final(config: ConfigContainer) -> None:
+    """It runs after all overrides. `provide` comes later, but sees only the optimizer's settings."""
     if isinstance(config.optimizer, FusedDistAdamConfig):
         _check_recipe(config)
         config.optimizer.use_sharp = config.dist.use_sharp
@@ -89,14 +111,13 @@ def _validate(config: ConfigContainer) -> None:
             f"config.optimizer was replaced by a plain {type(config.optimizer).__name__} after enable(), so Bridge "
             "would build Megatron's optimizer. Call enable() after that assignment, or drop optimizer._target_ in YAML"
         )
-    _bridges_validate(config)
 
 
 def _check_recipe(config: ConfigContainer) -> None:
     if isinstance(config.model, MegatronMIMOProvider):
         raise TypeError(
             "config.model is a MegatronMIMOProvider, for which Bridge always builds Megatron's optimizer; drop the "
-            "call of enable()"
+            "call of enable(), and use Bridge's own OptimizerConfig"
         )
     if config.checkpoint.save_optim and config.checkpoint.ckpt_format != "torch_dist":
         raise ValueError(
@@ -105,5 +126,7 @@ def _check_recipe(config: ConfigContainer) -> None:
 
 
 ConfigContainer.validate = _validate
+ConfigContainer.__deepcopy__ = _deepcopy
+bridge_config._validate_and_sync_distributed_optimizer_settings = _sync
 # Bridge rebuilds a saved config only from classes on this list.
 target_allowlist.add_exact(f"{__name__}.{FusedDistAdamConfig.__qualname__}")

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import copy
 import itertools
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -91,7 +90,7 @@ class CheckpointedOptimizer(MegatronOptimizer):
             for part in self._shards.owned:
                 _check_fragment(part, fragments)
             if _OURS not in links[0]:
-                _warn_of_shifted_state(self._shards.owned, fragments)
+                _check_is_not_shifted(self._shards.owned, fragments)
         for group, values in zip(self.optimizer.param_groups, settings, strict=True):
             group.update(values)
         if isinstance(self.grad_scaler, DynamicGradScaler) and links[0].get("grad_scaler"):
@@ -242,15 +241,14 @@ def _check_fragment(part: Owned, fragments: Mapping[str, Any]) -> None:
     check_sign(RULES["adam"], "exp_avg_sq", f"the checkpoint's 'exp_avg_sq' of {part.label}", [state["exp_avg_sq"]])
 
 
-def _warn_of_shifted_state(owned: Sequence[Owned], fragments: Mapping[str, Any]) -> None:
-    """Only a warning, since the model may be yet to load."""
+def _check_is_not_shifted(owned: Sequence[Owned], fragments: Mapping[str, Any]) -> None:
+    """Only the model's weights can show that damage, so with Megatron's own checkpoints they must be loaded first."""
     for part in owned:
         master = fragments[part.label]["param"].to(part.weight.device, torch.float32)
         if not torch.allclose(master, part.weight.float(), rtol=2**-7, atol=1e-6):
-            warnings.warn(
-                f"the checkpoint's master weights of {part.name!r} differ from the model's, and replace them. If the "
-                "model came from the same checkpoint, its optimizer state is damaged: megatron-core 0.16 shifts fully "
-                "reshardable state when DDP has several buckets. Save it again without overlap_grad_reduce",
-                stacklevel=2,
+            raise ValueError(
+                f"the checkpoint's master weights of {part.name!r} differ from the model's. Load the model before the "
+                "optimizer. If you did, the optimizer state is damaged: megatron-core 0.16 shifts fully reshardable "
+                "state when DDP has several buckets. Then load the model alone (--no-load-optim), or use a checkpoint "
+                "that was saved without overlap_grad_reduce"
             )
-            return

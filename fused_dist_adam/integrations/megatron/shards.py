@@ -7,6 +7,7 @@ the gradients and gathers the weights, over the groups that we give it. Without,
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,6 +15,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.core.optimizer import DistributedOptimizer
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
@@ -227,6 +229,26 @@ def _redirect(bucket_groups: Sequence[Any], shard_group: ProcessGroup, replica_g
         vars(buckets).pop("start_grad_sync", None)
         if relay is not None:
             buckets.start_grad_sync = functools.partial(relay.start, buckets)
+            _guard_megatrons_optimizer()
+
+
+@functools.cache
+def _guard_megatrons_optimizer() -> None:
+    """It cuts each bucket by the whole group, so on redirected buckets it would read gradients that were not summed."""
+    construct = DistributedOptimizer.__init__
+
+    @functools.wraps(construct)
+    def checked(*args: Any, **kwargs: Any) -> None:
+        for chunk in inspect.signature(construct).bind(*args, **kwargs).arguments.get("model_chunks") or ():
+            groups = (*getattr(chunk, "bucket_groups", ()), *getattr(chunk, "expert_parallel_bucket_groups", ()))
+            if chunk in _latest and any("start_grad_sync" in vars(buckets) for buckets in groups):
+                raise RuntimeError(
+                    "fused_dist_adam has given this model's buckets the smaller groups of its distributed_size, which "
+                    "Megatron's own optimizer cannot use. Build the model and its DistributedDataParallel again"
+                )
+        construct(*args, **kwargs)
+
+    DistributedOptimizer.__init__ = checked
 
 
 class _Reduction:

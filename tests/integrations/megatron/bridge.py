@@ -227,6 +227,20 @@ def test_enable_refuses_what_it_cannot_honour_and_changes_nothing(ranks):
     ranks(1).run(run)
 
 
+def test_our_config_class_is_refused_for_a_mimo_model_without_enable_too(ranks):
+    def run():
+        config = example()["recipe"]()
+        from megatron.bridge.training.config import MegatronMIMOProvider, megatron_mimo_runtime_config_update
+
+        from fused_dist_adam.integrations.megatron.bridge import FusedDistAdamConfig
+
+        config.model, config.optimizer = MegatronMIMOProvider(), FusedDistAdamConfig(lr=0.01)
+        with pytest.raises(TypeError, match="always builds Megatron's optimizer"):
+            megatron_mimo_runtime_config_update(config)
+
+    ranks(1).run(run)
+
+
 def test_an_optimizer_config_that_replaces_ours_after_enable_is_refused(ranks, tmp_path):
     def run():
         script = example()
@@ -237,10 +251,10 @@ def test_an_optimizer_config_that_replaces_ours_after_enable_is_refused(ranks, t
         config = script["recipe"]()
         theirs = config.optimizer
         enable(config)
-        variant = copy.copy(config)
-        variant.optimizer = theirs
-        with pytest.raises(TypeError, match=r"replaced .* after enable"):
-            script["pretrain"](variant, script["forward_step"])
+        for variant in (copy.deepcopy(config), copy.copy(config)):
+            variant.optimizer = theirs
+            with pytest.raises(TypeError, match=r"replaced .* after enable"):
+                script["pretrain"](variant, script["forward_step"])
         enable(variant)
         runtime_config_update(variant)
 

@@ -136,19 +136,25 @@ def test_a_run_resumes_with_or_without_a_gather_that_overlaps_the_step(ranks, tm
     assert_same_records(mean_records(ranks(4).run(resume, second, {}, **overlapped)), expected)
 
 
-def test_state_that_megatron_shifted_while_saving_is_reported(ranks, tmp_path):
-    def warnings_on_load(folder):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            job({}, seed=1, model=SWIGLU).load(folder)
-        return sum("optimizer state is damaged" in str(warning.message) for warning in caught)
+def test_state_that_megatron_shifted_while_saving_is_refused(ranks, tmp_path):
+    def is_refused(folder):
+        subject = job({}, seed=1, model=SWIGLU)
+        try:
+            subject.load(folder)
+        except ValueError as error:
+            assert "optimizer state is damaged" in str(error)
+            key = "embedding.word_embeddings.weight"
+            (weight,) = (weight for name, weight in subject.weights().items() if name.endswith(key))
+            assert torch.equal(weight, read(folder)[key])  # the model alone has loaded
+            return True
+        return False
 
     for overlap in (False, True):  # megatron-core 0.16 forgets the padding between buckets
         folder = tmp_path / str(overlap)
         ranks(2).run(train_and_save, folder, None, overlap=overlap, model=SWIGLU)
         saved, key = read(folder), "embedding.word_embeddings.weight"
         is_damaged = not torch.equal(saved[key], saved[f"optimizer.state.param.{key}"])
-        assert any(ranks(2).run(warnings_on_load, folder)) == is_damaged
+        assert ranks(2).run(is_refused, folder) == [is_damaged] * 2
 
 
 def test_megatrons_own_optimizer_loads_ours(ranks, tmp_path):

@@ -135,6 +135,18 @@ def test_a_second_optimizer_takes_the_model_over(ranks, distributed):
     ranks(2).run(run)
 
 
+def test_megatrons_own_optimizer_is_refused_on_buckets_that_have_smaller_groups(ranks):
+    def run():
+        subject = job({"distributed_size": 1})
+        from tests.integrations.megatron.training import megatron_optimizers
+
+        with pytest.raises(RuntimeError, match="Build the model and its DistributedDataParallel again"):
+            megatron_optimizers.get_megatron_optimizer(subject.optimizer.config, subject.chunks)
+        assert subject.train(2)[1][:3] == pytest.approx(job().train(2)[1][:3], rel=1e-5)
+
+    ranks(2).run(run)
+
+
 def test_without_megatron_the_import_names_the_extra():
     script = "import sys; sys.modules['megatron.core'] = None; import fused_dist_adam.integrations.megatron"
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120, check=False)
