@@ -17,12 +17,13 @@ from ._platform.cuda import Uploads, is_capturing
 from .comm import mesh
 from .comm.hosts import Hosts
 from .comm.topology import Topology
-from .comm.transport import open_transport
+from .comm.transport import Transport, open_transport
 from .errors import Problem, warn_caller
 from .kernels import Backends
 from .models import Models
 from .options import Options
 from .plan.layout import Item
+from .state.home import Home
 from .state.param_info import ParamInfo
 from .state.placement import BucketedPlacement, LocalPlacement, Placement
 from .state.state import State
@@ -44,6 +45,8 @@ class Domain:
         self.options = options
         self.models = Models()
         self.topology = topology
+        self.ranks = topology.global_ranks()
+        self.ranks_were_given = False  # to the constructor, as a group or a mesh
         self.device = device
         self.is_presharded = is_presharded  # see Note [Pre-sharded parameters] in engine/presharded.py
         self.mesh_groups: list[ProcessGroup] = []  # if so, those of the parameters' meshes
@@ -52,13 +55,15 @@ class Domain:
         self.is_of_companions = False  # see Note [Companions] in runtime/whole.py
         self.name = topology.broadcast_object(secrets.token_hex(8))  # the same on all ranks, and new in each job
         self.hosts = Hosts(topology, self.name)
-        self.transport = open_transport(topology.shard_group, device, topology)
+        self.backends = Backends(options.backend, topology.gather_objects)
+        self.transport = self.open_transport(topology)
+        self.home = Home(topology, self.transport)  # of the parameters that all ranks hold
+        self.other_homes: dict[object, Home] = {}  # see Note [Slices] in state/home.py
+        self.rows_of_slices: dict[Home, list[int]] = {}
+        self.shared_rows: list[int] = []  # all others
         self.placement: Placement = LocalPlacement()
         if topology.is_distributed:
-            items_of = functools.partial(_items, options, topology.shards, self.infos)
-            self.placement = BucketedPlacement(topology, self.transport, items_of)
-        self.backends = Backends(options.backend, topology.gather_objects)
-        self.transport.prepare_sum = self.backends.prepare_sum
+            self.placement = BucketedPlacement(self.transport, functools.partial(_items, options, self.infos))
         shaped = topology.shards == 1 and not is_presharded
         self.state = State(
             self.infos, device, shaped, fixed_addresses=options.capturable, on_host=options.offload_state
@@ -76,7 +81,26 @@ class Domain:
         other.options = replace(self.options, average_grad_sync=True)
         other.placement, other.is_of_companions, other._problem = LocalPlacement(), True, 0
         del other.state
+        for info in companions:
+            info.home = self.home
+        other.review_homes()
         return other
+
+    def open_transport(self, topology: Topology) -> Transport:
+        """It is collective over `topology`."""
+        transport = open_transport(topology.shard_group, self.device, topology)
+        transport.prepare_sum = self.backends.prepare_sum
+        return transport
+
+    @property
+    def homes(self) -> list[Home]:
+        return [self.home, *self.other_homes.values()]
+
+    def review_homes(self) -> None:
+        self.shared_rows, self.rows_of_slices = [info.row for info in self.infos if not info.is_slice], {}
+        for info in self.infos:
+            if info.is_slice:
+                self.rows_of_slices.setdefault(info.home, []).append(info.row)
 
     def report(self, problem: Problem, row: int) -> None:
         """All ranks will raise it at their next exchange: at the end of backward, or at the start of a step."""
@@ -92,12 +116,12 @@ class Domain:
 
     def items(self, infos: Sequence[ParamInfo]) -> list[Item]:
         """The input from which `plan_buckets` lays these out."""
-        return _items(self.options, self.topology.shards, self.infos, infos)
+        return _items(self.options, self.infos, infos)
 
     @property
     def is_in_a_graph(self) -> bool:
         """Whether a CUDA graph has ever been captured that uses the state, the gradient shards or the buffers."""
-        return bool(self._in_graphs) or self.transport.pool.is_in_a_graph
+        return bool(self._in_graphs) or any(home.transport.pool.is_in_a_graph for home in self.homes)
 
     @property
     def peer_groups(self) -> list[ProcessGroup]:
@@ -116,6 +140,7 @@ class Domain:
         self.row_of.update((id(info.param), info.row) for info in infos)
         if self.is_presharded:
             self.mesh_groups = mesh.all_groups(info.param for info in self.infos if info.is_dtensor)
+        self.review_homes()
         self.state.grow()
         self.version += 1
 
@@ -146,17 +171,26 @@ class Domain:
         return info.rule.moments_of(self.groups[info.group])
 
 
-def _items(options: Options, shards: int, infos: Sequence[ParamInfo], placing: Sequence[ParamInfo]) -> list[Item]:
+def _items(options: Options, infos: Sequence[ParamInfo], placing: Sequence[ParamInfo]) -> list[Item]:
     trained = {*placing, *(info for info in infos if info.is_placed)}
-    gradient_bytes = sum(info.numel * info.wire_dtype.itemsize for info in trained)
-    nbytes = options.bucket_bytes(placing[0].device, shards, gradient_bytes)
+    gradient_bytes = sum(info.room * info.wire_dtype.itemsize for info in trained if info.home.is_reduced)
+    homes = {info.home for info in placing}
+    nbytes = {home: options.bucket_bytes(placing[0].device, home.topology.shards, gradient_bytes) for home in homes}
     return [
         Item(
             info.row,
-            info.numel,
-            key=(info.precision.param, info.precision.rounding, info.wire_dtype),
-            capacity=nbytes // info.wire_dtype.itemsize,
+            info.room,
+            # An ordinary `.grad` is read from the parameter's start, so that parameter has a bucket to itself.
+            key=(
+                info.precision.param,
+                info.precision.rounding,
+                info.wire_dtype,
+                info.home,
+                info.home.is_reduced or info,
+            ),
+            capacity=nbytes[info.home] // info.wire_dtype.itemsize,
             group=info.group,
+            unused=info.room - info.numel,
         )
         for info in placing
     ]

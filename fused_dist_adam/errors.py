@@ -81,7 +81,8 @@ class Problem(enum.Enum):
     NOT_REDUCED = (
         "the gradients differ between the ranks, but each rank updates a part of every weight from its own. Run the "
         "last backward before a step through the DistributedDataParallel wrapper and outside its no_sync(), use no "
-        "local-SGD hook, and edit gradients alike on all ranks"
+        "local-SGD hook, and edit, scale and clip gradients alike on all ranks. To clip them together with parameters "
+        'that differ between the ranks, such as experts, give those a parameter group with a "process_group"'
     )
     STALE_WEIGHTS = (
         "{} was used before its all-gather had finished, through a reference that attach(model) does not see. Read it "
@@ -109,7 +110,21 @@ class Problem(enum.Enum):
     )
     SPARSE_COMPANION = (
         "{} got a sparse gradient, which this optimizer cannot average. Build the embedding with sparse=False, or "
-        'leave the reduction to DistributedDataParallel, with grad_mode="auto"'
+        'wrap the model in DistributedDataParallel, with grad_mode="auto"'
+    )
+    EDITED_LOCALLY = (
+        "the gradient of {} was edited after a backward under no_sync(), so before it was averaged: a clip or a "
+        "GradScaler has seen only this rank's values. Run the last backward outside no_sync(), or call "
+        "optimizer.grad_sync() before the edit. If a local edit is meant, call it after"
+    )
+    UNEQUAL_ACROSS = (
+        "the ranks that split the DTensors have different gradients for {}, so it would drift apart on them. If they "
+        'hold different experts and have different data, name that axis of the mesh "ep". Under tensor parallelism, '
+        "give them the same data and the same random seed"
+    )
+    UNEVEN_BUFFERS = (
+        "the model's buffers have different shapes on the ranks, so they cannot get the first rank's values. Pass "
+        "broadcast_buffers=False"
     )
 
     def code(self, row: int = 0) -> int:

@@ -21,6 +21,7 @@ class Models:
     def __init__(self) -> None:
         self._named: list[nn.Module] = []
         self._searched_for: set[int] = set()  # ids of parameters
+        self._has_found = False
 
     def name(self, model: nn.Module | Sequence[nn.Module] | None) -> None:
         """Take the optimizer's `model=`. Wrappers are taken off, so that the script can still drop them."""
@@ -43,23 +44,34 @@ class Models:
         return [model for model in self._named if not ours.isdisjoint(map(id, model.parameters()))]
 
     def roots(self, params: Iterable[Tensor]) -> list[nn.Module]:
-        """The whole model, without DDP's and `torch.compile`'s wrappers.
+        """The whole model, without DDP's and `torch.compile`'s wrappers, in an order that all ranks share.
 
-        A guess is in no particular order, and can include a module that the script has dropped and that lingers in a
-        reference cycle. Call it through `discovery.still_in_use` where that matters.
+        A guess can include a module that the script has dropped and that lingers in a reference cycle.
         """
         if self._named:
             return list(self._named)
-        ours = set(map(id, params))
-        is_new = not ours <= self._searched_for
+        places = {id(param): place for place, param in enumerate(params)}
+        is_new = not places.keys() <= self._searched_for
         if is_new:
-            self._searched_for |= ours
+            self._searched_for.update(places)
             discovery.search_for_modules()
-        roots = _unwrapped(discovery.outermost_modules(ours))
+        roots = _unwrapped(discovery.outermost_modules(places))
+        if len(roots) > 1:
+            roots.sort(key=lambda root: [places.get(id(param), len(places)) for param in root.parameters()])
         if is_new:
-            found = ", ".join(sorted(type(root).__name__ for root in roots)) or "none"
+            self._has_found |= bool(roots)
+            found = ", ".join(type(root).__name__ for root in roots) or "none"
             logger.info("model: searched the process and found %s; pass model= to name it instead", found)
         return roots
+
+    def check_not_replaced(self, params: Sequence[Tensor]) -> None:
+        """Call this at a step that has found no gradients."""
+        if (self._named or self._has_found) and not (self.named(params) if self._named else self.roots(params)):
+            raise RuntimeError(
+                "step() found no gradients, and the model no longer has any of this optimizer's parameters. They have "
+                "been replaced, as by fully_shard(), load_state_dict(assign=True) or to_empty(); build the optimizer "
+                "afterwards"
+            )
 
     def wrappers(self, params: Iterable[Tensor]) -> list[DistributedDataParallel]:
         """The live wrappers that reduce any of these parameters, whether built before or after the optimizer."""
@@ -78,16 +90,6 @@ class Models:
         """Whether any wrapper is alive, even of other parameters. A frozen one counts only beside frozen `roots`."""
         wrappers = discovery.still_in_use(discovery.ddp_wrappers)
         return bool(wrappers) and (not all(map(discovery.is_frozen, wrappers)) or any(map(discovery.is_frozen, roots)))
-
-    def communicates_in_backward(self, params: Sequence[Tensor]) -> bool:
-        """Whether the model has collectives of its own in backward. Call it in the first one."""
-
-        def layers() -> list[nn.Module]:
-            modules = (module for root in self.roots(params) for module in root.modules())
-            return [module for module in modules if isinstance(module, nn.SyncBatchNorm)]
-
-        # The graph can also pass through a layer of another model, such as a frozen teacher.
-        return bool(layers() if self._named else discovery.still_in_use(layers)) or discovery.runs_sync_batch_norm()
 
     def may_be_reentrant(self) -> bool:
         """Whether backward may run further backward passes inside itself. Call it in the first one."""

@@ -50,6 +50,7 @@ class Options:
     checkpoint_timeout: timedelta | None = None  # None stands for the process group's timeout
     offload_state: bool = False
     shard_accumulation: bool = False
+    broadcast_buffers: bool = True
     low_bit: bool = False  # `AdamW8bit`'s formats; the class sets it, and it is no keyword
 
     def __post_init__(self) -> None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any, NoReturn, Protocol
 
@@ -24,11 +24,8 @@ _Arguments = tuple[list[Tensor], list[bool], dict[int, str]]  # parameters, whic
 class Heir(Protocol):
     """Whoever reduces a wrapper's gradients in its place."""
 
-    def expect_backward(self, stand_in: StandIn) -> None:
-        """A forward has run outside the wrapper's `no_sync()`."""
-
-    def expect_accumulation(self) -> None:
-        """A forward is starting inside it."""
+    def follow_wrapper(self) -> None:
+        """What the wrapper expects of the next backward has changed."""
 
     def review(self) -> None:
         """Another heir of the same wrapper has come or gone."""
@@ -46,10 +43,32 @@ class StandIn:
 
     def __init__(self, wrapper: DistributedDataParallel, arguments: _Arguments) -> None:
         self.reduced_parameters = arguments[0]
-        self.parameter_ids = frozenset(map(id, torch_private.ddp_parameters(wrapper)))  # also of the frozen ones
+        self.is_accumulating = False  # the last forward was under `no_sync()`, and no step has followed
+        self._parameters = torch_private.ddp_parameters(wrapper)  # also the frozen ones
+        self._awaited: dict[int, Tensor] = {}  # by id: those without a gradient since a forward outside `no_sync()`
         self.heirs: list[weakref.ref[Heir]] = []
         self._wrapper = weakref.ref(wrapper)
         self._arguments = arguments  # for a real reducer
+
+    @property
+    def expects_backward(self) -> bool:
+        """Whether a real reducer would reduce the next one. It waits for all gradients, over any number of passes."""
+        if len(self._awaited) == len(self._parameters):
+            return bool(self._awaited)
+        return any(param.requires_grad for param in self._awaited.values())
+
+    def note_gradients(self, params: Iterable[Tensor]) -> None:
+        for param in params if self._awaited else ():
+            self._awaited.pop(id(param), None)
+        self._tell_heirs()
+
+    def note_step(self) -> None:
+        """A wrapper that may have unused parameters does not wait for those."""
+        wrapper, self.is_accumulating = self._wrapper(), False
+        allows_unused = wrapper is None or wrapper.find_unused_parameters or wrapper.static_graph
+        if allows_unused and len(self._awaited) < len(self._parameters):
+            self._awaited = {}
+        self._tell_heirs()
 
     def live_heirs(self) -> list[Heir]:
         return [heir for reference in self.heirs if (heir := reference()) is not None]
@@ -64,14 +83,14 @@ class StandIn:
         """This is the only call in a forward under `no_sync()`."""
         self._follow_heirs()
         if (wrapper := self._wrapper()) is not None and not wrapper.require_backward_grad_sync:
-            for heir in self.live_heirs():
-                heir.expect_accumulation()
+            self._awaited, self.is_accumulating = {}, True
+            self._tell_heirs()
         return False
 
     @torch_private.never_compiled
     def prepare_for_backward(self, outputs: object) -> None:
-        for heir in self.live_heirs():
-            heir.expect_backward(self)
+        self._awaited, self.is_accumulating = {id(param): param for param in self._parameters}, False
+        self._tell_heirs()
 
     def _set_comm_hook_name(self, name: str) -> None:
         refuse(_hook_named(name))
@@ -94,6 +113,10 @@ class StandIn:
 
     def _reset_state(self) -> None:
         refuse("a change of the wrapper's process group")
+
+    def _tell_heirs(self) -> None:
+        for heir in self.live_heirs():
+            heir.follow_wrapper()
 
     def _follow_heirs(self) -> Any:
         """Returns a real reducer if no heir is left. It waits until now, since buckets may never be needed again."""
@@ -119,7 +142,7 @@ def stand_in_of(wrapper: DistributedDataParallel) -> StandIn | None:
     return reducer if isinstance(reducer, StandIn) else None
 
 
-def check(wrapper: DistributedDataParallel, ours: Sequence[Tensor]) -> None:
+def check(wrapper: DistributedDataParallel) -> None:
     """Refuse what only the wrapper's own reducer can do. It may still be under construction."""
     if wrapper._delay_all_reduce_params:
         refuse("delay_all_reduce_named_params")
@@ -133,10 +156,6 @@ def check(wrapper: DistributedDataParallel, ours: Sequence[Tensor]) -> None:
         refuse(_hook_named("that it has"))
     if "module" not in wrapper._modules:
         return
-    trained = {id(param) for param in ours if param.requires_grad}
-    for name, param in wrapper.module.named_parameters():
-        if name in wrapper.parameters_to_ignore and id(param) in trained:
-            refuse(f"ignoring {name!r}, which is one of the optimizer's parameters")
     for name, module in wrapper.module.named_modules():
         is_sparse = isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
         if is_sparse and module.weight.requires_grad and f"{name}.weight" not in wrapper.parameters_to_ignore:
@@ -172,12 +191,12 @@ def instead_of_reducer(wrapper: DistributedDataParallel, then: Callable[[Callabl
 
 
 @functools.cache
-def report_new_wrappers(callback: Callable[[DistributedDataParallel], None]) -> None:
-    """From now on, call back as each wrapper is given its module. It costs a forward nothing."""
+def report_new_wrappers(callback: Callable[[DistributedDataParallel, nn.Module], None]) -> None:
+    """From now on, call back as each wrapper is given its module, before it broadcasts. It costs a forward nothing."""
 
     def on_submodule(parent: nn.Module, name: str, child: nn.Module) -> None:
         if isinstance(parent, DistributedDataParallel) and name == "module" and "reducer" not in vars(parent):
-            callback(parent)
+            callback(parent, child)
 
     nn.modules.module.register_module_module_registration_hook(on_submodule)
 

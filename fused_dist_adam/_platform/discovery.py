@@ -14,6 +14,7 @@ import gc
 import itertools
 import sys
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
@@ -23,8 +24,6 @@ from torch import nn
 from torch.autograd.function import BackwardCFunction
 from torch.nn.parallel import DistributedDataParallel
 
-from . import torch_private
-
 _T = TypeVar("_T")
 _FEW_KINDS = 8  # up to here, asking for the referrers of the classes is quicker than listing all objects
 
@@ -32,7 +31,7 @@ _modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDiction
 
 
 def search_for_modules(kind: type[nn.Module] = nn.Module) -> None:
-    _modules.update((id(module), module) for module in _instances([kind, *_subclasses(kind)]))
+    _modules.update((id(module), module) for module in instances([kind, *_subclasses(kind)]))
 
 
 def ddp_wrappers() -> list[DistributedDataParallel]:
@@ -42,7 +41,7 @@ def ddp_wrappers() -> list[DistributedDataParallel]:
 
 def is_frozen(module: nn.Module) -> bool:
     """Whether `gc.freeze()` hides it from the collector, which then cannot tell whether the script has dropped it."""
-    return gc.get_freeze_count() > 0 and id(module) not in map(id, _instances([type(module)]))
+    return gc.get_freeze_count() > 0 and id(module) not in map(id, instances([type(module)]))
 
 
 def outermost_modules(param_ids: Collection[int]) -> list[nn.Module]:
@@ -74,12 +73,15 @@ def outermost_modules(param_ids: Collection[int]) -> list[nn.Module]:
 
 def reentrant_checkpoint_exists() -> bool:
     """Torch's, Megatron's and DeepSpeed's reentrant checkpoints all leave a node with that word in its name."""
-    return bool(_live_nodes(lambda name: "Checkpoint" in name))
+    return bool(live_nodes(lambda name: "Checkpoint" in name))
 
 
-def runs_sync_batch_norm() -> bool:
-    """Whether the running backward pass includes one."""
-    return any(map(torch_private.is_in_this_backward, _live_nodes(lambda name: name == "SyncBatchNormBackward")))
+def pipeline_stage_modules() -> list[nn.Module]:
+    """Those of the stages of `torch.distributed.pipelining` that pass their outputs to other ranks."""
+    if (module := sys.modules.get("torch.distributed.pipelining.stage")) is None:
+        return []
+    kinds: list[Any] = [module.PipelineStage.__base__, *_subclasses(module.PipelineStage.__base__)]
+    return still_in_use(lambda: [each.submod for each in instances(kinds) if vars(each).get("group_size", 1) > 1])
 
 
 class _NeverApplied(torch.autograd.Function):
@@ -92,9 +94,9 @@ def has_instances(kinds: list[type[BackwardCFunction]]) -> list[bool]:
     return [count - 1 != unused for count in counts]  # `kinds` holds one
 
 
-def _live_nodes(has_name: Callable[[str], bool]) -> list[BackwardCFunction]:
+def live_nodes(has_name: Callable[[str], bool]) -> list[BackwardCFunction]:
     kinds = [kind for kind in _subclasses(BackwardCFunction) if has_name(kind.__name__)]
-    return _instances(list(itertools.compress(kinds, has_instances(kinds))))
+    return instances(list(itertools.compress(kinds, has_instances(kinds))))
 
 
 class CompiledNodes:
@@ -112,12 +114,12 @@ class CompiledNodes:
         self._seen.update(new)
         graphs = [kind for kind in new if kind.__name__ == "CompiledFunctionBackward"]
         del kinds, new
-        return _instances(list(itertools.compress(graphs, has_instances(graphs))))
+        return instances(list(itertools.compress(graphs, has_instances(graphs))))
 
 
 def captured_cuda_graph_exists() -> bool:
     kinds: list[type[torch.cuda.CUDAGraph]] = [torch.cuda.CUDAGraph, *_subclasses(torch.cuda.CUDAGraph)]
-    return bool(still_in_use(lambda: list(filter(_has_captured, _instances(kinds)))))
+    return bool(still_in_use(lambda: list(filter(_has_captured, instances(kinds)))))
 
 
 def still_in_use(search: Callable[[], list[_T]]) -> list[_T]:
@@ -167,9 +169,9 @@ def _subclasses(kind: type[_T]) -> Iterator[type[_T]]:
         yield from _subclasses(child)
 
 
-def _instances(kinds: list[type[_T]]) -> list[_T]:
+def instances(kinds: list[type[_T]]) -> list[_T]:
     """It runs as one call into C: another thread must not resume while its half-built tuples are referenced."""
-    if len(kinds) <= _FEW_KINDS:
+    if len(kinds) <= _FEW_KINDS and OrderedDict not in kinds:  # instances of a C type do not refer to it
         return [item for item in gc.get_referrers(*kinds) if type(item) in kinds] if kinds else []
     objects: list[Any] = []  # it comes to hold itself and these iterators, so only emptying it frees anything
     fill: Iterator[Any] = filter(None, map(objects.extend, map(gc.get_objects, [None])))

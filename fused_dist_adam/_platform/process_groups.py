@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import socket
 import weakref
-from collections.abc import Container
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
@@ -43,7 +43,7 @@ class StoreLink:
                 raise ConnectionError("the store's server has closed the connection")
 
 
-def live_groups() -> Container[ProcessGroup]:
+def live_groups() -> Collection[ProcessGroup]:
     """Torch's own table, from which `destroy_process_group` removes a group."""
     return dist.distributed_c10d._world.pg_map
 
@@ -101,6 +101,16 @@ def splits_world_for(like: ProcessGroup) -> bool:
 def seed_of_split_names() -> str:
     """`split_group` connects only ranks that agree on this. Older versions count the groups that each rank is in."""
     return dist.distributed_c10d._hash_ranks_to_str([])
+
+
+def root_mesh(mesh: Any) -> Any:
+    """The mesh that this one was sliced from."""
+    return mesh._get_root_mesh()
+
+
+def group_of_axes(mesh: Any, names: Sequence[str]) -> ProcessGroup:
+    """One group for several axes of a mesh. All ranks of the job make it at the first call, and the mesh keeps it."""
+    return cast(ProcessGroup, mesh[tuple(names)]._flatten().get_group())
 
 
 def _backends_with_options(group: ProcessGroup) -> list[Any]:

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.join import Joinable
 from torch.nn.parallel import DistributedDataParallel
 
-from . import checkpoint_calls, discovery
+from . import checkpoint_calls, discovery, foreign_collectives
 from . import torch_private as private
 
 TESTED = "2.11 to 2.16"
@@ -134,7 +134,7 @@ def _autograd() -> None:
     _expect(order == ["hook", "end"] and not private.in_backward(), "callbacks at the end of backward")
     _expect(accumulates == [False, True], "_will_engine_execute_node under autograd.grad")
     _expect(discovery.has_instances([Probe._backward_cls]) == [True], "the classes of autograd nodes")
-    _expect(SyncBatchNorm._backward_cls.__name__ == "SyncBatchNormBackward", "the name of SyncBatchNorm's node")
+    _expect(foreign_collectives.names_one(SyncBatchNorm._backward_cls._forward_cls), "the class of an autograd node")
     _expect("Checkpoint" in CheckpointFunction._backward_cls.__name__, "the name of a reentrant checkpoint's node")
     attrgetter("in_compiled_autograd_region")(compiled_autograd)
 
@@ -146,12 +146,14 @@ def _process_groups() -> None:
     attrgetter("_device_types", "_get_backend", "_register_backend", "_set_default_backend")(dist.ProcessGroup)
     attrgetter("ProcessGroup._get_sequence_number_for_group", "distributed_c10d._get_process_group_store")(dist)
     attrgetter("options", "_Options._timeout")(dist.ProcessGroupGloo)
+    attrgetter("_get_root_mesh", "_flatten")(dist.DeviceMesh)
 
 
 def _ddp() -> None:
     ddp = DistributedDataParallel
     _uses(ddp.__init__, "module", "_module_parameters", "_delay_all_reduce_params", "parameters_to_ignore")
     _uses(ddp.__init__, "mixed_precision", "_use_python_reducer", "_lazy_init_ran", "_comm_hooks", "_ddp_init_helper")
+    _uses(ddp.__init__, "_ddp_params_and_buffers_to_ignore")
     _uses(ddp._ddp_init_helper, "reducer", "logger", "_passing_sync_batchnorm_handle")
     _uses(ddp._pre_forward, "require_backward_grad_sync", "prepare_for_forward", "_rebuild_buckets")
     _uses(ddp._post_forward, "prepare_for_backward")

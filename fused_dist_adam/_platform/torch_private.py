@@ -172,6 +172,16 @@ def ddp_parameters(wrapper: DistributedDataParallel) -> list[Tensor]:
     return [*wrapper._module_parameters, *wrapper._delay_all_reduce_params]
 
 
+def ddp_ignore_list(module: torch.nn.Module) -> Sequence[str]:
+    """The names of the parameters and buffers that a wrapper around `module` leaves alone."""
+    return getattr(module, "_ddp_params_and_buffers_to_ignore", None) or ()
+
+
+def buffer_table(module: torch.nn.Module) -> dict[str, Tensor | None]:
+    """Torch's own, which shows a buffer that is replaced later."""
+    return module._buffers
+
+
 def ddp_reduced_parameters(wrapper: DistributedDataParallel) -> list[Tensor]:
     """DDP reduces the parameters that were trainable when it was built."""
     if hasattr(wrapper.reducer, "reduced_parameters"):  # the stand-in of ddp_reducer.py

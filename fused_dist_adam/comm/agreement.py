@@ -55,7 +55,7 @@ class Agreement:
         """
         on_device = is_asynchronous(self._device)
         # One maximum over the values and their negations gives both the highest and the lowest of each.
-        mine = [hash((self._hosts.identity, digest, device_digest is None)) % 2**53]
+        mine = [hash((self._hosts.identity, digest, device_digest is None, sample is None)) % 2**53]
         mine += [] if sample is None or on_device else sample.tolist()
         shared: Sequence[float] = [code, *mine, *(-value for value in mine)]
         if self._hosts.can_exchange:

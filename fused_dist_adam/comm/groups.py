@@ -116,7 +116,7 @@ def cut(whole: ProcessGroup | None, size: int | None, ask: Ask) -> _Pair:
         size = whole.size() if size is None else size
         number = size if isinstance(size, int) else repr(size)  # all ranks check it below, and so raise together
         is_there = isinstance(size, int) and None not in _halves_of(whole, size)
-        request = [dist.get_process_group_ranks(whole), number, is_there]
+        request = [sorted(dist.get_process_group_ranks(whole)), number, is_there]
     requests = [(tuple(ranks), _checked_size(n, len(ranks)), found) for ranks, n, found in filter(None, ask(request))]
     sizes: dict[tuple[int, ...], int] = {}
     for ranks, n, _ in requests:

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from .._platform import fsdp, torch_private
+from .._platform import fsdp, process_groups, torch_private
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
 
 _SHARD_AXES = ("shard", "dp_shard", "dp", "data")
 _REPLICA_AXES = ("replicate", "dp_replicate", "replica")
+# The ranks along such an axis hold different experts, and have different data, unlike those of tensor parallelism.
+_EXPERT_AXES = ("ep", "expert", "experts")
 
 
 def data_parallel_groups(mesh: DeviceMesh) -> tuple[ProcessGroup | None, ProcessGroup | None]:
@@ -27,19 +29,53 @@ def data_parallel_groups(mesh: DeviceMesh) -> tuple[ProcessGroup | None, Process
         if mesh.ndim > 1:
             raise ValueError('the axes of device_mesh have no names; pass mesh_dim_names=("replicate", "shard")')
         return (mesh.get_group() if mesh.size() > 1 else None), None
-    return _axis_group(mesh, _SHARD_AXES), _axis_group(mesh, _REPLICA_AXES)
+    shards, experts, replicas = (_axis_group(mesh, names) for names in (_SHARD_AXES, _EXPERT_AXES, _REPLICA_AXES))
+    if shards is not None and experts is not None:
+        names = [name for name in mesh.mesh_dim_names if mesh.get_group(name) in (shards, experts)]
+        return process_groups.group_of_axes(mesh, names), replicas
+    return shards or experts, replicas
 
 
-def check_axes(mesh: DeviceMesh, params: Sequence[Tensor]) -> None:
-    """Refuse an axis whose ranks would train apart: one that is neither data-parallel nor used by a DTensor."""
+def expert_groups(
+    param: Any, name: str, mesh: DeviceMesh | None, ranks: Collection[int]
+) -> tuple[ProcessGroup | None, ProcessGroup | None] | None:
+    """If a DTensor is split over an expert axis among `ranks`, the shard and replica groups of this rank's part."""
+    own = param.device_mesh
+    axes = [axis for axis in _split_axes(param) if len(_ranks(own, axis) & set(ranks)) > 1]
+    if len(axes) != 1 or (own.mesh_dim_names or [None] * own.ndim)[axes[0]] not in _EXPERT_AXES:
+        return None
+    mesh, experts = mesh or process_groups.root_mesh(own), _ranks(own, axes[0])
+    others = [axis for axis in range(mesh.ndim) if mesh.size(axis) > 1 and experts != _ranks(mesh, axis) <= set(ranks)]
+    replicas = [axis for axis in others if (mesh.mesh_dim_names or ())[axis] in _REPLICA_AXES]
+    shards = [axis for axis in others if axis not in replicas]
+    if max(len(shards), len(replicas)) > 1 or len(experts) * math.prod(map(mesh.size, others)) != len(ranks):
+        raise ValueError(
+            f"{name} is split over an expert axis, but its mesh does not tell which of the {len(ranks)} ranks hold the "
+            'same experts. Pass a device_mesh with the axes ("dp", "ep"), or name them as the "process_group" of its '
+            "parameter group"
+        )
+    return next(map(mesh.get_group, shards), None), next(map(mesh.get_group, replicas), None)
+
+
+def is_split_among(param: Any, ranks: set[int]) -> bool:
+    return any(len(_ranks(param.device_mesh, axis) & ranks) > 1 for axis in _split_axes(param))
+
+
+def check_axes(mesh: DeviceMesh, params: Sequence[Tensor], names_groups: bool) -> None:
+    """Refuse an axis whose ranks would train apart: one that is neither data-parallel nor used by a DTensor.
+
+    If a parameter group `names_groups` of its own, an expert axis needs no DTensor.
+    """
+    known = _SHARD_AXES + _REPLICA_AXES + (_EXPERT_AXES if names_groups else ())
     meshes = {param.device_mesh for param in params if torch_private.is_dtensor(param)}  # type: ignore[attr-defined]
     used = [_ranks(other, axis) for other in meshes for axis in range(other.ndim)]
     for axis, name in enumerate(mesh.mesh_dim_names or ()):
-        if name not in _SHARD_AXES + _REPLICA_AXES and mesh.size(axis) > 1 and _ranks(mesh, axis) not in used:
+        if name not in known and mesh.size(axis) > 1 and _ranks(mesh, axis) not in used:
             raise ValueError(
                 f"device_mesh has an axis {name!r} that is neither a shard axis {_SHARD_AXES}, a replica axis "
                 f"{_REPLICA_AXES} nor an axis of any DTensor parameter. Rename it; or, if its ranks hold different "
-                'parts of the model, pass only the data-parallel axes, such as mesh["dp"]'
+                'parts of the model, pass only the data-parallel axes, such as mesh["dp"]; or, if they hold different '
+                'experts, give those a parameter group with a "process_group"'
             )
 
 
@@ -51,15 +87,14 @@ def check_placements(param: Any, name: str, data_parallel: set[int]) -> None:
         if not placement.is_replicate() and len(_ranks(param.device_mesh, axis) & data_parallel) > 1:
             raise ValueError(
                 f"{name} is a DTensor that is already sharded over the data-parallel ranks, and not by fully_shard. "
-                "Under tensor parallelism, pass the data-parallel axes as device_mesh or process_group"
+                "Under tensor parallelism, pass the data-parallel axes as device_mesh or process_group. If it holds "
+                'experts, and those ranks have different data, name the axis "ep"'
             )
 
 
 def split_groups(param: Any) -> list[ProcessGroup]:
     """The groups over which the elements of a DTensor are divided."""
-    mesh = param.device_mesh
-    axes = [axis for axis, placement in enumerate(param.placements) if not placement.is_replicate()]
-    return [mesh.get_group(axis) for axis in axes if mesh.size(axis) > 1]
+    return [param.device_mesh.get_group(axis) for axis in _split_axes(param)]
 
 
 def all_groups(params: Iterable[Any]) -> list[ProcessGroup]:
@@ -107,6 +142,11 @@ def like_parameter(param: Any, local: Tensor) -> Tensor:
     from torch.distributed.tensor import DTensor
 
     return DTensor.from_local(local, param.device_mesh, param.placements, shape=param.shape, stride=param.stride())
+
+
+def _split_axes(param: Any) -> list[int]:
+    axes = [axis for axis, placement in enumerate(param.placements) if not placement.is_replicate()]
+    return [axis for axis in axes if param.device_mesh.size(axis) > 1]
 
 
 def _axis_group(mesh: DeviceMesh, names: Sequence[str]) -> ProcessGroup | None:

@@ -72,6 +72,12 @@ class Topology:
             return self.whole_group.rank()
         return self.replica_rank * self.shards + self.shard_rank
 
+    def global_ranks(self) -> list[int]:
+        """In rising order. It is collective if there is no group of them all."""
+        if len(self.groups) == 1:
+            return sorted(dist.get_process_group_ranks(self.groups[0]))
+        return sorted(self.gather_objects(dist.get_rank() if dist.is_initialized() else 0))
+
     def count_step(self) -> None:
         """For the report on a stall, which says how far each rank has come."""
         if (groups := self.groups) and (progress := notes_on(groups[0]).progress):

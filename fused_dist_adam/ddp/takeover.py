@@ -7,8 +7,9 @@ backward is reduced only if a forward outside the wrapper's `no_sync()` has anno
 no sharded optimizer holds become companions (Note [Companions]) of the first one. When the last has gone, or has found
 another optimizer stepping its parameters, the wrapper's next forward builds a real reducer again.
 
-A DDP forward outside `no_sync()` marks its wrapper as needing reduction. A backward clears only the marks of the
-wrappers that it reached, so two wrappers can run separate backward passes. A forward under `no_sync()` clears the rest.
+A DDP forward outside `no_sync()` marks each parameter of its wrapper as needing reduction. A backward clears only the
+marks of those that it reached, so one forward can have several backward passes, and two wrappers separate ones. What
+DDP would leave local is held back, and a step that finds such gradients raises.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol, cast
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .._platform import ddp_reducer, discovery, torch_private
@@ -31,19 +32,19 @@ from . import wrappers as ddp
 
 
 class Owner(Protocol):
+    wants_sync: bool
+
     def follow_syncing(self) -> None: ...
     def review_companions(self) -> None: ...
 
 
 class Takeover(Watcher):
-    def __init__(self, domain: Domain, ranks: Sequence[int], owner: Owner) -> None:
+    def __init__(self, domain: Domain, owner: Owner) -> None:
         self.is_waiting = False  # whether it would take a wrapper that is built now
         self._domain = domain
-        self._ranks = ranks
         self._owner = weakref.proxy(owner)
         self._stand_ins: list[StandIn] = []
-        self._announced: set[StandIn] = set()  # since the last backward that was reduced
-        self._left_open: set[StandIn] = set()  # announced before that one, which did not reach them
+        self._has_left_local = False  # the latest backward, and not because the script told the optimizer so
 
     @property
     def has_wrapper(self) -> bool:
@@ -51,7 +52,8 @@ class Takeover(Watcher):
 
     @property
     def expects_backward(self) -> bool:
-        return bool(self._announced or self._left_open)
+        overrules = self._domain.options.shard_accumulation
+        return any(each.expects_backward or (overrules and each.is_accumulating) for each in self._stand_ins)
 
     def start(self) -> None:
         """Take the wrappers that exist, and from now on each new one."""
@@ -64,7 +66,7 @@ class Takeover(Watcher):
     def stop(self) -> None:
         self.is_waiting = False
         stand_ins, self._stand_ins = self._stand_ins, []
-        self._announced, self._left_open = set(), set()
+        self._has_left_local = False
         for stand_in in stand_ins:
             stand_in.heirs = [reference for reference in stand_in.heirs if reference() is not self]
             for heir in stand_in.live_heirs():
@@ -80,18 +82,31 @@ class Takeover(Watcher):
                 others += [param for param in stand_in.reduced_parameters if id(param) not in sharded]
         return others
 
-    def expect_backward(self, stand_in: StandIn) -> None:
-        self._announced.add(stand_in)
+    def follow_wrapper(self) -> None:
         self._owner.follow_syncing()
 
-    def expect_accumulation(self) -> None:
-        self._left_open = set()
-        self._owner.follow_syncing()
+    def before_backward(self) -> None:
+        self._has_left_local = self.has_wrapper and self._owner.wants_sync and not self.expects_backward
 
     def after_backward(self, reached: Callable[[], Iterable[Tensor]]) -> None:
-        expected, self._announced = self._announced | self._left_open, set()
-        self._left_open = {each for each in expected if each.parameter_ids.isdisjoint(map(id, reached()))}
-        self._owner.follow_syncing()
+        for stand_in in self._stand_ins:
+            stand_in.note_gradients(reached())
+
+    def after_round(self) -> None:
+        self._has_left_local = False
+
+    def before_implied_sync(self) -> None:
+        if self._has_left_local:
+            raise RuntimeError(
+                "the last backward was under the wrapper's no_sync(), or did not follow a forward through the wrapper, "
+                "so DistributedDataParallel would leave these gradients local. But each rank updates a part of every "
+                "weight. Run that backward through the wrapper and outside no_sync(), or call optimizer.grad_sync() "
+                "after it. To train on each rank apart, train a copy.deepcopy() of the wrapper's module"
+            )
+
+    def after_step(self) -> None:
+        for stand_in in self._stand_ins:
+            stand_in.note_step()
 
     def review(self) -> None:
         self._owner.review_companions()
@@ -100,8 +115,8 @@ class Takeover(Watcher):
         return not self._domain.row_of.keys().isdisjoint(map(id, torch_private.ddp_parameters(wrapper)))
 
     def _check(self, wrapper: DistributedDataParallel) -> None:
-        ddp.check_groups([wrapper], self._ranks)
-        _check(wrapper, [info.param for info in self._domain.infos], self._domain.options.average_grad_sync)
+        ddp.check_groups([wrapper], self._domain.ranks)
+        _check(wrapper, self._domain.options.average_grad_sync)
 
     def _inherit(self, stand_in: StandIn) -> None:
         if stand_in not in self._stand_ins:
@@ -116,17 +131,17 @@ class Takeover(Watcher):
 def check_takeover_of(models: Models, ours: Sequence[Tensor], averages: bool) -> None:
     """For the optimizer's constructor, before it has changed anything."""
     for wrapper in models.wrappers(ours):
-        _check(wrapper, ours, averages)
+        _check(wrapper, averages)
 
 
-def _check(wrapper: DistributedDataParallel, ours: Sequence[Tensor], averages: bool) -> None:
+def _check(wrapper: DistributedDataParallel, averages: bool) -> None:
     if not averages:
         raise ValueError(ddp.SUM_UNDER_DDP)
-    ddp_reducer.check(wrapper, ours)
+    ddp_reducer.check(wrapper)
     describe_companions([param for param in torch_private.ddp_parameters(wrapper) if param.requires_grad])
 
 
-def _on_new_wrapper(wrapper: DistributedDataParallel) -> None:
+def _on_new_wrapper(wrapper: DistributedDataParallel, module: nn.Module) -> None:
     def waiting() -> list[Takeover]:
         takeovers = (each for member in members() for each in member.watchers if isinstance(each, Takeover))
         return [each for each in takeovers if each.is_waiting and each._concerns(wrapper)]

@@ -83,4 +83,4 @@ class DdpGradients(PlainGradients):
     def _uncovered(self, ready: Ready) -> int | None:
         covered = self._covered if len(self._wrappers) == self._count else set()
         rows = (info.row for info in self.domain.infos if ready.has_grad[info.row] and id(info.param) not in covered)
-        return next(rows, None)
+        return next((row for row in rows if self.domain.infos[row].home.is_reduced), None)

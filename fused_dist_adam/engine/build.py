@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,16 +17,18 @@ from ..comm import mesh
 from ..comm.groups import GroupArguments
 from ..comm.topology import Topology, raising_together, warm_up
 from ..ddp import wrappers as ddp
+from ..ddp.takeover import check_takeover_of
 from ..domain import Domain
 from ..errors import logger
-from ..guards import stalls
-from ..guards.model_checks import ModelChecks
+from ..guards import model_checks, stalls
 from ..models import Models
 from ..options import Options
 from ..runtime.coordinator import previous_users
 from ..runtime.gather import Gathers
 from ..state.param_info import ParamInfo
-from . import presharded, validate
+from . import equalize, holders, presharded, validate
+from .holders import Holders
+from .rest_of_model import Survey
 from .router import Router
 from .step import Engine
 
@@ -70,6 +72,7 @@ def build(recipe: Recipe, user: object, get_groups: Callable[[], Groups]) -> Eng
             raise failure
         if found:
             presharded.check_arguments(options, recipe.arguments)
+        _check_keys(groups, [dist.get_rank()] if recipe.arguments.given and is_told_to_be_alone else None, bool(found))
         infos = validate.new_infos(groups, 0, [], options)
         if not infos:
             raise ValueError("the optimizer got no parameters; pass model.parameters()")
@@ -82,34 +85,36 @@ def build(recipe: Recipe, user: object, get_groups: Callable[[], Groups]) -> Eng
         device = infos[0].device
         selection.enter_context(selected(device))  # for the exchange at the end of this block
         if recipe.arguments.device_mesh is not None:
-            mesh.check_axes(recipe.arguments.device_mesh, [info.param for info in infos])
+            names_groups = any(group.get("process_group") for group in groups)
+            mesh.check_axes(recipe.arguments.device_mesh, [info.param for info in infos], names_groups)
     if found:
         recipe.is_presharded = True
     everyone = replace(everyone, device=device)
     reachable = all(everyone.gather_objects(validate.can_carry(everyone, device)))
-    model_checks = ModelChecks(recipe.models)
-    if everyone.is_distributed and reachable:
-        ranks = _check_across(everyone, options, groups, infos, model_checks)
+    is_distributed, wanted = everyone.is_distributed and reachable, list[Holders | None]([None] * len(infos))
+    if is_distributed:
+        wanted = _check_across(everyone, recipe, groups, infos, [])
         topology = recipe.arguments.resolve(everyone, options.distributed_size)
     else:
         size = options.distributed_size if reachable and not recipe.standalone else None
-        ranks, topology = [], (recipe.arguments if reachable else GroupArguments()).resolve(Topology(), size)
+        topology = (recipe.arguments if reachable else GroupArguments()).resolve(Topology(), size)
     domain = Domain(groups, options, replace(topology, device=device), device, recipe.is_presharded)
-    domain.models = recipe.models
+    domain.models, domain.ranks_were_given = recipe.models, bool(recipe.arguments.given) and reachable
     gathers = Gathers(domain)
-    engine = Engine(domain, Router(domain, gathers, ranks, user), gathers, model_checks)
+    engine = Engine(domain, Router(domain, gathers, user), gathers)
     # A model that is yet to move to its GPU, as before Accelerate's prepare(), must not get unsharded state on the CPU.
-    _admit(engine, infos, place=reachable)
+    _admit(engine, infos, _prepare(engine, infos, wanted), place=reachable)
     _warm_up(domain)
-    if ranks:
-        stalls.watch(domain, topology.all_groups, device, ranks, domain.name)
+    if is_distributed:
+        watched = [group for home in domain.homes for group in home.topology.all_groups]
+        stalls.watch(domain, watched, device, everyone.gather_objects(dist.get_rank()), domain.name)
     return engine
 
 
-def add_group(engine: Engine, append: Callable[[], None]) -> None:
+def add_group(engine: Engine, recipe: Recipe, append: Callable[[], None]) -> None:
     """`append` adds a group to the optimizer's list, or raises."""
     domain, topology = engine.domain, engine.topology
-    count = len(domain.groups)
+    count, homes = len(domain.groups), dict(domain.other_homes)
     try:
         with raising_together(domain.peer_groups, domain.device):
             append()
@@ -117,57 +122,93 @@ def add_group(engine: Engine, append: Callable[[], None]) -> None:
             if domain.is_presharded:
                 presharded.check_frozen(presharded.unreduced([*engine.infos, *infos], domain.options))
             domain.models.check_holds((info.label, info.param) for info in infos)
+            _check_keys(domain.groups, domain.ranks if domain.ranks_were_given else None, domain.is_presharded)
+        wanted = list[Holders | None]([None] * len(infos))
         if topology.is_distributed:
-            _check_across(topology, domain.options, domain.groups, infos, engine.model_checks)
-        domain.backends.prepare([(info.device, info.precision) for info in infos])
+            wanted = _check_across(topology, recipe, domain.groups, infos, [*homes])
+        survey = _prepare(engine, infos, wanted)
     except Exception:
         del domain.groups[count:]
+        domain.other_homes = homes
         raise
-    _admit(engine, infos, place=True)
+    _admit(engine, infos, survey, place=True)
+
+
+def _check_keys(groups: Groups, ranks: Sequence[int] | None, is_presharded: bool) -> None:
+    holders.check_keys(groups, ranks)
+    if is_presharded and any(group.get("process_group") for group in groups):
+        raise ValueError(
+            'a group\'s "process_group" does not apply beside parameters that fully_shard has sharded. Drop it, and '
+            "call fully_shard on those experts with a mesh of their own"
+        )
 
 
 def _check_across(
-    everyone: Topology, options: Options, groups: Groups, infos: list[ParamInfo], model_checks: ModelChecks
-) -> list[int]:
-    """Check that all ranks are adding the same parameters, and that these can be sharded. Returns the global ranks."""
-    ranks = everyone.gather_objects(dist.get_rank())
+    everyone: Topology, recipe: Recipe, groups: Groups, infos: list[ParamInfo], known: list[object]
+) -> list[Holders | None]:
+    """Check that all ranks are adding the same parameters, and that these can be sharded. Returns who holds each."""
+    ranks, models, options = everyone.global_ranks(), recipe.models, recipe.options
     with everyone.raising_together():
         validate.check_distributable(infos, everyone)
-        wrappers = model_checks.models.wrappers(info.param for info in infos)
-        ddp.check_groups(wrappers, ranks)  # before the broadcast can overwrite another rank's shard
-    validate.check_ranks_agree(everyone, options, groups, infos)
+        holders.check_keys(groups, ranks)
+        ddp.check_groups(models.wrappers(info.param for info in infos), ranks)
+        wanted = holders.decide(infos, groups, recipe.arguments, models, ranks)
+        if options.grad_mode == "auto" and any(each and each.is_reduced for each in wanted):
+            check_takeover_of(
+                models, [param for group in groups for param in group["params"]], options.average_grad_sync
+            )
+    known = list(dict.fromkeys([*known, *filter(None, wanted)]))
+    described = {info.row: holders.describe(each, known) for info, each in zip(infos, wanted, strict=True) if each}
+    validate.check_ranks_agree(everyone, options, groups, infos, described)
     for previous in previous_users(infos):
         if previous is not None:
             previous.param_sync()
-    model_checks.compare(everyone, infos, wrappers)
-    return ranks
+    model_checks.check_order(everyone, models, [info for info in infos if info.row not in described])
+    return wanted
 
 
-def _admit(engine: Engine, infos: list[ParamInfo], place: bool) -> None:
-    engine.domain.backends.prepare([(info.device, info.precision) for info in infos])  # the last thing that can fail
+def _prepare(engine: Engine, infos: list[ParamInfo], wanted: Sequence[Holders | None]) -> Survey | None:
+    """The last things that can fail. No weight has changed yet."""
+    holders.give_homes(engine.domain, infos, wanted)
+    survey = engine.router.survey_model(infos)
+    engine.domain.backends.prepare([(info.device, info.precision) for info in infos])
+    return survey
+
+
+def _admit(engine: Engine, infos: list[ParamInfo], survey: Survey | None, place: bool) -> None:
+    domain, params = engine.domain, [info.param for info in infos]
+    is_told = domain.ranks_were_given or engine.topology.is_distributed
+    holders.take_keys(domain.groups, infos, domain.ranks if is_told else None)
+    if is_told and equalize.has_overwritten():
+        equalize.take_back(domain.models.roots(params), params)
+    engine.overlap.finish()
     if engine.topology.is_distributed:
-        if not previous_users(infos):  # an earlier optimizer's own aliases would be mistaken for the script's
-            validate.warn_of_aliases(infos)  # first, since the backend may keep a broadcast's tensor for a moment
-        validate.broadcast_weights(engine.topology, infos)
-    if engine.domain.is_presharded:
+        model_checks.warn_of_recurrent_layers(domain.models, infos)
+        may_be_taken_back = not domain.models.wrappers(params)
+        for home in domain.homes:
+            equalize.equalize(home.topology, [info.param for info in infos if info.home is home], may_be_taken_back)
+        if not engine.infos:  # averaged gradients keep weights equal only if they start equal
+            equalize.equalize(engine.topology, engine.router.also_reduce, may_be_taken_back)
+    if domain.is_presharded:
         presharded.admit(infos)
-    engine.extend(infos, place)
-    if engine.domain.options.overlap_param_sync:
-        for model in engine.domain.models.named(info.param for info in infos):
+    engine.extend(infos, survey, place)
+    if domain.options.overlap_param_sync:
+        for model in domain.models.named(params):
             engine.overlap.add(model)
     if logger.isEnabledFor(logging.INFO):
-        _log_decisions(engine.domain)
+        _log_decisions(domain)
 
 
 def _warm_up(domain: Domain) -> None:
-    if buckets := domain.placement.buckets:
-        is_narrow = any(info.narrow_wire.itemsize < info.precision.grad.itemsize for info in domain.infos)
-        warm_up(
-            domain.topology,
-            [(each.layout.shard_numel, dtype) for each in buckets for dtype in (each.wire_dtype, each.weights.dtype)],
-            scatters=domain.options.grad_mode in ("auto", "sharded"),
-            sends_to_owners=is_narrow and domain.transport.sums_at_owner,
-        )
+    is_narrow = any(info.narrow_wire.itemsize < info.precision.grad.itemsize for info in domain.infos)
+    for home in domain.homes:
+        if buckets := [bucket for bucket in domain.placement.buckets if bucket.home is home and home.topology.groups]:
+            warm_up(
+                home.topology,
+                [(each.layout.shard_numel, kind) for each in buckets for kind in (each.wire_dtype, each.weights.dtype)],
+                scatters=domain.options.grad_mode in ("auto", "sharded"),
+                sends_to_owners=is_narrow and home.transport.sums_at_owner,
+            )
 
 
 def _log_decisions(domain: Domain) -> None:
@@ -186,6 +227,10 @@ def _log_decisions(domain: Domain) -> None:
         for group in (topology.shard_group, topology.replica_group)
     )
     logger.info("groups: rank %d shards with ranks %s; replicas are %s", dist.get_rank(), shard_ranks, replica_ranks)
+    for home, rows in domain.rows_of_slices.items():
+        logger.info(
+            "slices: %d tensors are slice %d of %d, on %d ranks", len(rows), home.index, home.count, home.topology.size
+        )
     sizes = [bucket.layout.message_numel * bucket.wire_dtype.itemsize for bucket in buckets for _ in bucket.messages]
     logger.info(
         "buckets: %d, in %d messages of up to %.3g MiB", len(buckets), len(sizes), max(sizes, default=0) / 2**20

@@ -36,7 +36,7 @@ def memory_report(engine: Engine, grad_buffer: int) -> dict[str, int]:
         "gradients": engine.router.so_far().nbytes() + grad_buffer,
         "moments": sum(nbytes for is_master, nbytes in on_device if not is_master),
         "master_weights": sum(nbytes for is_master, nbytes in on_device if is_master),
-        "buffers": domain.transport.buffer_bytes() + memory.staging_bytes,
+        "buffers": sum(home.transport.buffer_bytes() for home in domain.homes) + memory.staging_bytes,
     }
     host = sum(nbytes for _, nbytes in on_host) + memory.spare_bytes
     return report | {"total": sum(report.values()), "host": host}
@@ -51,7 +51,8 @@ def offload(lifecycle: Lifecycle) -> None:
     _move_state(lifecycle, "offload()", to_host=True)
     if gradients is not None and all(info.param.grad is None for info in engine.infos):
         gradients.free()
-    domain.transport.release_buffers()
+    for home in domain.homes:
+        home.transport.release_buffers()
     for device in {info.device for info in engine.infos}:
         copies.runtime(device).empty_cache()  # or only this process's torch could use the memory
     if isinstance(gradients, DdpGradients):

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -19,23 +21,24 @@ from ..errors import logger
 from ..gradients.base import Gradients
 from ..gradients.plain import PlainGradients
 from ..guards.training_loop import BackwardGuard, LocalEdits
-from ..runtime.coordinator import Member, is_reduced, members
+from ..runtime.coordinator import Member, members
 from ..runtime.gather import Gathers
 from ..runtime.hooks import Hooks
 from ..runtime.reducer import Reducer
 from ..runtime.sharded import ShardedGradients
 from ..runtime.whole import WholeGradients
 from ..state.param_info import ParamInfo
+from . import equalize, holders, rest_of_model
+from .rest_of_model import RestOfModel, Survey
 
 
 class Router(Member):
     """DDP may wrap the model before or after the optimizer is built, so "auto" is decided at the first gradient."""
 
-    def __init__(self, domain: Domain, gathers: Gathers, ranks: Sequence[int], user: object) -> None:
+    def __init__(self, domain: Domain, gathers: Gathers, user: object) -> None:
         is_distributed = domain.topology.is_distributed
         self._mode = domain.options.grad_mode if is_distributed else "external"
         super().__init__(domain, user, may_reduce=self._mode != "external")
-        self._ranks = ranks
         self._gathers = gathers
         self._gather_hooks = Hooks()
         self._plain = PlainGradients(domain)
@@ -43,10 +46,13 @@ class Router(Member):
         self.wants_sync = True  # false inside the script's no_sync()
         self.was_handed_back = False  # another optimizer has stepped these parameters, so the wrapper reduces again
         self.before_choosing: Callable[[], None] = lambda: None
-        self.also_reduce: Sequence[Tensor] = getattr(user, "_also_reduce", ()) if is_distributed else ()
-        self._takeover = Takeover(domain, ranks, self) if self._mode == "sharded" else None
+        listed = getattr(user, "_also_reduce", ())
+        self.also_reduce: Sequence[Tensor] = listed or () if is_distributed else ()
+        self._rest = RestOfModel(self, has_list=listed is not None)
+        self._has_adopted = False  # since the last step, a companion has become its own, perhaps with a gradient
+        self._takeover = Takeover(domain, self) if self._mode == "sharded" else None
         self.local_edits = LocalEdits(self)
-        self.watchers += filter(None, [BackwardGuard(self), self.local_edits, self._takeover])
+        self.watchers += filter(None, [BackwardGuard(self), self.local_edits, self._takeover, self._rest])
 
     @property
     def has_taken_over(self) -> bool:
@@ -55,13 +61,76 @@ class Router(Member):
 
     @property
     def may_inherit_gradients(self) -> bool:
-        """Whether `.grad` may be from before the takeover. Reducing such a gradient again does no harm."""
-        return self.has_taken_over and isinstance(self.chosen, Reducer) and not self.chosen.was_in_a_round
+        """Whether `.grad` may have been averaged before we took it on. Averaging it again does no harm."""
+        is_new = self.has_taken_over and isinstance(self.chosen, Reducer) and not self.chosen.was_in_a_round
+        return is_new or self._has_adopted
 
     @property
     def expects_overlap(self) -> bool:
         """Whether compiling the model as one graph would cost it that. Under a wrapper, Dynamo splits the graph."""
         return self.domain.options.overlap_grad_sync and not self._only_on_request and not self.has_taken_over
+
+    def survey_model(self, infos: Sequence[ParamInfo]) -> Survey | None:
+        """What there is to do in a wrapper's place, once it has these parameters too. It is collective."""
+        params = [info.param for info in (*self.domain.infos, *infos)]
+        if not self.may_reduce or self.domain.models.wrappers(params):
+            return None
+        return self._rest.survey(params, together=True)
+
+    def admit(self, infos: Sequence[ParamInfo], survey: Survey | None) -> None:
+        """Take on parameters that the domain has been extended by. It is collective."""
+        domain = self.domain
+        companions = set(map(id, self.companion_params)) - self.given_up.keys()
+        self._has_adopted |= any(id(info.param) in companions and not info.is_slice for info in infos)
+        if self._mode == "auto" and any(home.is_reduced for home in domain.other_homes.values()):
+            # A wrapper cannot reduce experts, and its plain gradients would give each rank another norm.
+            self._mode, self._takeover = "sharded", Takeover(domain, self)
+            self.chosen = self.chosen if isinstance(self.chosen, Reducer) else None
+            self.watchers.append(self._takeover)
+        if domain.topology.is_distributed:
+            ddp_reducer.report_new_wrappers(_on_new_wrapper)
+        if survey is not None:
+            self._rest.start(survey, may_be_taken_back=True)
+        self.watch(infos)
+        if self.may_reduce or domain.ranks_were_given:
+            taken = {*domain.row_of, *map(id, self.companion_params)}
+            for other in _routers():
+                if other is not self:
+                    other.give_up(taken, self)
+
+    def give_up(self, taken: set[int], newer: Router) -> None:
+        """Leave these companions to another optimizer. A listed one is given up only if that one reduces it too."""
+        listed = self.also_reduce if newer.may_reduce and newer.domain.ranks == self.domain.ranks else ()
+        if self.may_reduce:
+            for param in (*self._rest.companions, *listed):
+                if id(param) in taken:
+                    self.given_up[id(param)] = newer.position
+            self._rest.review_buffers()
+
+    def insisted_parameters(self) -> list[Tensor]:
+        found = set(map(id, self._rest.companions))
+        return [param for param in self.reduced_parameters() if id(param) not in found]
+
+    def meet_wrapper(self, wrapper: DistributedDataParallel, module: nn.Module) -> None:
+        """All ranks are building it, and it has not yet broadcast."""
+        domain, wrapped = self.domain, set(map(id, module.parameters()))
+        holders.check_left_alone(wrapper, (info for info in domain.infos if info.is_slice))
+        if wrapped.isdisjoint(domain.row_of):
+            self.given_up |= {id(param): self.position for param in self._rest.companions if id(param) in wrapped}
+            return
+        if ignored := self._newly_ignored([module]):
+            if self.chosen is not None or not domain.state.is_blank():
+                raise RuntimeError(
+                    f"DistributedDataParallel ignores {ignored[0].label}, but the optimizer has already sharded its "
+                    "state as that of a shared parameter. Set the ignore list before building the optimizer"
+                )
+            placed = domain.unplace(ignored)
+            holders.give_homes(domain, ignored, [holders.IGNORED] * len(ignored))
+            domain.review_homes()
+            domain.place(placed)
+            self.hook(domain.infos, afresh=True)
+        self._rest.stop()
+        self.review_companions()
 
     def watch(self, infos: Sequence[ParamInfo]) -> None:
         super().watch(infos)
@@ -97,6 +166,16 @@ class Router(Member):
             logger.info('gradients: grad_mode="%s", %s', self.chosen.mode, self._who_reduces(self.chosen))
         return self.chosen
 
+    def sync_for_step(self, gradients: Gradients) -> None:
+        if self.may_inherit_gradients:
+            self.before_implied_sync()
+        gradients.sync(assigned=self.may_inherit_gradients)
+
+    def after_step(self) -> None:
+        self._has_adopted = False
+        for watcher in self.watchers:
+            watcher.after_step()
+
     def reclaim(self) -> None:
         """Reduce the parameters again if a newer optimizer that took them over is gone."""
         if self.has_successors and (self.chosen is None or self.chosen.mode != "external"):
@@ -107,9 +186,9 @@ class Router(Member):
     def review_companions(self) -> None:
         """Call this after any change to which parameters are reduced for other optimizers."""
         wrapped = [] if self._takeover is None else self._takeover.other_parameters()
-        params = {id(param): param for param in (*self.also_reduce, *wrapped) if id(param) not in self.domain.row_of}
-        self.set_companions([*params.values()])
-        if params or self.has_taken_over:
+        others = (*self.also_reduce, *wrapped, *self._rest.companions)
+        self.set_companions([*{id(param): param for param in others if id(param) not in self.domain.row_of}.values()])
+        if self.may_reduce:
             _hear_of_all_steps()
 
     def before_step_of(self, optimizer: Optimizer) -> None:
@@ -117,10 +196,14 @@ class Router(Member):
         user = self.user()
         if self.has_successors or optimizer is user or not (self.companion_params or self.has_taken_over):
             return
+        if self.has_lost_its_ranks:
+            return
         theirs = {id(param) for group in optimizer.param_groups for param in group["params"]}
         if self.has_taken_over and not theirs.isdisjoint(self.domain.row_of) and not _holds(optimizer, user):
             self._hand_back()
-        elif self.chosen is not None and not theirs.isdisjoint(map(id, self.companion_params)):
+        elif self.chosen is not None and not theirs.difference(self.given_up).isdisjoint(
+            map(id, self.companion_params)
+        ):
             self.chosen.sync()
 
     def apply_clip(self) -> None:
@@ -152,9 +235,7 @@ class Router(Member):
         self.follow_syncing()
 
     def follow_syncing(self) -> None:
-        takeover = self._takeover
-        follows_wrapper = self.has_taken_over and not self.domain.options.shard_accumulation
-        is_announced = takeover is None or not follows_wrapper or takeover.expects_backward
+        is_announced = self._takeover is None or not self.has_taken_over or self._takeover.expects_backward
         self.syncing = self.wants_sync and is_announced and not self._only_on_request
 
     def on_superseded(self) -> None:
@@ -168,7 +249,13 @@ class Router(Member):
         """Make the gradients whole, and from now on leave them to the wrapper, as under "auto"."""
         assert self._takeover is not None
         gradients, infos = self.choose(), self.domain.infos
-        gradients.sync(assigned=self.may_inherit_gradients)
+        if any(home.is_reduced for home in self.domain.other_homes.values()):
+            raise RuntimeError(
+                "another optimizer is about to step this one's parameters, but DistributedDataParallel cannot take "
+                'back the reduction of experts. Pass grad_mode="full", and drop the wrapper'
+            )
+        self.sync_for_step(gradients)
+        infos = [info for info in infos if info.home.is_reduced]
         wholes = [gradients.whole(info.row) for info in infos]
         gradients.release()
         for info, whole in zip(infos, wholes, strict=True):
@@ -189,10 +276,11 @@ class Router(Member):
         if not domain.topology.is_distributed:
             return self._plain
         self.before_choosing()
+        self._check_holders()
         wrappers = [] if self._mode == "external" else domain.models.wrappers(info.param for info in domain.infos)
         if self._takeover is not None:  # one that is left has not come from DDP's constructor, but from a copy
             wrappers = [wrapper for wrapper in wrappers if ddp_reducer.stand_in_of(wrapper) is None]
-        ddp.check_groups(wrappers, self._ranks)
+        ddp.check_groups(wrappers, domain.ranks)
         if wrappers and self._mode != "auto":
             raise RuntimeError(
                 f'grad_mode="{self._mode}" reduces gradients that DistributedDataParallel reduces too; drop one of them'
@@ -205,12 +293,40 @@ class Router(Member):
         if self._mode == "external":
             return self._plain
         self._check_listed_are_free()
+        if not self.has_taken_over:
+            if not self._rest.was_surveyed:  # the script has dropped its wrapper
+                self._rest.start(self._rest.survey([info.param for info in domain.infos], together=False), None)
+                self.review_companions()
+            self._rest.begin_training()
         return (WholeGradients if self._mode == "full" else ShardedGradients)(domain, self)
+
+    def _check_holders(self) -> None:
+        """The script may have said more about its parameters since the constructor. Call it before the first round."""
+        domain, params = self.domain, [info.param for info in self.domain.infos]
+        roots = domain.models.roots(params)
+        has_lost = equalize.has_overwritten() and equalize.take_back(roots, params)
+        if has_lost or self._newly_ignored(roots):
+            raise RuntimeError(
+                "a tensor of the model was marked as its rank's own only after the optimizer had given it the first "
+                "rank's values. Set DDP's ignore list, and such marks, before building the optimizer"
+            )
+        if not domain.ranks_were_given:
+            holders.check_data_parallel([info for info in domain.infos if info.home is domain.home], domain.models)
+        equalize.make_final(itertools.chain(params, *(root.parameters() for root in roots)))
+        equalize.make_final(itertools.chain(self.also_reduce, *(root.buffers() for root in roots)))
+        self._rest.review_buffers()
+
+    def _newly_ignored(self, roots: Sequence[nn.Module]) -> list[ParamInfo]:
+        ignored = holders.left_local(roots, self.domain.groups, self.domain.ranks_were_given)
+        return [
+            info for info in self.domain.infos if id(info.param) in ignored and holders.is_unmarked(info, self.domain)
+        ]
 
     def _check_listed_are_free(self) -> None:
         def taken() -> list[int]:
-            listed = (pair for pair in enumerate(self.also_reduce) if id(pair[1]) not in self.domain.row_of)
-            return [index for index, param in listed if is_reduced(param, other_than=self)]
+            theirs = {id(param) for other in members() if other is not self for param in other.reduced_parameters()}
+            theirs -= self.domain.row_of.keys() | self.given_up.keys()
+            return [index for index, param in enumerate(self.also_reduce) if id(param) in theirs]
 
         for index in discovery.still_in_use(taken):
             raise RuntimeError(
@@ -233,9 +349,27 @@ def _hear_of_all_steps() -> None:
 
 @torch_private.never_compiled
 def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
-    for member in members():
-        if isinstance(member, Router):
-            member.before_step_of(optimizer)
+    for router in _routers():
+        router.before_step_of(optimizer)
+    if not hasattr(optimizer, "_lifecycle"):
+        rest_of_model.check_is_averaged(optimizer, (p for group in optimizer.param_groups for p in group["params"]))
+
+
+def _on_new_wrapper(wrapper: DistributedDataParallel, module: nn.Module) -> None:
+    if equalize.has_overwritten():
+        equalize.take_back([module])
+    wrapped = set(map(id, module.parameters()))
+
+    def concerned() -> list[Router]:
+        routers = (each for each in _routers() if each.domain.topology.is_distributed and each.is_active)
+        return [each for each in routers if wrapped & {*each.domain.row_of, *map(id, each.companion_params)}]
+
+    for router in discovery.still_in_use(concerned):
+        router.meet_wrapper(wrapper, module)
+
+
+def _routers() -> list[Router]:
+    return [member for member in members() if isinstance(member, Router)]
 
 
 def _holds(optimizer: Optimizer, ours: object) -> bool:

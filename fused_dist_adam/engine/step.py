@@ -26,27 +26,28 @@ from ..comm.agreement import Agreement
 from ..domain import Domain
 from ..errors import RESTART, SharedError, Warnings
 from ..gradients.base import Gradients, Ready
+from ..guards import model_checks
 from ..guards.changes import Changes
-from ..guards.model_checks import ModelChecks
 from ..guards.training_loop import warn_of_idle_options
 from ..rules.settings import Settings
 from ..runtime.gather import Gathers
 from ..runtime.overlap import GatherOverlap
 from ..runtime.update import Updater
-from ..runtime.whole import describe_companions
 from ..state.param_info import ParamInfo
 from . import validate
+from .rest_of_model import Survey
 from .router import Router
+
+_CHECKED_STEPS = 3  # a `GradScaler` often skips the first ones
 
 
 class Engine:
-    def __init__(self, domain: Domain, router: Router, gathers: Gathers, model_checks: ModelChecks) -> None:
+    def __init__(self, domain: Domain, router: Router, gathers: Gathers) -> None:
         self.domain = domain
         self.infos = domain.infos
         self.topology = domain.topology
         self.router = router
         self.gathers = gathers
-        self.model_checks = model_checks
         self.overlap = GatherOverlap(gathers, self.infos)
         self.changes = Changes(domain, gathers)
         self.agreement = Agreement(self.topology, domain.hosts, domain.device, self.infos)
@@ -54,23 +55,20 @@ class Engine:
         self.integrity = integrity = Integrity()
         router.was_interrupted = lambda: integrity.is_exchanging
         if self.topology.is_distributed:
-            validate.check_companions(self.topology, router.also_reduce)
+            validate.check_companions(self.topology, domain.ranks, router.also_reduce)
         self.steps_taken = 0  # calls, whether or not they changed anything
         self._updater = Updater(domain, gathers)
 
     def __del__(self) -> None:
         self.router.drop()
 
-    def extend(self, infos: Sequence[ParamInfo], place: bool = True) -> None:
+    def extend(self, infos: Sequence[ParamInfo], survey: Survey | None, place: bool) -> None:
         """Take on validated parameters, of the groups that have been added since the last call. It is collective."""
-        self.overlap.finish()
-        if self.router.also_reduce and not self.infos:  # averaged gradients keep weights equal only if they start equal
-            validate.broadcast_weights(self.topology, describe_companions(self.router.also_reduce))
         self.domain.extend(infos)
         if place:
             self.domain.place([info for info in infos if info.param.requires_grad])
         self.changes.extend()
-        self.router.watch(infos)
+        self.router.admit(infos, survey)
 
     def rows_of(self, parameters: Tensor | Iterable[Tensor] | None) -> Sequence[int]:
         if parameters is None:
@@ -91,20 +89,26 @@ class Engine:
         gradients, ready = self._finish_reduction()
         settings = Settings(self.domain.groups)
         skip = self._agree(problem, gradients, ready, settings, found_inf)
-        if any(ready.has_grad):
+        if any(ready.has_grad) or self.domain.rows_of_slices:  # other ranks' slices may have gradients
             launches = self._updater.prepare(gradients, ready, self.changes.weights())
             self._mark_as_changing()
             self._updater.run(launches, ready, settings, loss_scale, skip)
             self.overlap.end_step()
             self.changes.update_mirrors()
         gradients.after_step()
+        self.router.after_step()
         self._mark_as_whole()
         self._report(any(ready.has_grad))
         self.agreement.raise_late(earlier)  # only now, since the other ranks may not raise in this step
 
     def _finish_reduction(self) -> tuple[Gradients, Ready]:
+        if self.router.has_lost_its_ranks:
+            raise RuntimeError(
+                "this optimizer's process group has been destroyed, and this rank holds only a part of its state. To "
+                "train on, save state_dict() before destroy_process_group(), and load it into a new optimizer"
+            )
         gradients = self.router.decide()
-        gradients.sync(assigned=self.router.may_inherit_gradients)
+        self.router.sync_for_step(gradients)
         return gradients, gradients.collect()
 
     def _agree(
@@ -112,10 +116,13 @@ class Engine:
     ) -> Tensor | None:
         """Raise if a rank has a problem. Returns whether to skip the update, if only the device can know that."""
         problem, skip = problem or self.router.take_problem() or ready.problem, None
+        if self.steps_taken < _CHECKED_STEPS and not problem:
+            problem = model_checks.compare_across_tensor_parallel(self.domain, gradients)
         if self.topology.is_distributed:
-            if gradients.mode != "external" and not self.router.has_taken_over:
-                self.model_checks.warn_without_ddp()
-            digests = settings.digest(ready.has_grad), settings.device_digest(self.domain.device)
+            has_grad = ready.has_grad
+            if self.domain.rows_of_slices:
+                has_grad = tuple(map(has_grad.__getitem__, self.domain.shared_rows))
+            digests = settings.digest(has_grad), settings.device_digest(self.domain.device)
             sample = gradients.sample(ready, self.steps_taken)
             self.integrity.is_agreeing = self.integrity.is_exchanging = True
             try:
@@ -154,12 +161,8 @@ class Engine:
         if had_gradients:
             router, is_attached = self.router, bool(self.overlap.models)
             warn_of_idle_options(self.domain, self.warnings, router.has_taken_over, router.was_handed_back, is_attached)
-        else:
-            self.warnings.once(
-                "step() found no gradients, and changed nothing. If the model's parameters were replaced after the "
-                "optimizer was built, as by fully_shard(), load_state_dict(assign=True) or to_empty(), build the "
-                "optimizer afterwards"
-            )
+        elif not self.domain.is_presharded:
+            self.domain.models.check_not_replaced([info.param for info in self.infos])
         self.domain.steady.end_step(self.steps_taken)
 
 

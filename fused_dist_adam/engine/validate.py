@@ -6,23 +6,21 @@ import dataclasses
 import hashlib
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from .._platform import fsdp, torch_private
 from ..comm import mesh
 from ..comm.groups import GroupArguments
 from ..comm.topology import Topology
-from ..errors import warn_caller
 from ..options import Options
 from ..rules import rule_of
 from ..runtime.whole import describe_companions
 from ..state.param_info import ParamInfo, check_disjoint
 
-_BROADCAST_BYTES = 8 * 2**20
+_T = TypeVar("_T")
 
 
 def new_infos(
@@ -50,7 +48,6 @@ def new_infos(
 
 def check_distributable(infos: Sequence[ParamInfo], everyone: Topology) -> None:
     sharded = fsdp.sharded_ids()
-    peers = {rank for group in everyone.groups for rank in dist.get_process_group_ranks(group)}
     for info in infos:
         if id(info.param) in sharded:  # it would move into a bucket, where FSDP2 would not see the updates
             raise ValueError(
@@ -62,62 +59,67 @@ def check_distributable(infos: Sequence[ParamInfo], everyone: Topology) -> None:
                 f"{info.label} is on {info.device} and the first parameter on {everyone.device}, but a rank shards "
                 "over one device; build an optimizer for each"
             )
-        if info.is_dtensor:
-            mesh.check_placements(info.param, info.label, peers)
 
 
 def check_ranks_agree(
-    everyone: Topology, options: Options, groups: Sequence[Mapping[str, Any]], infos: Sequence[ParamInfo]
+    everyone: Topology,
+    options: Options,
+    groups: Sequence[Mapping[str, Any]],
+    infos: Sequence[ParamInfo],
+    holders: Mapping[int, str],
 ) -> None:
+    """`holders` describes, by row, who holds the parameters that not all ranks do."""
     facts = {f"option {name}": repr(value) for name, value in dataclasses.asdict(options).items()}
     facts["number of parameters"] = str(len(infos))
     for at, group in enumerate(groups):
         facts |= {f"{name} of group {at}": _text(group[name]) for name in rule_of(group).hyperparameters}
-    facts |= {f"parameter {info.row}": info.describe() for info in infos}
+    facts |= {f"who holds parameter {info.row}": holders.get(info.row, "all ranks") for info in infos}
+    facts |= {f"parameter {info.row}": info.describe(info.row in holders) for info in infos}
     digests = everyone.gather_objects(digest(facts))
     other = next((rank for rank, theirs in enumerate(digests) if theirs != digests[0]), None)
     if other is None:
         return
     both = everyone.gather_objects(facts if everyone.rank in (0, other) else {})
     key = next(key for key in both[0] | both[other] if both[0].get(key) != both[other].get(key))
-    name = next((f" ({info.name})" for info in infos if info.name and key == f"parameter {info.row}"), "")
+    name = next((f" ({info.name})" for info in infos if info.name and key.endswith(f"parameter {info.row}")), "")
     raise ValueError(
         f"the data-parallel ranks differ in {key}{name}: the first has {both[0].get(key)}, and rank {other} of the "
         f"group has {both[other].get(key)}. Build the same model and optimizer on all of them. If ranks hold different "
-        "parts of a model, pass the data-parallel group as process_group"
+        "parts of a model, pass the ranks that hold the same as process_group, to the constructor or in a group"
     )
 
 
-@torch.no_grad()
-def broadcast_weights(everyone: Topology, infos: Sequence[ParamInfo]) -> None:
-    """Give every rank the first rank's weights. Small ones travel together."""
-    batches: list[list[ParamInfo]] = []
-    size = 0
-    for info in sorted((info for info in infos if info.numel), key=lambda info: str(info.dtype)):
-        size += info.data.nbytes
-        if not batches or size > _BROADCAST_BYTES or batches[-1][0].dtype != info.dtype:
-            batches.append([])
-            size = info.data.nbytes
-        batches[-1].append(info)
-    for batch in batches:
-        flats = [info.flatten(info.data.detach()) for info in batch]
-        joined = torch.cat(flats) if len(flats) > 1 else flats[0]
-        everyone.broadcast(joined.view(torch.uint8), "the first rank's weights")
-        for info, flat in zip(batch, joined.split([info.numel for info in batch]), strict=True):
-            info.data.data.copy_(info.unflatten(flat))
+def check_rest_agrees(
+    everyone: Topology, facts: Sequence[tuple[str, object]], companions: Mapping[str, Tensor]
+) -> None:
+    """`facts` describe the model's other tensors, by name. It is collective."""
+    with everyone.raising_together():
+        for name, param in companions.items():
+            if describe_companions([param])[0].device != everyone.device:
+                raise ValueError(
+                    f"{name} is on {param.device}, so this optimizer cannot average its gradient with those on "
+                    f"{everyone.device}. Freeze it, give it to a second optimizer of this package that is built first, "
+                    "or list the parameters that are to be averaged in also_reduce"
+                )
+    kinds = [(fact, name in companions and companions[name].requires_grad) for name, fact in facts]
+    if len(distinct(everyone, kinds)) > 1:
+        first, other, *_ = distinct(everyone, [(name, *kind) for (name, _), kind in zip(facts, kinds, strict=True)])
+        pairs = itertools.zip_longest(first, other, fillvalue=("nothing",))
+        one, another = next(pair for pair in pairs if pair[0][1:] != pair[1][1:])
+        raise ValueError(
+            f"the ranks' models differ outside the optimizer: one has {one} where another has {another}, as name, "
+            "shapes and whether it is trained. Build the same model on all ranks, or name the part that is the same as "
+            "model=. Put tensors that are a rank's own on DDP's ignore list; for buffers, pass broadcast_buffers=False"
+        )
 
 
-def warn_of_aliases(infos: Sequence[ParamInfo]) -> None:
-    for info in infos:
-        data = info.data
-        is_alone = info.numel and not info.is_dtensor and data.untyped_storage().nbytes() == data.nbytes
-        if info.param.requires_grad and is_alone and torch_private.storage_users(data.untyped_storage()) > 1:
-            warn_caller(
-                f"another tensor shares the memory of {info.label}, such as one from an earlier model.state_dict(). "
-                "The parameter now moves into a bucket, so that tensor keeps the old values and their memory. Delete "
-                "it, or take it after building the optimizer"
-            )
-            return
+def distinct(everyone: Topology, value: _T) -> list[_T]:
+    """The ranks' different values. If all have the same, only its digest travels."""
+    digests = everyone.gather_objects(digest(value))
+    if len(set(digests)) == 1:
+        return [value]
+    is_first = digests.index(digests[everyone.rank]) == everyone.rank
+    return [each for boxed in everyone.gather_objects([value] if is_first else []) for each in boxed]
 
 
 def can_carry(everyone: Topology, device: torch.device) -> bool:
@@ -136,9 +138,11 @@ def digest(facts: object) -> str:
 
 
 def listed_companions(
-    given: Iterable[Tensor | tuple[str, Tensor]], own: Iterable[Tensor], grad_mode: str, averages: bool
-) -> list[Tensor]:
+    given: Iterable[Tensor | tuple[str, Tensor]] | None, own: Iterable[Tensor], grad_mode: str, averages: bool
+) -> list[Tensor] | None:
     """The parameters of `also_reduce`. Like an optimizer's own, they may come with names."""
+    if given is None:
+        return None
     if isinstance(given, Tensor | set | frozenset | dict | str) or not isinstance(given, Iterable):
         raise TypeError(
             f"also_reduce takes another optimizer's parameters in one order on all ranks, not a "
@@ -167,11 +171,13 @@ def listed_companions(
     return list({id(param): param for param in params}.values())
 
 
-def check_companions(topology: Topology, params: Sequence[Tensor]) -> None:
+def check_companions(topology: Topology, ranks: Sequence[int], params: Sequence[Tensor]) -> None:
     """It is collective, also on a rank that has listed nothing."""
     try:
         infos = describe_companions(params)
         check_distributable(infos, topology)
+        for info in (info for info in infos if info.is_dtensor):
+            mesh.check_placements(info.param, info.label, set(ranks))
         facts, error = [(info.shape, info.dtype, info.order) for info in infos], ""
     except ValueError as found:
         facts, error = [], str(found)

@@ -1,6 +1,7 @@
 """What `p.grad` is while gradients are sharded: a tensor without storage that stands for the reduced gradient.
 
-No operation on it communicates, so any rank may use it alone. Expressions such as `g.abs().max()` are in derived.py.
+No operation on it communicates, so any rank may use it alone; runtime/nested.py has the one exception. Expressions such
+as `g.abs().max()` are in derived.py.
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ class Owner(Protocol):
 
     def is_current(self, handle: GradHandle) -> bool: ...
     def rows_if_reduced(self, tensors: Sequence[Tensor]) -> list[int] | None: ...
+    def join_norms(self, tensors: Sequence[Tensor], norms: dict[int, Tensor], ord: float) -> bool: ...
     def accumulate(self, row: int, grad: Tensor) -> None: ...
     def rescale(self, rows: Sequence[int], factor: Tensor | float) -> None: ...
     def zero(self, row: int) -> None: ...
@@ -216,6 +218,7 @@ def _multiply_all(tensors: Sequence[Tensor], factor: Any) -> Any:
         owner.rescale(rows, factor.reshape(()) if isinstance(factor, Tensor) else factor)
     for position in plain:
         tensors[position].mul_(factor)
+    _note_edits(tensors, plain)
     return None
 
 
@@ -242,6 +245,7 @@ def _norm_all(tensors: Sequence[Tensor], ord: float = 2, dtype: torch.dtype | No
         if len(positions) == len(tensors):
             return list(values.unbind())
         norms.update(zip(positions, values.unbind(), strict=True))
+    any(owner.join_norms(tensors, norms, ord) for owner, _, _ in owned)
     return [norms[position] for position in range(len(tensors))]
 
 
@@ -262,6 +266,12 @@ def _unscale(tensors: Sequence[Tensor], found_inf: Tensor, inv_scale: Tensor) ->
         owner.rescale(rows, inv_scale.reshape(()))
     if plain:
         torch._amp_foreach_non_finite_check_and_unscale_([tensors[at] for at in plain], found_inf, inv_scale)
+        _note_edits(tensors, plain)
+
+
+def _note_edits(tensors: Sequence[Tensor], plain: list[int]) -> None:
+    """Inside `__torch_dispatch__`, an edit in place leaves a tensor's version as it is."""
+    torch.autograd.graph.increment_version([tensors[position] for position in plain])
 
 
 def _in_place(operation: Callable[..., Any]) -> Callable[..., Any]:

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._platform import fsdp
+from .._platform.cuda import Uploads
 from ..comm import collectives, mesh
 from ..domain import Domain
 from ..kernels import Backend, Norm, Span
@@ -27,6 +28,8 @@ class Norms:
         self._numel_of = numel_of
         self._bound_to: object = None
         self._launches: list[tuple[list[int], Norm]] = []
+        self._elsewhere: list[int] = []  # the rows that have another home than the optimizer's
+        self._masks = Uploads(torch.bool, domain.device)
         self._split: dict[dist.ProcessGroup, list[int]] = {}  # the rows of DTensors, by the groups that divide them
         self._averaged: dict[dist.ProcessGroup, int] = {}  # how many rows at the end of those are copies instead
 
@@ -39,8 +42,22 @@ class Norms:
         results = [norm([tensors[row] for row in rows]).to(domain.device) for rows, norm in self._launches]
         return sum(results[1:], results[0])
 
-    def join_tensor_parallel(self, statistics: Tensor) -> None:
-        """After `measure`, extend the statistics of DTensor parameters from this rank's part to the whole.
+    def join(self, statistics: Tensor, are_shards: bool) -> None:
+        """After `measure`, extend the statistics from this rank's part of each parameter to the whole."""
+        domain, slices = self._domain, None
+        if elsewhere := self._elsewhere:  # one replica of each slice counts
+            homes = (domain.infos[row].home.topology for row in elsewhere)
+            counts = self._masks.of(tuple((home.replica_rank if are_shards else home.rank) == 0 for home in homes))
+            slices = torch.where(counts, statistics[:, domain.select(elsewhere)], 0).contiguous()
+            combine(slices, domain.topology.groups)
+        if are_shards and domain.topology.shard_group is not None:
+            combine(statistics, [domain.topology.shard_group])
+        if slices is not None:
+            statistics[:, domain.select(elsewhere)] = slices
+        self._join_tensor_parallel(statistics)
+
+    def _join_tensor_parallel(self, statistics: Tensor) -> None:
+        """The ranks that divide a DTensor are not among the optimizer's.
 
         Beside FSDP2, nothing makes the ranks' gradients of any other parameter equal. Their squares are averaged, so
         that all ranks clip by one factor, and copies that are equal count once.
@@ -58,12 +75,13 @@ class Norms:
         domain = self._domain
         domain.steady.left_for("the norm's tables")
         spans: dict[tuple[torch.device, Backend], list[Span]] = {}
-        self._split = {}
+        self._split, self._elsewhere = {}, [info.row for info in domain.infos if info.home is not domain.home]
         for info in domain.infos:
             where = info.device, domain.backends.get(info.device, info.precision)
             spans.setdefault(where, []).append(Span(info.row, dtypes[info.row], 0, self._numel_of(info)))
             for group in mesh.split_groups(info.param) if info.is_dtensor else ():
-                self._split.setdefault(group, []).append(info.row)
+                if not (info.is_slice and set(dist.get_process_group_ranks(group)) <= set(domain.ranks)):
+                    self._split.setdefault(group, []).append(info.row)
         self._average_copies()
         self._launches = [
             ([span.row for span in members], backend.prepare_norm(members, len(domain.infos), device))
@@ -83,6 +101,15 @@ class Norms:
             if rows := [info.row for info in others if not (info.is_dtensor and mesh.spans(info.param, group))]:
                 self._split.setdefault(group, []).extend(rows)
                 self._averaged[group] = len(rows)
+
+
+def combine(statistics: Tensor, groups: Sequence[dist.ProcessGroup]) -> None:
+    """Make them those of all ranks' parts together. All add the same numbers in the same order, to the same bits."""
+    for group in groups:
+        parts = statistics.new_empty(group.size(), *statistics.shape)
+        collectives.all_gather(parts.view(-1), statistics.view(-1), group, _LABEL).wait()
+        torch.sum(parts[:, 0], 0, out=statistics[0])
+        torch.amax(parts[:, 1], 0, out=statistics[1])
 
 
 def total_norm(statistics: Tensor, norm_type: float, across: dist.ProcessGroup | None) -> Tensor:

@@ -27,13 +27,16 @@ from .norms import Norms, scaled
 _SAMPLES = 8
 _STRETCH = 1024  # elements
 _grad = attrgetter("grad")
+_WITHOUT_GRADIENT = torch.empty(0, device="cpu")
 
 
 class PlainGradients(Gradients):
     mode = "external"
 
-    def __init__(self, domain: Domain) -> None:
+    def __init__(self, domain: Domain, only_unreduced: bool = False) -> None:
+        """With `only_unreduced`, it sees no gradients but those of the parameters that DDP is told to ignore."""
         super().__init__(domain)
+        self._only_unreduced = only_unreduced
         self._clipped: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # each gradient and its version, when clipped
         self._norms = Norms(domain, attrgetter("numel"))
         self._version = -1  # of `domain`, when the following were bound
@@ -56,7 +59,8 @@ class PlainGradients(Gradients):
 
     def sample(self, ready: Ready, step: int) -> Tensor:
         """A stretch of a few gradients, and other ones at the next step, so that the check costs next to nothing."""
-        grads = [grad for grad in ready.tensors if grad is not None and grad.numel()]
+        shared = map(ready.tensors.__getitem__, self.domain.shared_rows)
+        grads = [grad for grad in shared if grad is not None and grad.numel()]
         if not grads:
             return torch.zeros(_SAMPLES, dtype=torch.float64, device=self.domain.device)
         chosen = (grads[(step + at * len(grads) // _SAMPLES) % len(grads)] for at in range(_SAMPLES))
@@ -73,7 +77,7 @@ class PlainGradients(Gradients):
         if problem := ready.problem or self._edit_after_clip():
             raise error_for(problem, self.domain.infos)
         statistics = self._norms.measure(ready.tensors, ready.dtypes)
-        self._norms.join_tensor_parallel(statistics)
+        self._norms.join(statistics, are_shards=False)
         factors = self._factors()
         return (statistics if factors is None else scaled(statistics, factors))[:, self.domain.select(rows)]
 
@@ -103,7 +107,7 @@ class PlainGradients(Gradients):
         self._clipped = {}
 
     def nbytes(self) -> int:
-        grads = fsdp.local_tensors([info.param.grad for info in self.domain.infos])
+        grads = fsdp.local_tensors([param.grad for param in self._seen()])
         return sum(grad.numel() * grad.element_size() for grad in grads if grad is not None)
 
     def whole(self, row: int) -> Tensor | None:
@@ -196,10 +200,14 @@ class PlainGradients(Gradients):
             self._addresses = addresses
         return True
 
+    def _seen(self) -> list[Tensor]:
+        hides = self._only_unreduced
+        return [_WITHOUT_GRADIENT if hides and info.home.is_reduced else info.param for info in self.domain.infos]
+
     def _refresh(self) -> None:
         infos = self.domain.infos
         self._version = self.domain.version
-        self._params = [info.param for info in infos]
+        self._params = self._seen()
         self._are_as_before = unbound
         self._is_dtensor = [info.is_dtensor for info in infos] if any(info.is_dtensor for info in infos) else []
         self._dtypes = [  # a parameter may have been added, or converted

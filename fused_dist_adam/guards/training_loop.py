@@ -12,7 +12,7 @@ from .._platform import torch_private
 from .._platform.cuda import is_asynchronous, is_capturing
 from .._platform.discovery import CompiledNodes
 from ..domain import Domain
-from ..errors import Warnings, warn_caller
+from ..errors import Problem, Warnings, warn_caller
 from ..gradients.aliases import is_slice
 from ..runtime.coordinator import Member, Watcher
 from ..runtime.hooks import Waiter, at_end_of_backward
@@ -32,7 +32,6 @@ class BackwardGuard(Watcher):
         self._domain = member.domain
         self._nodes = CompiledNodes()
         self._has_seen_one_graph = False
-        self._warnings = Warnings()
 
     def before_backward(self) -> None:
         if torch_private.in_compiled_autograd():
@@ -40,13 +39,17 @@ class BackwardGuard(Watcher):
                 "compiled autograd hides the end of backward, where gradients are reduced; turn off "
                 "torch._dynamo.config.compiled_autograd"
             )
-        if torch.is_grad_enabled():
-            self._warnings.once(
-                "backward(create_graph=True) leaves reduced gradients without a graph; to differentiate through "
-                "gradients, take them from torch.autograd.grad"
+        if torch.is_grad_enabled() and self._has_plain_gradients():  # a handle refuses to be differentiated
+            raise RuntimeError(
+                "backward(create_graph=True) cannot work, since averaging leaves gradients without their graph. To "
+                "differentiate through gradients, take them from torch.autograd.grad; otherwise drop create_graph"
             )
         if not self._has_seen_one_graph and self._member.expects_overlap:
             self._notice_one_graph()
+
+    def _has_plain_gradients(self) -> bool:
+        plain = (param for param in self._member.reduced_parameters() if id(param) not in self._domain.row_of)
+        return self._domain.options.grad_mode == "full" or any(param.requires_grad for param in plain)
 
     def _notice_one_graph(self) -> None:
         """DDP has Dynamo split a graph at its buckets. That works only inside DDP's forward, so we can only tell."""
@@ -75,6 +78,7 @@ class _Left(NamedTuple):
 
     grad: weakref.ref[Tensor]
     version: int
+    domain: Domain
     norm: Tensor | None
 
 
@@ -89,7 +93,6 @@ class LocalEdits(Watcher):
         self._member = weakref.proxy(member)
         self._left: dict[ParamInfo, _Left] = {}
         self._steps = 0
-        self._warnings = Warnings()
 
     def before_backward(self) -> None:
         self._left = {}
@@ -105,20 +108,16 @@ class LocalEdits(Watcher):
         self._steps += 1
         for info, left in self._left.items():
             if (grad := info.param.grad) is not None and _was_edited(grad, left):
-                self._warnings.once(
-                    f"the gradient of {info.label} was edited after a backward under no_sync(), so before it was "
-                    "averaged: a clip or a GradScaler has seen only this rank's values. Run the last backward outside "
-                    "no_sync(), or call optimizer.grad_sync() before the edit. If a local edit is meant, call it after",
-                    key="edited",
-                )
+                left.domain.report(Problem.EDITED_LOCALLY, info.row)
                 break
 
     def _note_gradients(self, waiter: Waiter) -> None:
         for reducer in (each for each in self._member.reducers() if isinstance(each, WholeGradients)):
-            grads = {info: grad for info in reducer.domain.infos if (grad := info.param.grad) is not None}
+            local = (info for info in reducer.domain.infos if reducer.has_local(info.row))
+            grads = {info: grad for info in local if (grad := info.param.grad) is not None}
             for info, grad in grads.items():
                 if not grad.is_inference() and not is_slice(grad):
-                    self._left[info] = _Left(weakref.ref(grad), grad._version, None)
+                    self._left[info] = _Left(weakref.ref(grad), grad._version, reducer.domain, None)
             plain = [info for info, grad in grads.items() if info in self._left and _is_plain(grad)]
             if plain and self._steps < _STEPS_WITH_VALUES and not is_capturing(reducer.domain.device):
                 smallest = min(plain, key=lambda info: info.numel)

@@ -20,7 +20,7 @@ from .._platform.torch_private import in_backward, is_profiling, outside_dynamo,
 from ..checkpoint import live, schema
 from ..checkpoint.calls import Checkpoints
 from ..comm.groups import GroupArguments
-from ..engine import build, memory, validate
+from ..engine import build, holders, memory, validate
 from ..engine.lifecycle import Lifecycle
 from ..engine.step import Engine
 from ..errors import Problem
@@ -38,7 +38,7 @@ class ShardedOptimizer(Optimizer):
     _always_shard = False  # use buckets and collectives even in a group of one, to test them on one GPU
     _clips_all = False  # `clip_grad_norm` scales every gradient, whichever ones it takes the norm of
     _fixed_settings: Mapping[str, Any] = {}  # of each group, whatever a checkpoint says
-    _also_reduce: Sequence[Tensor] = ()  # each engine's `Router` reads it. It is not pickled
+    _also_reduce: Sequence[Tensor] | None = ()  # each engine's `Router` reads it. It is not pickled
 
     @property
     def backend(self) -> str:
@@ -80,8 +80,11 @@ class ShardedOptimizer(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, as in torch. All ranks call it, and get the first rank's weights."""
+        if isinstance(param_group, dict) and param_group.keys() & holders.GROUP_KEYS:
+            param_group = dict(param_group)  # those keys are about to be taken out
         if hasattr(self, "_lifecycle"):  # Lightning Fabric's wrapper is a subclass that forwards attributes
-            build.add_group(self._lifecycle.checked(), lambda: self._append_group(param_group))
+            engine, recipe = self._lifecycle.checked(), self._lifecycle.recipe
+            build.add_group(engine, recipe, lambda: self._append_group(param_group))
         else:  # torch's constructor is calling
             self._append_group(param_group)
 

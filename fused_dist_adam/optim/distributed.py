@@ -35,7 +35,8 @@ class DistributedFusedAdam(ShardedOptimizer):
     Numbers and dtypes may also be text, as YAML gives them: `lr="3e-4"`, `dtype="bf16"`.
 
     Args:
-        params: Parameters, named parameters or parameter groups, as for `torch.optim`.
+        params: Parameters, named parameters or parameter groups, as for `torch.optim`. A group of experts names the
+            ranks that hold the same ones as its `"process_group"`, and may have a `"distributed_size"`.
         lr: The learning rate, as a number or a tensor.
         betas: The decay rates of the first and second moments.
         eps: Added to the root of the second moment.
@@ -57,8 +58,9 @@ class DistributedFusedAdam(ShardedOptimizer):
             reduction, and frees its buckets.
         shard_accumulation: Overrule the `no_sync()` of a wrapper that was taken over. Each microbatch is then reduced,
             so that no whole gradient is held.
-        also_reduce: Parameters of another optimizer, such as Muon. They get the first rank's weights, and whole
-            gradients that are averaged over the ranks.
+        also_reduce: Parameters of other optimizers. They get the first rank's weights, and whole gradients that are
+            averaged over the ranks. Default: without a wrapper, all other parameters of the model.
+        broadcast_buffers: Without a wrapper, keep the model's buffers equal to the first rank's.
         average_grad_sync: Take the mean of the ranks' gradients. `False` takes their sum.
         overlap_grad_sync: Reduce buckets while backward runs.
         overlap_param_sync: Gather the updated weights under the next forward. It needs `model` or `attach`.
@@ -111,7 +113,8 @@ class DistributedFusedAdam(ShardedOptimizer):
         device_mesh: DeviceMesh | None = None,
         grad_mode: str = "auto",
         shard_accumulation: bool = False,
-        also_reduce: Iterable[Tensor] = (),
+        also_reduce: Iterable[Tensor] | None = None,
+        broadcast_buffers: bool = True,
         average_grad_sync: bool = True,
         overlap_grad_sync: bool = True,
         overlap_param_sync: bool = False,

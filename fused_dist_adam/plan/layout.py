@@ -27,6 +27,7 @@ class Item(NamedTuple):
     key: Hashable
     capacity: int
     group: int = 0  # its index in `param_groups`
+    unused: int = 0  # of `numel`, on this rank. Other ranks have a larger slice there
 
 
 class Member(NamedTuple):
@@ -126,9 +127,11 @@ def _fill(items: Sequence[Item], shards: int) -> Iterator[BucketLayout]:
             yield _bucket(members, used, 1, shards)
             members, used = [], 0
         if item.numel > _SPLIT_FROM * capacity:
-            yield _bucket([Member(item.row, 0, item.numel)], item.numel, -(-item.numel // capacity), shards)
+            yield _bucket(
+                [Member(item.row, 0, item.numel - item.unused)], item.numel, -(-item.numel // capacity), shards
+            )
         else:
-            members.append(Member(item.row, used, item.numel))
+            members.append(Member(item.row, used, item.numel - item.unused))
             used += _round_up(item.numel, ALIGNMENT)
     if members:
         yield _bucket(members, used, 1, shards)

@@ -5,6 +5,12 @@ Note [One order]
 Ranks pair up their collectives by position, so all must launch the same buckets in the same order, whichever gradients
 each of them gets and in whatever order. The order therefore depends only on arguments that all ranks have agreed on.
 What a rank sees of its own backward decides only *when* it launches the next bucket.
+
+Note [Followers]
+----------------
+Experts get their gradients between the model's own all-to-alls, and a rank may skip one that has no tokens. If their
+buckets went when full, the ranks would launch them at different points among those all-to-alls. So such a bucket is a
+*follower*: it goes just before the next other bucket in the order, full or not. If that was too early, it moves back.
 """
 
 from __future__ import annotations
@@ -29,13 +35,14 @@ class Schedule:
         self._rows: list[Sequence[int]] = []
         self._is_split: list[bool] = []
         self._at_end: set[int] = set()
+        self._followers: set[int] = set()
         self._bucket_of: dict[int, int] = {}
         self._idle_rounds: Counter[int] = Counter()  # by bucket, since any rank last used it
         self.last_arrivals: list[int] = []  # the rows that got gradients on this rank in the round before, in order
         self.last_counts: Counter[int] = Counter()  # of those
         self.begin()
 
-    def add_bucket(self, rows: Sequence[int], is_split: bool, at_end: bool = False) -> None:
+    def add_bucket(self, rows: Sequence[int], is_split: bool, at_end: bool = False, follows: bool = False) -> None:
         """`rows` are in the likely order of their gradients. With `at_end`, it waits for the end of backward."""
         bucket = len(self._rows)
         self._bucket_of.update(dict.fromkeys(rows, bucket))
@@ -45,6 +52,8 @@ class Schedule:
         self.wide_rounds.append(1)  # until its gradients have been seen
         if at_end:
             self._at_end.add(bucket)
+        if follows:
+            self._followers.add(bucket)
 
     def begin(self) -> None:
         """Start a round, or go back to its start."""
@@ -81,11 +90,12 @@ class Schedule:
         peers must not wait for it. Only `never_wait` covers that, at the cost of memory.
         """
         may_wait = not self.never_wait
-        while self._waiting and self._waiting[0] not in self._at_end and self._next_is_full(can_arrive):
-            is_ahead, bucket = self._lacks_gradient, self._waiting.popleft()
-            self._is_waiting.remove(bucket)
+        while (leader := self._next_leader()) != _NOTHING and self._is_full(leader, can_arrive):
+            is_ahead = self._lacks_gradient
             self._undecided, self._awaited, self._lacks_gradient = None, _NOTHING, False
-            yield bucket, may_wait and not (is_ahead and self._is_split[bucket])  # it would wait for itself
+            while leader in self._is_waiting:
+                self._is_waiting.remove(bucket := self._waiting.popleft())
+                yield bucket, may_wait and not (is_ahead and self._is_split[bucket])  # it would wait for itself
             may_wait = may_wait and not is_ahead
 
     def rest(self) -> list[int]:
@@ -115,6 +125,16 @@ class Schedule:
     def reorder(self, order: Sequence[int]) -> None:
         self.order = list(order)
 
+    def delay_followers(self, late: Collection[int]) -> None:
+        """Move the followers that have any of these rows behind the next other bucket."""
+        moving = self._followers.intersection(map(self._bucket_of.get, late))
+        order, held = list[int](), list[int]()
+        for bucket in self.order:
+            (held if bucket in moving else order).append(bucket)
+            if bucket not in self._followers:
+                order, held = order + held, []
+        self.order = order + held
+
     def conclude(self, used: Collection[int], wide: Collection[int], for_good: bool) -> None:
         """Take the rows that had a gradient on any rank, and a wide one. With `for_good`, no later round differs."""
         if self.arrivals and self.arrivals != self.last_arrivals:
@@ -129,10 +149,16 @@ class Schedule:
         for bucket in set(self.order).difference(busy):
             self._idle_rounds[bucket] += _IDLE_ROUNDS if for_good else 1
 
-    def _next_is_full(self, can_arrive: Callable[[int], bool]) -> bool:
+    def _next_leader(self) -> int:
+        for bucket in self._waiting:
+            if bucket not in self._followers:
+                return _NOTHING if bucket in self._at_end else bucket
+        return _NOTHING
+
+    def _is_full(self, bucket: int, can_arrive: Callable[[int], bool]) -> bool:
         """The row that is likely to come last is asked about first: by its arrival, the others are usually in."""
         if self._undecided is None:
-            self._undecided = list(self._rows[self._waiting[0]])
+            self._undecided = list(self._rows[bucket])
         while self._undecided:
             row = self._undecided[-1]
             arrivals = self._counts.get(row, 0)

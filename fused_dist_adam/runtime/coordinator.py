@@ -24,12 +24,12 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from .._platform import torch_private
+from .._platform import foreign_collectives, process_groups, torch_private
 from .._platform.torch_private import backward_id
 from ..comm.hosts import GRAD_SYNC
 from ..comm.pending import blocks_host
 from ..domain import Domain
-from ..errors import Problem, Warnings
+from ..errors import Problem, Warnings, logger
 from ..gradients.base import Gradients
 from ..state.param_info import ParamInfo
 from .hooks import Hooks, next_position
@@ -55,8 +55,14 @@ class Watcher:
     def after_backward(self, reached: Callable[[], Iterable[Tensor]]) -> None:
         """A backward has been reduced, which gave gradients to these parameters on some rank."""
 
+    def after_round(self) -> None:
+        """Gradients have been reduced, in a backward or on request. All ranks are here."""
+
     def before_implied_sync(self) -> None:
         """Gradients that `no_sync` held back are about to be reduced, and the script has not called `grad_sync()`."""
+
+    def after_step(self) -> None:
+        return
 
 
 class Member(abc.ABC):
@@ -75,8 +81,9 @@ class Member(abc.ABC):
         self.held_back = False  # whether one has not been, since the last round
         self.model_communicates = False
         self.companion_params: list[Tensor] = []  # see Note [Companions] in whole.py
+        self.given_up: dict[int, int] = {}  # by a companion's id, the position of a newer optimizer that has taken it
         self._companions: WholeGradients | None = None
-        self._job = id(dist.group.WORLD) if may_reduce else None
+        self._foreign_groups: tuple[int, list[dist.ProcessGroup]] = 0, []  # with the number of all, when listed
         self._hooks, self._companion_hooks = Hooks(), Hooks()
         self._backward: int | None = None  # the latest that has brought a gradient
         self._receiver: Gradients | None = None  # of that one's gradients
@@ -90,6 +97,15 @@ class Member(abc.ABC):
     def choose(self) -> Gradients:
         """Choose who reduces the gradients, if that is still open."""
 
+    @property
+    def is_active(self) -> bool:
+        """False once it is gone or replaced, or once the script has destroyed its process groups."""
+        return self.position in _members and self.superseded is None and not self.has_lost_its_ranks
+
+    @property
+    def has_lost_its_ranks(self) -> bool:
+        return not all(group in process_groups.live_groups() for group in self.domain.topology.groups)
+
     def on_superseded(self) -> None:
         """A newer optimizer has claimed one of the parameters."""
         if self.chosen is not None:
@@ -100,12 +116,16 @@ class Member(abc.ABC):
         if self.may_reduce:
             self._claim(infos)
             self.rounds = self.rounds or self._join()
-        if self.domain.options.grad_mode == "full" and self.may_reduce:
-            self._hooks.before_accumulating(infos, self._before_gradient)
-        if self.domain.topology.is_distributed:
-            self._hooks.after_accumulating(infos, self._on_gradient)
+        self.hook(infos)
         if self.chosen is not None:
             self.chosen.extend()
+
+    def hook(self, infos: Sequence[ParamInfo], afresh: bool = False) -> None:
+        self._hooks, reduced = Hooks() if afresh else self._hooks, [info for info in infos if info.home.is_reduced]
+        if self.domain.options.grad_mode == "full" and self.may_reduce:
+            self._hooks.before_accumulating(reduced, self._before_gradient)
+        if self.domain.topology.is_distributed:
+            self._hooks.after_accumulating(reduced, self._on_gradient)
 
     def set_companions(self, params: list[Tensor]) -> None:
         """Reduce these for other optimizers. All ranks call it between the same two rounds."""
@@ -128,7 +148,7 @@ class Member(abc.ABC):
         """Call this before storing a gradient from autograd."""
         if backward_id() == self._backward:
             return
-        receiver = None if self.superseded is not None else self.choose()
+        receiver = self.choose() if self.is_active else None
         if isinstance(receiver, Reducer):
             for watcher in self.watchers:
                 watcher.before_backward()
@@ -142,18 +162,21 @@ class Member(abc.ABC):
             self._receiver.on_gradient(row)
 
     def _before_gradient(self, row: int) -> None:
-        if self.superseded is None and isinstance(gradients := self.choose(), WholeGradients):
+        if self.is_active and isinstance(gradients := self.choose(), WholeGradients):
             gradients.before_gradient(row)
 
     def _on_companion_gradient(self, row: int) -> None:
-        self.enter_backward()
-        if isinstance(self._receiver, Reducer):
-            self.reducers()[1].on_gradient(row)
+        if id((params := self.companion_params)[row]) not in self.given_up:
+            self.enter_backward()
+            if isinstance(self._receiver, Reducer) and params is self.companion_params:
+                (self._companions or self.reducers()[1]).on_gradient(row)
 
     def _before_companion_gradient(self, row: int) -> None:
+        if id(self.companion_params[row]) in self.given_up:
+            return
         if self._companions is None and torch_private.will_accumulate(self.companion_params[row]):
             self.reducers()
-        if self._companions is not None and self.superseded is None:
+        if self._companions is not None and self.is_active:
             self._companions.before_gradient(row)
 
     def sync(self, assigned: bool) -> None:
@@ -162,14 +185,21 @@ class Member(abc.ABC):
         assert rounds is not None
         rounds.recover()
         if assigned:
-            wanted = wanted or any(each.has_local(info.row) for each in self.reducers() for info in each.domain.infos)
+            wanted = wanted or self._has_local()
             if not self.domain.options.is_static:  # some ranks may have assigned nothing
                 wanted = bool(self.domain.hosts.check_in([wanted], GRAD_SYNC)[0])
-        elif wanted:
-            for watcher in self.watchers:
-                watcher.before_implied_sync()
+        else:
+            self.before_implied_sync()
         if wanted and rounds.phase is Phase.IDLE and self.reducers():
             rounds.reduce_now([self])
+
+    def before_implied_sync(self) -> None:
+        if self.held_back and self._has_local():
+            for watcher in self.watchers:
+                watcher.before_implied_sync()
+
+    def _has_local(self) -> bool:
+        return any(each.has_local(info.row) for each in self.reducers() for info in each.domain.infos)
 
     def note_zeroing(self) -> None:
         """The optimizer drops its own gradients. Those of the companions stay, and still have to be reduced."""
@@ -187,7 +217,7 @@ class Member(abc.ABC):
 
     def reducers(self) -> list[Reducer]:
         """One for the optimizer's own domain, and one for that of its companions."""
-        if self.superseded is not None or not isinstance(own := self.choose(), Reducer):
+        if not self.is_active or not isinstance(own := self.choose(), Reducer):
             return []
         # Only now, since the model may have been converted.
         if self.companion_params and self._companions is None:
@@ -196,24 +226,45 @@ class Member(abc.ABC):
 
     def reduced_parameters(self) -> list[Tensor]:
         """Those whose gradients it reduces, or may turn out to."""
-        if self.superseded is not None or not (self.chosen is None or isinstance(self.chosen, Reducer)):
+        if not (self.may_reduce and self.is_active and (self.chosen is None or isinstance(self.chosen, Reducer))):
             return []
-        return [*(info.param for info in self.domain.infos), *self.companion_params]
+        companions = (param for param in self.companion_params if id(param) not in self.given_up)
+        return [*(info.param for info in self.domain.infos if info.home.is_reduced), *companions]
+
+    def insisted_parameters(self) -> list[Tensor]:
+        """Those of them that it does not leave to a newer optimizer that has merely found them in its model."""
+        return self.reduced_parameters()
 
     def inspect_model(self) -> bool:
         """Call it in backward. It sets `model_communicates`, and returns whether backward may be reentrant."""
         if self._may_be_reentrant is None:
-            models = self.domain.models
-            self.model_communicates = models.communicates_in_backward([info.param for info in self.domain.infos])
-            self._may_be_reentrant = models.may_be_reentrant()
+            # In a part of the job, the collectives are mostly those of tensor parallelism, among other ranks.
+            if foreign_collectives.are_likely(only_sync_batch_norm=len(self.domain.ranks) < dist.get_world_size()):
+                self.note_foreign_collectives()
+            self._may_be_reentrant = self.domain.models.may_be_reentrant()
         return self._may_be_reentrant
+
+    def count_foreign_collectives(self) -> int:
+        """All that have been launched between any two of our ranks, on groups that no optimizer of ours uses."""
+        if self._foreign_groups[0] != len(live := process_groups.live_groups()) + len(_members):
+            ours = {group for each in members() for home in each.domain.homes for group in home.topology.all_groups}
+            peers = set(self.domain.ranks)
+            shared = [group for group in live if len(peers.intersection(dist.get_process_group_ranks(group))) > 1]
+            self._foreign_groups = len(live) + len(_members), [group for group in shared if group not in ours]
+        return sum(map(torch_private.collectives_launched, self._foreign_groups[1]))
+
+    def note_foreign_collectives(self) -> None:
+        """See Note [Running ahead] in plan/schedule.py."""
+        if not self.model_communicates:
+            self.model_communicates = True
+            logger.info("backward: the model has collectives of its own, so no rank waits for a bucket before the end")
 
     def must_wait_its_turn(self, is_reentrant: bool) -> bool:
         """Call it in backward. Ranks need not agree on the answer, since it changes no round's own order."""
         assert self.rounds is not None
         for other in members():
             is_older = other.rounds is not None and other.rounds.position < self.rounds.position
-            if not (is_older and other.syncing and other._job == self._job and self._can_cross(other)):
+            if not (is_older and other.syncing and self._can_cross(other)):
                 continue
             params = other.reduced_parameters()
             if params and (is_reentrant or any(torch_private.will_get_gradients(params))):
@@ -272,6 +323,8 @@ class Member(abc.ABC):
         if any(position in _members for position, _ in self._successors):
             gc.collect()
         self._successors = [pair for pair in self._successors if pair[0] in _members]
+        if not self._successors:
+            self.given_up = {key: position for key, position in self.given_up.items() if position in _members}
 
     def _claim(self, infos: Sequence[ParamInfo]) -> None:
         for other in claimants([info.param for info in infos]):
@@ -296,10 +349,3 @@ def claimants(params: Sequence[Tensor]) -> list[Member]:
 def previous_users(infos: Sequence[ParamInfo]) -> list[Any]:
     """The optimizers that a new one for these parameters takes over from."""
     return [member.user() for member in claimants([info.param for info in infos])]
-
-
-def is_reduced(param: Tensor, other_than: Member | None = None) -> bool:
-    """Whether an optimizer reduces this parameter's gradient, as its own or for another one."""
-    others = (member for member in members() if member is not other_than and not member.has_successors)
-    is_companion = any(param is companion for member in others for companion in member.companion_params)
-    return is_companion or bool(claimants([param]))

@@ -39,7 +39,7 @@ class Gathers:
             if bucket.narrows_weights:
                 waits = [self._start_narrow(gather, updated)]
             else:
-                waits = self._domain.transport.gather_many(gather.wholes, gather.owns, bucket.name)
+                waits = bucket.home.transport.gather_many(gather.wholes, gather.owns, bucket.name)
             self.pending.setdefault(bucket, []).extend(waits)
 
     def watch_for_edits(self) -> None:
@@ -75,8 +75,8 @@ class Gathers:
 
     def _start_narrow(self, gather: Gather, updated: Tensor | None) -> Wait:
         """Gather in `param_sync_dtype`. Updated weights are already rounded to it; the others must keep their bits."""
-        transport, topology = self._domain.transport, self._domain.topology
         bucket, message = gather.bucket, gather.first
+        transport, topology = bucket.home.transport, bucket.home.topology
         numel, dtype = message.weights.numel(), bucket.precision.rounding
         buffer = transport.pool.take(numel * dtype.itemsize)
         wire = buffer.flat(numel, dtype)

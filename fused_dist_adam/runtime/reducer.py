@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import abc
+import itertools
 import weakref
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from ..gradients.base import Gradients
 from ..plan.planned import Planner
 from ..plan.schedule import Schedule
-from .exchange import Agreed
+from .exchange import END_OF_BACKWARD, Agreed
 from .pipeline import Pipeline, Transfer
 
 if TYPE_CHECKING:
@@ -34,7 +37,7 @@ class Sent:
 
 
 class Reducer(Gradients):
-    """A bucket is any object with `rows`, `messages` and a `name`. Rows count from the start of the domain."""
+    """A bucket is any object with `rows`, `messages`, a `home` and a `name`. Rows count within the domain."""
 
     rounds: Rounds
 
@@ -47,6 +50,7 @@ class Reducer(Gradients):
         self.in_round = False  # whether a round is running that reduces this domain
         self.was_in_a_round = False
         self.sent = Sent()
+        self.unused_slices: set[int] = set()  # rows without a gradient on any rank of their home, in the last round
 
     def sync(self, assigned: bool = False) -> None:
         self.member.sync(assigned)
@@ -81,6 +85,15 @@ class Reducer(Gradients):
     def measure(self) -> None:
         """Run any collectives that follow the last reduction."""
         return
+
+    def find_unused_slices(self) -> None:
+        """An expert that got no tokens has no gradient, whatever other slices have. It is collective."""
+        self.unused_slices = set()
+        for home, rows in self.domain.rows_of_slices.items():
+            if home.is_reduced and home.hosts is not None:
+                used = np.array([row in self.sent.used for row in rows], np.int32)
+                home.hosts.maximum(used, END_OF_BACKWARD)
+                self.unused_slices.update(itertools.compress(rows, used == 0))
 
     @abc.abstractmethod
     def conclude(self, used: Collection[int]) -> None:
@@ -123,12 +136,15 @@ class Lineup:
         if len(self.buckets) == sum(len(reducer.buckets) for reducer in self.reducers):
             return
         known = {bucket for _, bucket in self.buckets}
-        # Later optimizers tend to hold later layers, whose gradients come first.
-        for reducer in sorted(self.reducers, key=lambda reducer: -reducer.member.position):
-            for bucket in (bucket for bucket in reducer.buckets if bucket not in known):
-                self.buckets.append((reducer, bucket))
-                rows = [reducer.first_row + row for row in bucket.rows]
-                self.schedule.add_bucket(rows, len(bucket.messages) > 1, not reducer.domain.options.overlap_grad_sync)
+        new = [(reducer, bucket) for reducer in self.reducers for bucket in reducer.buckets if bucket not in known]
+        # Later optimizers tend to hold later layers, whose gradients come first. See Note [Followers].
+        for reducer, bucket in sorted(new, key=lambda pair: (pair[1].home.count > 1, -pair[0].member.position)):
+            self.buckets.append((reducer, bucket))
+            rows, at_end = (
+                [reducer.first_row + row for row in bucket.rows],
+                not reducer.domain.options.overlap_grad_sync,
+            )
+            self.schedule.add_bucket(rows, len(bucket.messages) > 1, at_end, follows=bucket.home.count > 1)
 
     def reorder(self, order: Sequence[int]) -> None:
         self.schedule.reorder(order)

@@ -80,6 +80,7 @@ class Rounds:
         self._arrived: list[Member] = []  # those that its backward has given gradients to reduce, on this rank
         self._came_with: dict[int, set[int]] = {}  # the positions in `_arrived` last time, by the first of them
         self._due: deque[tuple[int, bool]] = deque()  # released by the schedule, and not yet in the pipeline
+        self._foreign_count = 0  # of the model's own collectives, when the round was opened
         self._backward = -1  # the one that opened the round
         self._waiter: weakref.ref[Waiter] | None = None
         self._releasing: threading.Thread | None = None
@@ -180,6 +181,7 @@ class Rounds:
     # The start of a round
 
     def _open(self, first: Member) -> None:
+        self._foreign_count = first.count_foreign_collectives()
         self._is_reentrant = first.inspect_model() or first.position in self._were_reentrant
         overlaps = not first.must_wait_its_turn(self._is_reentrant)
         # Agreeing on the optimizers blocks the host. On a CPU a peer may meanwhile sit in a collective of the model.
@@ -284,6 +286,9 @@ class Rounds:
     def _end(self, waiter: Waiter) -> None:
         if waiter is self._live_waiter() and self._phase is Phase.OPEN:
             arrived = self._came_with[self._arrived[0].position] = {member.position for member in self._arrived}
+            if self._arrived[0].count_foreign_collectives() != self._foreign_count:
+                for member in self._arrived:
+                    member.note_foreign_collectives()
             if self._is_reentrant or waiter.was_nested:
                 self._were_reentrant |= arrived
             self._finish(Phase.CLOSING, ends_backward=True)
@@ -320,11 +325,13 @@ class Rounds:
         if agreed is None:
             return []
         reached = agreed.reached or agreed.used  # a round that began only after its backward has seen no arrivals
-        for member in included if ends_backward else ():
-            if not was_planned:
+        for member in included:
+            if ends_backward and not was_planned:
                 member.domain.steady.left_for("another order of gradients")
             for watcher in member.watchers:
-                watcher.after_backward(lambda: (lineup.infos[row].param for row in reached))
+                if ends_backward:
+                    watcher.after_backward(lambda: (lineup.infos[row].param for row in reached))
+                watcher.after_round()
         return list(filter(None, itertools.compress(members, agreed.missed)))
 
     def _finish_static(self, used_here: set[int], agreed: Agreed) -> Agreed | None:
@@ -359,11 +366,14 @@ class Rounds:
             agreed = agreed._replace(used=agreed.used | agreed.late, wide=second.wide)
         for reducer, rows in lineup.split(agreed.used):
             reducer.measure()
+            reducer.find_unused_slices()
             reducer.conclude(rows)
         if lineup.ordered != len(lineup.buckets):  # follow the order in which the first rank's buckets filled up
             order = np.array(schedule.order_of_filling(), np.int32) * (self._topology.rank == 0)
             self._hosts.maximum(order, "the order of buckets")
             lineup.reorder(order.tolist())
+        elif agreed.late:
+            schedule.delay_followers(agreed.late)
         schedule.conclude(agreed.used, agreed.wide, for_good=self._is_static)
         if self._is_static:
             lineup.static = used_here, agreed

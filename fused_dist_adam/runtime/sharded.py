@@ -29,11 +29,12 @@ from ..errors import Problem, error_for
 from ..gradients.base import Factors, Ready
 from ..gradients.handle import GradHandle
 from ..gradients.norms import Norms, scaled
+from ..gradients.plain import PlainGradients
 from ..gradients.record import LOCAL, REDUCED, SPOILED, WITH_HANDLE, WITH_SUM, Event, GradRecord
 from ..plan.layout import Fragment
 from ..state.param_info import ParamInfo
 from ..state.placement import Bucket
-from .exchange import END_OF_BACKWARD
+from . import nested
 from .pipeline import Transfer
 from .reducer import Reducer
 from .shards import Shards
@@ -44,6 +45,13 @@ if TYPE_CHECKING:
 _ALL = slice(None)
 _Route = tuple[list[GradRecord], torch.dtype | None, bool]  # of a bucket, with `_narrow_wire` and `_divides_first`
 _row, _state, _handle = map(attrgetter, ("row", "state", "handle"))
+
+
+class _LeftAlone(GradRecord):
+    """For a parameter that keeps an ordinary `.grad`, which a round must not see."""
+
+    def notice_reset(self) -> None:
+        return None
 
 
 class ShardedGradients(Reducer):
@@ -60,12 +68,17 @@ class ShardedGradients(Reducer):
         self._statistics = torch.zeros(2, 0, dtype=torch.float64, device=domain.device)  # of the shards, over all ranks
         self._routes: dict[Bucket, _Route] = {}
         self._listed: list[GradRecord] = []  # the latest argument of `rows_if_reduced`
+        self._local: PlainGradients | None = None  # of the parameters that DDP is told to ignore, if there are any
+        self._idle: set[int] = set()  # slices that have a handle only for the norm of the other slices
+        self._was_scaled = False  # since the last round
         self.extend()
 
     def extend(self) -> None:
         domain, infos = self.domain, self.domain.infos
         missing = infos[len(self._records) :]
-        self._records += [GradRecord(info, self, domain) for info in missing]
+        self._records += [(GradRecord if info.home.is_reduced else _LeftAlone)(info, self, domain) for info in missing]
+        if self._local is None and not all(info.home.is_reduced for info in missing):
+            self._local = PlainGradients(domain, only_unreduced=True)
         is_large = sum(info.numel * info.dtype.itemsize for info in infos) >= glibc.SMALL_MODEL
         for record in self._records:
             record.tends_heap = is_large and domain.device.type == "cpu"
@@ -93,6 +106,9 @@ class ShardedGradients(Reducer):
     def add_local(self, row: int, grad: Tensor) -> None:
         self.rounds.notice_failure()
         record = self._records[row]
+        if self._local is not None and not record.info.home.is_reduced:
+            self._local.add_local(row, grad)
+            return
         record.take(self.in_round)
         if record.state not in WITH_HANDLE:
             record.give_handle()
@@ -109,7 +125,8 @@ class ShardedGradients(Reducer):
 
     @property
     def buckets(self) -> Sequence[Bucket]:
-        return self.domain.placement.buckets
+        buckets = self.domain.placement.buckets
+        return buckets if self._local is None else [bucket for bucket in buckets if bucket.home.is_reduced]
 
     def place(self, rows: Collection[int]) -> None:
         self.domain.place([self.domain.infos[row] for row in sorted(rows)])
@@ -158,12 +175,7 @@ class ShardedGradients(Reducer):
     def measure(self) -> None:
         """Take the statistics of the new sums now, so that no use of a handle has to communicate."""
         statistics = self._norms.measure(self._shards.parts(), self._shards.dtypes())
-        if (group := self.domain.topology.shard_group) is not None:  # replicas add the same numbers in the same order
-            parts = statistics.new_empty(group.size(), *statistics.shape)
-            collectives.all_gather(parts.view(-1), statistics.view(-1), group, END_OF_BACKWARD).wait()
-            torch.sum(parts[:, 0], 0, out=statistics[0])
-            torch.amax(parts[:, 1], 0, out=statistics[1])
-        self._norms.join_tensor_parallel(statistics)
+        self._norms.join(statistics, are_shards=True)
         self.domain.keep_for_graph(self._statistics, self._means)
         self._statistics.copy_(statistics)
 
@@ -171,10 +183,13 @@ class ShardedGradients(Reducer):
         still_apply = tuple([record.was_rescaled for record in self._records])
         for factors in (self._scaling, self.clip_factors):
             factors.reset(keep=self._masks.of(still_apply) if any(still_apply) else None)
+        self._idle &= self.unused_slices
+        self._was_scaled = any(still_apply)
         for record in self._records:
             if record.state is not REDUCED:
                 if record.state not in WITH_HANDLE and record.row in used:
                     record.give_handle()
+                    self._idle |= self.unused_slices & {record.row}
                 record.end_round()
 
     def spoil(self) -> None:
@@ -189,7 +204,7 @@ class ShardedGradients(Reducer):
 
     def _narrow_wire(self, bucket: Bucket) -> torch.dtype | None:
         wires = {info.narrow_wire for info in bucket.infos}
-        can_narrow = self.domain.transport.sums_at_owner and len(wires) == 1 and bucket.wire_dtype not in wires
+        can_narrow = bucket.home.transport.sums_at_owner and len(wires) == 1 and bucket.wire_dtype not in wires
         return wires.pop() if can_narrow else None
 
     def _divides_first(self, info: ParamInfo) -> bool:
@@ -234,26 +249,49 @@ class ShardedGradients(Reducer):
                 if record.state not in WITH_SUM:
                     self._shards.of_param(record.info).zero_()
             tensors.append(self._shards.of_bucket(bucket_of[record.row]))
-        has_grad = tuple([tensor is not None for tensor in tensors])
-        return Ready(tensors, has_grad, self._shards.dtypes(), self._scale(), problem)
+        for row in self._idle:
+            tensors[row] = None
+        dtypes, scale = self._shards.dtypes(), self._scale()
+        if self._local is not None:
+            local, infos = self._local.collect(), self.domain.infos
+            tensors = [tensors[i.row] if i.home.is_reduced else local.tensors[i.row] for i in infos]
+            dtypes = [dtypes[i.row] if i.home.is_reduced else local.dtypes[i.row] for i in infos]
+            scale, problem = scale if local.scale is None else scale * local.scale, problem or local.problem
+        return Ready(tensors, tuple([tensor is not None for tensor in tensors]), dtypes, scale, problem)
+
+    def sample(self, ready: Ready, step: int) -> Tensor | None:
+        """The sums are equal on all ranks. The factors are not, if a norm has included a gradient that differs."""
+        if not self._was_scaled or ready.scale is None:
+            return None
+        scale = ready.scale[self.domain.select(self.domain.shared_rows)] if self.domain.rows_of_slices else ready.scale
+        return torch.linalg.vector_norm(scale, 1, 0, keepdim=True)
 
     def statistics(self, rows: Sequence[int]) -> Tensor:
         self._raise_problems(rows)
-        return self.row_statistics(rows)
+        statistics = self.row_statistics(rows)
+        return statistics if self._local is None else statistics + self._local.statistics(rows)
 
     def clip(self, rows: Sequence[int], factor: Tensor) -> None:
         self.clip_factors.multiply(rows, factor)
         for row in rows:
             self._records[row].was_rescaled = True
+        self._was_scaled = True
+        if self._local is not None:
+            self._local.clip([row for row in rows if not self.domain.infos[row].home.is_reduced], factor)
 
     def after_step(self) -> None:
         self.clip_factors.reset()
+        self._was_scaled = False
+        if self._local is not None:
+            self._local.after_step()
 
     def whole(self, row: int) -> Tensor | None:
         self._raise_problems([row])
-        record, group = self._records[row], self.domain.topology.shard_group
-        info = record.info
-        if record.state not in WITH_HANDLE:
+        record = self._records[row]
+        info, group = record.info, record.info.home.topology.shard_group
+        if self._local is not None and not info.home.is_reduced:
+            return self._local.whole(row)
+        if record.state not in WITH_HANDLE or row in self._idle:
             return None
         flat = torch.zeros(info.numel, dtype=info.precision.grad, device=info.device)
         if record.state in WITH_SUM:
@@ -267,6 +305,8 @@ class ShardedGradients(Reducer):
     def before_zeroing(self) -> None:
         self.rounds.recover()
         self.member.note_zeroing()
+        if self._local is not None:
+            self._local.before_zeroing()
 
     def after_zeroing(self) -> None:
         for record in self._records:
@@ -279,7 +319,8 @@ class ShardedGradients(Reducer):
         self._shards.free()
 
     def nbytes(self) -> int:
-        return self._shards.nbytes + sum(record.local.nbytes for record in self._records if record.local is not None)
+        unsent = sum(record.local.nbytes for record in self._records if record.local is not None)
+        return self._shards.nbytes + unsent + (0 if self._local is None else self._local.nbytes())
 
     def release(self) -> None:
         """Make all handles stale."""
@@ -291,6 +332,9 @@ class ShardedGradients(Reducer):
         for row in rows:
             if problem := self._records[row].problem():
                 raise error_for(problem, self.domain.infos)
+
+    def _is_shared(self, row: int) -> bool:
+        return not self.domain.infos[row].is_slice
 
     def _scale(self) -> Tensor:
         """The product of each row's factors, or 1 if its shard holds no sum."""
@@ -316,6 +360,9 @@ class ShardedGradients(Reducer):
                 return None
         return list(map(_row, self._listed))
 
+    def join_norms(self, tensors: Sequence[Tensor], norms: dict[int, Tensor], ord: float) -> bool:
+        return nested.join_norms(self.domain, tensors, norms, ord)
+
     def accumulate(self, row: int, grad: Tensor) -> None:
         self.member.enter_backward()
         self._check_capture()
@@ -333,6 +380,7 @@ class ShardedGradients(Reducer):
             if record.local is not None:
                 record.own().mul_(factor)
         self._scaling.multiply(rows, factor)
+        self._was_scaled = self._was_scaled or not self.domain.rows_of_slices or any(map(self._is_shared, rows))
 
     def zero(self, row: int) -> None:
         self.rounds.notice_failure()

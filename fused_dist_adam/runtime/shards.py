@@ -66,7 +66,7 @@ class Shards:
         """`of_param` by row."""
         domain = self.domain
         if self._parts[0] != domain.version:
-            parts = [self.of_param(info) if info.is_placed else None for info in domain.infos]
+            parts = [self.of_param(info) if info.is_placed and info.home.is_reduced else None for info in domain.infos]
             self._parts = domain.version, parts
         return self._parts[1]
 
@@ -154,7 +154,8 @@ class Reduction:
     """One message's way from local gradients to a sum over all ranks. `Shards.reductions` sets its public fields."""
 
     def __init__(self, shards: Shards, bucket: Bucket, message: Message, shard: Tensor) -> None:
-        self.domain = domain = shards.domain
+        self.domain = shards.domain
+        self._topology, self._transport = bucket.home.topology, bucket.home.transport
         self.grads: Grads = ()
         self.wire = bucket.wire_dtype
         self.adds = False  # to the sum that the shard holds
@@ -162,15 +163,15 @@ class Reduction:
         self.watched: Sequence[Watched | None] = ()  # gradients that no later message reads
         self._rounds, self._between_replicas = shards.rounds, shards.between_replicas
         self._bucket, self._message, self._shard = bucket, message, shard
-        self._has_replicas = domain.topology.replica_group is not None
+        self._has_replicas = self._topology.replica_group is not None
         self._buffer: Buffer | None = None  # where the sum lands, if it is to be added to the shard, or rounded
         self._wait: Wait = done
         self._replica_wait: Wait = done
         (first, *others), numel = message.contents.regions, message.contents.numel
-        self.may_be_in_place = domain.transport.sends_in_place and not others and first.numel == numel
+        self.may_be_in_place = self._transport.sends_in_place and not others and first.numel == numel
 
     def start(self) -> None:
-        transport, message, streams = self.domain.transport, self._message, self._rounds.streams
+        transport, message, streams = self._transport, self._message, self._rounds.streams
         self._partial = self._total = self._shard  # the sum over the shard group; and over all ranks, before rounding
         if self.adds or self._bucket.rounds_gradients:
             numel, dtype = self._shard.numel(), self._bucket.precision.grad
@@ -214,7 +215,7 @@ class Reduction:
 
     def _after_scatter(self) -> None:
         """See Note [One order across groups] in comm/sequencer.py."""
-        topology, total = self.domain.topology, self._total
+        topology, total = self._topology, self._total
         if self.adds and topology.replica_rank == 0:  # all replicas hold the earlier sum, and it must count once
             total.add_(self._partial)
         elif self.adds:
@@ -234,7 +235,7 @@ class Reduction:
             shard, total = self._shard, self._total
             if not self.adds:  # see Note [Rounded shards]
                 shard.copy_(total.bfloat16() if shard.dtype == total.dtype else total)
-            self.domain.transport.pool.give_back(self._buffer)
+            self._transport.pool.give_back(self._buffer)
             self._buffer, self._partial, self._total = None, shard, shard
 
     def _check_watched(self) -> None:

@@ -1,13 +1,15 @@
 """ZeRO-1: gradients are all-reduced during backward, and stay ordinary tensors that a script may edit.
 
 A gradient that is partly reduced and partly local can simply be averaged again. A sum cannot: so before one is added
-to, all ranks but the first drop their copy.
+to, all ranks but the first drop their copy. A slice is divided by more ranks than hold it, so it is first scaled up.
 
 Note [Companions]
 -----------------
-An optimizer may average the gradients of parameters that another optimizer updates: those of `also_reduce`, and the
-other parameters of a wrapper that it has taken over. These *companions* are a domain of their own, which has no state,
-and whose gradients are whole. It is reduced in the same round, so it overlaps backward too.
+An optimizer may average the gradients of parameters that another optimizer updates: the rest of the model, or those
+of `also_reduce`, or the other parameters of a wrapper that it has taken over. These *companions* are a domain of their
+own, which has no state, and whose gradients are whole. It is reduced in the same round, so it overlaps backward too.
+A companion gets its bucket with its first gradient, so one that is frozen, or that a newer optimizer has taken over,
+costs no traffic.
 """
 
 from __future__ import annotations
@@ -23,7 +25,7 @@ from torch import Tensor
 
 from .._platform import torch_private
 from ..comm import collectives
-from ..comm.transport import Contents, Region, Wait, fill
+from ..comm.transport import Contents, Region, Wait, done, fill
 from ..domain import Domain
 from ..errors import Problem
 from ..gradients.aliases import Watched, is_slice, report_edits, watch
@@ -32,6 +34,7 @@ from ..gradients.handle import GradHandle
 from ..gradients.plain import PlainGradients
 from ..options import Options
 from ..plan.layout import BucketLayout, plan_buckets
+from ..state.home import Home
 from ..state.param_info import ParamInfo
 from .pipeline import Transfer
 from .reducer import Reducer
@@ -47,8 +50,8 @@ def describe_companions(params: Sequence[Tensor]) -> list[ParamInfo]:
             info = ParamInfo(row, 0, None, param, Options())
         except ValueError as error:
             raise ValueError(
-                f"this optimizer cannot average the gradient of another one's parameter: {error}. Or leave the "
-                'reduction to DistributedDataParallel, with grad_mode="auto"'
+                f"this optimizer cannot average the gradient of another parameter of the model: {error}. Or list the "
+                'others in also_reduce, or wrap the model in DistributedDataParallel, with grad_mode="auto"'
             ) from None
         info.label = f"another optimizer's parameter of shape {list(param.shape)}"
         info.wire_dtype = param.grad_dtype or param.dtype  # as under DDP
@@ -75,6 +78,7 @@ class _Bucket:
         pairs = zip(layout.members, infos, strict=True)
         self.rows = [info.row for info in infos]
         self.name = f"bucket of {infos[0].name or infos[0].label}"
+        self.home = infos[0].home
         self.dtype = infos[0].wire_dtype
         self.contents = Contents(
             [Region(member.offset, member.numel, info.shape, info.strides) for member, info in pairs],
@@ -98,7 +102,7 @@ class _AllReduce:
         fill(self._parts, owner.contributions(bucket))
         if domain.options.average_grad_sync:
             flat.div_(domain.topology.size)
-        self._wait = _start_all_reduce(domain, flat, bucket.name)
+        self._wait = _start_all_reduce(bucket.home, flat, bucket.name)
         bucket.in_flight += 1
 
     def finish(self) -> None:
@@ -122,8 +126,7 @@ class WholeGradients(Reducer, PlainGradients):
     def extend(self) -> None:
         added = self.domain.infos[len(self._records) :]
         self._records += map(_Record, added)
-        has_state = not self.domain.is_of_companions
-        self.place([info.row for info in added if (info.is_placed if has_state else info.param.requires_grad)])
+        self.place([info.row for info in added if info.is_placed and info.home.is_reduced])
 
     # Backward
 
@@ -162,8 +165,8 @@ class WholeGradients(Reducer, PlainGradients):
             self._install(record, record.unclaimed)
         if row in self._clipped:
             self.apply_clip()
-        if param.grad is not None and self._is_surplus(row):
-            param.grad.zero_()
+        if param.grad is not None and not self.has_local(row) and (weight := self._weight_of_result(record)) != 1:
+            param.grad.mul_(weight) if weight else param.grad.zero_()
 
     # For the round
 
@@ -210,6 +213,8 @@ class WholeGradients(Reducer, PlainGradients):
         for row, result in zip(bucket.rows, results, strict=True):
             record = self._records[row]
             info, grad = record.info, record.info.param.grad
+            if self._is_left_alone(info):
+                continue
             if grad is None:
                 record.unclaimed = result.clone()
             elif info.is_dtensor or grad.requires_grad:
@@ -225,7 +230,7 @@ class WholeGradients(Reducer, PlainGradients):
 
     def conclude(self, used: Collection[int]) -> None:
         for record in self._records:
-            if record.unclaimed is not None and record.info.row in used:
+            if record.unclaimed is not None and record.info.row in used and record.info.row not in self.unused_slices:
                 self._install(record, record.unclaimed)
             record.unclaimed, record.is_new = None, False
         self._awaits_step = not self.domain.is_of_companions
@@ -240,8 +245,10 @@ class WholeGradients(Reducer, PlainGradients):
         domain, info, grad = self.domain, record.info, record.info.param.grad
         self._stop_watching(record)
         record.was_zeroed_unsent = False
+        if self._is_left_alone(info):
+            return None
         if grad is None:
-            return record.unclaimed if domain.options.average_grad_sync or domain.topology.rank == 0 else None
+            return self._sent_again(record, record.unclaimed)
         if isinstance(grad, GradHandle):
             domain.report(Problem.STALE, info.row)
         elif info.was_converted():
@@ -250,7 +257,8 @@ class WholeGradients(Reducer, PlainGradients):
             domain.report(Problem.SPARSE_COMPANION if domain.is_of_companions else Problem.SPARSE, info.row)
         else:
             self.sent.used.add(info.row)
-            return None if self._is_surplus(info.row) else info.local_gradient(grad)
+            local = info.local_gradient(grad)
+            return local if self.has_local(info.row) else self._sent_again(record, local)
         return None
 
     def _install(self, record: _Record, result: Tensor) -> None:
@@ -267,12 +275,21 @@ class WholeGradients(Reducer, PlainGradients):
         """Whether `.grad` may have other values on another rank."""
         record = self._records[row]
         grad = record.info.param.grad
-        return grad is not None and not (record.reduced is not None and (self._awaits_step or record.reduced() is grad))
+        if grad is None or self._is_left_alone(record.info):
+            return False
+        return not (record.reduced is not None and (self._awaits_step or record.reduced() is grad))
 
-    def _is_surplus(self, row: int) -> bool:
-        """Whether `.grad` is a sum that the first rank holds too, and that must not count again."""
-        summing = not self.domain.options.average_grad_sync
-        return summing and self.domain.topology.rank != 0 and not self.has_local(row)
+    def _is_left_alone(self, info: ParamInfo) -> bool:
+        return id(info.param) in self.member.given_up if self.domain.is_of_companions else not info.home.is_reduced
+
+    def _weight_of_result(self, record: _Record) -> float:
+        """What a reduced gradient has to be multiplied by, so that a further reduction leaves it as it is."""
+        home = record.info.home
+        return home.count if self.domain.options.average_grad_sync else float(home.topology.rank == 0)
+
+    def _sent_again(self, record: _Record, result: Tensor | None) -> Tensor | None:
+        weight = self._weight_of_result(record)
+        return None if result is None or not weight else result if weight == 1 else result * weight
 
     # For the optimizer
 
@@ -304,9 +321,11 @@ class WholeGradients(Reducer, PlainGradients):
             record.reduced = None if grad is None else weakref.ref(grad)
 
 
-def _start_all_reduce(domain: Domain, flat: Tensor, label: str) -> Wait:
+def _start_all_reduce(home: Home, flat: Tensor, label: str) -> Wait:
     """Without a group of all ranks, the sum takes two steps. See Note [One order across groups]."""
-    topology, sequencer = domain.topology, domain.transport.sequencer
+    topology, sequencer = home.topology, home.transport.sequencer
+    if not topology.groups:
+        return done
     first, *others = topology.groups
     if others and sequencer is not None:
         return sequencer.run(lambda: topology.all_reduce(flat, dist.ReduceOp.SUM, label))

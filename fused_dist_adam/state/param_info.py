@@ -17,12 +17,15 @@ from ..comm import mesh
 from ..options import FLOAT_DTYPES, Options
 from ..plan.layout import Fragment
 from .formats import ENCODED_KEYS, MASTER, Field, Formats, StateSchema, formats_for
+from .home import Home
 
 _widened: Counter[int] = Counter()  # for each fp16 parameter's id, the live `ParamInfo`s that need fp32 gradients
 
 
 class ParamInfo:
     """A parameter, and its row in every per-parameter table. For a DTensor, the shape is this rank's local one."""
+
+    home: Home  # set before it is placed
 
     def __init__(
         self, row: int, group: int, name: str | None, param: Tensor, options: Options, rule: StateSchema | None = None
@@ -42,6 +45,7 @@ class ParamInfo:
         self.dtype = param.dtype
         self.device = self.data.device
         self.note_layout()
+        self.slice_shapes: list[torch.Size] = []  # if it is one of several slices, those of all: Note [Slices]
         self.first_index = 0  # if it is a slice of a larger parameter, where it starts there
         self.may_widen = True  # see `widen_gradient`
         self._widens = False
@@ -64,6 +68,15 @@ class ParamInfo:
     @property
     def is_placed(self) -> bool:
         return self.weight is not None
+
+    @property
+    def is_slice(self) -> bool:
+        return bool(self.slice_shapes)
+
+    @property
+    def room(self) -> int:
+        """The elements that its bucket has for it. All slices have the same, so that their buckets are alike."""
+        return max((shape.numel() for shape in self.slice_shapes), default=self.numel)
 
     @property
     def has_fp16_gradient(self) -> bool:
@@ -102,6 +115,8 @@ class ParamInfo:
         """Take the dtype and the shape that the parameter has now. It must not be placed."""
         self.dtype = self.param.dtype
         self.set_dtypes(self._options)
+        if self.data.shape != self.shape:  # all ranks have made the same change
+            self.slice_shapes = [self.data.shape] * len(self.slice_shapes)
         self.note_layout()
 
     def flatten(self, tensor: Tensor) -> Tensor:
@@ -187,13 +202,14 @@ class ParamInfo:
         data = self.data
         return (data.dtype, data.device, data.shape) != (self.dtype, self.device, self.shape)
 
-    def describe(self) -> str:
+    def describe(self, is_slice: bool = False) -> str:
         """Everything about the parameter on which the ranks must agree."""
         order = [dim for dim in self.order if self.shape[dim] > 1]
+        layout = f"{len(self.shape)} dimensions" if is_slice else f"{list(self.shape)}, memory order {order},"
         frozen = "" if self.param.requires_grad else ", frozen"
         return (
-            f"{list(self.shape)} {self.dtype} on {self.device.type}, in group {self.group}, "
-            f"memory order {order}, state {self.precision.state}, sent as {self.wire_dtype} and "
+            f"{layout} {self.dtype} on {self.device.type}, in group {self.group}, "
+            f"state {self.precision.state}, sent as {self.wire_dtype} and "
             f"{self.precision.rounding}{frozen}"
         )
 

@@ -21,7 +21,6 @@ from torch import Tensor
 
 from .._platform import glibc, torch_private
 from .._platform.storage_views import give_private_copy, with_own_storage
-from ..comm.topology import Topology
 from ..comm.transport import Contents, Grads, Region, Transport
 from ..errors import Warnings
 from ..plan.layout import BucketLayout, Fragment, Item, plan_buckets
@@ -43,10 +42,12 @@ class Message:
 class Bucket:
     """One flat allocation of weights, of which its parameters are views. Building it moves its parameters there."""
 
-    def __init__(self, layout: BucketLayout, infos: Mapping[int, ParamInfo], rank: int, transport: Transport) -> None:
+    def __init__(self, layout: BucketLayout, infos: Mapping[int, ParamInfo]) -> None:
         self.layout = layout
         self.rows = [member.row for member in layout.members]
         self.infos = [infos[row] for row in self.rows]
+        self.home = self.infos[0].home
+        rank, transport = self.home.topology.shard_rank, self.home.transport
         self.name = f"bucket of {self.infos[0].name or f'parameter {self.rows[0]}'}"  # for logs and the profiler
         self.precision = self.infos[0].precision
         self.wire_dtype = self.infos[0].wire_dtype
@@ -117,7 +118,8 @@ class Placement(abc.ABC):
         self.mirrored: list[ParamInfo] = []  # see Note [Moved weights]
 
     def reorder(self, buckets: Sequence[Bucket]) -> None:
-        self.buckets[:] = buckets
+        listed = set(buckets)
+        self.buckets[:] = [*buckets, *(bucket for bucket in self.buckets if bucket not in listed)]
         self.reorderings += 1
 
     @abc.abstractmethod
@@ -176,22 +178,20 @@ class LocalPlacement(Placement):
 class BucketedPlacement(Placement):
     """Parameters move into flat buckets, of which each rank of the shard group owns an equal part."""
 
-    def __init__(
-        self, topology: Topology, transport: Transport, items_of: Callable[[Sequence[ParamInfo]], list[Item]]
-    ) -> None:
+    def __init__(self, transport: Transport, items_of: Callable[[Sequence[ParamInfo]], list[Item]]) -> None:
         """`items_of` says which parameters may share a bucket, and how large that may be."""
         super().__init__()
-        self._topology = topology
         self._transport = transport
         self._items_of = items_of
         self._warnings = Warnings()
 
     def place(self, infos: Sequence[ParamInfo]) -> None:
         by_row = {info.row: info for info in infos}
-        for layout in plan_buckets(self._items_of(infos), self._topology.shards):
-            bucket = Bucket(layout, by_row, self._topology.shard_rank, self._transport)
-            self.buckets.append(bucket)
-            self.bucket_of.update(dict.fromkeys(bucket.rows, bucket))
+        for home in dict.fromkeys(info.home for info in infos):
+            items = self._items_of([info for info in infos if info.home is home])
+            for layout in plan_buckets(items, home.topology.shards):
+                self.buckets.append(bucket := Bucket(layout, by_row))
+                self.bucket_of.update(dict.fromkeys(bucket.rows, bucket))
         glibc.prepare(self._transport.device)
 
     def unplace(self, infos: Sequence[ParamInfo]) -> set[ParamInfo]:
@@ -249,8 +249,8 @@ class BucketedPlacement(Placement):
         return batches
 
     def gather(self) -> None:
-        messages = [message for bucket in self.buckets for message in bucket.messages]
-        for wait in [self._transport.gather(each.weights, each.own, each.contents.label) for each in messages]:
+        messages = [(bucket.home.transport, message) for bucket in self.buckets for message in bucket.messages]
+        for wait in [transport.gather(each.weights, each.own, each.contents.label) for transport, each in messages]:
             wait()
 
 
@@ -259,7 +259,7 @@ def _coalesce(messages: Sequence[tuple[Bucket, Message]], overlaps_forward: bool
     gathers: dict[object, Gather] = {}
     for bucket, message in messages:
         key = message if bucket.narrows_weights else bucket if overlaps_forward else bucket.precision.param
-        gather = gathers.setdefault(key, Gather(bucket, message, [], []))
+        gather = gathers.setdefault((key, bucket.home), Gather(bucket, message, [], []))
         gather.wholes.append(message.weights)
         gather.owns.append(message.own)
     return list(gathers.values())

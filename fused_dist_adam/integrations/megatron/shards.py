@@ -25,6 +25,7 @@ from ...comm.topology import Topology
 from ...comm.transport import open_transport
 from ...options import Options
 from ...plan.layout import Item
+from ...state.home import Home
 from ...state.param_info import ParamInfo
 from ...state.placement import BucketedPlacement
 
@@ -186,7 +187,10 @@ class Shards:
             for param in params:
                 param.data = param.data.contiguous()  # a fragment is also a range of `main_grad`
             infos = [ParamInfo(row, 0, self.names[param], param, Options()) for row, param in enumerate(params)]
-            placement = BucketedPlacement(grid, open_transport(grid.shard_group, params[0].device, grid), _items)
+            home = Home(grid, open_transport(grid.shard_group, params[0].device, grid))
+            for info in infos:
+                info.home = home
+            placement = BucketedPlacement(home.transport, _items)
             placement.place(infos)
             self._own_buckets.append(placement)
             for info in (info for bucket in placement.buckets for info in bucket.infos):

@@ -1,0 +1,59 @@
+"""Gives tensors of any kind the first rank's values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from .._platform import torch_private
+from .topology import Topology
+
+_BATCH_BYTES = 8 * 2**20
+
+
+def plain_parts(tensor: Tensor) -> list[Tensor]:
+    """The ordinary tensors that hold its values. Writing to them does not change its version."""
+    tensor = torch_private.local_tensor(tensor)
+    if hasattr(tensor, "__tensor_flatten__"):
+        return [part for name in tensor.__tensor_flatten__()[0] for part in plain_parts(getattr(tensor, name))]
+    is_opaque = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or torch.nn.parameter.is_lazy(tensor)
+    if is_opaque or tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided or not tensor.numel():
+        return []
+    with torch_private.as_plain_tensors():
+        data = tensor.data
+        # An expanded view cannot be written to, so each of its elements is taken once.
+        sizes = [size if stride else 1 for size, stride in zip(data.shape, data.stride(), strict=True)]
+        return [data.as_strided(sizes, data.stride())]
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    return (
+        tensor.resolve_conj().resolve_neg().contiguous().view(-1).as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    )
+
+
+def first_ranks_values(
+    topology: Topology, parts: Iterable[Tensor], label: str
+) -> Iterator[list[tuple[Tensor, Tensor]]]:
+    """Pair each of these plain tensors with the first rank's, a batch at a time. It is collective."""
+    for batch in _batches(parts):
+        joined = torch.cat([as_bytes(part).to(topology.device) for part in batch])
+        topology.broadcast(joined, label)
+        pieces = joined.split([part.nbytes for part in batch])
+        yield [(part, piece.view(part.dtype).view(part.shape)) for part, piece in zip(batch, pieces, strict=True)]
+
+
+def _batches(parts: Iterable[Tensor]) -> Iterator[Sequence[Tensor]]:
+    """Small tensors travel together. The widest dtypes go first, so that each tensor starts aligned."""
+    batch: list[Tensor] = []
+    size = 0
+    for part in sorted(parts, key=lambda part: -part.itemsize):
+        if batch and size + part.nbytes > _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+        batch.append(part)
+        size += part.nbytes
+    if batch:
+        yield batch

@@ -1,0 +1,86 @@
+"""Makes weights start equal on the ranks, as DDP's constructor does, in a way that can be taken back.
+
+A script may say only after building the optimizer that a tensor is its rank's own: in a later parameter group, in a
+second optimizer, or on the ignore list of a wrapper that a trainer builds. So a rank keeps the values that it loses on
+the host, until the first backward. Ranks that start from one seed or one file lose none.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..comm.broadcast import as_bytes, first_ranks_values, plain_parts
+from ..comm.topology import Topology
+from . import holders
+
+_SAMPLE = 4096  # elements
+
+
+class _Loss(NamedTuple):
+    """Of one plain part of a tensor."""
+
+    ranks: tuple[int, ...]  # of the broadcast
+    own: Tensor
+    sample: Tensor  # of the values that it got instead
+
+
+_overwritten = WeakIdKeyDictionary()  # for each tensor, a `_Loss` by the index of the part
+
+
+@torch.no_grad()
+def equalize(topology: Topology, tensors: Sequence[Tensor], may_be_taken_back: bool) -> None:
+    """Give the tensors the first rank's values. It is collective."""
+    if not (topology.is_distributed and tensors):
+        return
+    ranks = tuple(topology.global_ranks())
+    places = {part: (tensor, index) for tensor in tensors for index, part in enumerate(plain_parts(tensor))}
+    for batch in first_ranks_values(topology, places, "the first rank's weights"):
+        for part, theirs in batch:
+            if not torch.equal(as_bytes(part), as_bytes(theirs).to(part.device)):
+                if may_be_taken_back:
+                    tensor, index = places[part]
+                    losses = _overwritten.setdefault(tensor, {})
+                    own = losses[index].own if index in losses else part.to("cpu", copy=True)
+                    losses[index] = _Loss(ranks, own, _sample(theirs))
+                _write(part, theirs)
+
+
+def has_overwritten() -> bool:
+    return bool(_overwritten)
+
+
+@torch.no_grad()
+def take_back(roots: Sequence[nn.Module], loose: Sequence[Tensor] = ()) -> bool:
+    """Undo the broadcast of tensors that have since been marked, and not changed. Returns whether there were any."""
+    marked: dict[tuple[int, ...], set[int]] = {}
+    has_found = False
+    for tensor in itertools.chain(loose, *(root.parameters() for root in roots), *(root.buffers() for root in roots)):
+        for index, loss in list(_overwritten.get(tensor, {}).items()):
+            if loss.ranks not in marked:
+                marked[loss.ranks] = holders.not_shared(roots, loose, loss.ranks, were_given=True)
+            if id(tensor) in marked[loss.ranks]:
+                del _overwritten[tensor][index]
+                part, has_found = plain_parts(tensor)[index], True
+                if part.shape == loss.own.shape and _sample(part).equal(loss.sample.to(part.dtype)):
+                    _write(part, loss.own)
+    return has_found
+
+
+def make_final(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors if _overwritten else ():
+        _overwritten.pop(tensor, None)
+
+
+def _sample(part: Tensor) -> Tensor:
+    return part.reshape(-1)[:: 1 + part.numel() // _SAMPLE].to("cpu", copy=True)
+
+
+def _write(part: Tensor, values: Tensor) -> None:
+    with torch.inference_mode(part.is_inference()):
+        part.copy_(values)

@@ -1,0 +1,279 @@
+"""Finds out which ranks hold the same values of each parameter, before anything is broadcast or moved.
+
+The first rule that applies decides:
+
+1. Its group's "process_group", or its DTensor placement.
+2. DDP is told to ignore it. It stays local, with an ordinary gradient.
+3. It looks model-parallel, and the constructor got no group or mesh. That raises.
+4. It is data-parallel over all of the optimizer's ranks.
+
+See Note [Slices] in state/home.py for what follows from the first two.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .._platform import discovery, fsdp, process_groups, torch_private
+from ..comm import mesh
+from ..comm.groups import GroupArguments, cut
+from ..comm.hosts import Hosts
+from ..comm.topology import Topology
+from ..domain import Domain
+from ..models import Models
+from ..state.home import Home
+from ..state.param_info import ParamInfo
+
+GROUP_KEYS = ("process_group", "distributed_size")
+
+
+class Holders(NamedTuple):
+    """What the script has said of a parameter that is not simply data-parallel."""
+
+    topology: Topology
+    distributed_size: int | None = None
+    is_reduced: bool = True
+
+
+IGNORED = Holders(Topology(), is_reduced=False)
+
+
+class _Mark(NamedTuple):
+    """It outlasts the optimizer that was told, so that no later one overwrites the parameter."""
+
+    ranks: frozenset[int]
+    group: weakref.ref[ProcessGroup] | None = None  # None if they were those of a whole optimizer
+    distributed_size: int | None = None
+
+
+_marks = WeakIdKeyDictionary()  # by parameter
+
+
+def check_keys(groups: Iterable[Mapping[str, Any]], ranks: Collection[int] | None) -> None:
+    """`ranks` are the optimizer's, if they are known yet."""
+    for index, group in enumerate(groups):
+        named, size = map(group.get, GROUP_KEYS)
+        if named is None and size is not None:
+            raise ValueError(f'group {index} has a "distributed_size" but no "process_group"; give it both or neither')
+        if named is not None:
+            _check_group(named, ranks, f'the "process_group" of group {index}')
+
+
+def decide(
+    infos: Sequence[ParamInfo],
+    groups: Sequence[Mapping[str, Any]],
+    arguments: GroupArguments,
+    models: Models,
+    ranks: Collection[int],
+) -> list[Holders | None]:
+    """For each parameter, with None for one that all `ranks` hold. It does not communicate."""
+    params = [info.param for info in infos]
+    roots = models.roots(params)
+    ignored, found = left_local(roots, groups, bool(arguments.given)), list[Holders | None]()
+    for info in infos:
+        if (holders := _named(info, groups[info.group], ranks)) is not None:
+            if info.is_dtensor:
+                mesh.check_placements(info.param, info.label, set(holders.topology.global_ranks()))
+            is_all = holders.topology.size == len(ranks) and holders.distributed_size is None
+            found.append(None if is_all else holders)
+        elif id(info.param) in ignored:
+            found.append(IGNORED)
+        elif info.is_dtensor and (axes := mesh.expert_groups(info.param, info.label, arguments.device_mesh, ranks)):
+            found.append(Holders(Topology(*axes)))
+        else:
+            if info.is_dtensor:
+                mesh.check_placements(info.param, info.label, set(ranks))
+            found.append(None)
+    if not arguments.given:
+        unmarked = (info for info, each in zip(infos, found, strict=True) if each is None)
+        check_data_parallel([info for info in unmarked if groups[info.group].get("process_group") is None], models)
+    slices = [info for info, each in zip(infos, found, strict=True) if each and each.topology.size < len(ranks)]
+    for wrapper in models.wrappers(info.param for info in slices):
+        check_left_alone(wrapper, slices)
+    return found
+
+
+def check_data_parallel(infos: Sequence[ParamInfo], models: Models) -> None:
+    """Rule 3."""
+    if found := next(_model_parallel(infos, models), None):
+        raise ValueError(
+            f"{found[0].label} {found[1]}, so the ranks may hold different values of it. Pass the ranks that hold the "
+            'same as process_group, to the constructor or as the "process_group" of its parameter group: a group of '
+            "this rank alone keeps it local, and torch.distributed.group.WORLD averages it over all"
+        )
+
+
+def is_unmarked(info: ParamInfo, domain: Domain) -> bool:
+    """Whether it is taken for data-parallel only by rule 4."""
+    return info.home is domain.home and ((mark := _marks.get(info.param)) is None or mark.group is None)
+
+
+def check_left_alone(wrapper: DistributedDataParallel, slices: Iterable[ParamInfo]) -> None:
+    theirs = set(map(id, torch_private.ddp_parameters(wrapper)))
+    for info in (info for info in slices if id(info.param) in theirs):
+        raise ValueError(
+            f"{info.label} differs between the ranks, but DistributedDataParallel gives it the first rank's values. "
+            "Drop the wrapper, or before building it pass the names of such parameters to "
+            "DistributedDataParallel._set_params_and_buffers_to_ignore_for_model"
+        )
+
+
+def describe(holders: Holders, known: Sequence[object]) -> str:
+    """The same on all ranks, if they agree. `known` lists the optimizer's different holders."""
+    if not holders.is_reduced:
+        return "each rank alone, since DDP ignores it"
+    size = f" with distributed_size={holders.distributed_size}" if holders.distributed_size else ""
+    return f"further process group {known.index(holders)}, of {holders.topology.size} ranks{size}"
+
+
+def give_homes(domain: Domain, infos: Sequence[ParamInfo], holders: Sequence[Holders | None]) -> None:
+    """It is collective, unless all `holders` are None."""
+    for each in dict.fromkeys(holders):
+        members = [info for info, theirs in zip(infos, holders, strict=True) if theirs == each]
+        if each is not None and each not in domain.other_homes:
+            domain.other_homes[each] = _new_home(domain, each, members[0].label)
+        home = domain.home if each is None else domain.other_homes[each]
+        shapes = _shapes_of_slices(domain.topology, home, members) if home.count > 1 else []
+        for index, info in enumerate(members):
+            info.home, info.slice_shapes = home, [of_slice[index] for of_slice in shapes]
+
+
+def take_keys(groups: Sequence[dict[str, Any]], infos: Iterable[ParamInfo], ranks: Collection[int] | None) -> None:
+    """Move the groups' keys, which must not be saved, into marks. `ranks` are those that the constructor was given."""
+    for info in infos:
+        named, size = map(groups[info.group].get, GROUP_KEYS)
+        if named is not None:
+            _marks[info.param] = _Mark(frozenset(dist.get_process_group_ranks(named)), weakref.ref(named), size)
+        elif (mark := _marks.get(info.param)) is None or mark.group is None:
+            _marks.pop(info.param, None)
+            if ranks is not None and len(ranks) < dist.get_world_size():
+                _marks[info.param] = _Mark(frozenset(ranks))
+    for group in groups:
+        for key in GROUP_KEYS:
+            group.pop(key, None)
+
+
+def left_local(roots: Sequence[nn.Module], groups: Sequence[Mapping[str, Any]], were_given: bool) -> set[int]:
+    """Rule 2. An optimizer that was given ranks, and no parameters but ignored ones, is there to reduce those."""
+    ignored = _ignored_by_ddp(roots)
+    return set() if were_given and all(id(p) in ignored for group in groups for p in group["params"]) else ignored
+
+
+def _ignored_by_ddp(roots: Sequence[nn.Module]) -> set[int]:
+    """The ids of the parameters and buffers that a wrapper ignores, or would."""
+    ignored = set()
+    for module in (module for root in roots for module in root.modules()):
+        if names := {_bare_name(name) for name in torch_private.ddp_ignore_list(module)}:
+            named = [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
+            ignored |= {id(tensor) for name, tensor in named if _bare_name(name) in names}
+    return ignored
+
+
+def not_shared(
+    roots: Sequence[nn.Module], loose: Sequence[Tensor], ranks: Collection[int], were_given: bool
+) -> set[int]:
+    """The ids of the model's tensors that the script has marked as differing between `ranks`, or that FSDP2 manages."""
+    peers, by_fsdp = set(ranks), fsdp.sharded_ids() | fsdp.gathered_ids()
+
+    def is_marked(param: Tensor) -> bool:
+        if id(param) in by_fsdp or (torch_private.is_dtensor(param) and mesh.is_split_among(param, peers)):
+            return True
+        if (mark := _marks.get(param)) is not None:
+            return not peers <= mark.ranks
+        return not getattr(param, "allreduce", True) or (not were_given and _is_tensor_parallel(param))
+
+    params = [*loose, *(param for root in roots for param in root.parameters())]
+    marked = {id(param) for param in params if is_marked(param)}
+    for module in (module for root in roots for module in root.modules()) if marked else ():
+        if (held := set(map(id, module.parameters()))) and held <= marked:  # an expert's buffers are its own too
+            marked.update(map(id, module.buffers()))
+    return marked | (_ignored_by_ddp(roots) - _named_for(params, peers))
+
+
+def _named_for(params: Iterable[Tensor], ranks: set[int]) -> set[int]:
+    return {id(param) for param in params if (mark := _marks.get(param)) is not None and ranks == mark.ranks}
+
+
+def _named(info: ParamInfo, group: Mapping[str, Any], ranks: Collection[int]) -> Holders | None:
+    named, size = map(group.get, GROUP_KEYS)
+    if named is None:
+        if (mark := _marks.get(info.param)) is None or mark.group is None:
+            return None
+        named, size = mark.group(), mark.distributed_size
+        _check_group(named, ranks, f'the "process_group" that an earlier optimizer was given for {info.label}')
+    return Holders(GroupArguments(named).participants(), size)
+
+
+def _check_group(group: Any, ranks: Collection[int] | None, label: str) -> None:
+    if not isinstance(group, ProcessGroup) or group not in process_groups.live_groups():
+        raise ValueError(f"{label} is {group!r}, which is no process group of this rank; each rank passes its own")
+    if ranks is not None and not set(theirs := dist.get_process_group_ranks(group)) <= set(ranks):
+        raise ValueError(
+            f"{label} has ranks {theirs}, but the optimizer's are {sorted(ranks)}. Name a group among those, or give "
+            "the constructor all ranks whose losses reach these parameters"
+        )
+
+
+def _model_parallel(infos: Sequence[ParamInfo], models: Models) -> Iterator[tuple[ParamInfo, str]]:
+    infos = [info for info in infos if (mark := _marks.get(info.param)) is None or mark.group is None]
+    for info in infos:
+        if _is_tensor_parallel(info.param) or not getattr(info.param, "allreduce", True):
+            yield info, "is marked as model-parallel"
+    staged = {id(param) for module in discovery.pipeline_stage_modules() for param in module.parameters()}
+    yield from ((info, "is in a PipelineStage") for info in infos if id(info.param) in staged)
+    roots = models.roots(info.param for info in infos)
+    held = {id(param) for root in roots for param in root.parameters()}
+    if (loose := [info for info in infos if id(info.param) not in held]) and models.script_uses_ddp(roots):
+        yield loose[0], "belongs to no module, in a script that leaves its model to DistributedDataParallel"
+
+
+def _is_tensor_parallel(param: Tensor) -> bool:
+    return bool(getattr(param, "tensor_model_parallel", False))
+
+
+def _bare_name(name: str) -> str:
+    return name.replace("_orig_mod.", "").removeprefix(".")
+
+
+def _new_home(domain: Domain, holders: Holders, label: str) -> Home:
+    everyone, topology = domain.topology, replace(holders.topology, device=domain.device)
+    own, whole = topology.global_ranks(), topology.whole_group
+    mine = own[0], whole and process_groups.name_of(whole)
+    groups = dict(everyone.gather_objects((dist.get_rank(), mine)))
+    with everyone.raising_together():
+        if other := [rank for rank in own if groups[rank] != mine]:
+            raise ValueError(
+                f'the "process_group" of {label} has ranks {own}, but rank {other[0]} has named another group; all '
+                "members of a group must name that same group"
+            )
+    if whole is not None or holders.distributed_size is not None:
+        if everyone.size == dist.get_world_size():
+            cut(whole, holders.distributed_size, everyone.gather_objects)
+        cut_up = GroupArguments(whole).resolve(topology, holders.distributed_size)
+        topology = replace(cut_up, device=domain.device)
+    firsts = sorted({first for first, _ in groups.values()})
+    hosts = Hosts(topology, f"{domain.name}{len(domain.other_homes):02x}") if len(firsts) > 1 else None
+    transport = domain.open_transport(topology)
+    return Home(topology, transport, firsts.index(own[0]), len(firsts), hosts, holders.is_reduced)
+
+
+def _shapes_of_slices(everyone: Topology, home: Home, infos: Sequence[ParamInfo]) -> list[list[Any]]:
+    """For each slice, those of all `infos`."""
+    slices: dict[int, list[Any]] = {}
+    for index, layouts in everyone.gather_objects((home.index, [(info.shape, info.strides) for info in infos])):
+        for info, first, theirs in zip(infos, slices.setdefault(index, layouts), layouts, strict=True):
+            if first != theirs:
+                raise ValueError(
+                    f"the ranks that are said to hold the same values of parameter {info.row} have it with shapes and "
+                    f"strides {first} and {theirs}. Build the same part on all ranks of its process_group"
+                )
+    return [[shape for shape, _ in slices[index]] for index in range(home.count)]

@@ -1,0 +1,183 @@
+"""Without a wrapper, does DDP's job for the rest of the model: what is in it, but not in the optimizer.
+
+Its weights and buffers start as the first rank's, its buffers stay so, and its parameters become companions (see
+Note [Companions]). Of several optimizers on one model, the newest has those companions.
+"""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .._platform import discovery, torch_private
+from ..comm.broadcast import plain_parts
+from ..options import FLOAT_DTYPES
+from ..runtime.buffers import Buffers
+from ..runtime.coordinator import Member, Watcher, members
+from . import equalize, holders, validate
+
+
+class Survey(NamedTuple):
+    roots: list[nn.Module]
+    tensors: dict[str, Tensor]  # by name: those that are this optimizer's to keep equal
+    companions: list[Tensor]
+
+
+class RestOfModel(Watcher):
+    def __init__(self, member: Member, has_list: bool) -> None:
+        """With `has_list`, the script has named the companions itself."""
+        self.companions: list[Tensor] = []
+        self.was_surveyed = False
+        self._member: Member = weakref.proxy(member)
+        self._reference = weakref.ref(member)
+        self._domain = member.domain
+        self._has_list = has_list
+        self._buffers: list[Buffers] = []
+
+    def survey(self, params: Sequence[Tensor], together: bool) -> Survey:
+        """`params` are all of the optimizer's. It changes nothing. `together` makes it collective, and compares."""
+        roots, named, theirs = self._look(params)
+        if named or theirs:  # perhaps of a module or an optimizer that the script has dropped
+            del roots, named
+            gc.collect()
+            roots, named, theirs = self._look(params)
+        topology = self._domain.topology
+        if together:  # one rank alone may have an optimizer for a part of the model
+            theirs = set().union(*validate.distinct(topology, sorted(theirs)))
+        tensors = {name: tensor for name, tensor in named.items() if name not in theirs}
+        weights = {id(param) for root in roots for param in root.parameters()}
+        candidates = {name: tensor for name, tensor in tensors.items() if id(tensor) in weights}
+        if self._has_list:
+            tensors = {name: each for name, each in tensors.items() if name not in candidates or not each.requires_grad}
+        companions = {} if self._has_list else {n: p for n, p in candidates.items() if self._may_be_trained(p)}
+        if together:
+            facts = [(name, [(list(p.shape), p.dtype) for p in plain_parts(each)]) for name, each in tensors.items()]
+            validate.check_rest_agrees(topology, facts, companions)
+        return Survey(roots, tensors, [*companions.values()])
+
+    def start(self, survey: Survey, may_be_taken_back: bool | None) -> None:
+        """Take on what a survey has found. Unless `may_be_taken_back` is None, it is broadcast, which is collective."""
+        if may_be_taken_back is not None:
+            known = set(map(id, self.companions))
+            new = [tensor for tensor in survey.tensors.values() if id(tensor) not in known]
+            equalize.equalize(self._domain.topology, new, may_be_taken_back)
+        self.companions, self.was_surveyed = survey.companions, True
+        if self._domain.options.broadcast_buffers:
+            self._buffers = [self._buffers_of(root) for root in survey.roots]
+            self.review_buffers()
+
+    def stop(self) -> None:
+        """A wrapper does the job."""
+        self.companions, self._buffers, self.was_surveyed = [], [], False
+
+    def review_buffers(self) -> None:
+        """Call this when the script may have marked more of the model as its rank's own."""
+        member = self._reference()
+        for buffers in self._buffers:
+            if (root := buffers.root()) is not None and member is not None:
+                buffers.serve(member, self._left_alone([root]))
+
+    def after_round(self) -> None:
+        for buffers in self._buffers:
+            buffers.after_round(self._member)
+
+    def begin_training(self) -> None:
+        """From now on, the model relies on an optimizer of ours to stay equal on the ranks."""
+        params = [info.param for info in self._domain.infos]
+        roots = self._domain.models.roots(params)
+        owners = [*params, *(self._member.companion_params if self._has_list else roots)]
+        _trained[:] = [each for each in _trained if any(owner() is not None for owner in each.owners)]
+        job = weakref.ref(dist.group.WORLD)
+        _trained.append(_Trained([*map(weakref.ref, owners)], self._domain.ranks, self._domain.ranks_were_given, job))
+        _checked.clear()
+
+    def _look(self, params: Sequence[Tensor]) -> tuple[list[nn.Module], dict[str, Tensor], set[str]]:
+        """The model; its other tensors by name; and the names of those that are another party's to keep equal."""
+        roots, own = self._domain.models.roots(params), set(map(id, params))
+        named: dict[int, tuple[str, Tensor]] = {}
+        for index, root in enumerate(roots):
+            prefix = type(root).__name__ + (f" {index + 1}" if index else "")
+            buffers = root.named_buffers(prefix) if self._domain.options.broadcast_buffers else ()
+            for name, tensor in (*root.named_parameters(prefix), *buffers):
+                if id(tensor) not in own:
+                    named.setdefault(id(tensor), (name, tensor))
+        if not named:
+            return roots, {}, set()
+        taken = self._left_alone(roots)
+        for other in members():
+            if other.domain is not self._domain and own.isdisjoint(other.domain.row_of):  # or it is being replaced
+                is_wider = not set(other.domain.ranks) <= set(self._domain.ranks)
+                taken.update(map(id, other.reduced_parameters() if is_wider else other.insisted_parameters()))
+        kept = {name: tensor for key, (name, tensor) in named.items() if key not in taken}
+        return roots, kept, {name for key, (name, _) in named.items() if key in taken}
+
+    def _left_alone(self, roots: Sequence[nn.Module]) -> set[int]:
+        domain = self._domain
+        return holders.not_shared(roots, (), domain.ranks, domain.ranks_were_given) | _wrapped_tensors()
+
+    def _may_be_trained(self, param: Tensor) -> bool:
+        """A frozen parameter is a companion too, if it could be unfrozen and averaged. It costs no traffic."""
+        if param.requires_grad:
+            return True
+        data = torch_private.local_tensor(param)
+        is_plain = type(data) in (Tensor, nn.Parameter) and data.layout == torch.strided and not data.is_inference()
+        return is_plain and data.dtype in FLOAT_DTYPES and data.device == self._domain.device and 0 not in data.stride()
+
+    def _buffers_of(self, root: nn.Module) -> Buffers:
+        rests = (each for member in members() for each in member.watchers if isinstance(each, RestOfModel))
+        ranks = self._domain.ranks
+        known = (each for rest in rests for each in rest._buffers if each.root() is root and each.ranks == ranks)
+        return next(known, None) or Buffers(root, ranks)
+
+
+def _wrapped_tensors() -> set[int]:
+    return {id(each) for wrapper in discovery.ddp_wrappers() for each in (*wrapper.parameters(), *wrapper.buffers())}
+
+
+# Another optimizer must not step a parameter of such a model whose gradient nobody averages any more.
+
+
+class _Trained(NamedTuple):
+    owners: list[weakref.ref[Tensor | nn.Module]]
+    ranks: list[int]
+    ranks_were_given: bool
+    job: weakref.ref[dist.ProcessGroup | None]
+
+    def parameters(self) -> Iterator[Tensor]:
+        owners = [owner() for owner in self.owners] if dist.is_initialized() and self.job() is dist.group.WORLD else []
+        loose = [owner for owner in owners if isinstance(owner, Tensor)]
+        roots = [owner for owner in owners if isinstance(owner, nn.Module)]
+        own = holders.not_shared(roots, loose, self.ranks, self.ranks_were_given)
+        return (param for param in (*loose, *(p for root in roots for p in root.parameters())) if id(param) not in own)
+
+
+_trained: list[_Trained] = []
+_checked: weakref.WeakKeyDictionary[Optimizer, set[int]] = weakref.WeakKeyDictionary()  # ids that are none of ours
+
+
+def check_is_averaged(optimizer: Optimizer, params: Iterable[Tensor]) -> None:
+    """Call this before an optimizer that is not ours steps `params`."""
+    suspects = {id(param) for param in params if param.grad is not None} if _trained else set()
+    suspects.difference_update(_checked.get(optimizer, ()))
+    for member in members() if suspects else ():
+        suspects.difference_update(map(id, member.reduced_parameters()))
+    if not suspects:
+        return
+    if relying := [param for each in _trained for param in each.parameters() if id(param) in suspects]:
+        gc.collect()
+    wrapped = _wrapped_tensors() if relying else set()
+    for param in (param for param in relying if id(param) not in wrapped):
+        raise RuntimeError(
+            f"{type(optimizer).__name__} is about to step a parameter of shape {list(param.shape)} whose gradient "
+            "nothing averages, so the ranks would drift apart. A fused_dist_adam optimizer did that for this model, "
+            "but it is gone, or the parameter is newer. Wrap the model in DistributedDataParallel, or build a new "
+            "optimizer of ours for a part of it. To train on each rank apart, train a copy.deepcopy() of the model"
+        )
+    _checked.setdefault(optimizer, set()).update(suspects)

@@ -1,0 +1,203 @@
+"""Parameters that the script has marked as its rank's own are never overwritten or averaged."""
+
+import copy
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.pipelining import PipelineStage
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+from fused_dist_adam import AdamW
+from tests.harness import HYPER, TINY_BUCKETS, Net, batch, new_model, rank, world
+
+OWN = ["layers.1.weight", "layers.1.bias", "layers.2.weight", "scale"]
+
+
+@functools.cache
+def alone():
+    return [dist.new_group([each]) for each in range(world())][rank()]
+
+
+def with_own_layers():
+    model = new_model(seed=rank())
+    model.layers[2].weight.requires_grad_(False)
+    model.register_buffer("scale", torch.tensor(1.0 + rank()))
+    return model
+
+
+def ignoring(model):
+    DDP._set_params_and_buffers_to_ignore_for_model(model, OWN)
+    return model
+
+
+def train(forward, optimizer, clip=None):
+    for step in range(3):
+        forward(batch(step), [0, 2, 3] if step == rank() else None).backward()
+        if clip:
+            clip()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def under_ddp_and_torch():
+    model = ignoring(with_own_layers())
+    train(DDP(model), torch.optim.AdamW(model.parameters(), **HYPER))
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("grad_mode", ["auto", "sharded"])
+@pytest.mark.parametrize("order", ["list wrapper optimizer", "list optimizer wrapper", "optimizer list wrapper"])
+def test_what_ddp_ignores_stays_local(ranks, grad_mode, order):
+    def script():
+        model = with_own_layers()
+        make = {
+            "list": lambda: ignoring(model),
+            "wrapper": lambda: DDP(model),
+            "optimizer": lambda: AdamW(model.parameters(), **HYPER, **TINY_BUCKETS, grad_mode=grad_mode),
+        }
+        made = {name: make[name]() for name in order.split()}
+        train(made["wrapper"], made["optimizer"])
+        torch.testing.assert_close(model.state_dict(), under_ddp_and_torch())
+
+    ranks(2).run(script)
+
+
+def test_the_ignore_list_counts_without_a_wrapper(ranks, mode):
+    def script():
+        model = ignoring(with_own_layers())
+        train(model, AdamW(model.parameters(), **HYPER, **TINY_BUCKETS, grad_mode=mode))
+        torch.testing.assert_close(model.state_dict(), under_ddp_and_torch())
+
+    ranks(2).run(script)
+
+
+def test_an_ignore_list_that_comes_after_the_optimizer_and_no_wrapper_raises_and_loses_nothing(ranks):
+    def script():
+        model = with_own_layers()
+        optimizer = AdamW(model.parameters())
+        with pytest.raises(RuntimeError, match="before building the optimizer"):
+            train(ignoring(model), optimizer)
+        for name in OWN:
+            torch.testing.assert_close(model.state_dict()[name], with_own_layers().state_dict()[name])
+
+    ranks(2).run(script)
+
+
+def test_weights_that_were_loaded_after_the_optimizer_are_not_taken_back(ranks):
+    def script():
+        model, loaded = with_own_layers(), new_model(seed=7 + rank()).layers[1]
+        optimizer = AdamW(model.parameters())
+        model.layers[1].weight.data.copy_(loaded.weight)
+        DDP(ignoring(model))
+        assert torch.equal(model.layers[1].weight, loaded.weight) and optimizer.state
+
+    ranks(2).run(script)
+
+
+@pytest.mark.parametrize("wrap", [False, True])
+def test_a_clip_that_differs_between_the_ranks_raises_and_its_advice_works(ranks, wrap):
+    def script():
+        model = ignoring(with_own_layers())
+        forward, clip = DDP(model) if wrap else model, lambda: nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        with pytest.raises(RuntimeError, match='a parameter group with a "process_group"'):
+            train(forward, AdamW(model.parameters()), clip)
+        model.zero_grad()
+        shared = [param for name, param in model.named_parameters() if name not in OWN]
+        own = {"params": model.layers[1].parameters(), "process_group": alone()}
+        norms = []
+        train(forward, AdamW([{"params": shared}, own]), lambda: norms.append(clip().item()))
+        return norms
+
+    first, second = ranks(2).run(script)
+    assert first == second
+
+
+def test_local_parameters_may_have_another_shape_on_each_rank(ranks):
+    def script():
+        model, codes = new_model(), nn.Parameter(torch.ones(300 * rank() + 5, 13))
+        expected, expected_codes = copy.deepcopy(model), nn.Parameter(codes.detach().clone())
+        groups = [{"params": model.parameters()}, {"params": [codes], "process_group": alone()}]
+        optimizer = AdamW(groups, **HYPER, **TINY_BUCKETS)
+        reference, wrapper = torch.optim.AdamW([*expected.parameters(), expected_codes], **HYPER), DDP(expected)
+        for _ in range(3):
+            model(codes).backward()
+            wrapper(expected_codes).backward()
+            expected_codes.grad /= world()
+            for each in (optimizer, reference):
+                each.step()
+                each.zero_grad()
+        torch.testing.assert_close([codes, *model.parameters()], [expected_codes, *expected.parameters()])
+
+    ranks(2).run(script)
+
+
+@pytest.mark.parametrize("wrapper_first", [True, False])
+def test_an_input_that_each_rank_optimizes_beside_a_wrapper_needs_a_process_group(ranks, wrapper_first):
+    def attack(forward, make):
+        delta = torch.zeros(5, 13, requires_grad=True)
+        optimizer = make([delta])
+        forward()(batch(0) + delta).backward()
+        optimizer.step()
+        return delta
+
+    def script():
+        wrapper = functools.cache(lambda: DDP(new_model()))
+        if wrapper_first:
+            wrapper()
+        with pytest.raises(ValueError, match="belongs to no module.*process_group"):
+            attack(wrapper, AdamW)
+        wrapper.cache_clear()
+        ours = attack(wrapper, functools.partial(AdamW, **HYPER, process_group=alone()))
+        torch.testing.assert_close(ours, attack(wrapper, functools.partial(torch.optim.AdamW, **HYPER)))
+
+    ranks(2).run(script)
+
+
+@pytest.mark.parametrize("mark", ["tensor_model_parallel", "allreduce", "stage"])
+def test_a_parameter_that_looks_model_parallel_needs_a_process_group(ranks, mark):
+    def script():
+        model = new_model(seed=rank())
+        stage = PipelineStage(model, rank(), 2, torch.device("cpu")) if mark == "stage" else None
+        if stage is None:
+            setattr(model.layers[1].weight, mark, mark != "allreduce")
+        with pytest.raises(ValueError, match="process_group"):
+            AdamW(model.parameters())
+        AdamW(model.parameters(), process_group=alone())
+        torch.testing.assert_close(model.state_dict(), new_model(seed=rank()).state_dict())
+
+    ranks(2).run(script)
+
+
+def test_a_marked_weight_outside_the_optimizer_is_left_alone(ranks):
+    def script():
+        model = new_model(seed=rank())
+        model.layers[1].weight.allreduce = False
+        model.layers[2].weight.requires_grad_(False).tensor_model_parallel = True
+        optimizer = AdamW(model.layers[0].parameters())
+        model(batch(0)).backward()
+        optimizer.step()
+        own = new_model(seed=rank())
+        assert all(torch.equal(model.layers[at].weight, own.layers[at].weight) for at in (1, 2))
+        return model.layers[1].weight.grad, model.layers[1].bias.grad
+
+    first, second = ranks(2).run(script)
+    assert not torch.equal(first[0], second[0]) and torch.equal(first[1], second[1])
+
+
+def test_one_rank_alone_trains_a_probe_that_is_part_of_the_model(ranks):
+    def script():
+        model, group = new_model(lambda: Net(depth=5)), alone()
+        optimizer = AdamW(model.layers[:3].parameters(), **TINY_BUCKETS)
+        probe = None if rank() else AdamW(model.layers[4].parameters(), process_group=group)
+        for step in range(3):
+            model(batch(step), range(4)).backward()
+            optimizer.step()
+            if probe is not None:
+                model(batch(step), [4]).backward()
+                probe.step()
+        return model.layers[3].weight.grad
+
+    assert torch.equal(*ranks(2).run(script))

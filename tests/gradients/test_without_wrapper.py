@@ -1,0 +1,289 @@
+"""Without a wrapper, the optimizer does all that DDP would. Each script runs both ways."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+from fused_dist_adam import AdamW
+from tests.gradients.test_collectives import MeanOverRanks
+from tests.harness import HYPER, TINY_BUCKETS, Net, assert_replicas_equal, batch, new_model, rank
+
+
+def matches_ddp(script, make=Net, own=lambda model: model.parameters(), ddp=(), **options):
+    """`script(model, forward, optimizer, no_sync)` may return values, which must match too."""
+    results = []
+    for is_ours in (False, True):
+        model = new_model(make, seed=rank())
+        forward = model if is_ours else DDP(model, find_unused_parameters=True, **dict(ddp))
+        kind, extra = (AdamW, TINY_BUCKETS | options) if is_ours else (torch.optim.AdamW, {})
+        optimizer = kind(own(model), **HYPER, **extra)
+        returned = script(model, forward, optimizer, (optimizer if is_ours else forward).no_sync)
+        results.append([returned, *model.parameters()])
+    torch.testing.assert_close(*results)
+
+
+def usual(model, forward, optimizer, no_sync):
+    for step in range(4):
+        forward(batch(step)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("habit", ["steps first", "starts later", "accumulates"])
+def test_sgd_holds_one_layer(ranks, mode, habit):
+    def script(model, forward, optimizer, no_sync):
+        for step in range(4):
+            if step == (2 if habit == "starts later" else 0):
+                sgd = torch.optim.SGD(model.layers[0].parameters(), lr=0.1)
+            if habit == "accumulates":
+                with no_sync():
+                    forward(batch(step + 9)).backward()
+            forward(batch(step)).backward()
+            if habit != "starts later" or step >= 2:
+                sgd.step()
+                sgd.zero_grad()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    ranks(2).run(lambda: matches_ddp(script, own=lambda model: model.layers[1:].parameters(), grad_mode=mode))
+
+
+def test_a_layer_that_is_unfrozen_later_for_sgd_is_averaged(ranks):
+    def script():
+        model = new_model(seed=rank())
+        model.layers[0].requires_grad_(False)
+        optimizer = AdamW(model.layers[1:].parameters())
+        usual(model, model, optimizer, None)
+        sgd, before = torch.optim.SGD(model.layers[0].requires_grad_().parameters()), model.layers[0].weight.clone()
+        model(batch(0)).backward()
+        sgd.step()
+        assert not torch.equal(before, model.layers[0].weight)
+        assert_replicas_equal(model)
+
+    ranks(2).run(script)
+
+
+def test_two_of_ours_and_sgd_share_a_model_and_one_rank_skips_all_of_one(ranks):
+    def script(model, forward, optimizer, no_sync):
+        second = type(optimizer)(model.layers[1].parameters(), **HYPER)
+        optimizers = optimizer, second, torch.optim.SGD(model.layers[2:].parameters(), lr=0.1)
+        for step in range(4):
+            forward(batch(step), [[1, 2], [0], [3]][step % 3] if rank() else None).backward()
+            for each in optimizers:
+                each.step()
+                each.zero_grad()
+
+    ranks(2).run(lambda: matches_ddp(script, own=lambda model: model.layers[0].parameters()))
+
+
+def test_an_empty_also_reduce_leaves_other_trainable_parameters_alone(ranks):
+    def script():
+        model = new_model(seed=rank())
+        optimizer = AdamW(model.layers[1:].parameters(), also_reduce=())
+        usual(model, model, optimizer, None)
+        assert torch.equal(model.layers[0].weight, new_model(seed=rank()).layers[0].weight)
+        torch.optim.SGD(model.layers[0].parameters()).step()
+        return model.layers[0].weight.grad
+
+    assert not torch.equal(*ranks(2).run(script))
+
+
+def test_frozen_weights_of_any_layout_and_type_get_the_first_ranks_values(ranks):
+    def script():
+        model = new_model()
+        model.conv = nn.Conv2d(3, 4, 2).requires_grad_(False).to(memory_format=torch.channels_last)
+        model.table = nn.Parameter(torch.zeros(50, 7), requires_grad=False)
+        model.table[-1] = rank()
+        model.codes = nn.Parameter(torch.full((3,), rank(), dtype=torch.uint8), requires_grad=False)
+        model.register_buffer("expanded", torch.tensor([rank()]).expand(4, 3))
+        model.register_buffer("flag", torch.tensor(bool(rank())))
+        nn.init.constant_(model.conv.weight[1:], rank())
+        nn.init.constant_(model.conv.weight[:1], 3), nn.init.constant_(model.conv.bias, rank())
+        usual(model, model, AdamW(model.layers.parameters()), None)
+        assert_replicas_equal(model)
+        assert not (model.table.any() or model.expanded.any() or model.flag)
+
+    ranks(2).run(script)
+
+
+class WithCodebook(Net):
+    """Forward reads a buffer, and updates it from this rank's data."""
+
+    def __init__(self, how="in place"):
+        super().__init__()
+        self.how, self.norm = how, nn.BatchNorm1d(13)
+        self.register_buffer("codebook", torch.randn(13))
+
+    def forward(self, x, order=None):
+        x = self.norm(x) + self.codebook
+        if self.training and self.how == "replaced":
+            self.codebook = 0.5 * x.detach().mean(0) + x[0].detach()
+        elif self.training and self.how != "never":
+            (self.codebook.data if self.how == "through data" else self.codebook).lerp_(x[0].detach(), 0.5)
+        return super().forward(x, order)
+
+
+@pytest.mark.parametrize("how", ["in place", "through data", "replaced"])
+@pytest.mark.parametrize("loop", ["usual", "two forwards", "no_sync", "edited by rank 0", "evaluated by rank 0"])
+def test_forward_reads_a_buffer_that_it_updates(ranks, how, loop):
+    def script(model, forward, optimizer, no_sync):
+        for step in range(4):
+            if loop == "no_sync":
+                with no_sync():
+                    forward(batch(step + 9)).backward()
+            (forward(batch(step)) + (forward(batch(step + 9)) if loop == "two forwards" else 0)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if not rank() and step == 2 and loop == "edited by rank 0":
+                model.codebook += 1
+            if not rank() and loop == "evaluated by rank 0":
+                model.eval()(batch(0))
+                model.train()
+        with torch.no_grad():
+            return forward.eval()(batch(0))
+
+    ranks(2).run(lambda: matches_ddp(script, lambda: WithCodebook(how), overlap_param_sync=how == "replaced"))
+
+
+def test_broadcast_buffers_false_leaves_them_local(ranks):
+    ranks(2).run(lambda: matches_ddp(usual, WithCodebook, ddp={"broadcast_buffers": False}, broadcast_buffers=False))
+
+
+def test_one_rank_may_try_the_model_and_it_can_be_copied_and_compiled(ranks):
+    def script():
+        model = new_model(lambda: WithCodebook("never"))
+        optimizer = AdamW(model.parameters())
+        if rank():
+            model(batch(0))
+        usual(model, model, optimizer, None)
+        if rank():
+            for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+                twin(batch(0)).backward()
+        usual(model, torch.compile(model, backend="eager", fullgraph=True), optimizer, None)
+        return model.norm.running_mean
+
+    assert torch.equal(*ranks(2).run(script))
+
+
+def test_buffers_that_differ_in_shape_raise_and_the_advice_works(ranks):
+    def script():
+        model = new_model(WithCodebook)
+        model.register_buffer("cache", torch.zeros(2))
+        optimizer = AdamW(model.parameters())
+        model.cache = torch.zeros(2 + rank())
+        with pytest.raises(RuntimeError, match="broadcast_buffers=False"):
+            usual(model, model, optimizer, None)
+        with pytest.raises(ValueError, match=r"WithCodebook\.cache.*broadcast_buffers=False"):
+            AdamW(model.parameters())
+        model.zero_grad()
+        usual(model, model, AdamW(model.parameters(), broadcast_buffers=False), None)
+        assert_replicas_equal(model)
+
+    ranks(2).run(script)
+
+
+@pytest.mark.parametrize("fix", ["wrapper", "copy"])
+def test_dropping_the_optimizer_for_sgd_raises_and_the_advice_works(ranks, fix):
+    def script():
+        model = new_model()
+        usual(model, model, AdamW(model.parameters()), None)
+        with pytest.raises(RuntimeError, match="Wrap the model in DistributedDataParallel"):
+            usual(model, model, torch.optim.SGD(model.parameters()), None)
+        model.zero_grad()
+        model = DDP(model) if fix == "wrapper" else copy.deepcopy(model)
+        usual(model, model, torch.optim.SGD(model.parameters()), None)
+        return next(model.parameters()).detach()
+
+    assert torch.equal(*ranks(2).run(script)) == (fix == "wrapper")
+
+
+def test_a_layer_that_is_added_later_for_sgd_raises_and_the_advice_works(ranks):
+    def script():
+        model = new_model()
+        optimizer = AdamW(model.parameters())
+        usual(model, model, optimizer, None)
+        model.layers.append(nn.Linear(13, 13))
+        sgd = torch.optim.SGD(model.layers[4].parameters())
+        with pytest.raises(RuntimeError, match="the parameter is newer"):
+            usual(model, model, sgd, None)
+        model.zero_grad()
+        optimizer = AdamW(model.layers[:4].parameters())
+        usual(model, model, sgd, None)
+        assert_replicas_equal(model)
+
+    ranks(2).run(script)
+
+
+def test_a_wrapper_that_is_dropped_before_training_leaves_its_job(ranks):
+    def script():
+        model = new_model(WithCodebook)
+        wrapper = DDP(model)
+        optimizer, sgd = AdamW(model.layers[1:].parameters()), torch.optim.SGD(model.layers[0].parameters(), lr=0.1)
+        del wrapper
+        optimizer.register_step_pre_hook(lambda *args: (sgd.step(), sgd.zero_grad()) and None)
+        usual(model, model, optimizer, None)
+        assert_replicas_equal(model)
+        return model.codebook
+
+    assert torch.equal(*ranks(2).run(script))
+
+
+def mean_over_ranks(grad):
+    dist.all_reduce(total := grad / 2)
+    return total
+
+
+@pytest.mark.parametrize("transport", ["shared", "native"])
+@pytest.mark.parametrize("through", ["function", "hook"])
+def test_ranks_run_layers_in_different_orders_around_a_collective(ranks, mode, transport, through):
+    class Crossed(Net):
+        def forward(self, x):
+            first, second = (self.layers[:6], self.layers[6:])[:: 1 if rank() else -1]
+            x = nn.Sequential(*first)(x)
+            if through == "hook":
+                x.register_hook(lambda grad: mean_over_ranks(grad))
+            return nn.Sequential(*second)(x if through == "hook" else MeanOverRanks.apply(x)).square().mean()
+
+    def script():
+        ddp = {"process_group": dist.new_group()}
+        matches_ddp(usual, lambda: Crossed(depth=12), ddp=ddp, grad_mode=mode)
+
+    ranks(2).run(script, env={"FUSED_DIST_ADAM_TRANSPORT": transport}, timeout=60)
+
+
+@pytest.mark.parametrize("wrap", [False, True])
+def test_a_group_is_added_between_backward_and_step(ranks, wrap):
+    def script():
+        results = []
+        for kind, options in ((torch.optim.AdamW, {}), (AdamW, {"grad_mode": "sharded"})):
+            model = new_model()
+            forward = DDP(model) if wrap or not options else model
+            optimizer = kind(model.layers[1:].parameters(), **HYPER, **options)
+            for step in range(3):
+                model.zero_grad()
+                forward(batch(step)).backward()
+                if step == 1:
+                    optimizer.add_param_group({"params": model.layers[0].parameters()})
+                nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+                optimizer.step()
+            results.append([*model.parameters()])
+        torch.testing.assert_close(*results)
+
+    ranks(2).run(script)
+
+
+def test_a_step_after_the_parameters_were_replaced_raises(ranks):
+    def script():
+        model = new_model()
+        optimizer = AdamW(model.parameters())
+        optimizer.step()  # as Lightning does in an epoch that it skips
+        model.load_state_dict(new_model().state_dict(), assign=True)
+        with pytest.raises(RuntimeError, match="build the optimizer afterwards"):
+            usual(model, model, optimizer, None)
+
+    ranks(2).run(script)
