@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import functools
+import gc
 import secrets
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,12 +15,13 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from ._platform import cuda_graphs
 from ._platform.cuda import Uploads, is_capturing
 from .comm import mesh
 from .comm.hosts import Hosts
 from .comm.topology import Topology
 from .comm.transport import open_transport
-from .errors import Problem, warn_caller
+from .errors import Problem
 from .kernels import Backends
 from .models import Models
 from .options import Options
@@ -57,6 +60,7 @@ class Domain:
         if topology.is_distributed:
             items_of = functools.partial(_items, options, topology.shards, self.infos)
             self.placement = BucketedPlacement(topology, self.transport, items_of)
+            self.placement.neighbours = self.infos
         self.backends = Backends(options.backend, topology.gather_objects)
         self.transport.prepare_sum = self.backends.prepare_sum
         shaped = topology.shards == 1 and not is_presharded
@@ -66,6 +70,7 @@ class Domain:
         self.steady = SteadyPath()
         self.version = 0  # changes whenever what was bound to the parameters or their addresses has to be bound again
         self._in_graphs: list[object] = []
+        self._graphs: set[weakref.ref[Any]] = set()  # the CUDA graphs that use those
         self._indices = Uploads(torch.int64, device, keep=8)
         self._problem = 0
 
@@ -108,10 +113,19 @@ class Domain:
         """A CUDA graph that is being captured uses these at every replay, even once they have been replaced."""
         if is_capturing(self.device):
             self._in_graphs += parts
+            self._graphs.update(cuda_graphs.latest())
+
+    def check_can_grow(self) -> None:
+        """More parameters need longer tables, of which a CUDA graph would go on using the old ones."""
+        if self._graphs:
+            gc.collect()
+        if any(map(cuda_graphs.can_replay, self._graphs)):
+            raise RuntimeError(
+                "a CUDA graph of this optimizer exists, whose replays would leave the new parameters out. Delete it or "
+                "call its reset(), add the group, run one step, and capture again"
+            )
 
     def extend(self, infos: Sequence[ParamInfo]) -> None:
-        if self._in_graphs:
-            warn_caller("a CUDA graph was captured before these parameters were added; capture it again")
         self.infos += infos
         self.row_of.update((id(info.param), info.row) for info in infos)
         if self.is_presharded:
@@ -121,7 +135,7 @@ class Domain:
 
     def place(self, infos: Sequence[ParamInfo]) -> None:
         """Give parameters their place and their state, unless they have them. All ranks pass the same."""
-        if placing := [info for info in infos if not info.is_placed]:
+        if placing := [info for info in infos if info.can_train and not info.is_placed]:
             with torch.inference_mode(False), torch.no_grad():
                 self.placement.place(placing)
             self.allocate_state(placing)

@@ -24,6 +24,14 @@ class Problem(enum.Enum):
         "backward raised on another rank, so the gradients are incomplete. Call zero_grad() on all ranks to go on"
     )
     SPOILED = "the gradient of {} is left over from a backward that raised. Call zero_grad() on all ranks to go on"
+    UNTRAINABLE = (
+        "{} got a gradient, but was accepted only because it was frozen: its dtype, layout or tensor subclass cannot "
+        "be updated. Keep it frozen, or make it a plain float tensor and build a new optimizer"
+    )
+    OLD_DATA_HELD = (
+        "{} was given new storage while the script holds a tensor on its old `.data`, which a step would overwrite. "
+        "Hold a clone() of that instead, or upgrade torch"
+    )
     SPARSE = (
         "{} got a sparse gradient, which Adam does not support. Build the embedding with sparse=False, or give it to "
         "torch.optim.SparseAdam"

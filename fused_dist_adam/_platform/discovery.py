@@ -1,4 +1,4 @@
-"""Finds objects that nothing leads to from a parameter: modules, DDP wrappers, autograd nodes and CUDA graphs.
+"""Finds objects that nothing leads to from a parameter: modules, DDP wrappers and autograd nodes.
 
 From the import of this package on, modules are noted in a weak table as torch links them to each other. That catches
 every DDP wrapper, whenever it is built, and models that `gc.freeze()` hides later. A search of the heap adds the other
@@ -115,11 +115,6 @@ class CompiledNodes:
         return _instances(list(itertools.compress(graphs, has_instances(graphs))))
 
 
-def captured_cuda_graph_exists() -> bool:
-    kinds: list[type[torch.cuda.CUDAGraph]] = [torch.cuda.CUDAGraph, *_subclasses(torch.cuda.CUDAGraph)]
-    return bool(still_in_use(lambda: list(filter(_has_captured, _instances(kinds)))))
-
-
 def still_in_use(search: Callable[[], list[_T]]) -> list[_T]:
     """What `search` finds, without objects that the script has dropped and that linger in a reference cycle."""
     if not search():
@@ -151,14 +146,6 @@ def _start_noting_modules() -> None:
     DistributedDataParallel.__setstate__ = note_copy  # type: ignore[method-assign]
     if dist.is_initialized():  # or there cannot be a wrapper yet
         search_for_modules(DistributedDataParallel)
-
-
-def _has_captured(graph: torch.cuda.CUDAGraph) -> bool:
-    try:
-        graph.pool()
-    except RuntimeError:
-        return False
-    return True
 
 
 def _subclasses(kind: type[_T]) -> Iterator[type[_T]]:

@@ -86,6 +86,7 @@ def _tensors() -> None:
     private.forbid_data_pointer(bare)
     _expect(_raises(bare.data_ptr), "_set_throw_on_mutable_data_ptr")
     attrgetter("UntypedStorage._share_cuda_", "autograd.profiler._is_profiler_enabled")(torch)
+    _uses(torch.cuda.graph.__enter__, "capture_begin")  # where cuda_graphs.py hears of a graph
     if torch.backends.cuda.is_built():
         attrgetter("_C._cuda_getCurrentRawStream")(torch)
 

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.utils.dlpack import to_dlpack
 
+CAN_GIVE_COPY = hasattr(UntypedStorage, "_swap_data_ptr_")  # torch 2.11 cannot
+
 
 def with_own_storage(view: Tensor) -> Tensor:
     """The memory of a flat view, under a storage that covers just that.
@@ -30,13 +32,10 @@ def _share_part(whole: UntypedStorage, start: int, nbytes: int) -> tuple[Any, ..
     return device, handle, nbytes, offset + start, *counter_and_event
 
 
-def give_private_copy(storage: UntypedStorage) -> bool:
-    """Move all tensors on `storage` to a copy of its memory. Returns whether this version of torch can."""
-    if not hasattr(storage, "_swap_data_ptr_"):
-        return False
+def give_private_copy(storage: UntypedStorage) -> None:
+    """Move all tensors on `storage` to a copy of its memory. It needs `CAN_GIVE_COPY`."""
     storage._swap_data_ptr_(storage.clone())
     vars(storage).pop("_share_cuda_", None)
-    return True
 
 
 def has_memory(tensor: Tensor) -> bool:

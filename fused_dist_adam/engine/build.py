@@ -112,6 +112,7 @@ def add_group(engine: Engine, append: Callable[[], None]) -> None:
     count = len(domain.groups)
     try:
         with raising_together(domain.peer_groups, domain.device):
+            domain.check_can_grow()
             append()
             infos = validate.new_infos(domain.groups, count, engine.infos, domain.options)
             domain.models.check_holds((info.label, info.param) for info in infos)
@@ -146,8 +147,6 @@ def _check_across(
 def _admit(engine: Engine, infos: list[ParamInfo], place: bool) -> None:
     engine.domain.backends.prepare([(info.device, info.precision) for info in infos])  # the last thing that can fail
     if engine.topology.is_distributed:
-        if not previous_users(infos):  # an earlier optimizer's own aliases would be mistaken for the script's
-            validate.warn_of_aliases(infos)  # first, since the backend may keep a broadcast's tensor for a moment
         validate.broadcast_weights(engine.topology, infos)
     if engine.domain.is_presharded:
         presharded.admit(infos)

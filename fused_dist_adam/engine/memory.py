@@ -11,6 +11,7 @@ import torch
 
 from .._platform import copies
 from .._platform.cuda import is_capturing
+from .._platform.subclasses import stored_parts
 from .._platform.torch_private import in_backward
 from ..ddp.wrappers import DdpGradients
 from ..runtime.round import Phase
@@ -21,7 +22,7 @@ from .step import Engine
 def memory_report(engine: Engine, grad_buffer: int) -> dict[str, int]:
     """The bytes on the device, and on the host. `grad_buffer` is Apex's, which the engine does not hold."""
     domain = engine.domain
-    loose = [info for info in engine.infos if info.row not in domain.placement.bucket_of]
+    loose = [info for info in engine.infos if info.row not in domain.placement.bucket_of] + domain.placement.mirrored
     state = [
         (info.formats.holding(key) is info.formats.master, tensor.nbytes)
         for info in engine.infos
@@ -31,7 +32,7 @@ def memory_report(engine: Engine, grad_buffer: int) -> dict[str, int]:
     on_device, on_host = ([], state) if memory.on_host else (state, [])
     report = {
         "weights": sum(bucket.weights.nbytes for bucket in domain.placement.buckets)
-        + sum(info.data.nbytes for info in loose),
+        + sum(part.nbytes for info in loose for part in stored_parts(info.data)),
         "gradients": engine.router.so_far().nbytes() + grad_buffer,
         "moments": sum(nbytes for is_master, nbytes in on_device if not is_master),
         "master_weights": sum(nbytes for is_master, nbytes in on_device if is_master),

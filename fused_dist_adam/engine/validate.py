@@ -12,11 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._platform import fsdp, torch_private
+from .._platform import fsdp, subclasses, torch_private
 from ..comm import mesh
 from ..comm.groups import GroupArguments
 from ..comm.topology import Topology
-from ..errors import warn_caller
 from ..options import Options
 from ..rules import rule_of
 from ..runtime.whole import describe_companions
@@ -91,33 +90,21 @@ def check_ranks_agree(
 @torch.no_grad()
 def broadcast_weights(everyone: Topology, infos: Sequence[ParamInfo]) -> None:
     """Give every rank the first rank's weights. Small ones travel together."""
-    batches: list[list[ParamInfo]] = []
+    batches: list[list[Tensor]] = []
     size = 0
-    for info in sorted((info for info in infos if info.numel), key=lambda info: str(info.dtype)):
-        size += info.data.nbytes
-        if not batches or size > _BROADCAST_BYTES or batches[-1][0].dtype != info.dtype:
+    parts = (part.data for info in infos for part in subclasses.stored_parts(info.data) if part.numel())
+    for part in sorted(parts, key=lambda part: str(part.dtype)):
+        size += part.nbytes
+        if not batches or size > _BROADCAST_BYTES or batches[-1][0].dtype != part.dtype:
             batches.append([])
-            size = info.data.nbytes
-        batches[-1].append(info)
+            size = part.nbytes
+        batches[-1].append(part)
     for batch in batches:
-        flats = [info.flatten(info.data.detach()) for info in batch]
-        joined = torch.cat(flats) if len(flats) > 1 else flats[0]
+        # Always a copy: the backend holds it for a moment, which would keep a weight from moving into its bucket.
+        joined = torch.cat([part.flatten() for part in batch])
         everyone.broadcast(joined.view(torch.uint8), "the first rank's weights")
-        for info, flat in zip(batch, joined.split([info.numel for info in batch]), strict=True):
-            info.data.data.copy_(info.unflatten(flat))
-
-
-def warn_of_aliases(infos: Sequence[ParamInfo]) -> None:
-    for info in infos:
-        data = info.data
-        is_alone = info.numel and not info.is_dtensor and data.untyped_storage().nbytes() == data.nbytes
-        if info.param.requires_grad and is_alone and torch_private.storage_users(data.untyped_storage()) > 1:
-            warn_caller(
-                f"another tensor shares the memory of {info.label}, such as one from an earlier model.state_dict(). "
-                "The parameter now moves into a bucket, so that tensor keeps the old values and their memory. Delete "
-                "it, or take it after building the optimizer"
-            )
-            return
+        for part, flat in zip(batch, joined.split([part.numel() for part in batch]), strict=True):
+            part.copy_(flat.view(part.shape))
 
 
 def can_carry(everyone: Topology, device: torch.device) -> bool:

@@ -172,7 +172,7 @@ class PlainGradients(Gradients):
         problem, dtypes = 0, list(self._dtypes)
         for info, grad in zip(self.domain.infos, grads, strict=True):
             if grad is not None:
-                found = _problem_of(info, grad, is_local=not self.domain.topology.is_distributed)
+                found = _problem_of(info, grad)
                 problem = problem or (found.code(info.row) if found else 0)
                 grads[info.row] = flat = None if found else _readable(info, grad)
                 dtypes[info.row] = dtypes[info.row] if flat is None else flat.dtype
@@ -212,17 +212,16 @@ def _is_read_in_place(grad: Tensor | None, flat: Tensor | None) -> bool:
     return type(grad) is Tensor and flat is not None and flat.data_ptr() == grad.data_ptr()
 
 
-def _problem_of(info: ParamInfo, grad: Tensor, is_local: bool) -> Problem | None:
+def _problem_of(info: ParamInfo, grad: Tensor) -> Problem | None:
     if isinstance(grad, GradHandle):
         return Problem.STALE
+    if not info.can_train:
+        return Problem.UNTRAINABLE
     if grad.layout != torch.strided:
         return Problem.SPARSE
     if info.was_converted() or grad.shape != info.param.shape:
         return Problem.CONVERTED
-    if not has_memory(torch_private.local_tensor(grad)):
-        return Problem.FREED
-    restrided = is_local and info.is_dense and info.data.stride() != info.strides  # at its old address
-    return Problem.CONVERTED if restrided and not info.lies_like_weight(info.data) else None
+    return None if has_memory(torch_private.local_tensor(grad)) else Problem.FREED
 
 
 def _readable(info: ParamInfo, grad: Tensor) -> Tensor:

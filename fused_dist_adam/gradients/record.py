@@ -100,7 +100,7 @@ class GradRecord:
             self._first_handle = GradHandle(self._address, info.param, info.dtype) if info.is_placed else None
         self._is_as_before: Guard = unbound
         self._usual_is_narrow = False
-        self._is_small_on_cpu = info.device.type == "cpu" and info.data.nbytes < glibc.SMALL_GRADIENT
+        self._is_small_on_cpu = info.device.type == "cpu" and info.numel * info.dtype.itemsize < glibc.SMALL_GRADIENT
 
     def take_steadily(self) -> bool:
         """Do what `take` would, if `.grad` is a new gradient just like the last. See Note [The steady path]."""
@@ -174,10 +174,13 @@ class GradRecord:
 
     def add_from_autograd(self, grad: Tensor, is_borrowed: bool, is_sent_soon: bool) -> None:
         info = self.info
+        if not info.can_train:
+            self._domain.report(Problem.UNTRAINABLE, self.row)
+            return
         if grad.layout != torch.strided or info.was_converted():
             self._domain.report(Problem.CONVERTED if info.was_converted() else Problem.SPARSE, self.row)
             return
-        grad = info.local_gradient(grad.detach()) if info.is_dtensor or grad.requires_grad else grad
+        grad = info.local_gradient(grad.detach()) if type(grad) is not Tensor or grad.requires_grad else grad
         grad = self._safe_to_keep(grad) if type(grad) is Tensor else grad
         self.add(grad, is_borrowed)
         if is_borrowed or not is_sent_soon:  # a later node of the graph may overwrite a tensor that autograd has lent

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -31,6 +32,9 @@ class Changes:
         self._moments: list[tuple[str, ...]] = []
         self._params: list[Tensor] = []
         self._has_dtensors = False
+        self._can_train: list[bool] = []  # by row; empty if all can
+        self._must_stay_frozen: list[Tensor] = []
+        self._inner_names: list[str] = []  # by row; empty if no weight is wrapped
         self._addresses: list[int] | None = None
         self._layouts_are_as_before: Guard = unbound
 
@@ -58,31 +62,26 @@ class Changes:
         groups = [group["params"] for group in domain.groups]
         if list(map(rule_of, domain.groups)) != self._rules or not all(map(_same_objects, groups, self._members)):
             return Problem.REGROUPED.code()
-        weights = self.weights()
-        if list(map(Tensor.data_ptr, weights)) == self._addresses and self._layouts_are_as_before(*weights):
+        if self._are_where_they_were():
             return 0  # see Note [The steady path]
         domain.steady.left_for("new or moved parameters")
         self._addresses = None
         for info in domain.infos:
-            if info.was_converted():
+            if (info.can_train or info.param.requires_grad) and info.was_converted():
                 return Problem.CONVERTED.code(info.row)
         if not may_move:
             return 0
-        if problem := self._follow_storage([info for info in domain.infos if placement.has_moved(info)]):
+        trainable = [info for info in domain.infos if info.can_train]
+        if problem := self._follow_storage([info for info in trainable if placement.has_moved(info)]):
             return problem
-        if not placement.mirrored:  # a mirrored weight is copied in before each step, so it needs the checks above
-            self._addresses = list(map(Tensor.data_ptr, weights))
-        # A plain `.grad` has its parameter's layout, so in one process the guard on the gradients serves for both.
-        is_covered = not domain.topology.is_distributed and domain.steady.enabled
-        self._layouts_are_as_before = _always if is_covered else domain.steady.layout_guard(weights)
+        self._bind_guard()
         return 0
 
     def update_mirrors(self) -> None:
         """Copy updated weights out to parameters that live outside their bucket. See Note [Moved weights]."""
-        for info in self._domain.placement.mirrored:
-            self._gathers.wait_for([info.row])
-            assert info.weight is not None
-            info.data.data.copy_(info.unflatten(info.weight))
+        if mirrored := self._domain.placement.mirrored:
+            self._gathers.wait_for([info.row for info in mirrored])
+            self._domain.placement.update_mirrors()
 
     def follow_state(self, table: Mapping[Tensor, Any]) -> int:
         """Follow edits of `optimizer.state`, which is `table`, and of settings that decide which moments there are."""
@@ -106,15 +105,37 @@ class Changes:
         self._gathers.wait_for([info.row for info in moved])
         before = [info.weight for info in moved]
         with torch.inference_mode(False), torch.no_grad():
-            lost = domain.placement.follow(moved)
+            problem = domain.placement.follow(moved)
         if any(info.weight is not weight for info, weight in zip(moved, before, strict=True)):
             domain.version += 1
-        return 0 if lost is None else Problem.CONVERTED.code(lost.row)
+        return problem
+
+    def _bind_guard(self) -> None:
+        infos = self._domain.infos
+        self._must_stay_frozen = [info.param for info in infos if not info.can_train]
+        self._can_train = [info.can_train for info in infos] if self._must_stay_frozen else []
+        names = [info.inner_name or "" for info in infos]
+        self._inner_names = names if any(names) else []
+        memory = self._memory()
+        self._layouts_are_as_before = self._domain.steady.layout_guard(memory)
+        self._addresses = list(map(Tensor.data_ptr, memory))
+
+    def _are_where_they_were(self) -> bool:
+        """A mirrored weight is copied in before each step, so it never is."""
+        if self._addresses is None or self._domain.placement.mirrored:
+            return False
+        if any(param.requires_grad for param in self._must_stay_frozen):
+            return False
+        memory = self._memory()
+        return self._layouts_are_as_before(*memory) and list(map(Tensor.data_ptr, memory)) == self._addresses
+
+    def _memory(self) -> list[Tensor]:
+        """`info.data` of each parameter that can be trained. No Python code runs for each."""
+        tensors = self.weights()
+        if self._inner_names:
+            tensors = list(map(getattr, tensors, self._inner_names, tensors))
+        return list(itertools.compress(tensors, self._can_train)) if self._can_train else tensors
 
 
 def _same_objects(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
-
-
-def _always(*tensors: Tensor) -> bool:
-    return True

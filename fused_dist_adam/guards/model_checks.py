@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from .._platform import discovery, torch_private
+from .._platform import torch_private
 from .._platform.cuda import is_asynchronous
 from ..comm.topology import Topology
 from ..errors import Warnings, warn_caller
@@ -87,13 +87,7 @@ class ModelChecks:
         self._roots, self._unequal, self._overwritten = weakref.WeakSet(), {}, None
 
     def _warn_of_moving_on_a_gpu(self, models: Sequence[nn.Module], params: Sequence[Tensor]) -> None:
-        """The weights are about to move into buckets, but CUDA graphs and cuDNN's RNNs depend on their addresses."""
-        if discovery.captured_cuda_graph_exists():  # torch does not tell which memory a graph reads
-            self._warnings.once(
-                "a CUDA graph was captured before this optimizer got its parameters, which now move into buckets. If "
-                "the graph uses them, a replay reads freed memory: capture it, or call make_graphed_callables, after "
-                "building the optimizer. A graph of another model is not affected"
-            )
+        """The weights are about to move into buckets, but cuDNN's RNNs depend on their addresses."""
         ours = set(map(id, params))
         rnns = (module for model in models for module in model.modules() if isinstance(module, nn.RNNBase))
         if any(id(param) in ours and param.requires_grad for rnn in rnns for param in rnn.parameters()):

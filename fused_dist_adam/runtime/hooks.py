@@ -44,7 +44,7 @@ class Hooks:
 def _trainable(param: Tensor) -> Iterator[bool]:
     """Torch refuses hooks on a frozen parameter, which may be unfrozen later. Yields whether it ever can be."""
     was_trainable = param.requires_grad
-    yield param.requires_grad_(param.is_floating_point()).requires_grad
+    yield param.requires_grad_(param.is_floating_point() or param.is_complex()).requires_grad
     param.requires_grad_(was_trainable)
 
 

@@ -212,7 +212,7 @@ class WholeGradients(Reducer, PlainGradients):
             info, grad = record.info, record.info.param.grad
             if grad is None:
                 record.unclaimed = result.clone()
-            elif info.is_dtensor or grad.requires_grad:
+            elif info.is_dtensor or grad.requires_grad or (info.inner_name and type(grad) is not Tensor):
                 self._install(record, result.clone())
             elif type(grad) is Tensor and grad.layout == torch.strided and not info.was_converted():
                 if record.is_new and not torch_private.is_alone_on_its_storage(grad):
@@ -244,6 +244,8 @@ class WholeGradients(Reducer, PlainGradients):
             return record.unclaimed if domain.options.average_grad_sync or domain.topology.rank == 0 else None
         if isinstance(grad, GradHandle):
             domain.report(Problem.STALE, info.row)
+        elif not info.can_train:
+            domain.report(Problem.UNTRAINABLE, info.row)
         elif info.was_converted():
             domain.report(Problem.CONVERTED, info.row)
         elif grad.layout != torch.strided:

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from .._platform import torch_private
+from .._platform import subclasses, torch_private
 from ..comm import mesh
 from ..options import FLOAT_DTYPES, Options
 from ..plan.layout import Fragment
-from .formats import ENCODED_KEYS, MASTER, Field, Formats, StateSchema, formats_for
+from .formats import ENCODED_KEYS, MASTER, Field, StateSchema, formats_for
 
 _widened: Counter[int] = Counter()  # for each fp16 parameter's id, the live `ParamInfo`s that need fp32 gradients
 
@@ -38,8 +38,7 @@ class ParamInfo:
         self.is_dtensor = torch_private.is_dtensor(param)
         if torch.nn.parameter.is_lazy(param):
             raise ValueError(f"parameter {name or row} is lazy; run one forward to materialize it before the optimizer")
-        _check_kind(self.data, self.label, param.requires_grad)
-        self.dtype = param.dtype
+        self._note_kind()
         self.device = self.data.device
         self.note_layout()
         self.first_index = 0  # if it is a slice of a larger parameter, where it starts there
@@ -49,13 +48,16 @@ class ParamInfo:
         # A frozen parameter has none of the following until it first gets a gradient.
         self.weight: Tensor | None = None  # all of it, flat, in memory order
         self.lent: UntypedStorage | None = None  # the parameter's own storage object on `weight`: Note [Moved weights]
+        self.outside: UntypedStorage | None = None  # its storage instead, while it is mirrored
         self.fragments: list[Fragment] = []  # the parts that this rank updates
         self.state: dict[str, Tensor] = {}  # flat, with the fragments end to end
         self.fields: dict[str, Field] = {}  # what each tensor of `state` is
 
     @property
     def data(self) -> Tensor:
-        return torch_private.local_tensor(self.param)
+        """The tensor that holds this rank's values. See Note [Wrapped weights] in _platform/subclasses.py."""
+        local = torch_private.local_tensor(self.param)
+        return local if self.inner_name is None else getattr(local, self.inner_name, local)
 
     @functools.cached_property
     def label(self) -> str:
@@ -76,18 +78,23 @@ class ParamInfo:
         return sum(fragment.numel for fragment in self.fragments)
 
     def note_layout(self) -> None:
-        self.shape = self.data.shape
-        self.numel = self.data.numel()
-        self.address = self.data.data_ptr()  # where the script last put it
-        self.is_dense = _is_dense(self.data)  # without gaps between its elements
-        self.strides = self.data.stride() if self.is_dense else torch.empty(self.shape, device="meta").stride()
+        data = self.data
+        self.shape = data.shape
+        self.numel = data.numel()
+        has_strides = self._is_usual_kind  # a frozen parameter may be sparse, or have no memory of its own
+        self.location = location(data) if has_strides else None  # where the script last put it
+        self.is_dense = has_strides and _is_dense(data)  # without gaps between its elements
+        self.strides = data.stride() if self.is_dense else torch.empty(self.shape, device="meta").stride()
         self.order = sorted(range(len(self.shape)), key=lambda dim: -self.strides[dim])  # outermost dimension first
         vars(self).pop("label", None)
 
     def set_dtypes(self, options: Options) -> None:
-        self.formats = self._formats(self.dtype, options)
+        has_formats = self._has_formats(self.dtype, options)
+        self.can_train = self._is_usual_kind and has_formats  # otherwise it is frozen, and never gets a place or state
+        dtype = self.dtype if self.can_train else torch.float32
+        self.formats = formats_for(self.rule, options.precision(dtype))
         self._options = options
-        self.precision, self.wire_dtype = options.dtypes(self.dtype if self.dtype in FLOAT_DTYPES else torch.float32)
+        self.precision, self.wire_dtype = options.dtypes(dtype)
         self.shard_dtype = options.shard_dtype(self.precision)
         # A gradient that autograd made in bf16 can travel in bf16 with no loss. See Note [Narrow wire].
         is_free = options.grad_sync_dtype is None and self.dtype == torch.bfloat16
@@ -95,12 +102,12 @@ class ParamInfo:
 
     def check_conversion(self) -> None:
         """Refuse a parameter that has become one that the constructor would have refused."""
-        _check_kind(self.data, self.label, self.param.requires_grad)
-        self._formats(self.param.dtype, self._options)
+        _kind_of(self.param, self.label)
+        self._has_formats(self.param.dtype, self._options)
 
     def note_conversion(self) -> None:
         """Take the dtype and the shape that the parameter has now. It must not be placed."""
-        self.dtype = self.param.dtype
+        self._note_kind()
         self.set_dtypes(self._options)
         self.note_layout()
 
@@ -134,9 +141,9 @@ class ParamInfo:
         return torch.cat([value[:0], *(value[length(part.start) : length(part.stop)] for part in self.fragments)])
 
     def is_swapped_out(self) -> bool:
-        """Whether the script has pointed the parameter elsewhere, but still holds a tensor on its place in a bucket."""
-        lent = self.lent
-        return lent is not None and lent is not self.data.untyped_storage() and torch_private.storage_users(lent) > 0
+        """Whether the script has pointed the parameter elsewhere, but still holds a tensor on the memory it left."""
+        left = self.lent if self.outside is None else self.outside
+        return left is not None and left is not self.data.untyped_storage() and torch_private.storage_users(left) > 0
 
     def current_weights(self, fragment: Fragment) -> Tensor:
         """A fragment's weights, as the model has them.
@@ -169,7 +176,8 @@ class ParamInfo:
         return [field.size(part.numel) for part in self.fragments]
 
     def local_gradient(self, grad: Tensor) -> Tensor:
-        return mesh.local_gradient(self.param, grad) if self.is_dtensor else grad
+        local = mesh.local_gradient(self.param, grad) if self.is_dtensor else grad
+        return getattr(local, self.inner_name) if self.inner_name and subclasses.is_wrapper(local) else local
 
     def as_gradient(self, flat: Tensor) -> Tensor:
         return mesh.like_parameter(self.param, self.unflatten(flat)) if self.is_dtensor else self.unflatten(flat)
@@ -185,23 +193,39 @@ class ParamInfo:
 
     def was_converted(self) -> bool:
         data = self.data
-        return (data.dtype, data.device, data.shape) != (self.dtype, self.device, self.shape)
+        now = data.dtype, data.device, data.shape, _wrapper_type(self.param)
+        return now != (self.dtype, self.device, self.shape, self._wrapper_type)
 
     def describe(self) -> str:
         """Everything about the parameter on which the ranks must agree."""
         order = [dim for dim in self.order if self.shape[dim] > 1]
         frozen = "" if self.param.requires_grad else ", frozen"
+        if not self.can_train:
+            frozen += f", stored as {[(list(part.shape), part.dtype) for part in subclasses.stored_parts(self.data)]}"
         return (
             f"{list(self.shape)} {self.dtype} on {self.device.type}, in group {self.group}, "
             f"memory order {order}, state {self.precision.state}, sent as {self.wire_dtype} and "
             f"{self.precision.rounding}{frozen}"
         )
 
-    def _formats(self, dtype: torch.dtype, options: Options) -> Formats:
+    def _note_kind(self) -> None:
+        self._is_usual_kind, self.inner_name = _kind_of(self.param, self.label)
+        self._wrapper_type = _wrapper_type(self.param)
+        self.dtype = self.param.dtype
+
+    def _has_formats(self, dtype: torch.dtype, options: Options) -> bool:
+        """Whether the state of a weight of this dtype can be stored. If not, it raises unless the weight is frozen."""
         try:
-            return formats_for(self.rule, options.precision(dtype if dtype in FLOAT_DTYPES else torch.float32))
+            formats_for(self.rule, options.precision(dtype if dtype in FLOAT_DTYPES else torch.float32))
         except ValueError as error:
-            raise ValueError(f"{self.label} {error}") from None
+            if self.param.requires_grad:
+                raise ValueError(f"{self.label} {error}") from None
+            return False
+        return True
+
+
+def location(data: Tensor) -> tuple[int, tuple[int, ...]]:
+    return data.data_ptr(), data.stride()
 
 
 def check_disjoint(infos: Sequence[ParamInfo]) -> None:
@@ -213,7 +237,7 @@ def check_disjoint(infos: Sequence[ParamInfo]) -> None:
         return str(info.device), start, start + (info.numel if info.is_dense else 1) * info.data.itemsize, info.row
 
     by_row = {info.row: info for info in infos}
-    for first, second in itertools.pairwise(sorted(extent(info) for info in infos if info.numel)):
+    for first, second in itertools.pairwise(sorted(extent(info) for info in infos if info.numel and info.can_train)):
         if first[0] == second[0] and second[1] < first[2]:
             raise ValueError(
                 f"{by_row[first[3]].label} and {by_row[second[3]].label} overlap in memory. To tie weights, give both "
@@ -230,19 +254,39 @@ def _narrow_gradient(param: Tensor) -> None:
         param.grad = grad.to(param.dtype) if type(grad) is Tensor else None
 
 
-def _check_kind(data: Tensor, label: str, trainable: bool) -> None:
+def _wrapper_type(param: Tensor) -> type | None:
+    local = torch_private.local_tensor(param)
+    return type(local) if subclasses.is_wrapper(local) else None
+
+
+def _kind_of(param: Tensor, label: str) -> tuple[bool, str | None]:
+    """Whether a kernel can update it, which only a frozen one need not allow; and its inner tensor's name, if any."""
+    data = torch_private.local_tensor(param)
     if data.is_meta:
         raise ValueError(f"{label} is on the meta device; materialize the model before building the optimizer")
+    inner_name = subclasses.name_of_values(data) if subclasses.is_wrapper(data) else None
+    obstacle = _obstacle(data if inner_name is None else getattr(data, inner_name))
+    if obstacle and param.requires_grad:
+        raise ValueError(f"{label} {obstacle}")
+    return not obstacle, inner_name
+
+
+def _obstacle(data: Tensor) -> str:
+    """What keeps a kernel from updating this tensor, and the way round it."""
+    if subclasses.is_wrapper(data):
+        return (
+            f"is a {type(data).__name__}, which does not keep its values in one plain tensor that a kernel could "
+            "update; freeze it, or use torch.optim for it"
+        )
     if data.is_complex():
-        raise ValueError(f"{label} is complex; store it as torch.view_as_real(...), or use torch.optim for it")
+        return "is complex; store it as torch.view_as_real(...), or use torch.optim for it"
     if data.layout != torch.strided:
-        raise ValueError(f"{label} is sparse, which the kernels cannot update; make it dense")
-    if data.dtype not in FLOAT_DTYPES and (trainable or data.is_floating_point()):  # integers stay frozen
-        raise ValueError(f"{label} has dtype {data.dtype}; leave it out, or use one of {list(FLOAT_DTYPES)}")
-    if type(data).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        raise ValueError(f"{label} is a {type(data).__name__}, whose memory a kernel cannot update; use torch.optim")
+        return "is sparse, which the kernels cannot update; make it dense"
+    if data.dtype not in FLOAT_DTYPES:
+        return f"has dtype {data.dtype}; freeze it, or use one of {list(FLOAT_DTYPES)}"
     if data.numel() and any(size > 1 and stride == 0 for size, stride in zip(data.shape, data.stride(), strict=True)):
-        raise ValueError(f"{label} is an expanded view whose elements overlap in memory; clone() it")
+        return "is an expanded view whose elements overlap in memory; clone() it"
+    return ""
 
 
 def _is_dense(data: Tensor) -> bool:

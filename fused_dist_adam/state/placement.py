@@ -3,29 +3,36 @@
 Note [Moved weights]
 --------------------
 Kernels and gathers work on `info.weight`, in a bucket that no script can reach. The parameter sees that memory through
-a storage object of its own, which the script can replace (`p.data = ...`) or redirect (`share_memory_()`). Torch would
-then update the new memory, and leave the old alone. So before a step, tensors that the script still holds on the old
-memory are given a copy. If nothing else uses the new memory, the parameter moves back into its bucket. Otherwise it is
-*mirrored*: it stays where it is, and is copied into the bucket before each update and out of it afterwards.
+a storage object of its own. But a parameter moves there only if nothing else uses the memory that it has: no tensor
+such as one of an earlier `model.state_dict()`, no other process and no CUDA graph. Otherwise it is *mirrored*: it stays
+where it is, and is copied into the bucket before each update and out of it afterwards. Each step looks again, and moves
+it in once it can. Each rank decides for itself, since the collectives see only the buckets.
+
+The script can also take a parameter out again, by replacing its storage (`p.data = ...`) or redirecting it
+(`share_memory_()`). Torch would then update the new memory, and leave the old alone. So before a step, tensors that the
+script still holds on the old memory are given a copy, and the parameter is moved back in or mirrored as above.
 """
 
 from __future__ import annotations
 
 import abc
+import gc
 import itertools
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from .._platform import glibc, torch_private
-from .._platform.storage_views import give_private_copy, with_own_storage
+from .._platform import cuda_graphs, glibc, torch_private
+from .._platform.cuda import is_asynchronous
+from .._platform.storage_views import CAN_GIVE_COPY, give_private_copy, with_own_storage
 from ..comm.topology import Topology
 from ..comm.transport import Contents, Grads, Region, Transport
-from ..errors import Warnings
+from ..errors import Problem, Warnings, logger
 from ..plan.layout import BucketLayout, Fragment, Item, plan_buckets
-from .param_info import ParamInfo
+from .param_info import ParamInfo, location
 
 _FIRST_BATCH, _BATCH_GROWTH, _LARGEST_BATCH = 2, 4, 64  # in messages
 
@@ -41,7 +48,7 @@ class Message:
 
 
 class Bucket:
-    """One flat allocation of weights, of which its parameters are views. Building it moves its parameters there."""
+    """One flat allocation of weights, of which its parameters are views."""
 
     def __init__(self, layout: BucketLayout, infos: Mapping[int, ParamInfo], rank: int, transport: Transport) -> None:
         self.layout = layout
@@ -61,7 +68,6 @@ class Bucket:
         for info, member in zip(self.infos, layout.members, strict=True):
             info.weight = self.weights[member.offset : member.offset + member.numel]
             info.fragments = layout.fragments(member, rank)
-            _move_into_bucket(info)
 
     def cut(self, message: Message, tensors: Grads) -> Grads:
         """Given a dense tensor for each parameter, return what lies of each in `message`."""
@@ -90,13 +96,23 @@ class Gather(NamedTuple):
     owns: list[Tensor]  # and its `own`
 
 
+def _in_bucket(info: ParamInfo) -> Tensor:
+    assert info.weight is not None
+    return info.unflatten(info.weight)
+
+
 def _move_into_bucket(info: ParamInfo) -> None:
     """Copy the parameter into its place in a bucket, and point it there."""
     assert info.weight is not None
     view = info.unflatten(with_own_storage(info.weight) if info.numel else info.weight.clone())
     current = info.data.detach()
     view.copy_(current.clone() if current.untyped_storage() is info.lent else current)
-    info.data.data, info.lent = view, view.untyped_storage()
+    info.data.data, info.lent, info.outside = view, view.untyped_storage(), None
+
+
+def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
 
 
 class Batch(NamedTuple):
@@ -136,8 +152,12 @@ class Placement(abc.ABC):
         return data.data_ptr() != info.weight.data_ptr() or data.stride() != info.strides
 
     @abc.abstractmethod
-    def follow(self, moved: Sequence[ParamInfo]) -> ParamInfo | None:
-        """Make an update of `weight` reach the parameters that have moved. Returns one for which that is impossible."""
+    def follow(self, moved: Sequence[ParamInfo]) -> int:
+        """Make an update of `weight` reach the parameters that have moved. Returns a problem's code if it cannot."""
+
+    def update_mirrors(self) -> None:
+        """Copy the new weights out to the mirrored parameters, once their gathers have finished."""
+        _copy([info.data.data for info in self.mirrored], list(map(_in_bucket, self.mirrored)))
 
     def batches(self, infos: Sequence[ParamInfo], overlaps_forward: bool) -> list[Batch]:
         """The order of an update. With `overlaps_forward`, each bucket's gather can be waited for on its own."""
@@ -157,17 +177,17 @@ class LocalPlacement(Placement):
             info.fragments = [Fragment(0, 0, info.numel, 0)] if info.numel else []
 
     def has_moved(self, info: ParamInfo) -> bool:
-        return info.data.data_ptr() != info.address
+        return location(info.data) != info.location
 
-    def follow(self, moved: Sequence[ParamInfo]) -> ParamInfo | None:
+    def follow(self, moved: Sequence[ParamInfo]) -> int:
         for info in moved:
             data = info.data
             if not info.is_dense or data.stride() != info.strides:  # the state is in the old memory order
-                return info
-            info.address = data.data_ptr()
+                return Problem.CONVERTED.code(info.row)
+            info.location = location(data)
             if info.is_placed:
                 info.weight = info.flatten(data.detach())
-        return None
+        return 0
 
     def gather(self) -> None:
         return
@@ -185,13 +205,21 @@ class BucketedPlacement(Placement):
         self._transport = transport
         self._items_of = items_of
         self._warnings = Warnings()
+        self.neighbours: Sequence[ParamInfo] = ()  # all of the optimizer's parameters, frozen ones too
+        self.may_mirror = True
 
     def place(self, infos: Sequence[ParamInfo]) -> None:
         by_row = {info.row: info for info in infos}
+        if cuda_graphs.any_exists():
+            gc.collect()  # the script may have dropped it
+        staying = self._held_in_place(infos) if self.may_mirror else set()
         for layout in plan_buckets(self._items_of(infos), self._topology.shards):
             bucket = Bucket(layout, by_row, self._topology.shard_rank, self._transport)
             self.buckets.append(bucket)
             self.bucket_of.update(dict.fromkeys(bucket.rows, bucket))
+            self._fill(bucket.infos, staying)  # which frees the old memory before the next bucket is allocated
+        if staying:
+            logger.info("weights: %d stay outside their buckets while something else uses their memory", len(staying))
         glibc.prepare(self._transport.device)
 
     def unplace(self, infos: Sequence[ParamInfo]) -> set[ParamInfo]:
@@ -200,32 +228,54 @@ class BucketedPlacement(Placement):
         homeless = {info for bucket in dropped for info in bucket.infos}
         for info in homeless:
             del self.bucket_of[info.row]
+            info.outside = None
+        self.mirrored = [info for info in self.mirrored if info not in homeless]
         return homeless
 
-    def follow(self, moved: Sequence[ParamInfo]) -> ParamInfo | None:
-        storages = [info.data.untyped_storage() for info in moved]
-        parameters_on = Counter(map(id, storages))
-        stay = [
-            (storage.device.type == "cpu" and storage.is_shared())  # with other processes
-            or (storage is not info.lent and torch_private.storage_users(storage) > parameters_on[id(storage)])
-            for info, storage in zip(moved, storages, strict=True)
-        ]
-        for info in moved:  # all of them first, since one may have been pointed at another's place
-            if info.lent is not None and info.is_swapped_out():
-                if not give_private_copy(info.lent):
-                    self._warnings.once(
-                        f"{info.label} was given new storage, and a tensor that the script took from its old `.data` "
-                        "is now overwritten. Keep a clone() of it instead, or upgrade torch"
-                    )
-                info.lent = None
-        self.mirrored = list(itertools.compress(moved, stay))
-        for info, stays in zip(moved, stay, strict=True):
-            if stays:
-                assert info.weight is not None
-                info.unflatten(info.weight).copy_(info.data)
-            else:
+    def follow(self, moved: Sequence[ParamInfo]) -> int:
+        left = [(info, info.lent) for info in moved if info.lent is not None and info.is_swapped_out()]
+        if left and not CAN_GIVE_COPY:
+            return Problem.OLD_DATA_HELD.code(left[0][0].row)
+        for info, lent in left:  # all of them first, since one may have been pointed at another's place
+            give_private_copy(lent)
+            info.lent = None
+        self.mirrored = []
+        if moved:
+            self._fill(moved, self._held_in_place(moved))
+        return 0
+
+    def _held_in_place(self, infos: Sequence[ParamInfo]) -> set[ParamInfo]:
+        """Those whose memory something else uses, which would miss the updates if they moved."""
+        # Parameters may be disjoint views of one storage, as an RNN's are. They do not hold each other in place.
+        storages = {info: info.data.untyped_storage() for info in (*infos, *self.neighbours) if info.can_train}
+        parameters_on = Counter(map(id, storages.values()))
+
+        def is_held(info: ParamInfo) -> bool:
+            storage = storages[info]
+            if storage.device.type == "cpu" and storage.is_shared():  # with other processes
+                return True
+            if storage is info.lent:  # it has only changed its strides
+                return False
+            if cuda_graphs.any_exists() and is_asynchronous(info.device):
+                self._warnings.once(
+                    "a CUDA graph may read the weights where they are, so they stay there, and the optimizer keeps a "
+                    "second copy of them. To save that memory, build the optimizer before capturing any graph"
+                )
+                return True
+            return torch_private.storage_users(storage) > parameters_on[id(storage)]
+
+        return {info for info in infos if info.numel and is_held(info)}
+
+    def _fill(self, infos: Sequence[ParamInfo], staying: Collection[ParamInfo]) -> None:
+        """Copy the parameters' values into their buckets, and move in all but those that are `staying`."""
+        mirrored = [info for info in infos if info in staying]
+        _copy(list(map(_in_bucket, mirrored)), [info.data.detach() for info in mirrored])
+        self.mirrored += mirrored
+        for info in infos:
+            if info not in staying:
                 _move_into_bucket(info)
-        return None
+            elif (storage := info.data.untyped_storage()) is not info.lent:
+                info.lent, info.outside = None, storage
 
     def batches(self, infos: Sequence[ParamInfo], overlaps_forward: bool) -> list[Batch]:
         """The reverse of the order of reduction, which is the order in which the next forward needs the weights.

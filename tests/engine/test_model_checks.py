@@ -64,17 +64,6 @@ def test_parts_of_the_model_that_nothing_keeps_equal_warn(ranks):
     assert "Net.noise differed" in second[0] and "each rank apart" in second[1]
 
 
-def test_an_alias_from_before_the_optimizer_warns(ranks):
-    def script():
-        model = new_model()
-        alias = model.state_dict()
-        with pytest.warns(UserWarning, match="shares the memory"):
-            AdamW(model.parameters())
-        del alias
-
-    ranks(2).run(script)
-
-
 @pytest.mark.parametrize("microbatches", [1, 2])
 def test_hooks_that_edit_a_gradient_run_before_it_is_sent(check, mode, microbatches):
     def halve(param):

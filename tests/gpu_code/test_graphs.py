@@ -8,6 +8,8 @@ import weakref
 import pytest
 import torch
 
+from fused_dist_adam import AdamW
+from fused_dist_adam._platform import cuda_graphs
 from fused_dist_adam.comm.transport.base import Pool
 
 from .stand_in.nccl import Job
@@ -146,16 +148,42 @@ def test_ranks_that_come_to_disagree_in_a_replay_stop():
     Job(2).run(train)
 
 
-def test_a_group_added_after_a_capture_warns_and_frees_no_table_of_the_graph():
-    script = Script({"capturable": True})
-    model, optimizer = script.build()
-    script.backward(model, optimizer, script.batches(0, 0))
-    optimizer.step()
-    with Graph():
-        optimizer.step()
-    plan = weakref.ref(optimizer._engine.domain.state.launches)
-    with pytest.warns(UserWarning, match="capture it again"):
-        optimizer.add_param_group({"params": [torch.ones(3, requires_grad=True)]})
-    optimizer.step()
-    gc.collect()
-    assert plan() not in (None, optimizer._engine.domain.state.launches)
+def test_a_group_is_added_only_once_the_graph_is_deleted_and_a_new_capture_trains_it():
+    def train(replays):
+        weights = [torch.ones(3, requires_grad=True) for _ in range(2)]
+        for weight in weights:
+            weight.grad = torch.ones(3)
+        optimizer = (AdamW if replays else torch.optim.AdamW)(weights[:1], **{"capturable": True} if replays else {})
+        for added in weights[1:], []:
+            optimizer.step()
+            with Graph() if replays else contextlib.nullcontext() as graph:
+                optimizer.step()
+            graph.replay() if replays else optimizer.step()
+            if replays:
+                with pytest.raises(RuntimeError, match="Delete it"):
+                    optimizer.add_param_group({"params": added})
+            del graph
+            optimizer.add_param_group({"params": added})
+        return weights, [float(optimizer.state[weight]["step"]) for weight in weights]
+
+    torch.testing.assert_close(train(replays=True), train(replays=False))
+
+
+def test_a_forward_that_was_captured_before_the_optimizer_sees_the_updates(ranks):
+    def script():
+        with gpu_branches():
+            model, batch = torch.nn.Linear(3, 3, bias=False), torch.eye(3)
+            address = model.weight.data_ptr()
+            graph = Graph()
+            cuda_graphs.note_capture(graph)  # unlike a real one, its commands would hold the weight's storage
+            with pytest.warns(UserWarning, match="second copy"):
+                optimizer = AdamW(model.parameters(), process_group=torch.distributed.new_group())
+            for is_dropped in False, False, True:
+                graph = None if is_dropped else graph
+                before = model.weight.detach().clone()
+                model(batch).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                assert (model.weight < before).all() and (model.weight.data_ptr() != address) == is_dropped
+
+    ranks(2).run(script)

@@ -187,8 +187,8 @@ def test_a_step_updates_the_tensor_that_was_swapped_in_and_leaves_the_other(chec
         return seen, other
 
     if not hasattr(torch.UntypedStorage, "_swap_data_ptr_") and world > 1:  # this torch cannot, and we say so
-        with pytest.raises(pytest.fail.Exception, match="is now overwritten"):
-            check(lambda run: warnings.simplefilter("error", UserWarning) or script(run), world=world)
+        with pytest.raises(pytest.fail.Exception, match="which a step would overwrite"):
+            check(script, world=world)
     else:
         check(attached(script), world=world, overlap_param_sync=overlap)
 

@@ -1,4 +1,4 @@
-"""What depends on where a GPU's weights lie, when they move into buckets: CUDA graphs, and cuDNN's RNNs."""
+"""What depends on where a GPU's weights lie, when they move into buckets: cuDNN's RNNs."""
 
 import contextlib
 import copy
@@ -15,20 +15,9 @@ from fused_dist_adam import AdamW
 from fused_dist_adam.guards import model_checks
 
 
-class CudaGraph:
-    def __init__(self, captured):
-        self.captured = captured
-
-    def pool(self):
-        if not self.captured:
-            raise RuntimeError("Called CUDAGraph::pool() without a preceding successful capture.")
-        return 0, 1
-
-
 def notices(word, layers, on_gpu=True):
     """How many warnings hold `word`, when an optimizer gets each layer as a group."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(torch.cuda, "CUDAGraph", CudaGraph))
         stack.enter_context(mock.patch.object(model_checks, "is_asynchronous", lambda device: on_gpu))
         caught = stack.enter_context(warnings.catch_warnings(record=True))
         warnings.simplefilter("always")
@@ -36,21 +25,6 @@ def notices(word, layers, on_gpu=True):
         for layer in layers[1:]:
             optimizer.add_param_group({"params": layer.parameters()})
     return sum(word in str(warning.message) for warning in caught)
-
-
-def test_a_graph_captured_before_the_weights_move_gives_one_warning(ranks):
-    def script():
-        graph = CudaGraph(captured=False)
-        assert notices("CUDA graph", [nn.Linear(3, 3)]) == 0
-        graph.captured = True
-        assert notices("CUDA graph", [nn.Linear(3, 3), nn.Linear(3, 3)]) == dist.is_initialized()
-        assert notices("CUDA graph", [nn.Linear(3, 3)], on_gpu=False) == 0
-        graph.cycle = graph
-        del graph
-        assert notices("CUDA graph", [nn.Linear(3, 3)]) == 0
-
-    ranks(2).run(script)
-    script()  # in one process the weights stay where they are
 
 
 def test_rnns_on_a_gpu_give_one_notice(ranks):

@@ -185,6 +185,7 @@ class Shards:
                 param.data = param.data.contiguous()  # a fragment is also a range of `main_grad`
             infos = [ParamInfo(row, 0, self.names[param], param, Options()) for row, param in enumerate(params)]
             placement = BucketedPlacement(grid, open_transport(grid.shard_group, params[0].device, grid), _items)
+            placement.may_mirror = False  # as when Megatron moves the parameters into buffers of its own
             placement.place(infos)
             self._own_buckets.append(placement)
             for info in (info for bucket in placement.buckets for info in bucket.infos):

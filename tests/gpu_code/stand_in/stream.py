@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from fused_dist_adam._platform import cuda
+from fused_dist_adam._platform import cuda, cuda_graphs
 from fused_dist_adam.kernels import native
 
 _aten = torch.ops.aten
@@ -66,6 +66,10 @@ class Graph(Stream):
     def __init__(self):
         super().__init__()
         self.commands = []
+
+    def __enter__(self):
+        cuda_graphs.note_capture(self)
+        return super().__enter__()
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         first = super().__torch_dispatch__(func, types, args, kwargs)
