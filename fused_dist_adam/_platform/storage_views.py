@@ -32,9 +32,25 @@ def _share_part(whole: UntypedStorage, start: int, nbytes: int) -> tuple[Any, ..
     return device, handle, nbytes, offset + start, *counter_and_event
 
 
+def is_in_another_process(storage: UntypedStorage) -> bool:
+    """Whether another process may map this memory. For a GPU's, torch's `is_shared()` is always true."""
+    return (storage.device.type == "cpu" and storage.is_shared()) or "_was_sent" in vars(storage)
+
+
+def _start_noting_cuda_ipc() -> None:
+    share = UntypedStorage._share_cuda_
+
+    @functools.wraps(share)
+    def noted(storage: UntypedStorage, *args: Any, **kwargs: Any) -> Any:
+        vars(storage)["_was_sent"] = True
+        return share(storage, *args, **kwargs)
+
+    UntypedStorage._share_cuda_ = noted  # type: ignore[method-assign,assignment]
+
+
 def give_private_copy(storage: UntypedStorage) -> None:
     """Move all tensors on `storage` to a copy of its memory. It needs `CAN_GIVE_COPY`."""
-    storage._swap_data_ptr_(storage.clone())
+    storage._swap_data_ptr_(storage.clone())  # type: ignore[attr-defined]
     vars(storage).pop("_share_cuda_", None)
 
 
@@ -47,3 +63,6 @@ def has_memory(tensor: Tensor) -> bool:
     else:
         span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.untyped_storage().nbytes() >= (tensor.storage_offset() + span) * tensor.itemsize
+
+
+_start_noting_cuda_ipc()

@@ -27,7 +27,7 @@ from torch import Tensor
 
 from .._platform import cuda_graphs, glibc, torch_private
 from .._platform.cuda import is_asynchronous
-from .._platform.storage_views import CAN_GIVE_COPY, give_private_copy, with_own_storage
+from .._platform.storage_views import CAN_GIVE_COPY, give_private_copy, is_in_another_process, with_own_storage
 from ..comm.topology import Topology
 from ..comm.transport import Contents, Grads, Region, Transport
 from ..errors import Problem, Warnings, logger
@@ -252,7 +252,7 @@ class BucketedPlacement(Placement):
 
         def is_held(info: ParamInfo) -> bool:
             storage = storages[info]
-            if storage.device.type == "cpu" and storage.is_shared():  # with other processes
+            if is_in_another_process(storage):
                 return True
             if storage is info.lent:  # it has only changed its strides
                 return False

@@ -1,7 +1,9 @@
 """Weights whose memory something else uses when the optimizer is built, and layouts that change in place."""
 
+import contextlib
 import copy
 import multiprocessing
+import weakref
 from unittest import mock
 
 import pytest
@@ -11,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from fused_dist_adam import AdamW
+from fused_dist_adam._platform import cuda_graphs
 from fused_dist_adam.state import placement
 from tests.harness import Ours, Reference, assert_same_training, batch, compare, new_model, rank, train
 
@@ -65,6 +68,28 @@ def test_an_actor_that_was_forked_before_the_optimizer_sees_the_updates(ranks):
         actor.join(60)
 
     ranks(2).run(script)
+
+
+def test_a_weight_that_was_sent_by_cuda_ipc_before_the_optimizer_stays_where_it_is(ranks):
+    def script():
+        weight = (model := new_model()).layers[0].weight
+        address = weight.data_ptr()
+        with contextlib.suppress(RuntimeError):  # what torch.multiprocessing calls; a CPU's storage refuses it
+            weight.untyped_storage()._share_cuda_()
+        ours, reference = start(model)
+        train_both(ours, reference)
+        assert weight.data_ptr() == address and second_copies(ours) == weight.nbytes
+
+    ranks(2).run(script)
+
+
+def test_torchs_cuda_graphs_are_known_from_their_capture_until_their_reset():
+    graph, seen = mock.Mock(), []
+    for call in torch.cuda.CUDAGraph.capture_begin, torch.cuda.CUDAGraph.reset:
+        with contextlib.suppress(TypeError):  # torch's own part needs a real graph
+            call(graph)
+        seen.append(cuda_graphs.can_replay(weakref.ref(graph)))
+    assert seen == [True, False]
 
 
 def flatten_into_one_storage(model):

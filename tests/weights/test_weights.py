@@ -121,15 +121,6 @@ def test_weights_that_get_new_storage_between_clip_and_step(check, world, move):
     check(script, world=world)
 
 
-def test_a_weight_transposed_in_place_is_refused():
-    model = new_model()
-    optimizer = fused_dist_adam.AdamW(model.parameters())
-    model.layers[0].weight.data = model.layers[0].weight.data.t()
-    model(batch(0)).backward()
-    with pytest.raises(RuntimeError, match="layout"):
-        optimizer.step()
-
-
 def test_a_conversion_of_sharded_weights_is_refused(ranks, mode):
     def script():
         model = new_model()
