@@ -151,7 +151,7 @@ class Stride {
       prefetch_next(fragment_.exp_avg_sq, 1, first);
       Words m_codes[2];
       for (int side = 0; side < 2; ++side) {
-        const Floats dither = Floats((noise_[block][side] << 7 & 0x7F8000) | 0x3F804000) - 1.0f;
+        const Floats dither = Floats((noise_[block][side] << 7 & 0x7FFF80) | 0x3F800040) - 1.0f;
         const Floats scaled = ratios_[block][side] * inverse_units[block] + dither;
         m_codes[side] = Words(_mm512_cvt_roundps_epi32(scaled, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC));
       }

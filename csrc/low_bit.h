@@ -57,7 +57,7 @@ FDA_INLINE int32_t encode_second(int32_t top, int32_t shift, int32_t bits, uint3
 FDA_INLINE int32_t choose_unit(int32_t largest) { return larger((largest + 0x1FFFF) >> 23, 96) - 6; }
 
 FDA_INLINE int32_t encode_first(int32_t unit, float ratio, uint32_t noise) {
-  const float dither = from_bits((noise & 0xFF00) << 7 | 0x3F804000) - 1.0f;  // (8 random bits + 0.5) / 256
+  const float dither = from_bits((noise & 0xFFFF) << 7 | 0x3F800040) - 1.0f;  // (16 random bits + 0.5) / 65536
   return floor_to_int(ratio * power_of_two(254 - unit) + dither);
 }
 

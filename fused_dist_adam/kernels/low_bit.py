@@ -31,7 +31,7 @@ CODE_BLOCK = 32
 OVERFLOW_CODE = -128
 LARGEST_FIRST_MOMENT = 2.0**62  # so that no ratio overflows
 LARGEST_SECOND_MOMENT_BITS = 0x7F700000  # so that none is rounded up to infinity
-TO_NEAREST = -0x80000000 | 0x7F00  # noise that adds half a step to both moments
+TO_NEAREST = -0x80000000 | 0x7FFF  # noise that adds half a step to both moments
 
 _FINEST_SHIFT, _COARSEST_SHIFT = 16, 20
 _SMALLEST_UNIT = 90  # keeps decoded first moments clear of the subnormal range
@@ -64,7 +64,10 @@ def decode_moments(codes: Codes) -> tuple[Tensor, Tensor]:
 
 
 def encode_moments(m: Tensor, v: Tensor, noise: Tensor) -> Codes:
-    """Encode flat fp32 moments. Of each element's int32 `noise`, bits 8 to 15 round `m` and the top 16 round `v`."""
+    """Encode flat fp32 moments. Of each element's int32 `noise`, the low 16 bits round `m` and the top 16 round `v`.
+
+    A code of 1 decays only if the noise can resolve `1 - beta1`. 16 bits are the most that fit beside a code in fp32.
+    """
     numel = m.numel()
     m, bits, noise = _as_blocks(m), _as_blocks(v).view(torch.int32), _as_blocks(noise)
     overflowed = ~(m.abs() <= LARGEST_FIRST_MOMENT) | (bits < 0) | (bits > LARGEST_SECOND_MOMENT_BITS)
@@ -84,7 +87,7 @@ def encode_moments(m: Tensor, v: Tensor, noise: Tensor) -> Codes:
     ratio = m * _power_of_two(190 - (level >> (24 - shift)))
     largest = ratio.abs().amax(dim=1, keepdim=True).view(torch.int32)
     unit = (((largest + 0x1FFFF) >> 23) - 6).clamp_(min=_SMALLEST_UNIT)  # the largest gets a code of at most 127
-    m_codes = (ratio * _power_of_two(254 - unit) + (((noise >> 8) & 0xFF).float() + 0.5) / 256).floor_()
+    m_codes = (ratio * _power_of_two(254 - unit) + ((noise & 0xFFFF).float() + 0.5) / 65536).floor_()
     return Codes(
         m_codes.masked_fill_(overflowed, OVERFLOW_CODE).to(torch.int8).flatten()[:numel],
         v_codes.to(torch.uint8).flatten()[:numel],

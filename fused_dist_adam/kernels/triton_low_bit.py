@@ -76,7 +76,7 @@ def write_codes(
 
     ratio = m * _power_of_two(190 - tl.where(bits != 0, level >> (24 - shift), 0))
     unit = tl.maximum((tl.max(magnitude_bits(ratio), axis=1, keep_dims=True) + 0x1FFFF) >> 23, 96) - 6
-    dither = from_bits(((noise & 0xFF00) << 7) | 0x3F804000) - 1.0  # (8 random bits + 0.5) / 256
+    dither = from_bits(((noise & 0xFFFF) << 7) | 0x3F800040) - 1.0  # (16 random bits + 0.5) / 65536
     m_codes = tl.where(overflowed, _OVERFLOW, tl.floor(ratio * _power_of_two(254 - unit) + dither).to(tl.int32))
 
     store(exp_avg, start, mask, INT8, tl.reshape(m_codes, tile_of_noise.shape))

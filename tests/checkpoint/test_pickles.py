@@ -16,6 +16,8 @@ from torch import nn
 
 import fused_dist_adam
 from fused_dist_adam.integrations.nemo import MegatronDistributedFusedAdam
+from fused_dist_adam.kernels import torch_backend
+from fused_dist_adam.kernels.low_bit import encode_moments
 from fused_dist_adam.migrations import pickles
 
 from .test_fixtures import FIXTURES, SETTINGS, new_model, train
@@ -54,8 +56,11 @@ def test_a_pickled_adamw8bit_of_an_earlier_release_trains_on_as_if_never_pickled
     model, optimizer = torch.load(FIXTURES / "release-0.1.0" / "pickles" / "adamw8bit.pt", weights_only=False)
     train(model, optimizer, [2])
     fresh = new_model()
-    uninterrupted = fused_dist_adam.AdamW8bit(fresh.parameters(), **SETTINGS | {"amsgrad": False})
-    train(fresh, uninterrupted, range(3))
+    uninterrupted = fused_dist_adam.AdamW8bit(fresh.parameters(), **SETTINGS | {"amsgrad": False}, backend="torch")
+    with pytest.MonkeyPatch.context() as patch:  # that release rounded the first moment with 8 bits of noise
+        patch.setattr(torch_backend, "encode_moments", lambda m, v, noise: encode_moments(m, v, noise & ~0xFF | 0x80))
+        train(fresh, uninterrupted, range(2))
+    train(fresh, uninterrupted, [2])
     assert type(optimizer) is fused_dist_adam.AdamW8bit
     torch.testing.assert_close(model.state_dict(), fresh.state_dict(), rtol=0, atol=0)
     torch.testing.assert_close(optimizer.state_dict()["state"], uninterrupted.state_dict()["state"], rtol=0, atol=0)

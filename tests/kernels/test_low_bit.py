@@ -65,7 +65,7 @@ def rounded_block(first_moments, second_moments, noise):
         roots.append(2.0 ** ((level // levels + 1) // 2 if v else -63))
     ratios = [m / root for m, root in zip(first_moments, roots, strict=True)]
     unit = 2.0 ** math.ceil(math.log2(max(map(abs, ratios)) / 127))
-    dithered = torch.tensor(ratios) / unit + (torch.tensor([bits >> 8 & 255 for bits in noise]) + 0.5) / 256
+    dithered = torch.tensor(ratios) / unit + (torch.tensor([bits % 2**16 for bits in noise]) + 0.5) / 2**16
     return [code * unit * root for code, root in zip(dithered.floor().tolist(), roots, strict=True)], new_v
 
 
@@ -81,6 +81,16 @@ def test_the_moments_are_those_of_the_format_in_exact_arithmetic(backend):
         noise = [murmur_finalizer(first_index + start + place, 7) for place in range(len(grad[block]))]
         expected = rounded_block(grad[block].tolist(), grad[block].square().tolist(), noise)
         assert (m[block].tolist(), v[block].tolist()) == expected
+
+
+@pytest.mark.parametrize("beta1", [0.999, 0.9999])
+def test_the_smallest_momentum_decays_at_its_rate_beside_a_loud_neighbour(beta1):
+    """Over all values of the noise, the mean of what is stored is what was to be stored."""
+    m, v = torch.zeros(2**16, 32), torch.ones(2**16, 32)
+    m[:, :3] = torch.tensor([127, beta1, -beta1])
+    noise = torch.arange(2**16, dtype=torch.int32).repeat_interleave(32)
+    stored = decode_moments(encode_moments(m.flatten(), v.flatten(), noise))[0].view(-1, 32).double()
+    assert stored.mean(dim=0)[:3].tolist() == pytest.approx([127, beta1, -beta1], rel=0, abs=2**-16)
 
 
 @pytest.mark.parametrize("precision", CODED[:1] if INTERPRETED else CODED + RARER, ids=name)

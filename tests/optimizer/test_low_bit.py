@@ -94,6 +94,22 @@ def test_accumulating_scaling_clipping_and_skipping_follow_torchs_adamw(ranks, w
     ranks(2).run(script)
 
 
+def test_a_weight_comes_to_rest_after_its_gradient_stops_beside_active_neighbours():
+    weight = nn.Parameter(torch.zeros(512))
+    optimizer = AdamW8bit([weight], betas=(0.999, 0.9999), weight_decay=0)
+    weight.grad = torch.ones(512)
+    optimizer.step()
+    with optimizer.full_state(weight) as state:  # as it is long after the gradient has stopped: one code from zero
+        state["exp_avg"].fill_(1 / 64)[::32] = 1
+        state["exp_avg_sq"].fill_(1)
+    weight.grad.zero_()[::32] = 1
+    for _ in range(1000):
+        optimizer.step()
+    with optimizer.full_state(weight) as state:
+        quiet = state["exp_avg"][weight.grad == 0]
+    assert float(quiet.mean()) == pytest.approx(0.999**1000 / 64, rel=0.25)
+
+
 def test_a_bf16_weight_has_3_and_an_eighth_bytes_of_state(ranks):
     def script():
         optimizer = AdamW8bit([nn.Parameter(torch.ones(2**16, dtype=BF16))])
