@@ -96,7 +96,9 @@ def main() -> None:
 
     device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
     mesh = init_device_mesh(
-        device.type, (int(os.environ["WORLD_SIZE"]) // args.expert_ranks, args.expert_ranks), mesh_dim_names=("dp", "ep")
+        device.type,
+        (int(os.environ["WORLD_SIZE"]) // args.expert_ranks, args.expert_ranks),
+        mesh_dim_names=("dp", "ep"),
     )
     model = new_model(mesh.get_group("ep")).to(device)
     optimizer = AdamW(parameter_groups(model, same_experts=mesh.get_group("dp")), lr=3e-3, model=model)

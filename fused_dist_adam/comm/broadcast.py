@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from .._platform import torch_private
+from .._platform import subclasses, torch_private
 from .topology import Topology
 
 _BATCH_BYTES = 8 * 2**20
@@ -15,17 +15,10 @@ _BATCH_BYTES = 8 * 2**20
 
 def plain_parts(tensor: Tensor) -> list[Tensor]:
     """The ordinary tensors that hold its values. Writing to them does not change its version."""
-    tensor = torch_private.local_tensor(tensor)
-    if hasattr(tensor, "__tensor_flatten__"):
-        return [part for name in tensor.__tensor_flatten__()[0] for part in plain_parts(getattr(tensor, name))]
-    is_opaque = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or torch.nn.parameter.is_lazy(tensor)
-    if is_opaque or tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided or not tensor.numel():
-        return []
+    parts = [] if torch.nn.parameter.is_lazy(tensor) else subclasses.stored_parts(torch_private.local_tensor(tensor))
     with torch_private.as_plain_tensors():
-        data = tensor.data
-        # An expanded view cannot be written to, so each of its elements is taken once.
-        sizes = [size if stride else 1 for size, stride in zip(data.shape, data.stride(), strict=True)]
-        return [data.as_strided(sizes, data.stride())]
+        readable = [part.data for part in parts if part.numel() and not (part.is_meta or part.is_quantized)]
+        return [_without_repeats(part) for part in readable if part.layout == torch.strided]
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -43,6 +36,13 @@ def first_ranks_values(
         topology.broadcast(joined, label)
         pieces = joined.split([part.nbytes for part in batch])
         yield [(part, piece.view(part.dtype).view(part.shape)) for part, piece in zip(batch, pieces, strict=True)]
+
+
+def _without_repeats(data: Tensor) -> Tensor:
+    """An expanded view cannot be written to, so each of its elements is taken once."""
+    return data.as_strided(
+        [size if step else 1 for size, step in zip(data.shape, data.stride(), strict=True)], data.stride()
+    )
 
 
 def _batches(parts: Iterable[Tensor]) -> Iterator[Sequence[Tensor]]:

@@ -117,6 +117,7 @@ def add_group(engine: Engine, recipe: Recipe, append: Callable[[], None]) -> Non
     count, homes = len(domain.groups), dict(domain.other_homes)
     try:
         with raising_together(domain.peer_groups, domain.device):
+            domain.check_can_grow()
             append()
             infos = validate.new_infos(domain.groups, count, engine.infos, domain.options)
             if domain.is_presharded:

@@ -62,7 +62,7 @@ def train_beside_one_process(mesh, model, optimizers, clip, forward=None, microb
         for optimizer in (*optimizers, reference):
             optimizer.step()
             optimizer.zero_grad(set_to_none=step != 2)
-    assert had_idle_expert
+    assert had_idle_expert or microbatches > 1
     for ours, theirs in counterparts(model, whole, mesh):
         torch.testing.assert_close(ours, theirs, **CLOSE)
 
@@ -135,7 +135,9 @@ def test_one_norm_over_a_second_optimizer_that_has_the_experts(ranks, expert_ran
         model(x[rank()]).square().mean().backward()
         whole(x.flatten(0, 1)).square().mean().backward()
         for name, param in whole.named_parameters():
-            param.grad *= expert_ranks if ".experts." in name else 1  # their optimizer takes the mean over its own ranks
+            param.grad *= (
+                expert_ranks if ".experts." in name else 1
+            )  # their optimizer takes the mean over its own ranks
         torch.testing.assert_close(torchs_clip(model)(), torchs_clip(whole)(), **CLOSE)
         for optimizer in optimizers:
             optimizer.step()

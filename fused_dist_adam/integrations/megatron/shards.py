@@ -191,6 +191,7 @@ class Shards:
             for info in infos:
                 info.home = home
             placement = BucketedPlacement(home.transport, _items)
+            placement.may_mirror = False  # as when Megatron moves the parameters into buffers of its own
             placement.place(infos)
             self._own_buckets.append(placement)
             for info in (info for bucket in placement.buckets for info in bucket.infos):
