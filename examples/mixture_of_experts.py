@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import argparse
 import os
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -25,14 +26,14 @@ class AllToAll(torch.autograd.Function):
     """Sends `sent[i]` rows to rank i of the group, and gets `received[i]` from it. Gradients go the other way."""
 
     @staticmethod
-    def forward(ctx, rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, sent: list[int], received: list[int], group: dist.ProcessGroup) -> Tensor:
         ctx.way_back = received, sent, group
         result = rows.new_empty(sum(received), *rows.shape[1:])
         dist.all_to_all_single(result, rows.contiguous(), received, sent, group)
         return result
 
     @staticmethod
-    def backward(ctx, grad: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         return AllToAll.apply(grad, *ctx.way_back), None, None, None
 
 
@@ -104,15 +105,17 @@ def main() -> None:
     optimizer = AdamW(parameter_groups(model, same_experts=mesh.get_group("dp")), lr=3e-3, model=model)
 
     torch.manual_seed(dist.get_rank())
-    for step in range(1, args.steps + 1):
+    losses = []
+    for _ in range(args.steps):
         x = torch.randn(64, WIDTH, device=device)
         loss = nn.functional.mse_loss(model(x), x[:, :1].sin() * x[:, 1:2].sign())
         loss.backward()
         norm = nn.utils.clip_grad_norm_(model.parameters(), 1.0)  # over all experts, and so the same on all ranks
         optimizer.step()
         optimizer.zero_grad()
-        if dist.get_rank() == 0 and (step == 1 or step % 20 == 0):
-            print(f"step {step}: loss {loss.item():.4f}, gradient norm {norm.item():.3f}")
+        losses.append(loss.detach())
+    if dist.get_rank() == 0:
+        print(f"loss {losses[0]:.4f} -> {losses[-1]:.4f}; the last gradient norm was {norm:.3f}")
     dist.destroy_process_group()
 
 

@@ -58,6 +58,11 @@ def test_the_demo_explains_a_text_that_is_too_short(tmp_path):
     assert result.returncode == 2 and "--text has 9 bytes" in result.stderr
 
 
+def test_the_mixture_of_experts_learns():
+    [(first, last)] = losses(run(4, "mixture_of_experts.py", "--steps", "40"))
+    assert last < 0.8 * first
+
+
 def test_the_parallel_examples_learn():
     found = losses(run(4, "mesh_parallel.py", "mesh", "tensor", "pipeline"))
     assert len(found) == 3 and all(last < first / 3 for first, last in found)

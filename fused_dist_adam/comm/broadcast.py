@@ -17,8 +17,7 @@ def plain_parts(tensor: Tensor) -> list[Tensor]:
     """The ordinary tensors that hold its values. Writing to them does not change its version."""
     parts = [] if torch.nn.parameter.is_lazy(tensor) else subclasses.stored_parts(torch_private.local_tensor(tensor))
     with torch_private.as_plain_tensors():
-        readable = [part.data for part in parts if part.numel() and not (part.is_meta or part.is_quantized)]
-        return [_without_repeats(part) for part in readable if part.layout == torch.strided]
+        return [part.data for part in parts if part.numel() and not (part.is_meta or part.is_quantized)]
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -36,13 +35,6 @@ def first_ranks_values(
         topology.broadcast(joined, label)
         pieces = joined.split([part.nbytes for part in batch])
         yield [(part, piece.view(part.dtype).view(part.shape)) for part, piece in zip(batch, pieces, strict=True)]
-
-
-def _without_repeats(data: Tensor) -> Tensor:
-    """An expanded view cannot be written to, so each of its elements is taken once."""
-    return data.as_strided(
-        [size if step else 1 for size, step in zip(data.shape, data.stride(), strict=True)], data.stride()
-    )
 
 
 def _batches(parts: Iterable[Tensor]) -> Iterator[Sequence[Tensor]]:

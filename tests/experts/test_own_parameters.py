@@ -147,7 +147,7 @@ def test_an_input_that_each_rank_optimizes_beside_a_wrapper_needs_a_process_grou
         wrapper = functools.cache(lambda: DDP(new_model()))
         if wrapper_first:
             wrapper()
-        with pytest.raises(ValueError, match="belongs to no module.*process_group"):
+        with pytest.raises(ValueError, match=r"belongs to no module.*process_group"):
             attack(wrapper, AdamW)
         wrapper.cache_clear()
         ours = attack(wrapper, functools.partial(AdamW, **HYPER, process_group=alone()))

@@ -169,8 +169,8 @@ def test_all_ranks_launch_in_one_order_beside_the_all_to_alls(ranks):
         with logged() as lines, pytest.MonkeyPatch.context() as patch:
             exchange = dist.all_to_all_single
             patch.setattr(dist, "all_to_all_single", lambda *a, **k: (lines.append("#: tokens"), exchange(*a, **k)))
-            for step in range(8):
-                loss_of(model, step, is_whole=False).backward()
+            for step in range(5):  # the first has tokens for all experts, and sets the order
+                model(tokens(step, rank()) if step else torch.randn(64, moe.WIDTH)).sum().backward()
                 optimizer.step()
                 optimizer.zero_grad()
         return [line.partition(": ")[2] for line in lines if line.startswith("#")]

@@ -225,7 +225,7 @@ def test_a_wrapper_that_is_dropped_before_training_leaves_its_job(ranks):
         wrapper = DDP(model)
         optimizer, sgd = AdamW(model.layers[1:].parameters()), torch.optim.SGD(model.layers[0].parameters(), lr=0.1)
         del wrapper
-        optimizer.register_step_pre_hook(lambda *args: (sgd.step(), sgd.zero_grad()) and None)
+        optimizer.register_step_pre_hook(lambda *args: sgd.step() or sgd.zero_grad())
         usual(model, model, optimizer, None)
         assert_replicas_equal(model)
         return model.codebook
