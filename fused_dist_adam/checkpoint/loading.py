@@ -22,7 +22,7 @@ from ..rules import RULE_KEY, rule_of
 from ..rules.settings import Settings
 from ..state.formats import CODED_KEYS, ENCODED_KEYS, MASTER, REMAINDER
 from ..state.param_info import ParamInfo
-from . import schema, sharded, tensor_parallel
+from . import foreign, schema, sharded, tensor_parallel
 from .sharded import MERGE, BoxedTensor
 from .values import Entries, TieTable, check_sign, saved_keys, write
 from .whole import Blank
@@ -45,6 +45,7 @@ class Checked:
 
 
 def check(engine: Engine, saved: Mapping[str, Any]) -> Checked:
+    foreign.refuse_deepspeed(saved, len(engine.infos))
     groups = engine.domain.groups
     settings, entries, lost, own = schema.unpack(saved, groups, engine.infos)
     for info in lost:
@@ -65,7 +66,8 @@ def check(engine: Engine, saved: Mapping[str, Any]) -> Checked:
         rule.validate(settings[index], engine.domain.options)
     for row, entry in entries.items():
         info = engine.infos[row]
-        _check_entry(info, entry, settings[info.group])
+        entries[row] = foreign.plain_entry(info, entry)
+        _check_entry(info, entries[row], settings[info.group])
     if checkpoint_calls.current().is_helper:  # torch's helpers drop the script's extras, so keep ours
         own = schema.extras_of(engine.domain.state.table)
     return Checked(settings, entries, lost, {key: _copied(value) for key, value in own.items()})

@@ -41,7 +41,7 @@ def blank(domain: Domain, infos: Sequence[ParamInfo]) -> Entries:
         if info.is_placed or info.param.requires_grad:
             entries[info.row] = {"step": torch.zeros((), dtype=torch.float32, device="cpu")}
             for key in saved_keys(domain, info):
-                flat = _zeros(info.param.numel(), saved_dtype(info, key))
+                flat = untouched_zeros(info.param.numel(), saved_dtype(info, key))
                 shaped = flat.view(info.param.shape) if info.is_dtensor else info.unflatten(flat)
                 entries[info.row][key] = shaped.as_subclass(Blank)
     return entries
@@ -105,7 +105,7 @@ def _gather_bucket(
                 downloads.copy(flat, whole[region.offset : region.offset + region.numel])
 
 
-def _zeros(numel: int, dtype: torch.dtype) -> Tensor:
+def untouched_zeros(numel: int, dtype: torch.dtype) -> Tensor:
     if not numel:
         return torch.zeros(0, dtype=dtype, device="cpu")
     return torch.frombuffer(numpy.zeros(numel * dtype.itemsize, numpy.uint8), dtype=dtype)  # torch.zeros writes them

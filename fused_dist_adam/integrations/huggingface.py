@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
 from ..optim.distributed import DistributedFusedAdam
 from ..optim.torch_like import AdamW, AdamW8bit
+from . import deepspeed
 
 __all__ = ["ShardedTrainer"]
 
@@ -54,6 +56,17 @@ class ShardedTrainer(Trainer):
                 f"the trainer sets {min(taken)}; pass it to TrainingArguments instead of optimizer_options"
             )
 
+    @contextmanager
+    def offloaded(self) -> Iterator[None]:
+        """Inside it, the optimizer's state and buffers are off the device, such as while a policy generates."""
+        ours = self._sharded()
+        if ours is None:  # an evaluation before training
+            yield
+            return
+        ours.offload()
+        yield
+        ours.reload()  # not after an error, which may be that the device is full. A step works without it
+
     def get_optimizer_cls_and_kwargs(self, args: Any, model: Any = None) -> tuple[Any, Any]:  # type: ignore[override]
         kind, keywords = super().get_optimizer_cls_and_kwargs(args, model)
         if kind is not torch.optim.AdamW:
@@ -87,12 +100,26 @@ class ShardedTrainer(Trainer):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         """`Trainer` would put the whole state on every GPU. From a mapped file, a rank reads only its part."""
         ours = self._sharded()
-        files = [] if checkpoint is None else [Path(checkpoint, name) for name in (OPTIMIZER_NAME, SCHEDULER_NAME)]
-        if ours is None or self.lr_scheduler is None or not files or not all(map(Path.is_file, files)):
+        saved = None if ours is None or checkpoint is None else self._read_state(Path(checkpoint), ours)
+        if ours is None or checkpoint is None or saved is None or self.lr_scheduler is None:
             super()._load_optimizer_and_scheduler(checkpoint)
             return
-        ours.load_state_dict(torch.load(files[0], map_location="cpu", weights_only=True, mmap=True))
-        self.lr_scheduler.load_state_dict(torch.load(files[1], weights_only=True))
+        schedule = torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True)
+        ours.load_state_dict(saved)
+        self.lr_scheduler.load_state_dict(schedule)
+        # Another trainer in the bases may have files of its own to load, as TRL's do. It gets all but those two.
+        with TemporaryDirectory() as rest:
+            for path in Path(checkpoint).resolve().iterdir():
+                if path.name not in (OPTIMIZER_NAME, SCHEDULER_NAME):
+                    Path(rest, path.name).symlink_to(path)
+            super()._load_optimizer_and_scheduler(rest)
+
+    def _read_state(self, checkpoint: Path, ours: DistributedFusedAdam) -> dict[str, Any] | None:
+        if (checkpoint / OPTIMIZER_NAME).is_file():
+            return torch.load(checkpoint / OPTIMIZER_NAME, map_location="cpu", weights_only=True, mmap=True)
+        for folder in checkpoint.glob("global_step*[0-9]"):  # DeepSpeed's, which `Trainer` would pass over in silence
+            return deepspeed.read_state_dict(f"{folder}_universal", self.accelerator.unwrap_model(self.model), ours)
+        return None
 
     def _sharded(self) -> DistributedFusedAdam | None:
         optimizer: Any = self.optimizer

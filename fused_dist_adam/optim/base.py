@@ -226,7 +226,7 @@ class ShardedOptimizer(Optimizer):
 
     @outside_dynamo
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Load a state dict of this optimizer, of torch's Adam or AdamW, or of Apex. All ranks call it."""
+        """Load our own state dict, or that of the Adam of torch, Apex, bitsandbytes or torchao. All ranks call it."""
         self._checkpoints.load(state_dict, self._fixed_settings)
 
     def __getstate__(self) -> dict[str, Any]:
