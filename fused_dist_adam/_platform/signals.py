@@ -10,7 +10,7 @@ other ranks once they have been held back for long enough.
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]  # the wrappers in `signal` take ten times as long as these calls
+import _signal  # the wrappers in `signal` take ten times as long as these calls
 import ctypes
 import signal
 import sys

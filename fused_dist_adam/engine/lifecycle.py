@@ -157,7 +157,7 @@ class Lifecycle:
         previous.router.apply_clip()
         engine = build.build(self.recipe, optimizer, lambda: optimizer.param_groups)
         self._carry_state_into(engine)
-        engine.steps_taken = previous.steps_taken
+        engine.steps_taken, engine.integrity.changing = previous.steps_taken, previous.integrity.changing
         for model in previous.overlap.models:
             engine.overlap.add(model)
         self._install(engine)

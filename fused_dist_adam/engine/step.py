@@ -147,7 +147,7 @@ class Engine:
         if integrity.changing:
             raise RuntimeError(
                 f"{call} was interrupted, so the optimizer's state may be part old and part new. Load a checkpoint of "
-                "the model and the optimizer, or build a new optimizer"
+                "the model and the optimizer. For a sharded checkpoint, build a new optimizer to load into"
             )
 
     def _report(self, had_gradients: bool) -> None:

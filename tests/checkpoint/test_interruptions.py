@@ -37,7 +37,10 @@ def pair():
 
 @contextmanager
 def ctrl_c_at(line, peer_has_stopped=lambda: False):
-    """Raise at the `line`th line that the package runs, or in a wait for a rank that has stopped. Yields the count."""
+    """Raise at the `line`th line that the package runs, or in a wait for a rank that has stopped. Yields the count.
+
+    `line` may also be the name of a function. A real Ctrl-C would have to come twice to land inside a step.
+    """
     count, seen = [0], [-1]
 
     def trace(frame, event, argument):
@@ -45,7 +48,7 @@ def ctrl_c_at(line, peer_has_stopped=lambda: False):
             return None
         if event == "line" and frame.f_code.co_name not in POLLING:  # their loops count time, not progress
             count[0] += 1
-            if count[0] == line:
+            if line in (count[0], frame.f_code.co_name):
                 stop()
         return trace
 
@@ -109,8 +112,9 @@ def sweep(options, folder):
         job.step()
     whole[3] = job.save()
     outcomes, draw = [], random.Random(f"{options} {rank()}")
-    for trial, kinds in zip(range(TRIALS), itertools.cycle(["bb", "ss", "bb", "bs", "ss", "s-"])):
+    for trial, kinds in zip(range(TRIALS), itertools.cycle(["bb", "ss", "e-", "bb", "bs", "s-"])):
         line = {"b": draw.randint(1, in_backward[0]), "s": in_backward[0] + draw.randint(1, in_step[0]), "-": 0}
+        line["e"] = "end_step"  # the state has changed, and the gathers are under way
         job, where = Job(options), "backward"
         try:
             with ctrl_c_at(line[kinds[rank()]], (folder / f"{trial}-{1 - rank()}").exists):

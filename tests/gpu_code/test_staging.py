@@ -361,16 +361,10 @@ def test_an_interrupted_step_is_loud_and_mixes_up_no_windows(copies_before, load
         run.optimizer.load_state_dict(saved)
         assert_same_bits(run.train().result(), Run().train(2).result())
         return
-    with pytest.warns(UserWarning, match="was interrupted"):
-        run.optimizer.step()
-    twice, once = Run().train(), Run().train()  # each element has had the same gradient once more, or twice
-    for other, steps in ((twice, 2), (once, 1)):
-        other.backward()
-        for _ in range(steps):
-            other.optimizer.step()
-    for entries in zip(*(each.optimizer.state.values() for each in (run, once, twice)), strict=True):
-        actual, *allowed = (entry["exp_avg"] for entry in entries)
-        assert ((actual == allowed[0]) | (actual == allowed[1])).all()
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="was interrupted"):
+            run.optimizer.step()
+        run.model.float()  # nor does following a converted model hide it
 
 
 def test_running_out_of_either_memory_changes_nothing(bus, monkeypatch):

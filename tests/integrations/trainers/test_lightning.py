@@ -1,3 +1,6 @@
+import signal
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -20,7 +23,7 @@ AS_UNDER_TORCHRUN = {"TORCHELASTIC_RUN_ID": "test"}
 pytestmark = pytest.mark.framework
 
 
-def fit(kind, epochs, folder, resume=None, precision="32-true"):
+def fit(kind, epochs, folder, resume=None, precision="32-true", **options):
     import lightning
 
     class Module(lightning.LightningModule):
@@ -48,6 +51,7 @@ def fit(kind, epochs, folder, resume=None, precision="32-true"):
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
+        **options,
     )
     module = Module()
     trainer.fit(module, new_loader(), ckpt_path=resume)
@@ -75,6 +79,36 @@ def test_bf16_weights_resume_exactly(pair, tmp_path):
         assert whole["state"][0]["master_param"].dtype == torch.float32
         resumed, _ = fit(fused_dist_adam.AdamW, 2, tmp_path / "again", tmp_path / "whole/epoch=0.ckpt", "bf16-true")
         assert_identical(resumed, whole)
+
+    pair.run(script, env=AS_UNDER_TORCHRUN)
+
+
+def test_slurms_requeue_signal_inside_a_step_saves_that_step(pair, tmp_path):
+    def signalled(*args, **kwargs):
+        optimizer = fused_dist_adam.AdamW(*args, **kwargs)
+        updater, run = optimizer._engine._updater, optimizer._engine._updater.run
+
+        def update(*args):
+            if optimizer._engine.steps_taken == 3:  # the last of the epoch
+                signal.raise_signal(signal.SIGUSR1)
+            run(*args)
+
+        updater.run = update
+        return optimizer
+
+    def script():
+        from lightning.pytorch.plugins.environments import SLURMEnvironment
+        from lightning.pytorch.trainer.connectors import signal_connector
+
+        with pytest.MonkeyPatch.context() as patch, mock.patch.object(signal_connector, "call", return_value=0):
+            rank = dist.get_rank()
+            for name, value in {"NTASKS": 2, "NTASKS_PER_NODE": 2, "PROCID": rank, "LOCALID": rank}.items():
+                patch.setenv(f"SLURM_{name}", str(value))
+            patch.setenv("SLURM_NODEID", "0")
+            patch.setenv("SLURM_JOB_ID", "1")
+            whole, _ = fit(signalled, 1, tmp_path / "epochs", plugins=[SLURMEnvironment()], default_root_dir=tmp_path)
+        saved = torch.load(tmp_path / "hpc_ckpt_1.ckpt", weights_only=True)
+        assert_identical({"weights": saved["state_dict"], "state": saved["optimizer_states"][0]["state"]}, whole)
 
     pair.run(script, env=AS_UNDER_TORCHRUN)
 
