@@ -181,7 +181,7 @@ def _ignored_by_ddp(roots: Sequence[nn.Module]) -> set[int]:
 def not_shared(
     roots: Sequence[nn.Module], loose: Sequence[Tensor], ranks: Collection[int], were_given: bool
 ) -> set[int]:
-    """The ids of the model's tensors that the script has marked as differing between `ranks`, or that FSDP2 manages."""
+    """The ids of the model's tensors that are marked as differing between `ranks`, or are FSDP2's or Megatron's."""
     peers, by_fsdp = set(ranks), fsdp.sharded_ids() | fsdp.gathered_ids()
 
     def is_marked(param: Tensor) -> bool:
@@ -189,13 +189,15 @@ def not_shared(
             return True
         if (mark := _marks.get(param)) is not None:
             return not peers <= mark.ranks
+        if hasattr(param, "main_grad"):  # Megatron's wrapper reduces it
+            return True
         return not getattr(param, "allreduce", True) or (not were_given and _is_tensor_parallel(param))
 
     params = [*loose, *(param for root in roots for param in root.parameters())]
     marked = {id(param) for param in params if is_marked(param)}
     for module in (module for root in roots for module in root.modules()) if marked else ():
         if (held := set(map(id, module.parameters()))) and held <= marked:  # an expert's buffers are its own too
-            marked.update(map(id, module.buffers()))
+            marked.update(id(each) for _, each in module.named_buffers())  # Megatron's wrapper hides `buffers()`
     return marked | (_ignored_by_ddp(roots) - _named_for(params, peers))
 
 

@@ -329,3 +329,28 @@ def test_full_gradients_can_be_summed_over_tensor_parallel_ranks(ranks):
         torch.testing.assert_close(model.bias.data, torch.full((8,), -0.5))  # a gradient of 5, over 5 + eps
 
     ranks(4).run(run)
+
+
+def test_a_trunk_in_megatrons_own_wrapper_is_left_to_it(ranks):
+    def run():
+        arrange(tp=1)
+        from tests.integrations.megatron import training
+
+        trunk, head = nn.Linear(4, 4, bias=False), nn.Linear(4, 1, bias=False)
+        nn.init.zeros_(trunk.weight)
+        nn.init.ones_(head.weight)
+        trunk.register_buffer("rank", torch.tensor(dist.get_rank()))
+        config = training.TransformerConfig(num_layers=1, hidden_size=4, num_attention_heads=1)
+        wrapped = training.DistributedDataParallel(config, training.DistributedDataParallelConfig(), trunk)
+        model = nn.Sequential(wrapped, head)
+        optimizer = build(head)
+        for _ in range(2):
+            wrapped.zero_grad_buffer()
+            model(torch.full((4,), 1.0 + dist.get_rank())).backward()
+            wrapped.finish_grad_sync()
+            optimizer.step()
+            optimizer.zero_grad()
+            assert torch.equal(trunk.weight.main_grad, torch.full((4, 4), 1.5))
+            assert trunk.weight.grad is None and trunk.rank == dist.get_rank()
+
+    ranks(2).run(run)
