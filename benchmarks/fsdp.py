@@ -64,7 +64,11 @@ class Rank:
         return {name: losses[:3] for name, losses in self._losses.items()}
 
     def state_bytes(self, name: str) -> int:
-        tensors = (tensor for entry in self._runs[name][1].state.values() for tensor in entry.values())
+        optimizer = self._runs[name][1]
+        if hasattr(optimizer, "memory_report"):  # its `state` shows 8-bit moments and master weights in fp32
+            report = optimizer.memory_report()
+            return report["moments"] + report["master_weights"]
+        tensors = (tensor for entry in optimizer.state.values() for tensor in entry.values())
         return sum((tensor.to_local() if isinstance(tensor, DTensor) else tensor).nbytes for tensor in tensors)
 
 

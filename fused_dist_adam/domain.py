@@ -59,7 +59,7 @@ class Domain:
             self.placement = BucketedPlacement(topology, self.transport, items_of)
         self.backends = Backends(options.backend, topology.gather_objects)
         self.transport.prepare_sum = self.backends.prepare_sum
-        shaped = topology.shards == 1 and not is_presharded
+        shaped = topology.shards == 1
         self.state = State(
             self.infos, device, shaped, fixed_addresses=options.capturable, on_host=options.offload_state
         )

@@ -53,13 +53,17 @@ class Problem(enum.Enum):
         "or build a new optimizer. Under FSDP2, build it after fully_shard()"
     )
     BAD_STATE = (
-        "optimizer.state of {} holds a tensor that has neither the parameter's shape nor the size of this rank's part. "
+        "optimizer.state of {} holds a tensor that is neither shaped like the parameter nor this rank's part of it. "
         "Edit the tensors in place, or use load_state_dict()"
     )
     BAD_CODES = (
-        "optimizer.state of {} was edited in a way that its 8-bit codes cannot follow: they must stay together, in "
-        "their dtypes and in the weight's memory order, and cannot be mixed with another optimizer's state. Edit the "
-        "moments inside optimizer.full_state(param), or use load_state_dict()"
+        "8-bit state cannot hold the moments that {} was given: an exp_avg is over 100 times the root of its "
+        "exp_avg_sq, which would round its neighbours' to zero. Where you zero exp_avg_sq, zero exp_avg too, and first"
+    )
+    LOST_EDIT = (
+        "a tensor in optimizer.state of {} had to be copied, since its shape, dtype or device did not fit, and the "
+        "script has since edited the original memory. Assign the values that the state should hold to "
+        "optimizer.state again, and from then on edit the tensors that you find there"
     )
     UNREDUCED_BY_DDP = (
         "{} got a gradient that DistributedDataParallel does not reduce, so the ranks would drift apart. Wrap the "

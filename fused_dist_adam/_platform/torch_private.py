@@ -213,6 +213,10 @@ def local_tensor(tensor: Tensor) -> Tensor:
     return cast(Tensor, tensor._local_tensor) if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
 
 
+def set_local_tensor(dtensor: Any, local: Tensor) -> None:
+    dtensor._local_tensor = local
+
+
 as_plain_tensors: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass  # a context
 PLAIN_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 

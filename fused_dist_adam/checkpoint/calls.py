@@ -16,11 +16,11 @@ from .._platform.cuda import is_capturing
 from ..comm.topology import raising_together
 from ..engine.lifecycle import Lifecycle
 from ..engine.step import Engine
-from ..errors import warn_caller
+from ..state.param_info import ParamInfo
 from ..state.table import peek
-from . import loading, meeting, schema, tensor_parallel, whole
+from . import dcp_plans, loading, meeting, schema, tensor_parallel, whole
 from .meeting import Together, distinct
-from .sharded import LostLoad, expose
+from .sharded import DTensors, expose
 from .values import Entries, TieTable
 
 
@@ -29,6 +29,7 @@ class _Consolidated:
     where: str
     entries: Entries | None  # None on the ranks that only sent their part
     steps: Tensor  # the counts at that time; a replayed CUDA graph steps without telling Python
+    versions: list[int]  # of the tensors in `optimizer.state`
 
 
 @dataclass
@@ -38,7 +39,6 @@ class _SinceLastStep:
     was_loaded: bool = False
     ties: TieTable = field(default_factory=dict)
     consolidated: _Consolidated | None = None
-    lost_loads: list[LostLoad] = field(default_factory=list)
 
     def match_ties_to_weights(self) -> None:
         for ties in self.ties.values():
@@ -54,16 +54,19 @@ class _SinceLastStep:
 class Checkpoints:
     def __init__(self, lifecycle: Lifecycle) -> None:
         self._lifecycle = lifecycle
+        self._filling = dcp_plans.Filling()
+        self._dtensors = DTensors()
+        self._dropped: list[ParamInfo] = []  # frozen parameters whose state the last load did not pass on
         self.after_step()
 
     def before_step(self) -> None:
-        if any(map(LostLoad.has_happened, self._recent.lost_loads)):
-            raise RuntimeError(
-                "dcp.load has filled a sharded state dict whose moments are decoded copies, so they have not "
-                "reached the optimizer. Pass that dict to optimizer.load_state_dict()"
-            )
+        self._filling.check()
+        if self._dropped:
+            self._check_dropped()
+        self._dtensors.expire(self._engine.domain.state.memory, is_stepping=True)
 
     def after_step(self) -> None:
+        self._filling.after_step()
         self._recent = _SinceLastStep()
         self._lifecycle.before_following = self._recent.before_following
 
@@ -84,7 +87,10 @@ class Checkpoints:
             live = peek(optimizer.state, infos[row].param)
             entry |= {key: value for key, value in live.items() if key not in infos[row].own_keys}
         by_name = sharded and not checkpoint_calls.current().is_helper  # torch's helpers want numbers as keys
-        return torch_private.after_state_dict(optimizer, schema.pack(optimizer.param_groups, infos, entries, by_name))
+        packed = schema.pack(optimizer.param_groups, infos, entries, by_name, self._dropped)
+        if sharded:
+            self._filling.lend(infos, entries, packed)
+        return torch_private.after_state_dict(optimizer, packed)
 
     def consolidate(self, to: int) -> None:
         with self.together("consolidate_state_dict") as ranks:
@@ -112,6 +118,7 @@ class Checkpoints:
         """Each group gets the `fixed` settings, whatever the checkpoint says."""
         optimizer = self._lifecycle.optimizer
         with self.together("load_state_dict") as (engine, groups, device, _):
+            self._filling.begin_loading()
             with raising_together(groups, device):
                 if not isinstance(saved, Mapping):
                     raise TypeError(
@@ -123,19 +130,15 @@ class Checkpoints:
                     "the ranks were given checkpoints with different step counts or hyperparameters; load the same on "
                     "all"
                 )
-            if checked.dropped:
-                warn_caller(
-                    f"the checkpoint's state of {checked.dropped[0].label} was not passed on, since it is frozen, and "
-                    "is reset. To keep it, unfreeze the parameter while loading"
-                )
             engine.integrity.changing = "load_state_dict()"  # set now: other ranks may finish before we start
         for settings in checked.settings:
             settings.update(fixed)
         with torch.no_grad(), torch.inference_mode(False):
             self.note_edit()
-            self._recent.lost_loads.clear()
+            self._dropped = checked.dropped
             self._recent.ties = loading.apply(engine, checked)
             self._recent.match_ties_to_weights()
+        self._filling.end_loading()
         engine.integrity.changing = None
         torch_private.after_load_state_dict(optimizer)
 
@@ -150,25 +153,40 @@ class Checkpoints:
     def _engine(self) -> Engine:
         return self._lifecycle.engine
 
+    def _check_dropped(self) -> None:
+        """Torch's helpers, and `dcp.load`, pass over a frozen parameter's state. That matters once it trains again."""
+        table = self._lifecycle.optimizer.state
+        self._dropped = [info for info in self._dropped if type(dict.get(table, info.param)) is not dict]
+        for info in self._dropped:
+            if info.param.requires_grad:
+                raise RuntimeError(
+                    f"the checkpoint had state for {info.label}, which was not passed on since it was frozen then. "
+                    "Unfreeze it while you load; or, to start its moments afresh, set optimizer.state[param] = {}"
+                )
+
     def _consolidate(self, ranks: Together, where: str, keep: bool) -> None:
         recent, domain = self._recent, ranks.engine.domain
+        self._filling.check()
         recent.consolidated = None  # frees its memory first
         with torch.no_grad(), torch.inference_mode(False):
             is_kept = any(distinct(keep, tensor_parallel.split_groups(domain.infos), domain.device))
             entries = whole.gather(domain, recent.ties, is_kept, ranks.transport)
-            recent.consolidated = _Consolidated(where, entries if keep else None, domain.state.steps.clone())
+            state = domain.state
+            recent.consolidated = _Consolidated(where, entries if keep else None, state.steps.clone(), state.versions())
 
     def _consolidated(self) -> _Consolidated | None:
         """The result of the last `consolidate`, unless the state has changed since."""
-        found, steps = self._recent.consolidated, self._engine.domain.state.steps
+        found, state = self._recent.consolidated, self._engine.domain.state
         if found is None:
             return None
-        if self._engine.integrity.changing or self._lifecycle.was_edited() or not found.steps.equal(steps):
+        was_edited = self._lifecycle.was_edited() or found.versions != state.versions()
+        if self._engine.integrity.changing or was_edited or not found.steps.equal(state.steps):
             found = self._recent.consolidated = None
         return found
 
     def _whole_entries(self, consolidated: _Consolidated | None) -> Entries:
         engine = self._engine
+        self._filling.check()
         if consolidated is not None and consolidated.entries is not None:
             return {row: dict(entry) for row, entry in consolidated.entries.items()}
         if self._is_blank():
@@ -193,9 +211,7 @@ class Checkpoints:
             domain = meeting.alone(self._lifecycle).domain
         domain.place([info for info in domain.infos if info.param.requires_grad])
         domain.state.expect_moves()  # the script gets tensors on the state's memory
-        entries = expose(domain, self._recent.ties)
-        self._recent.lost_loads.append(LostLoad(domain, entries))
-        return entries
+        return expose(domain, self._recent.ties, self._dtensors)
 
     def _is_blank(self) -> bool:
         """Whether the state is that of a new optimizer, which each rank can write down alone."""

@@ -21,7 +21,7 @@ from ..state.param_info import ParamInfo
 from . import loading, tensor_parallel
 from .calls import Checkpoints
 from .meeting import Together, distinct
-from .values import check_sign, read, read_owned, saved_dtype, write
+from .values import check_representable, check_sign, read, read_owned, saved_dtype, write
 
 _LEAVING = "full_state().__exit__"  # differs from the entry's, so that ranks in different blocks do not pair up
 
@@ -117,6 +117,9 @@ class _Block:
             if (digest := _digest(value)) != given:
                 check_sign(info.rule, key, label, [value])
                 edits[key], digests[key] = value, digest
+        if edits.keys() - {"step"}:
+            moments = {key: edits.get(key, self.state[key]) for key in engine.domain.moments_of(info)}
+            check_representable(info, loading.own_parts(info, moments))
         if edits and not info.param.is_floating_point():
             raise ValueError(f"{info.label} holds integers and is never trained, so its state cannot be edited")
         if edits and (engine is not self._engine or self._stored_digests() != self._stored):

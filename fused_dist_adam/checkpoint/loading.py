@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -13,23 +13,25 @@ import torch
 from torch import Tensor
 
 from .._platform import checkpoint_calls, torch_private
-from ..comm.topology import raising_together
 from ..engine.step import Engine
 from ..engine.validate import digest
 from ..options import KERNEL_CHOICES
 from ..plan.layout import Fragment
 from ..rules import RULE_KEY, rule_of
 from ..rules.settings import Settings
-from ..state.formats import CODED_KEYS, ENCODED_KEYS, MASTER, REMAINDER
+from ..state.formats import ENCODED_KEYS, MASTER
 from ..state.param_info import ParamInfo
+from ..state.table import peek
+from ..state.tensors import StatePart, decoded
 from . import schema, sharded, tensor_parallel
+from .dcp_plans import UNFILLED
 from .sharded import MERGE, BoxedTensor
-from .values import Entries, TieTable, check_sign, saved_keys, write
+from .values import Entries, TieTable, check_representable, check_sign, saved_keys, write
 from .whole import Blank
 
 # A group keeps these and its hyperparameters if the checkpoint lacks them. All else is replaced, as in torch: a
 # scheduler's `initial_lr` that stayed behind would set the rate of the next scheduler.
-_KEPT = (RULE_KEY, *KERNEL_CHOICES, "param_names")
+_KEPT = (RULE_KEY, *KERNEL_CHOICES, *schema.MARKS, "param_names")
 
 
 @dataclass
@@ -53,7 +55,8 @@ def check(engine: Engine, saved: Mapping[str, Any]) -> Checked:
                 f"the checkpoint's state of {info.label} is missing. To start its moments afresh, give it an empty "
                 "dict as its entry"
             )
-    entries = {row: entry for row, entry in entries.items() if entry}
+    # Torch's flattening helper puts an empty dict in the place of each value that it does not find.
+    entries = {row: entry for row, entry in entries.items() if any(map(_is_given, entry.values()))}
     for index, group in enumerate(groups):
         rule = rule_of(group)
         settings[index] = {key: group[key] for key in group if key in _KEPT + rule.hyperparameters} | settings[index]
@@ -73,7 +76,6 @@ def check(engine: Engine, saved: Mapping[str, Any]) -> Checked:
 
 def apply(engine: Engine, checked: Checked) -> TieTable:
     """Write a checked state dict into the optimizer. It is collective."""
-    _check_no_rank_was_skipped(engine, checked.entries)
     domain = engine.domain
     filled: dict[int, float] = {}
     for group, settings in zip(domain.groups, checked.settings, strict=True):
@@ -91,27 +93,13 @@ def apply(engine: Engine, checked: Checked) -> TieTable:
             continue
         keys = [key for key in saved_keys(domain, info) if key in entry]
         ties |= write(info, {key: fragments_of(info, entry[key]) for key in keys})
-        written = {info.formats.holding(key) for key in keys}
-        kept = {key: field for key, field in info.state.items() if info.formats.holding(key) in written}
+        written, live = {info.formats.holding(key) for key in keys}, peek(domain.state.table, info.param)
+        kept = {key: live[key] for key in saved_keys(domain, info) if info.formats.holding(key) in written}
         own = {key: _copied(value) for key, value in entry.items() if key not in info.own_keys}
         table[info.param] = {"step": entry["step"]} | kept | own
     domain.state.adopt(table)  # resets whatever the checkpoint lacks
     schema.replace_extras(domain.state.table, checked.extras)
     return ties
-
-
-def _check_no_rank_was_skipped(engine: Engine, entries: Entries) -> None:
-    """With `allow_partial_load`, `dcp.load` passes over a tensor that is not in the metadata that this rank reads.
-
-    After a save with `use_collectives=False`, that is any tensor of which the rank held nothing then.
-    """
-    firsts = {row: entry[engine.infos[row].rule.moments[0]] for row, entry in entries.items()}
-    moments = {row: moment for row, moment in firsts.items() if isinstance(moment, BoxedTensor)}
-    filled = set().union(*engine.topology.gather_objects({row for row in moments if moments[row].was_filled}))
-    with raising_together(engine.topology.groups + tensor_parallel.split_groups(engine.infos), engine.domain.device):
-        for row, moment in moments.items():
-            if row in filled and moment.boxes and not moment.was_filled:
-                raise ValueError(f"the checkpoint lacks this rank's part of {engine.infos[row].label}. {MERGE}")
 
 
 def fragments_of(info: ParamInfo, value: Tensor) -> Callable[[Fragment], Tensor]:
@@ -122,43 +110,52 @@ def fragments_of(info: ParamInfo, value: Tensor) -> Callable[[Fragment], Tensor]
     return lambda fragment: flat[fragment.start : fragment.stop]
 
 
+def own_parts(info: ParamInfo, values: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+    """Only what this rank stores, flat and by fragment, so that it need not read all of a memory-mapped file."""
+    cutters = {key: fragments_of(info, value) for key, value in values.items()}
+    for fragment in info.fragments if info.is_placed else [Fragment(0, 0, info.numel, 0)]:
+        yield {key: cut(fragment) for key, cut in cutters.items()}
+
+
+def _is_given(value: object) -> bool:
+    return not isinstance(value, Mapping) or bool(value)
+
+
 def _check_entry(info: ParamInfo, entry: dict[str, Any], settings: Mapping[str, Any]) -> None:
-    if any(isinstance(entry.get(key), Tensor) for key in ENCODED_KEYS):
-        raise ValueError(f"the state of {info.label} was taken from optimizer.state; pass optimizer.state_dict()")
-    is_flat = checkpoint_calls.current().is_flat  # torch's helper then passes on only the keys of `optimizer.state`
-    if is_flat and CODED_KEYS[0] in info.state and info.rule.moments[0] not in entry:
-        raise ValueError(
-            f"flatten_optimizer_state_dict=True has dropped the 8-bit moments of {info.label}; turn it off"
-        )
+    for key in entry.keys() & info.own_keys:
+        entry[key] = decoded(entry[key])
+        if isinstance(entry[key], StatePart) or key in ENCODED_KEYS:
+            raise ValueError(f"the state of {info.label} was taken from optimizer.state; pass optimizer.state_dict()")
+        if not _is_given(entry[key]):
+            del entry[key]
     for key in ("step", *info.rule.moments_of(settings)):
         if key not in entry:
             raise ValueError(
                 f"the checkpoint's state of {info.label} has no {key!r}, only {list(entry)}; is this the state of "
                 "another kind of optimizer, or saved with another value of amsgrad?"
             )
-    if is_flat and MASTER not in entry and REMAINDER in info.state:
+    if isinstance(step := entry["step"], Tensor) and step.shape == () and not step.is_meta and step == UNFILLED:
         raise ValueError(
-            f"flatten_optimizer_state_dict=True has dropped the master weight of {info.label}; turn it off, or build "
-            "the optimizer with store_params=True"
+            f"dcp.load has not filled the state of {info.label}, since the checkpoint lacks it, or lacks this rank's "
+            "part of it. Was the parameter renamed? To start its moments afresh, give it an empty dict as its entry. "
+            f"{MERGE}"
         )
     entry["step"] = step_count(f"the checkpoint's 'step' of {info.label}", entry["step"])
     for key in (*info.rule.moments, MASTER):
         if key in entry:
             label = f"the checkpoint's {key!r} of {info.label}"
             _check_tensor(info, label, entry[key])
-            check_sign(info.rule, key, label, _own_parts(info, entry[key]))
+            check_sign(info.rule, key, label, _stored_parts(info, entry[key]))
+    if info.formats.moments.may_refuse:
+        check_representable(info, own_parts(info, {key: entry[key] for key in info.rule.moments_of(settings)}))
     if not entry["step"] and type(entry.get(MASTER)) in (Tensor, Blank) and not entry[MASTER].count_nonzero():
         del entry[MASTER]  # from a new optimizer, whose master is the model's weight
 
 
-def _own_parts(info: ParamInfo, value: Tensor) -> Iterator[Tensor]:
-    """Only what this rank stores, so that it need not read all of a memory-mapped file."""
+def _stored_parts(info: ParamInfo, value: Tensor) -> Iterable[Tensor]:
     if isinstance(value, BoxedTensor):
-        yield from value.boxes.values()
-    elif info.is_placed:
-        yield from map(fragments_of(info, value), info.fragments)
-    else:
-        yield tensor_parallel.local_part(info, value.detach())
+        return value.boxes.values()
+    return (part["value"] for part in own_parts(info, {"value": value}))
 
 
 def step_count(label: str, value: object) -> float:
@@ -183,10 +180,7 @@ def _check_tensor(info: ParamInfo, label: str, value: Any) -> None:
     param: Any = info.param
     if isinstance(value, BoxedTensor):
         if value.is_out_of_date() and not value.was_filled:
-            raise ValueError(
-                f"{label} is out of date: a sharded dict is partly a view of the live state, which has changed since. "
-                "To return to a state, keep a copy.deepcopy() of the dict"
-            )
+            raise ValueError(f"{label} cannot be loaded: {sharded.OUT_OF_DATE}")
         fits = sharded.fits(info, value)
     elif torch_private.is_dtensor(value):
         spread: Any = value

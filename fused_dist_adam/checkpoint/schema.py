@@ -11,40 +11,48 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._platform import checkpoint_calls
-from ..errors import warn_caller
 from ..options import KERNEL_CHOICES
 from ..rules import RULES
 from ..state.formats import MASTER
 from ..state.param_info import ParamInfo
-from .sharded import BoxedTensor
 from .values import Entries
 
 VERSION = 1
-# These are kept in the groups, since torch's checkpoint helpers drop every other part of the dict.
+# These are kept in the groups, since torch's checkpoint helpers drop every other part of the dict. The live groups have
+# them too, since frameworks pass on only the keys that they find there.
 VERSION_KEY = "fused_dist_adam_format"
 GROUPS_KEY = "fused_dist_adam_groups"  # `dcp.load` reads only as many groups as it is given
 STATELESS_KEY = "fused_dist_adam_stateless"  # a string, since those helpers merge lists item by item
+MARKS = (VERSION_KEY, GROUPS_KEY, STATELESS_KEY)
 
-_NOT_SETTINGS = ("params", "param_names", VERSION_KEY, GROUPS_KEY, STATELESS_KEY, *KERNEL_CHOICES)
+_NOT_SETTINGS = ("params", "param_names", *MARKS, *KERNEL_CHOICES)
 _WRAPPERS = ("module", "_orig_mod", "_checkpoint_wrapped_module")
 
 Groups = Sequence[Mapping[str, Any]]
 
 
-def pack(groups: Groups, infos: Sequence[ParamInfo], entries: Entries, by_name: bool) -> dict[str, Any]:
+def mark(groups: Sequence[dict[str, Any]]) -> None:
+    for group in groups:
+        group.update({VERSION_KEY: VERSION, GROUPS_KEY: len(groups), STATELESS_KEY: group.get(STATELESS_KEY, "")})
+
+
+def pack(
+    groups: Sequence[dict[str, Any]],
+    infos: Sequence[ParamInfo],
+    entries: Entries,
+    by_name: bool,
+    dropped: Collection[ParamInfo],
+) -> dict[str, Any]:
+    """`dropped` are parameters that have no entry although they were trained."""
     keys: Sequence[Any] = (by_name and _bare_names(infos)) or range(len(infos))
-    # The kernel choices are not saved: `dcp.load` would ask older checkpoints for them, and fail. Torch's flattened
-    # form must have every key of the live group, so there they are empty dicts, which `dcp` passes over.
-    is_flattened = checkpoint_calls.current().is_flat
+    mark(groups)
     packed = []
     for index, group in enumerate(groups):
-        rows = [info.row for info in infos if info.group == index]
-        packed.append({key: _plain(value) for key, value in group.items() if key not in ("params", *KERNEL_CHOICES)})
-        packed[-1] |= {key: {} for key in KERNEL_CHOICES if is_flattened}
-        packed[-1][VERSION_KEY] = VERSION
-        packed[-1][GROUPS_KEY] = len(groups)
-        packed[-1][STATELESS_KEY] = " ".join(str(place) for place, row in enumerate(rows) if row not in entries)
-        packed[-1]["params"] = [keys[row] for row in rows]
+        members = [info for info in infos if info.group == index]
+        stateless = [place for place, info in enumerate(members) if info.row not in entries and info not in dropped]
+        group[STATELESS_KEY] = " ".join(map(str, stateless))
+        packed.append({key: _plain(value) for key, value in group.items() if key != "params"})
+        packed[-1]["params"] = [keys[info.row] for info in members]
     return {"state": {keys[row]: dict(entry) for row, entry in entries.items()}, "param_groups": packed}
 
 
@@ -63,7 +71,6 @@ def unpack(
     if strays := state.keys() - set(keys):
         raise ValueError(f"the checkpoint has state for {min(strays)!r}, which is none of the optimizer's parameters")
     stateless = {str(key) for group in saved_groups for key in _at(group["params"], group.get(STATELESS_KEY, ""))}
-    listed = {str(key) for group in saved_groups for key in group["params"]}
     entries, lost = {}, []
     for info, key in zip(infos, keys, strict=True):
         group = saved_groups[info.group]
@@ -73,14 +80,6 @@ def unpack(
             entries[info.row] = dict(state[key])
         elif (VERSION_KEY in group and key not in stateless) or "format" in saved:
             lost.append(info)  # torch, in contrast, has no entry until a parameter gets a gradient
-    for info, key in zip(infos, keys, strict=True):
-        moment = entries.get(info.row, {}).get(info.rule.moments[0])
-        if key not in listed and isinstance(moment, BoxedTensor) and not moment.was_filled:
-            warn_caller(
-                f"the checkpoint has no {info.label}, so allow_partial_load has left its state as it was. Were the "
-                "parameters renamed?"
-            )
-            break
     settings = [{key: copy.deepcopy(group[key]) for key in group if key not in _NOT_SETTINGS} for group in saved_groups]
     for index, group in enumerate(saved_groups):
         members = [info for info in infos if info.group == index]
@@ -129,7 +128,7 @@ def _state_of(saved: Mapping[str, Any]) -> tuple[dict[str, Any], dict[Any, Any]]
         if not isinstance(group, Mapping) or not isinstance(group.get("params"), Sequence):
             raise ValueError(f'group {index} of the checkpoint has no list of "params"')
         # Of torch's optimizers, only Adam and AdamW have both keys. Apex's LAMB and NovoGrad name their moments alike.
-        if ("foreach" in group and "amsgrad" not in group) or ("grad_averaging" in group and not is_ours):
+        if not is_ours and (("foreach" in group and "amsgrad" not in group) or "grad_averaging" in group):
             raise ValueError(
                 f"this is the state of another kind of optimizer than Adam or AdamW: group {index} has {list(group)}"
             )
@@ -172,7 +171,12 @@ def _match(state: Mapping[str, Any], saved_groups: Groups, groups: Groups, infos
             raise ValueError("the checkpoint's groups list one parameter twice")
         matched = list(map(str, keys))
         saved_names = [name for group in saved_groups for name in group.get("param_names", ())]
-        if names and are_names and sorted(map(_bare, keys)) == sorted(map(_bare, names)):
+        if state and not are_names and state.keys() <= set(_bare_names(infos)) - set(matched):
+            # `dcp.load` has filled our names from a checkpoint's positions; see dcp_plans.py.
+            matched = _bare_names(infos)
+            if len(saved_names) == len(keys):
+                _by_name(infos, saved_names, matched, may_reorder=False)
+        elif names and are_names and sorted(map(_bare, keys)) == sorted(map(_bare, names)):
             matched = _by_name(infos, keys, matched)
         elif names and len(saved_names) == len(keys):
             # Torch's helpers, whose keys are the model's own names, reorder "params" and leave "param_names".
@@ -245,21 +249,21 @@ def save_extras(optimizer: Optimizer, state_dict: dict[str, Any]) -> None:
     """Put the extras beside the parameters' entries, where torch has them."""
     if not (found := extras_of(optimizer.state)):
         return
-    if checkpoint_calls.current().is_helper:
-        warn_caller(
-            f"optimizer.state[{next(iter(found))!r}] is not saved, since torch's get_optimizer_state_dict fails on a "
-            "key that is no parameter. Keep the value in a parameter group, or call optimizer.state_dict()"
-        )
+    if checkpoint_calls.current().is_loading:  # torch's helper only wants to see the layout
         return
+    if checkpoint_calls.current().is_helper:
+        raise ValueError(
+            f"optimizer.state[{next(iter(found))!r}] cannot be saved, since torch's get_optimizer_state_dict fails on "
+            "a key that is no parameter. Keep the value in a parameter group, or call optimizer.state_dict()"
+        )
     parameter_keys = {str(key) for group in state_dict["param_groups"] for key in group["params"]}
     for key, value in found.items():
-        if _is_extra(key, value, parameter_keys):
-            state_dict["state"][key] = value
-        else:
-            warn_caller(
-                f"optimizer.state[{key!r}] is not saved, since a checkpoint could not tell it from a parameter's "
+        if not _is_extra(key, value, parameter_keys):
+            raise ValueError(
+                f"optimizer.state[{key!r}] cannot be saved, since a checkpoint could not tell it from a parameter's "
                 "state. Use a key that is neither a number nor a parameter's name, and a value without a moment's key"
             )
+        state_dict["state"][key] = value
 
 
 def replace_extras(table: dict[Any, Any], extras: Mapping[Any, Any]) -> None:

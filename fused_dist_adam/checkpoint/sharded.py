@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -15,9 +16,9 @@ from .._platform.copies import Downloads
 from ..domain import Domain
 from ..plan import layout
 from ..plan.layout import Box, Fragment
-from ..state.formats import MASTER
 from ..state.memory import StateMemory
 from ..state.param_info import ParamInfo
+from ..state.tensors import Expired
 from . import tensor_parallel
 from .values import Entries, TieTable, read, read_owned, saved_dtype, saved_keys
 
@@ -25,42 +26,64 @@ Offsets = tuple[int, ...]
 
 _aten = torch.ops.aten
 _USE = "Pass the dict to torch.distributed.checkpoint on all ranks, or get whole tensors from state_dict(sharded=False)"
+OUT_OF_DATE = (
+    "this sharded state dict is out of date, since the optimizer's state has changed. Call optimizer.state_dict() anew "
+    "for each save; to return to a state, keep a copy.deepcopy() of the dict"
+)
 MERGE = (
     "One that was saved with use_collectives=False loads only into the layout that saved it, until its metadata files "
     "are merged: run merge_metadata() from docs/checkpoints.md on the folder"
 )
 
 
-def expose(domain: Domain, ties: TieTable) -> Entries:
+def expose(domain: Domain, ties: TieTable, dtensors: DTensors) -> Entries:
     """Views of the live state, or copies on the CPU of what has to be decoded."""
     silent = tensor_parallel.silent_rows(domain.infos) if domain.topology.shards > 1 else set()
     entries: Entries = {}
     downloads = Downloads()
+    dtensors.expire(domain.state.memory, is_stepping=False)
     for info in (info for info in domain.infos if info.is_placed):
         step = domain.state.steps[info.row]
         # The count is live only if the moments are, so that `dcp.load` changes both or neither.
         entry = entries[info.row] = {"step": step if info.formats.moments.is_plain else step.clone()}
-        keys = saved_keys(domain, info)
-        if info.precision.param.itemsize == 2 and MASTER not in keys:
-            keys += (MASTER,)  # dcp.load fails on a missing key, and the next run may keep masters
-        for key in keys:
+        for key in saved_keys(domain, info):
             if domain.is_presharded:
                 entry[key] = _as_dtensor(info, key, ties, downloads)
+                dtensors.add(entry[key], is_view=info.formats.holding(key).is_plain)
             else:
                 entry[key] = _as_boxes(info, key, step, domain.state.memory, ties, info.row not in silent, downloads)
     downloads.finish()
     return entries
 
 
-class LostLoad:
-    """Notices that `dcp.load` has filled entries that are only copies of the state: it writes their step counts."""
+class DTensors:
+    """Those in the state dicts that we have handed out. Under torch's optimizers they would stay current.
 
-    def __init__(self, domain: Domain, entries: Entries) -> None:
-        self._steps = [entries[row]["step"] for row in entries if not domain.infos[row].formats.moments.is_plain]
-        self._versions = fsdp.versions(self._steps)
+    Ours do not if they are decoded copies, or once the state has moved. A DTensor has no hook that could check this
+    when it is saved, as a `BoxedTensor` does, so we look for them in each step instead, and make them raise.
+    """
 
-    def has_happened(self) -> bool:
-        return fsdp.versions(self._steps) != self._versions
+    def __init__(self) -> None:
+        self._copies: list[weakref.ref[Tensor]] = []
+        self._views: list[weakref.ref[Tensor]] = []
+        self._memory: object = None
+
+    def add(self, tensor: Tensor, is_view: bool) -> None:
+        if torch_private.is_dtensor(tensor):
+            (self._views if is_view else self._copies).append(weakref.ref(tensor))
+
+    def expire(self, memory: StateMemory, is_stepping: bool) -> None:
+        """Call it before each step, and before tensors are added."""
+        stale: list[weakref.ref[Tensor]] = []
+        if self._memory != (now := (id(memory), memory.moves._version)):
+            stale, self._views, self._memory = self._views, [], now
+        if is_stepping:
+            stale, self._copies = stale + self._copies, []
+        else:
+            self._views = [reference for reference in self._views if reference() is not None]
+        for reference in stale:
+            if (tensor := reference()) is not None:
+                Expired.put_into(tensor, OUT_OF_DATE)
 
 
 def fits(info: ParamInfo, value: BoxedTensor) -> bool:
@@ -196,6 +219,11 @@ class BoxedTensor(Tensor):
         first, kwargs = args[0], kwargs or {}
         if func in (_aten.detach.default, _aten.clone.default, _aten._to_copy.default, _aten.zeros_like.default):
             return first._map(lambda box: func(box, **kwargs), kwargs.get("dtype"), kwargs.get("device"))
+        if func is _aten.zero_.default:
+            for box in first.boxes.values():
+                box.zero_()
+            first.was_filled = True
+            return first
         if func is _aten.new_empty.default and tuple(args[1]) == first.shape:  # the stager then copies our attributes
             return cls(first.shape, first.dtype, kwargs.get("device", first.device), {}, first.is_written)
         if func is _aten.copy_.default and isinstance(source := args[1], cls):
@@ -230,7 +258,7 @@ class BoxedTensor(Tensor):
 
     def _check_current(self) -> None:
         if self.is_out_of_date():
-            raise RuntimeError("this sharded state dict is out of date; call optimizer.state_dict() anew for each save")
+            raise RuntimeError(OUT_OF_DATE)
 
     def _map(
         self, function: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None, device: torch.device | None = None

@@ -12,9 +12,10 @@ from torch import Tensor
 from .._platform.copies import Downloads
 from .._platform.storage_views import has_memory
 from ..domain import Domain
+from ..errors import Problem
 from ..kernels.precision import split_master
 from ..plan.layout import Fragment
-from ..state.formats import MASTER, REMAINDER, StateSchema, Stored, runs
+from ..state.formats import MASTER, REMAINDER, StateSchema, Stored, Unrepresentable, runs
 from ..state.param_info import ParamInfo
 
 Entries = dict[int, dict[str, Any]]  # by row
@@ -87,6 +88,18 @@ def check_sign(rule: StateSchema, key: str, label: str, parts: Iterable[Tensor])
             f"{label} has negative elements, but it is a mean of squares: its root would make the weights NaN. Was it "
             f"damaged, or swapped with {rule.moments[0]!r}? To go on with it, take clamp(min=0)"
         )
+
+
+def check_representable(info: ParamInfo, parts: Iterable[Mapping[str, Tensor]]) -> None:
+    """Refuse moments that the format could not store. Each of `parts` has all of them, flat, for one fragment."""
+    format = info.formats.moments
+    for values in parts if format.may_refuse else ():
+        numel, fields = len(next(iter(values.values()))), format.fields(list(values))
+        scratch = {key: torch.empty(f.size(numel), dtype=f.dtype, device=info.device) for key, f in fields.items()}
+        try:
+            format.write(values, scratch)
+        except Unrepresentable:
+            raise ValueError(Problem.BAD_CODES.value.format(info.label)) from None
 
 
 def read(

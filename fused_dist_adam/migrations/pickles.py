@@ -4,17 +4,25 @@ A pickle names only public classes. Beside torch's `defaults`, `state` and `para
 values under `KEY`. To rename or drop an option, raise `VERSION`, and add a step to `upgrade`.
 
 Up to release 0.1.0, pickles named the modules in which classes happened to live, and held three internal objects.
+Up to version 1, the state held each format's own tensors, such as 8-bit codes, and not the values that they stand for.
 """
 
 from __future__ import annotations
 
 import sys
+from collections import defaultdict
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from .._platform.torch_private import local_tensor
+from ..state import formats
+
 KEY = "fused_dist_adam"
-VERSION = 1
+VERSION = 2
 
 _OLD_MODULES = {
     "apex": ("DistributedFusedAdam",),
@@ -55,7 +63,35 @@ def upgrade(state: dict[str, Any]) -> dict[str, Any]:
             f"this optimizer was pickled in format {state[KEY]['version']}, and this release reads up to {VERSION}; "
             "upgrade fused_dist_adam"
         )
+    if KEY in state and state[KEY]["version"] == 1:
+        table = {
+            key: _decoded(key, entry) if isinstance(key, Tensor) else entry for key, entry in state["state"].items()
+        }
+        state = state | {"state": defaultdict(dict, table), KEY: state[KEY] | {"version": 2}}
     return state
+
+
+def _decoded(param: Tensor, entry: Mapping[str, Any]) -> dict[str, Any]:
+    weight, encodings = local_tensor(param).detach(), dict[str, formats.StateFormat]()
+    if formats.SCALES in entry:
+        scaled = formats.ScaledMoments(entry["exp_avg"].dtype)
+        encodings |= {key: scaled for key in formats.MOMENTS if key in entry}
+    if formats.CODED_KEYS[0] in entry:
+        encodings |= dict.fromkeys(formats.MOMENTS[:2], formats.CodedMoments())
+    if formats.REMAINDER in entry:
+        encodings[formats.MASTER] = formats.MasterRemainder(entry[formats.REMAINDER].dtype)
+    values = {key: value for key, value in entry.items() if key not in formats.ENCODED_KEYS}
+    for key, format in encodings.items():
+        first = entry[next(iter(format.fields([key])))]
+        # The fields are flat, or shaped like the weight. Either way their elements lie in its memory order.
+        like = first if first.shape == weight.shape else weight
+        order = sorted(range(like.ndim), key=lambda dim: -like.stride(dim))
+        stored = {name: entry[name].as_strided((entry[name].numel(),), (1,)) for name in format.fields([key])}
+        flat = torch.empty(weight.numel(), dtype=format.value_dtype, device=first.device)
+        weights = weight.permute(order).reshape(-1).to(first.device)
+        format.read(key, stored, weights.detach, flat, Tensor.copy_)
+        values[key] = flat.as_strided(first.shape, first.stride())
+    return values
 
 
 def _from_unversioned(state: dict[str, Any]) -> dict[str, Any]:

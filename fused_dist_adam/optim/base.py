@@ -80,6 +80,7 @@ class ShardedOptimizer(Optimizer):
         """Add a group, as in torch. All ranks call it, and get the first rank's weights."""
         if hasattr(self, "_lifecycle"):  # Lightning Fabric's wrapper is a subclass that forwards attributes
             build.add_group(self._lifecycle.checked(), lambda: Optimizer.add_param_group(self, param_group))
+            schema.mark(self.param_groups)
         else:  # torch's constructor is calling
             Optimizer.add_param_group(self, param_group)
 
@@ -273,6 +274,7 @@ class ShardedOptimizer(Optimizer):
     def _start(self, recipe: build.Recipe, get_groups: Callable[[], build.Groups]) -> None:
         self._lifecycle = Lifecycle(self, recipe, get_groups)
         self._checkpoints = Checkpoints(self._lifecycle)
+        schema.mark(self.param_groups)
         self.register_state_dict_post_hook(schema.save_extras, prepend=True)  # before the script's hooks
         if recipe.options.capturable:  # GradScaler then leaves the skip to the device; Lightning then refuses to clip
             self._step_supports_amp_scaling = True

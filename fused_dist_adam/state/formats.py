@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._platform.cuda import is_asynchronous
-from ..errors import warn_caller
+from ..errors import Problem
 from ..kernels import Master, Precision
 from ..kernels.low_bit import TO_NEAREST, Codes, code_blocks, decode_moments, encode_moments
 from ..kernels.precision import (
@@ -27,14 +27,17 @@ MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")  # Adam's
 MASTER = "master_param"
 REMAINDER = "param_remainder"
 SCALES = "moment_scales"
-# These are not torch's keys, so that a script which reads `optimizer.state[p]["exp_avg"]` cannot take codes for values.
 CODED_KEYS = ("exp_avg_codes", "exp_avg_sq_codes", "moment_headers")
-ENCODED_KEYS = (REMAINDER, SCALES, *CODED_KEYS)  # in `optimizer.state`, but never in a checkpoint
+ENCODED_KEYS = (REMAINDER, SCALES, *CODED_KEYS)  # fields, which neither a script nor a checkpoint sees
 # Elements converted at once, which bounds the temporaries. A GPU needs many to outweigh the cost of its launches.
 _CPU_RUN, _GPU_RUN = 2**16, 2**22
 
-Stored = Mapping[str, Tensor]  # one fragment's flat tensors, by their keys in `optimizer.state`
+Stored = Mapping[str, Tensor]  # one fragment's fields, flat
 Copy = Callable[[Tensor, Tensor], object]  # like `Tensor.copy_`, but it may finish later
+
+
+class Unrepresentable(ValueError):
+    """A format cannot hold the values that it was given."""
 
 
 class Field(NamedTuple):
@@ -54,12 +57,13 @@ class StateFormat:
     """How a parameter's moments, or its master weight, lie in memory.
 
     A format stores *fields*, which the kernels work on. They stand for *values*: plain floats, one for each element,
-    under torch's keys. Checkpoints hold values, so any format loads the checkpoint of any other.
+    under torch's keys. Checkpoints and `optimizer.state` show values, so any format loads the checkpoint of any other.
 
     This class stores each value as it is, under its own key. Its subclasses encode them.
     """
 
     is_plain = True
+    may_refuse = False  # whether `write` can raise `Unrepresentable`
 
     def __init__(self, value_dtype: torch.dtype = torch.float32) -> None:
         self.value_dtype = value_dtype
@@ -71,13 +75,6 @@ class StateFormat:
     def is_zero(self, stored: Stored) -> bool:
         """Whether all values are zero. `stored` has only this format's fields."""
         return not any(map(torch.count_nonzero, stored.values()))
-
-    def can_adopt(self, entry: Mapping[str, Any], is_in_order: Callable[[Tensor], bool]) -> bool:
-        """Whether what a script has left in `optimizer.state[p]` keeps its meaning when it is copied into the fields.
-
-        `is_in_order` says whether a tensor's elements lie in the order of the weight's.
-        """
-        return True
 
     def reset(self, key: str, field: Tensor, weights: Callable[[], Tensor]) -> None:
         """Put a field into its state before the first step. `weights` returns this rank's elements of the weight."""
@@ -160,6 +157,7 @@ class CodedMoments(StateFormat):
     """
 
     is_plain = False
+    may_refuse = True
     _FIELDS = (
         Field(torch.int8, "exp_avg"),
         Field(torch.uint8, "exp_avg_sq"),
@@ -168,15 +166,6 @@ class CodedMoments(StateFormat):
 
     def fields(self, keys: Sequence[str]) -> dict[str, Field]:
         return dict(zip(CODED_KEYS, self._FIELDS, strict=True))
-
-    def can_adopt(self, entry: Mapping[str, Any], is_in_order: Callable[[Tensor], bool]) -> bool:
-        """The three tensors mean something only together, bit for bit, and in the order in which they were written."""
-        if any(key in entry for key in MOMENTS):
-            return False
-        return not any(key in entry for key in CODED_KEYS) or all(
-            isinstance(value := entry.get(key), Tensor) and value.dtype == field.dtype and is_in_order(value)
-            for key, field in zip(CODED_KEYS, self._FIELDS, strict=True)
-        )
 
     def read(self, key: str, stored: Stored, weights: Callable[[], Tensor], out: Tensor, copy: Copy) -> None:
         codes = _codes(stored)
@@ -198,10 +187,7 @@ class CodedMoments(StateFormat):
                 target.copy_(source)
             swamped |= ((encoded.exp_avg == 0) & (v > 0) & (m.abs() > v.sqrt())).any()
         if swamped:
-            warn_caller(
-                "8-bit state could not hold some values of exp_avg, and has set them to zero: a neighbour's exp_avg is "
-                "over 100 times the root of its exp_avg_sq. Where you zero exp_avg_sq, zero exp_avg too"
-            )
+            raise Unrepresentable(Problem.BAD_CODES.value.format("a parameter"))
 
 
 def _codes(stored: Stored) -> Codes:
@@ -241,11 +227,6 @@ class MasterRemainder(StateFormat):
 
     def fields(self, keys: Sequence[str]) -> dict[str, Field]:
         return {REMAINDER: Field(self._dtype, "master")}
-
-    def can_adopt(self, entry: Mapping[str, Any], is_in_order: Callable[[Tensor], bool]) -> bool:
-        """The two widths count in different units."""
-        other = torch.int8 if self._dtype == torch.int16 else torch.int16
-        return getattr(entry.get(REMAINDER), "dtype", None) != other
 
     def read(self, key: str, stored: Stored, weights: Callable[[], Tensor], out: Tensor, copy: Copy) -> None:
         high = weights()

@@ -6,8 +6,7 @@ import functools
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -126,13 +125,6 @@ class ParamInfo:
         parts = [flat[:0], *(flat[fragment.start : fragment.stop] for fragment in self.fragments)]
         return torch.cat([part.to(device) for part in parts])
 
-    def owned_entries(self, field: Field, value: Tensor) -> Tensor:
-        """If `value` is a sliceable field of the whole parameter, return this rank's part of it; otherwise `value`."""
-        length = field.length
-        if length is None or field.planes > 1 or value.shape != (length(self.numel),) or self.owned == self.numel:
-            return value
-        return torch.cat([value[:0], *(value[length(part.start) : length(part.stop)] for part in self.fragments)])
-
     def is_swapped_out(self) -> bool:
         """Whether the script has pointed the parameter elsewhere, but still holds a tensor on its place in a bucket."""
         lent = self.lent
@@ -155,15 +147,6 @@ class ParamInfo:
             return [dict(self.state) for _ in self.fragments]
         parts = {key: tensor.split(self.field_lengths(self.fields[key])) for key, tensor in self.state.items()}
         return [{key: split[index] for key, split in parts.items()} for index in range(len(self.fragments))]
-
-    def can_adopt(self, entry: Mapping[str, Any]) -> bool:
-        """Whether the formats can take over what a script has left in `optimizer.state[param]`."""
-
-        def is_in_order(value: Tensor) -> bool:
-            local = torch_private.local_tensor(value)
-            return local.shape != self.shape or self.lies_like_weight(local)
-
-        return all(format.can_adopt(entry, is_in_order) for format in self.formats)
 
     def field_lengths(self, field: Field) -> list[int]:
         return [field.size(part.numel) for part in self.fragments]

@@ -3,28 +3,37 @@
 Note [Shown state]
 ------------------
 The kernels work on `info.state`, through tables of addresses. `optimizer.state` shows the script other tensors on the
-same memory. The script may edit those in place, which needs nothing from us. But it may also replace one, point its
-`.data` elsewhere, or resize its storage. Torch would go on with whatever the entry then holds, so `adopt` makes that
-our tensor, or copies it where it does not fit, and the tables are built again. No step runs before that check.
+same memory; see Note [Saved is live] in tensors.py. The script may edit those in place, which needs nothing from us.
+But it may also replace one, point its `.data` elsewhere, or resize its storage. Torch would go on with whatever the
+entry then holds, so `adopt` makes that our memory, or copies it where it does not fit, and the tables are built again.
+No step runs before that check. Either way the script's tensor object becomes the one that shows the state, so that it
+stays current, as it would under torch.
 """
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._platform import torch_private
+from .._platform import fsdp, torch_private
 from .._platform.storage_views import has_memory, with_own_storage
 from ..errors import Problem, Warnings
 from ..steady import Guard, unbound
+from .encoded import Encoded
+from .formats import ENCODED_KEYS, StateFormat, Unrepresentable
 from .memory import StateMemory
 from .param_info import ParamInfo
-from .table import Activity, Entry, Originals, Table, peek
-from .tensors import StatePart, StayingPart, StayingWhole
+from .table import Activity, Entry, Mirrors, Table, peek
+from .tensors import Decoded, Expired, StatePart, StateTensor, decoded
+
+_REPLACED = "this DTensor was copied into the optimizer's state; use the one that optimizer.state holds now"
+
+Fields = dict[str, Tensor | None]  # None stands for the value before the first step
 
 
 class _Shown:
@@ -32,13 +41,11 @@ class _Shown:
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
-        self._place = self._find()
+        self.local = torch_private.local_tensor(tensor)
+        self._place = _place_of(self.local)
 
     def has_left(self) -> bool:
-        return self._find() != self._place or not has_memory(self.tensor)
-
-    def _find(self) -> object:
-        return self.tensor.data_ptr(), self.tensor.dtype, self.tensor.shape, self.tensor.stride()
+        return _place_of(self.local) != self._place or not has_memory(self.local)
 
 
 class State:
@@ -47,7 +54,7 @@ class State:
     ) -> None:
         """
         Args:
-            shaped: This rank has the whole of each parameter, so `optimizer.state` shows moments in its shape.
+            shaped: This rank updates all that it has of each parameter, so `optimizer.state` shows that shape.
             fixed_addresses: A CUDA graph may use the state's memory, so a tensor that the script puts into
                 `optimizer.state` is copied there.
             on_host: The moments and master weights stay in pinned host memory for the whole run.
@@ -59,8 +66,12 @@ class State:
         self.memory = StateMemory(on_host)
         self._activity = Activity(self.memory.finish_copies)
         self._warnings = Warnings()
-        self._originals = Originals(self._warnings)
-        self._on_edit = weakref.WeakMethod(self._free_replaced)
+        self._mirrors = Mirrors()
+        self._on_edit = weakref.WeakMethod(self._follow_memory)
+        self._keys: dict[int, tuple[str, ...]] = {}  # of each row's values
+        self._away: set[int] = set()  # rows with an encoded value that the script has moved off the device
+        # By row and key, the script's memory that we had to copy and that it still uses, with its count of edits then.
+        self._copied: dict[tuple[int, str], tuple[Tensor, int]] = {}
         self._shown: dict[int, dict[str, _Shown]] = {}  # by row and key
         self._seen: tuple[list[Tensor], list[tuple[int, int]], Guard] | None = None  # what `has_moved` compares with
         self.steps = torch.zeros(0, dtype=torch.float32, device=device)
@@ -77,14 +88,14 @@ class State:
 
     def allocate(self, info: ParamInfo, moments: tuple[str, ...]) -> None:
         """Give a placed parameter exactly the tensors that it needs, and keep those that it has."""
-        info.fields = info.formats.fields(moments)
+        info.fields, self._keys[info.row] = info.formats.fields(moments), info.formats.value_keys(moments)
         existing, info.state = info.state, {}
         for key in info.fields:
             if key in existing:
                 info.state[key] = existing[key]
             else:
                 info.state[key] = self._new_field(info, key)
-                _reset(info, key)
+                _reset(info, key, info.state[key])
         self._show(info, peek(self.table, info.param))
 
     def unbind(self) -> None:
@@ -110,9 +121,20 @@ class State:
         return not self.steps.any() and all(map(_has_zero_moments, self._infos))
 
     def was_edited(self, table: Mapping[Tensor, Any]) -> bool:
-        """Whether the script has changed the dicts, as opposed to the tensors in them."""
-        self._originals.pull()
+        """Whether the script has made an edit that has not reached the state's memory by itself."""
+        self._mirrors.pull()
+        for place, (original, version) in list(self._copied.items()):
+            if original._version != version:
+                return True
+            if torch_private.is_alone_on_its_storage(original):
+                del self._copied[place]
         return self._activity.was_edited or table is not self.table
+
+    def versions(self) -> list[int]:
+        """Counts that rise when the script edits a tensor of `optimizer.state` in place."""
+        shown = [each for entry in self._shown.values() for key, each in entry.items() if key != "step"]
+        with torch_private.as_plain_tensors():
+            return fsdp.versions([tensor for each in shown for tensor in (each.tensor, each.local)])
 
     def has_moved(self) -> bool:
         """Whether a tensor that the script may hold has left the memory that the kernels were given."""
@@ -126,7 +148,7 @@ class State:
             shown = [each for entry in self._shown.values() for each in entry.values()]
             if any(each.has_left() for each in shown):
                 return True
-            tensors = [each.tensor for each in shown]
+            tensors = [each.local for each in shown]
             self._seen = tensors, _extents(tensors), torch_private.layout_check(tensors) if tensors else unbound
             return False
 
@@ -143,81 +165,113 @@ class State:
         """
         self.memory.finish_copies()
         entries = [(info, peek(table, info.param)) for info in self._infos if info.is_placed]
-        with torch_private.as_plain_tensors(), torch.inference_mode(False), torch.no_grad():
+        earlier = self.table
+        if from_script and table is not earlier:  # the script may put the earlier one back
+            is_ours = isinstance(table, Table) and table.activity is self._activity
+            self.table = table if isinstance(table, Table) and is_ours else Table(self._activity)
+        if problem := self._adopt(entries, from_script):
+            self.table = earlier
+            return problem
+        if self.table is not earlier:
+            self._mirrors.note("table", table, self.table)
+        if table is not self.table:
+            for key in [key for key in dict.keys(self.table) if not isinstance(key, Tensor)]:
+                dict.__delitem__(self.table, key)
+            dict.update(self.table, {key: value for key, value in table.items() if not isinstance(key, Tensor)})
+        self._mirrors.push()
+        self._activity.was_edited = False
+        return 0
+
+    def _adopt(self, entries: Sequence[tuple[ParamInfo, Mapping[str, Any]]], from_script: bool) -> int:
+        with torch.inference_mode(False), torch.no_grad():
+            # Every value is read before any memory is written, since entries may have been swapped or shared.
+            taken: set[tuple[torch.device, int]] = set()
+            fields = []
             for info, entry in entries:
-                if not info.can_adopt(entry):
+                try:
+                    fields.append(self._fields(info, entry, taken, from_script))
+                except _Refused as refusal:
+                    return refusal.args[0].code(info.row)
+                except Unrepresentable:
                     return Problem.BAD_CODES.code(info.row)
-                if any(key in entry and not _fits(info, key, entry[key]) for key in info.fields):
-                    return Problem.BAD_STATE.code(info.row)
-                if not all(has_memory(torch_private.local_tensor(entry[key])) for key in info.fields if key in entry):
-                    return Problem.FREED.code(info.row)
+            counts = [(info.row, self._count(info, entry)) for info, entry in entries]
             if from_script:
                 for info, entry in entries:
                     self._detach_removed(info, entry)
-                if table is not self.table:  # the script may put the earlier one back
-                    is_ours = isinstance(table, Table) and table.activity is self._activity
-                    self.table = table if isinstance(table, Table) and is_ours else Table(self._activity)
-                    self._originals.note("table", table, self.table)
-            # Every value is read before any memory is written, since entries may have been swapped or shared.
-            taken: set[tuple[torch.device, int]] = set()
-            fields = [{key: self._field(info, key, entry, taken) for key in info.fields} for info, entry in entries]
-            counts = [(info.row, self._count(info, entry)) for info, entry in entries]
+            else:
+                self._copied.clear()
             for (info, _), new in zip(entries, fields, strict=True):
                 self._install(info, new)
             for row, count in counts:
                 if count is not None:
                     self.steps[row] = count
-            counters: set[int] = set()
+            claimed = {id(entry[key]) for info, entry in entries for key in entry if self._stayed(info, entry, key)}
             for info, entry in entries:
                 if from_script:
-                    self._show_in_scripts_entry(info, entry, counters)
-                else:
-                    self._show(info, entry)
-        if table is not self.table:
-            for key in [key for key in dict.keys(self.table) if not isinstance(key, Tensor)]:
-                dict.__delitem__(self.table, key)
-            dict.update(self.table, {key: value for key, value in table.items() if not isinstance(key, Tensor)})
-        self._originals.push()
-        self._activity.was_edited = False
+                    self._point_count_at_ours(info, entry.get("step"), claimed)
+                ours = self._show(info, entry, claimed)
+                if from_script and ours is not entry:
+                    self._mirrors.note(info.row, entry, ours)
         return 0
+
+    def _stayed(self, info: ParamInfo, entry: Mapping[str, Any], key: str) -> bool:
+        """Whether the entry still has the tensor object that we put there."""
+        shown = self._shown.get(info.row, {}).get(key)
+        return shown is not None and entry.get(key) is shown.tensor
+
+    def _by_format(self, info: ParamInfo) -> Iterator[tuple[StateFormat, list[str], list[str]]]:
+        """Each format that stores anything, with the keys of its values and those of its fields."""
+        for format in info.formats:
+            if keys := [key for key in self._keys[info.row] if info.formats.holding(key) is format]:
+                yield format, keys, [key for key in info.fields if info.formats.holding(key) is format]
+
+    def _is_direct(self, info: ParamInfo, format: StateFormat) -> bool:
+        """Whether the script sees the format's memory itself. A DTensor could not be kept on the host."""
+        return format.is_plain and not (self._stays_on_host and self._shaped and info.is_dtensor)
 
     def _detach_removed(self, info: ParamInfo, entry: Mapping[str, Any]) -> None:
         """Give a copy to each tensor that the script has removed from the entry, if we keep writing its memory."""
         for key, shown in self._shown[info.row].items():
             if entry.get(key) is not shown.tensor and (key == "step" or self._fixed_addresses) and not shown.has_left():
-                shown.tensor.data = shown.tensor.clone()
+                shown.local.data = shown.local.clone()
 
-    def _show_in_scripts_entry(self, info: ParamInfo, entry: Mapping[str, Any], counters: set[int]) -> None:
-        """As `_show`, for an entry that the script may hold. `counters` are the ids of the step counts so far."""
-        earlier, step, view = self._shown[info.row], entry.get("step"), self._step_view(info.row)
-        given = {key: value for key, value in entry.items() if key not in earlier or value is not earlier[key].tensor}
-        if "step" in given and type(step) is Tensor and id(step) not in counters and _can_point_at(step, view):
+    def _point_count_at_ours(self, info: ParamInfo, step: object, claimed: set[int]) -> None:
+        view = self._step_view(info.row)
+        if type(step) is Tensor and id(step) not in claimed and _can_point_at(step, view):
             step.data = view
-        counters.add(id(step))
-        self._show(info, entry)
-        if (ours := peek(self.table, info.param)) is not entry:
-            self._originals.note(info.row, entry, ours)
-        for key in given.keys() & self._shown[info.row].keys():
-            shown = self._shown[info.row][key].tensor
-            is_live = type(given[key]) is Tensor and given[key].data_ptr() == shown.data_ptr()
-            self._originals.note((info.row, key), shown if is_live else given[key], shown, info.label)
+        claimed.add(id(step))
 
-    def _field(
-        self, info: ParamInfo, key: str, entry: Mapping[str, Any], taken: set[tuple[torch.device, int]]
-    ) -> Tensor | None:
-        """A flat tensor with the entry's value: its own memory, if that fits and is not among those `taken`."""
-        if key not in entry:
-            return None
-        value, field = torch_private.local_tensor(entry[key]).detach(), info.fields[key]
-        value = info.owned_entries(field, value)
-        if value.shape == (_length(info, key),):
-            flat = value
-        else:
-            flat = info.flatten(value) if info.owned == info.numel else info.owned_part(info.flatten(value))
+    def _fields(
+        self, info: ParamInfo, entry: Mapping[str, Any], taken: set[tuple[torch.device, int]], from_script: bool
+    ) -> Fields:
+        """Tensors that hold the entry's values. They are the entry's own memory, if that fits and is not `taken`."""
+        if any(key in entry for key in ENCODED_KEYS):
+            raise _Refused(Problem.BAD_STATE)
+        for key in self._keys[info.row]:
+            original, version = self._copied.get((info.row, key), (None, 0))
+            if from_script and original is not None and original._version != version and self._stayed(info, entry, key):
+                raise _Refused(Problem.LOST_EDIT)
+        fields: Fields = {}
+        for format, keys, names in self._by_format(info):
+            given = [key for key in keys if key in entry]
+            if self._is_direct(info, format) or not given:
+                fields |= dict.fromkeys(names)
+                fields |= {key: self._usable(info, key, _owned_values(info, entry[key]), taken) for key in given}
+            elif all(self._stayed(info, entry, key) and not self._shown[info.row][key].has_left() for key in keys):
+                fields |= {name: info.state[name] for name in names}
+            else:
+                new = {name: self._new_field(info, name) for name in names}
+                for name, field in new.items():
+                    _reset(info, name, field)
+                Encoded(info, format, new).write({key: _owned_values(info, entry[key]) for key in given})
+                fields |= new
+        return fields
+
+    def _usable(self, info: ParamInfo, key: str, flat: Tensor, taken: set[tuple[torch.device, int]]) -> Tensor:
         memory = flat.device, flat.data_ptr()
-        is_usable = flat.dtype == field.dtype and flat.is_contiguous() and self.memory.can_keep(flat, info.device)
+        fits = flat.dtype == info.fields[key].dtype and flat.is_contiguous() and self.memory.can_keep(flat, info.device)
         is_moving = self._fixed_addresses and key in info.state and info.state[key].data_ptr() != flat.data_ptr()
-        if not is_usable or memory in taken or is_moving or flat.is_inference():
+        if not fits or memory in taken or is_moving or flat.is_inference():
             return self._new_field(info, key).copy_(flat)
         taken.add(memory)
         return flat
@@ -229,7 +283,7 @@ class State:
             return None
         return step.clone() if isinstance(step, Tensor) else step
 
-    def _install(self, info: ParamInfo, fields: Mapping[str, Tensor | None]) -> None:
+    def _install(self, info: ParamInfo, fields: Fields) -> None:
         shown = self._shown[info.row]
         for key, new in fields.items():
             is_in_place = key in shown and not shown[key].has_left()
@@ -244,45 +298,55 @@ class State:
                     shown.pop(key, None)
                 info.state[key] = self._new_field(info, key) if new is None else new
             if new is None:
-                _reset(info, key)
+                _reset(info, key, info.state[key])
             elif new.data_ptr() != info.state[key].data_ptr():
                 info.state[key].copy_(new)
 
-    def _show(self, info: ParamInfo, previous: Mapping[str, Any]) -> None:
-        """Make the parameter's entry show its tensors, beside what the script has put there."""
-        earlier, shown = self._shown.get(info.row, {}), {}
-        views = {"step": self._step_view(info.row)}
-        for key, flat in info.state.items():
-            views[key] = info.unflatten(flat) if self._shaped and not info.fields[key].length else flat.detach()
-        with torch_private.as_plain_tensors():
-            for key, view in views.items():  # the script may hold what is there, and edit or move it again
-                given = previous.get(key)
-                if key in earlier and given is earlier[key].tensor:
-                    earlier[key].tensor.data = view
-                    view = earlier[key].tensor
-                elif isinstance(given, Tensor) and _is_same_view(given, view) and given is not info.state.get(key):
-                    view = given
-                else:
-                    view = self._for_the_script(key, view)
-                shown[key] = _Shown(view)
-        extras = {key: value for key, value in previous.items() if key not in info.own_keys}
+    def _show(self, info: ParamInfo, previous: Mapping[str, Any], claimed: set[int] | None = None) -> Entry:
+        """Make the parameter's entry show its tensors, beside what the script has put there.
+
+        `claimed` are the ids of the script's tensors that already show another value. Without it, none is taken over.
+        """
+        step, view = previous.get("step"), self._step_view(info.row)
+        if isinstance(step, Tensor) and self._stayed(info, previous, "step"):
+            step.data = view
+        shown = {"step": _Shown(step if isinstance(step, Tensor) and _is_same_view(step, view) else view)}
+        for key, tensor in self._for_the_script(info):
+            given = previous.get(key)
+            if self._stayed(info, previous, key):
+                tensor = _hand_over(given, tensor)[0]
+            else:
+                self._copied.pop((info.row, key), None)
+                if claimed is not None and isinstance(given, Tensor) and id(given) not in claimed:
+                    claimed.add(id(given))
+                    tensor, original = _hand_over(given, tensor)
+                    if original is not None:
+                        self._copied[info.row, key] = original, original._version
+            shown[key] = _Shown(tensor)
         is_ours = isinstance(previous, Entry) and previous.activity is self._activity  # the script may hold this dict
         entry = previous if isinstance(previous, Entry) and is_ours else Entry(self._activity)
-        dict.clear(entry)
-        dict.update(entry, extras | {key: each.tensor for key, each in shown.items()})
+        items = {key: value for key, value in previous.items() if key not in info.own_keys}
+        items |= {key: each.tensor for key, each in shown.items()}
+        for key in entry.keys() - items.keys():  # not `clear`, since the script may be iterating over it
+            dict.__delitem__(entry, key)
+        dict.update(entry, items)
         entry.watch(self._on_edit, info.row)
         dict.__setitem__(self.table, info.param, entry)
         self._shown[info.row], self._seen = shown, None
+        return entry
 
-    def _for_the_script(self, key: str, view: Tensor) -> Tensor:
-        """A tensor on the memory of `view`. It is no view, which would keep that memory after its `.data` has moved."""
-        tensor = view.new_empty(0)
-        if key != "step" and self._stays_on_host:
-            tensor = (StayingWhole if self._shaped else StayingPart).of(tensor, self._warnings)
-        elif key != "step" and not self._shaped:
-            tensor = StatePart.of(tensor, self._warnings)
-        tensor.data = view
-        return tensor
+    def _for_the_script(self, info: ParamInfo) -> Iterator[tuple[str, Tensor]]:
+        staying = {"staying": self._warnings} if self._stays_on_host else {}
+        shape = info.param.shape if self._shaped else (info.owned,)
+        for format, keys, names in self._by_format(info):
+            if self._is_direct(info, format):
+                yield from ((key, _presented(info, self._shaped, info.state[key], **staying)) for key in keys)
+                continue
+            encoded = Encoded(info, format, {name: info.state[name] for name in names})
+            for key in keys:
+                read = functools.partial(_read, info, self._shaped, encoded, key)
+                write = functools.partial(_write, info, encoded, key)
+                yield key, Decoded.like(shape, format.value_dtype, encoded.device, read=read, write=write, **staying)
 
     def _new_field(self, info: ParamInfo, key: str) -> Tensor:
         return self.memory.empty(_length(info, key), info.fields[key].dtype, info.device)
@@ -291,13 +355,109 @@ class State:
         """A view with its own storage object, so that resizing it cannot affect the tensor of all step counts."""
         return with_own_storage(self.steps[row : row + 1]).view(())
 
-    def _free_replaced(self, row: int, entry: Entry) -> None:
-        """Free the tensors that the script has just replaced, as when it moves the state to the CPU to make room."""
+    def _follow_memory(self, row: int, entry: Entry) -> None:
+        """Free what the script has just replaced, as when it moves the state to the CPU to make room.
+
+        Values that it moves are decoded and so larger. They are encoded again as soon as it has brought them back.
+        """
         info, shown = self._infos[row], self._shown[row]
-        if peek(self.table, info.param) is entry and not self._fixed_addresses:
-            for key in [key for key in info.state if entry.get(key) is not shown[key].tensor]:
-                del info.state[key], shown[key]
+        if peek(self.table, info.param) is not entry or self._fixed_addresses:
+            return
+        for format, keys, names in self._by_format(info):
+            replaced = [key for key in keys if not self._stayed(info, entry, key)]
+            if not self._is_direct(info, format):  # its values share their fields
+                replaced = keys + names if replaced == keys else []
+            for key in replaced:
+                info.state.pop(key, None)
+                shown.pop(key, None)
                 self.launches = self._seen = None
+        values = [entry.get(key) for key in self._keys[row]]
+        if self.memory.on_host or not all(isinstance(value, Tensor) for value in values):
+            return
+        if any(torch_private.local_tensor(value).device != info.device for value in values):
+            if not all(format.is_plain for format, _, _ in self._by_format(info)):
+                self._away.add(row)
+        elif row in self._away:
+            self._away.remove(row)
+            self._adopt([(info, entry)], from_script=True)  # the next step reports any problem
+
+
+class _Refused(Exception):
+    """Carries a `Problem` out of `State._fields`."""
+
+
+def _elements(info: ParamInfo) -> object:
+    """Two parts for which this is equal hold the same elements of their parameters."""
+    return info.shape, tuple(info.order), tuple((fragment.start, fragment.stop) for fragment in info.fragments)
+
+
+def _presented(info: ParamInfo, shaped: bool, flat: Tensor, **attributes: Any) -> Tensor:
+    """A tensor for the script on the memory of `flat`, which has this rank's elements of a value."""
+    if not shaped:
+        return StatePart.on(flat, elements=_elements(info), **attributes)
+    if info.is_dtensor:
+        return fsdp.spread_like(info.param, info.unflatten(flat).data)
+    return StateTensor.on(info.unflatten(flat), **attributes)
+
+
+def _owned_values(info: ParamInfo, value: Any) -> Tensor:
+    """The reverse of `_presented`. It also takes the whole value, of which it returns this rank's elements."""
+    if not isinstance(value, Tensor):
+        raise _Refused(Problem.BAD_STATE)
+    if not has_memory(torch_private.local_tensor(value)):
+        raise _Refused(Problem.FREED)
+    value, param = decoded(value), info.param
+    if torch_private.is_dtensor(value) and value.placements != getattr(param, "placements", None):
+        raise _Refused(Problem.BAD_STATE)
+    if isinstance(value, StatePart) and value.elements != _elements(info):
+        raise _Refused(Problem.BAD_STATE)
+    local = value.to_local() if isinstance(value, StateTensor) else torch_private.local_tensor(value).detach()
+    if local.shape == (info.owned,):
+        return local
+    if local.shape != info.shape:
+        raise _Refused(Problem.BAD_STATE)
+    return info.flatten(local) if info.owned == info.numel else info.owned_part(info.flatten(local))
+
+
+def _read(info: ParamInfo, shaped: bool, encoded: Encoded, key: str) -> Tensor:
+    return _presented(info, shaped, encoded.read(key))
+
+
+def _write(info: ParamInfo, encoded: Encoded, key: str, value: Tensor) -> None:
+    encoded.write({key: _owned_values(info, value)})
+
+
+def _hand_over(theirs: Any, ours: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Make a tensor object that the script may hold show what `ours` does.
+
+    Returns the object to show, and the script's memory if an edit of that could still be meant for the state.
+    """
+    local = torch_private.local_tensor(theirs)
+    with torch_private.as_plain_tensors():
+        is_live = _is_same_view(local, torch_private.local_tensor(ours))
+        if type(theirs) is type(ours) and is_live:
+            vars(theirs).update(vars(ours))
+            return theirs, None
+        is_shared = not (is_live or isinstance(theirs, Decoded) or local.is_inference())
+        original = local.detach() if is_shared and type(local).__torch_dispatch__ is Tensor.__torch_dispatch__ else None
+        is_simple = type(theirs) is Tensor or isinstance(theirs, StateTensor) or torch_private.is_dtensor(theirs)
+        if is_simple and not theirs.requires_grad:
+            try:
+                torch.utils.swap_tensors(theirs, ours)
+                return theirs, original
+            except RuntimeError:  # it has views, say
+                pass
+        if type(theirs) is type(ours) and isinstance(theirs, StateTensor):
+            theirs.data = ours
+            vars(theirs).update(vars(ours))
+            return theirs, None
+    if is_simple and torch_private.is_dtensor(theirs) and not (is_live or theirs.requires_grad):
+        Expired.put_into(theirs, _REPLACED)
+    return ours, original
+
+
+def _place_of(tensor: Tensor) -> object:
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _has_zero_moments(info: ParamInfo) -> bool:
@@ -315,21 +475,12 @@ def _can_point_at(tensor: Tensor, view: Tensor) -> bool:
 
 
 def _is_same_view(first: Tensor, second: Tensor) -> bool:
-    alike = (first.dtype, first.shape, first.stride()) == (second.dtype, second.shape, second.stride())
-    return alike and not torch_private.is_dtensor(first) and first.data_ptr() == second.data_ptr()
+    return not torch_private.is_dtensor(first) and _place_of(first) == _place_of(second)
 
 
 def _length(info: ParamInfo, key: str) -> int:
     return sum(info.field_lengths(info.fields[key]))
 
 
-def _reset(info: ParamInfo, key: str) -> None:
-    field = info.state[key]
+def _reset(info: ParamInfo, key: str, field: Tensor) -> None:
     info.formats.holding(key).reset(key, field, lambda: info.owned_part(info.flatten(info.data.detach()), field.device))
-
-
-def _fits(info: ParamInfo, key: str, value: object) -> bool:
-    if not isinstance(value, Tensor):
-        return False
-    shape = info.owned_entries(info.fields[key], torch_private.local_tensor(value)).shape
-    return shape == (_length(info, key),) or (not info.fields[key].length and shape == info.shape)

@@ -12,8 +12,6 @@ from typing import Any
 
 from torch import Tensor
 
-from ..errors import Warnings
-
 _EDITS = ("__setitem__", "__delitem__", "__ior__", "clear", "pop", "popitem", "setdefault", "update")
 _READS = ("__getitem__", "__iter__", "__or__", "__ror__", "copy", "get", "items", "values")
 _probe = SimpleNamespace(theirs={})
@@ -117,31 +115,21 @@ class _Mirror:
             self.ours.update(self.theirs)  # which counts as the script's edit
 
 
-class Originals:
-    """Dicts and tensors that a script has put into `optimizer.state`, and that we have replaced with our own.
+class Mirrors:
+    """Dicts that a script has put into `optimizer.state`, and that we have replaced with our own.
 
-    Under torch's optimizers those objects stay in use, so a script may keep one and edit it later. We therefore copy
-    edits between its dict and ours, in both directions. If its tensor had to be copied, steps have since changed the
-    copy, so an edit of the original cannot be applied, and gives a warning.
-
-    Each has a `place`, such as a row and a key, which holds at most one.
+    Under torch's optimizers those dicts stay in use, so a script may keep one and edit it later. We therefore copy
+    edits between its dict and ours, in both directions. Each has a `place`, such as a row, which holds at most one.
     """
 
-    def __init__(self, warnings: Warnings) -> None:
-        self._warnings = warnings
+    def __init__(self) -> None:
         self._mirrors: dict[Hashable, _Mirror] = {}
-        self._copied: dict[Hashable, tuple[weakref.ref[Tensor], int, str]] = {}
 
-    def note(self, place: Hashable, theirs: object, ours: Entry | Table | Tensor, label: str = "") -> None:
+    def note(self, place: Hashable, theirs: object, ours: Entry | Table) -> None:
         """`ours` has taken over from `theirs`."""
         self._mirrors.pop(place, None)
-        self._copied.pop(place, None)
-        if theirs is ours or isinstance(theirs, Entry | Table):
-            return
-        if isinstance(theirs, dict) and not isinstance(ours, Tensor):
+        if isinstance(theirs, dict) and not isinstance(theirs, Entry | Table):
             self._mirrors[place] = _Mirror(theirs, ours)
-        elif isinstance(theirs, Tensor) and not theirs.is_inference():
-            self._copied[place] = weakref.ref(theirs), theirs._version, label
 
     def push(self) -> None:
         """Our dicts have changed."""
@@ -154,13 +142,3 @@ class Originals:
             mirror.pull()
             if sys.getrefcount(mirror.theirs) == _UNSHARED:
                 del self._mirrors[place]
-        for place, (reference, version, label) in list(self._copied.items()):
-            if (tensor := reference()) is None or tensor._version != version:
-                del self._copied[place]
-                if tensor is not None:
-                    self._warnings.once(
-                        f"the tensor that the script put into optimizer.state for {label} was copied, since its shape, "
-                        "type or device did not fit, so a later edit of it has no effect. Edit what optimizer.state "
-                        "now holds, or use full_state()",
-                        key="an edit of a copied tensor",
-                    )

@@ -1,80 +1,41 @@
-"""The subclasses of `Tensor` that a script finds in `optimizer.state`, where a plain tensor would mislead it."""
+"""The tensors that a script finds in `optimizer.state`.
+
+Note [Saved is live]
+--------------------
+An entry of `optimizer.state` has the keys that a checkpoint has, since frameworks such as torchtitan rebuild one from
+the other. What stands under a key depends on what this rank stores:
+
+    the whole value                  a `StateTensor` in the parameter's shape, or a DTensor that is cut as it is
+    some elements of it              a flat `StatePart`, which refuses whatever would take it for the whole
+    codes, such as 8-bit moments     a `Decoded`, which turns into one of those two for each operation
+"""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Iterable
-from typing import Any
+import functools
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NoReturn
 
+import numpy
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._platform import torch_private
 from ..errors import Warnings
 
-_WARNING = (
-    "{what} was applied to a tensor of optimizer.state, which is only this rank's flat part of the whole. To read or "
-    "edit a moment in the parameter's shape, use `with optimizer.full_state(param) as state:`; for its norm, "
-    "optimizer.state_norms(); to save it, optimizer.state_dict()"
+_NOT_THE_WHOLE = (
+    "{what} needs the whole tensor, but optimizer.state holds only this rank's flat part of it. To read or edit a "
+    "moment in the parameter's shape, use `with optimizer.full_state(param) as state:`; for its norm, "
+    "optimizer.state_norms(); to save it, optimizer.state_dict(). If you mean just this part, call to_local() on it"
 )
-# Any operation that changes the shape warns. These keep it, or return no tensor, and still pick out elements.
-_BY_POSITION = {"__getitem__", "__setitem__", "__array__", "__iter__", "item", "numpy", "tolist", "put", "put_"}
-_BY_POSITION_PREFIXES = ("index_", "scatter", "sort", "argsort", "cum", "roll", "flip")
-_SHAPE_IS_NOT_ITS_OWN = ("new_", "__get__")
-_GET_DATA = vars(torch._C.TensorBase)["data"].__get__
-
-
-class _WithWarnings(Tensor):
-    warnings: Warnings | None = None
-
-    @classmethod
-    def of(cls, plain: Tensor, warnings: Warnings | None) -> Tensor:
-        tensor = plain.as_subclass(cls)
-        tensor.warnings = warnings
-        return tensor
-
-
-class StatePart(_WithWarnings):
-    """A rank's flat part of a moment. It computes as any tensor does, but warns once if it is taken for the whole."""
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Iterable[type], args: Any = (), kwargs: Any = None) -> Any:
-        parts = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
-        name = getattr(func, "__name__", "")
-        with torch_private.as_plain_tensors():
-            result = func(*args, **(kwargs or {}))
-            if not parts or name.startswith(_SHAPE_IS_NOT_ITS_OWN):
-                return parts[0]._derived(result) if parts and func == _GET_DATA else result
-            shapes = {part.shape for part in parts}
-            reshapes = any(isinstance(leaf, Tensor) and leaf.shape not in shapes for leaf in tree_leaves(result))
-            if reshapes or name in _BY_POSITION or name.startswith(_BY_POSITION_PREFIXES):
-                parts[0]._warn(name.strip("_"))
-                return result
-            is_given = any(result is leaf for leaf in tree_leaves((args, kwargs)))
-            return result if is_given else parts[0]._derived(result)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        self._warn("saving")
-        return self._plain().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return StatePart.of(copy.deepcopy(self._plain()), self.warnings)
-
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
-        return repr(self._plain())
-
-    def _plain(self) -> Tensor:
-        with torch_private.as_plain_tensors():
-            return self.detach()
-
-    def _derived(self, result: Any) -> Any:
-        """The root of a part, say, is a part too."""
-        return StatePart.of(result, self.warnings) if type(result) is Tensor else result
-
-    def _warn(self, what: str) -> None:
-        if self.warnings is not None:
-            self.warnings.once(_WARNING.format(what=what), key=_WARNING)
+# Names of torch's functions, without leading and trailing underscores. The first set reads and writes no element.
+_METADATA = {"get", "set", "size", "numel", "nelement", "dim", "ndimension", "stride", "len", "element_size", "dir"}
+_METADATA |= {"data_ptr", "untyped_storage", "storage", "typed_storage", "storage_offset", "get_device", "use_count"}
+_METADATA |= {"share_memory", "record_stream", "requires_grad"}
+_COPIES = {"to", "cpu", "cuda", "pin_memory", "clone", "detach", "contiguous", "copy", "type", "type_as", "format"}
+_COPIES |= {"float", "double", "half", "bfloat16", "flatten", "view", "reshape"}
+_OPERATORS = {"add", "sub", "mul", "truediv", "div", "pow", "and", "or", "xor", "invert", "zero", "fill"}
 
 
 class Unmarked(Tensor):
@@ -92,29 +53,250 @@ class Unmarked(Tensor):
         return repr(self.detach())
 
 
-class _Staying(_WithWarnings):
-    """A tensor of the state under `offload_state=True`, which stays on the host.
+class StateTensor(Unmarked):
+    staying: Warnings | None = None  # set under `offload_state=True`
 
-    Lightning, and many scripts after loading a checkpoint, move each tensor of the state to the GPU. The whole state
-    would then lie where it was said not to fit. So a bare `to(device)` returns the tensor itself, and warns once.
-    """
+    @classmethod
+    def on(cls, memory: Tensor, **attributes: Any) -> Any:
+        """It is no view of `memory`, which would keep that alive after the script has pointed `.data` elsewhere."""
+        tensor = Tensor._make_subclass(cls, memory)
+        vars(tensor).update(attributes)
+        return tensor
+
+    def to_local(self) -> Tensor:
+        """This rank's elements, as an ordinary tensor. Editing it in place edits the state."""
+        with torch_private.as_plain_tensors():
+            return self.detach()
 
     def to(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Lightning, and many scripts after loading a checkpoint, move each tensor of the state to the GPU.
+
+        Under `offload_state=True` it would then lie where it was said not to fit, so a bare `to(device)` leaves it.
+        """
         given = [*args, *(value for name, value in kwargs.items() if name != "non_blocking")]
         is_device = len(given) == 1 and type(given[0]) in (torch.device, str, int)
-        if not is_device or str(given[0]).startswith("cpu"):
+        if self.staying is None or not is_device or str(given[0]).startswith("cpu"):
             return super().to(*args, **kwargs)
-        if self.warnings is not None:
-            self.warnings.once(
-                "offload_state=True keeps the tensors of optimizer.state on the host, so to(device) leaves them there. "
-                "For a copy on the device, call to(device, copy=True)"
-            )
+        self.staying.once(
+            "offload_state=True keeps the tensors of optimizer.state on the host, so to(device) leaves them there. "
+            "For a copy on the device, call to(device, copy=True)"
+        )
         return self
 
 
-class StayingPart(_Staying, StatePart):
-    """A rank's flat part."""
+class StatePart(StateTensor):
+    """Some elements of a value, flat. It can be moved, copied and computed on element by element."""
+
+    elements: Hashable  # says which they are
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Iterable[type], args: Any = (), kwargs: Any = None) -> Any:
+        if Decoded in types:
+            return NotImplemented
+        kwargs, name = kwargs or {}, _name_of(func)
+        with torch_private.as_plain_tensors():
+            if _is_getter_of_tensor(func, args):
+                return args[0]._derived(args[0].detach())  # unlike `.data`, it shares the count of edits
+            if _is_metadata(name):
+                return func(*args, **kwargs)
+            if not _is_elementwise(name.removeprefix("foreach_")):
+                _refuse(name)
+            operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+            if not name.startswith("foreach_"):
+                return _part_among(name, operands)._result(name, func(*args, **kwargs), operands)
+            lists = [each for each in (*args, *kwargs.values()) if isinstance(each, list | tuple)]
+            parts = [_part_among(name, row) for row in zip(*lists, strict=True)]
+            results = func(*args, **kwargs)
+            return results and tuple(
+                part._result(name, each, operands) if part is not None else each
+                for part, each in zip(parts, results, strict=True)
+            )
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        _refuse("saving")
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"StatePart({self.to_local()!r})"
+
+    def _derived(self, plain: Tensor) -> Tensor:
+        """The root of a part, say, is a part too."""
+        plain.__class__ = StatePart
+        vars(plain)["elements"] = self.elements
+        return plain
+
+    def _result(self, name: str, result: Any, operands: list[Tensor]) -> Any:
+        if not isinstance(result, Tensor) or any(result is operand for operand in operands):
+            return result
+        if result.shape != self.shape:  # `max`, say, is elementwise only with two operands
+            _refuse(name)
+        return self._derived(result)
 
 
-class StayingWhole(_Staying, Unmarked):
-    """A moment in its parameter's shape."""
+class Decoded(StateTensor):
+    """A value that is not stored as it is shown. Each operation reads it, and one that edits it writes it back.
+
+    Its own memory is a single NaN. Copies of it are ordinary tensors of the state, and views of it are `Decoded` too.
+    """
+
+    read: Callable[[], Tensor]
+    write: Callable[[Tensor], object]
+
+    @classmethod
+    def like(cls, shape: Iterable[int], dtype: torch.dtype, device: torch.device, **attributes: Any) -> Decoded:
+        filler = torch.nan if dtype.is_floating_point else 0
+        return cls.on(torch.full((), filler, dtype=dtype, device=device).expand(*[tuple(shape)]), **attributes)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Iterable[type], args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name, first = kwargs or {}, _name_of(func), args[0] if args else None
+        if isinstance(first, cls):
+            if name == "detach" or (_property_of(func) == "data" and name == "get"):
+                return first
+            if _property_of(func) == "data":
+                return None if args[1] is first else first.hold(decoded(args[1]))
+            with torch_private.as_plain_tensors():
+                if name == "to" and func(probe := first.new_empty(0), *args[1:], **kwargs) is probe:
+                    return first
+                if _is_metadata(name) and not _is_getter_of_tensor(func, args):
+                    return func(*args, **kwargs)
+        owners = {id(leaf): leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)}
+        values = {key: decoded(owner) for key, owner in owners.items()}
+        versions = {key: value._version for key, value in values.items()}
+
+        def call(values: dict[int, Tensor]) -> Any:
+            plain_args, plain_kwargs = tree_map_only(cls, lambda owner: values[id(owner)], (args, kwargs))
+            return func(*plain_args, **plain_kwargs)
+
+        result = call(values)
+        for key, value in values.items():
+            if value._version != versions[key]:
+                owners[key]._store(value)
+        if isinstance(result, numpy.ndarray):
+            result.flags.writeable = False
+        places = {id(leaf): place for place, leaf in enumerate(tree_leaves(result))}
+
+        def linked(leaf: Tensor) -> Tensor:
+            for key, value in values.items():
+                if leaf is value:
+                    return owners[key]
+                if _storage_of(leaf) is _storage_of(value):
+                    place = places[id(leaf)]
+                    return owners[key]._view(leaf, lambda whole: tree_leaves(call({key: whole}))[place])  # noqa: B023
+            return leaf
+
+        return tree_map_only(Tensor, linked, result)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("full_tensor", "redistribute", "placements", "device_mesh"):  # those of a DTensor
+            return getattr(decoded(self), name)
+        raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return decoded(self).__reduce_ex__(protocol)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return repr(decoded(self))
+
+    def to_local(self) -> Tensor:
+        return self._view(decoded(self).to_local(), lambda whole: whole.to_local())
+
+    def hold(self, value: Tensor) -> None:
+        """Stand for `value` from now on, as after `self.data = value`."""
+        with torch_private.as_plain_tensors():
+            self.data = Decoded.like(value.shape, value.dtype, value.device)
+        self.read, self.write = (lambda: value), (lambda edited: None)
+
+    def _store(self, value: Tensor) -> None:
+        with torch.inference_mode(False), torch.no_grad():
+            self.write(value)
+        torch.autograd.graph.increment_version(self)
+
+    def _view(self, example: Tensor, take: Callable[[Any], Tensor]) -> Decoded:
+        def write(edited: Tensor) -> None:
+            take(whole := self.read()).copy_(edited)
+            self._store(whole)
+
+        return Decoded.like(example.shape, example.dtype, example.device, read=lambda: take(self.read()), write=write)
+
+
+class Expired(Tensor):
+    """What a DTensor holds once its values are out of date. Any use of it raises `reason`."""
+
+    reason: str
+
+    __torch_function__ = torch_private.PLAIN_TORCH_FUNCTION
+
+    @classmethod
+    def put_into(cls, dtensor: Tensor, reason: str) -> None:
+        local = torch_private.local_tensor(dtensor)
+        expired = torch_private.without_storage(cls, local.shape, local.dtype, local.device)
+        expired.reason = reason
+        torch_private.set_local_tensor(dtensor, expired)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        next(leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)).refuse()
+
+    def refuse(self, *args: Any) -> NoReturn:
+        raise RuntimeError(self.reason)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        return f"Expired({self.reason!r})"
+
+    __create_write_items__ = __create_chunk_list__ = __reduce_ex__ = __deepcopy__ = refuse
+
+
+def decoded(value: Any) -> Any:
+    """`value`, unless it is a `Decoded`."""
+    if not isinstance(value, Decoded):
+        return value
+    with torch.inference_mode(False), torch.no_grad():
+        return value.read()
+
+
+def _name_of(func: Any) -> str:
+    return str(getattr(func, "__name__", func)).strip("_")
+
+
+def _property_of(func: Any) -> str:
+    """The attribute that `func` gets or sets, if any."""
+    return func.__self__.__name__ if getattr(func, "__name__", "") in ("__get__", "__set__") else ""
+
+
+def _is_getter_of_tensor(func: Any, args: Any) -> bool:
+    return len(args) == 1 and _property_of(func) in ("data", "T", "H", "mT", "mH", "real")
+
+
+def _is_metadata(name: str) -> bool:
+    return name in _METADATA or (name.startswith(("is_", "new_")) and name != "is_nonzero")
+
+
+@functools.cache
+def _is_elementwise(name: str) -> bool:
+    if name in _COPIES or name.endswith("_like") or name in _OPERATORS or (name[0] in "ir" and name[1:] in _OPERATORS):
+        return True
+    packet = getattr(torch.ops.aten, name, None)
+    return packet is not None and any(torch.Tag.pointwise in getattr(packet, each).tags for each in packet.overloads())
+
+
+def _part_among(name: str, operands: Iterable[Any]) -> Any:
+    """The first part, after checking that element `i` is the same element of the parameter in all operands."""
+    part = next((operand for operand in operands if isinstance(operand, StatePart)), None)
+    for operand in operands if part is not None else ():
+        if isinstance(operand, StatePart):
+            fits = operand.elements == part.elements
+        elif isinstance(operand, Tensor) and operand.numel() != 1 and name not in ("to", "type_as"):
+            fits = name.endswith("copy") and operand.shape == part.shape  # a buffer that the script offloads to
+        else:
+            fits = True
+        if not fits:
+            _refuse(f"{name} with another tensor")
+    return part
+
+
+def _refuse(what: str) -> NoReturn:
+    raise RuntimeError(_NOT_THE_WHOLE.format(what=what))
+
+
+def _storage_of(tensor: Tensor) -> object:
+    return torch_private.local_tensor(tensor).untyped_storage()

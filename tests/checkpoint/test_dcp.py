@@ -166,14 +166,6 @@ def test_pipeline_stages_with_named_parameters_save_into_one_dict_and_load_as_on
     assert_identical(optimizer.state_dict(), expected.state_dict())
 
 
-def test_the_flattening_helper_does_not_lose_remainders_silently():
-    model, optimizer = trained("remainders")
-    options = StateDictOptions(flatten_optimizer_state_dict=True)
-    state = get_optimizer_state_dict(model, optimizer, options=options)
-    with pytest.raises(ValueError, match="store_params=True"):
-        set_optimizer_state_dict(model, optimizer, state, options=options)
-
-
 def with_a_frozen_weight():
     model = Odd(torch.bfloat16)
     model.large.requires_grad_(False)
@@ -195,7 +187,7 @@ def test_a_weight_that_stays_frozen_has_no_entry(ranks, tmp_path):
     ranks(2).run(script)
 
 
-def test_a_weight_that_was_unfrozen_midway_resumes_or_warns(ranks, tmp_path):
+def test_a_weight_that_was_unfrozen_midway_resumes_or_is_refused_once_it_trains(ranks, tmp_path):
     def script():
         model, optimizer = with_a_frozen_weight()
         train(model, optimizer, [0])
@@ -208,8 +200,11 @@ def test_a_weight_that_was_unfrozen_midway_resumes_or_warns(ranks, tmp_path):
         for sharded in (False, True):
             model, optimizer = with_a_frozen_weight()
             if sharded:
-                with pytest.warns(UserWarning, match="'large' was not passed on"):
-                    load_sharded(model, optimizer, tmp_path)
+                load_sharded(model, optimizer, tmp_path)
+                train(model, optimizer, [2])
+                with pytest.raises(RuntimeError, match="'large', which was not passed on"):
+                    train(model.requires_grad_(), optimizer, [3])
+                optimizer.zero_grad()
                 load_sharded(model.requires_grad_(), optimizer, tmp_path)
             else:
                 optimizer.load_state_dict(saved["optimizer"])

@@ -76,7 +76,7 @@ def resume_per_rank(folder, partial=False, **options):
 
 
 def test_a_save_without_collectives_resumes_in_its_own_layout(ranks):
-    ranks(2).run(resume_per_rank, FIXTURES / "format-1" / "per-rank", partial=True)  # rank 1 has nothing of the bias
+    ranks(2).run(resume_per_rank, FIXTURES / "format-1" / "per-rank")  # rank 1 has nothing of the bias
 
 
 def test_a_partial_load_that_skips_one_ranks_part_is_refused(ranks):
@@ -85,7 +85,7 @@ def test_a_partial_load_that_skips_one_ranks_part_is_refused(ranks):
         saved = {"optimizer": optimizer.state_dict(sharded=True)}
         planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
         dcp.load({"optimizer": {"state": saved["optimizer"]["state"]}}, checkpoint_id=folder, planner=planner)
-        with pytest.raises(ValueError, match=r"lacks this rank's part of parameter 'bias'.*merge_metadata"):
+        with pytest.raises(ValueError, match=r"parameter 'bias'.*lacks this rank's part.*merge_metadata"):
             optimizer.load_state_dict(saved["optimizer"])
 
     folder = FIXTURES / "format-1" / "per-rank"

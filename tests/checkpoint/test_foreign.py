@@ -269,8 +269,12 @@ def test_items_that_belong_to_no_parameter_are_kept_as_in_torch(ranks, tmp_path)
         loaded.state.update(samples=0, buckets={"seen": torch.zeros(2)})
         load_sharded(other, loaded, tmp_path)
         assert_identical(loaded.state_dict(), optimizer.state_dict())
-        with pytest.warns(UserWarning, match="'samples'] is not saved"):
-            set_optimizer_state_dict(model, optimizer, get_optimizer_state_dict(model, optimizer))
+        with pytest.raises(ValueError, match="'samples'] cannot be saved"):
+            get_optimizer_state_dict(model, optimizer)
+        optimizer.state["cube"] = 1
+        with pytest.raises(ValueError, match="'cube'] cannot be saved"):
+            optimizer.state_dict(sharded=True)
+        set_optimizer_state_dict(model, optimizer, get_optimizer_state_dict(*trained(named=True)))
         assert optimizer.state["samples"] == 30
 
     ranks(2).run(script)

@@ -100,15 +100,15 @@ def test_an_infinite_moment_loads_as_nan_and_reaches_its_weight():
     assert model.prime.isnan().nonzero().tolist() == [[7]]
 
 
-def test_amsgrads_checkpoint_and_a_flattened_one_are_refused():
+def test_amsgrads_checkpoint_and_moments_that_the_codes_cannot_hold_are_refused():
     model, optimizer = trained(torch.float32)
     before = snapshot(model, optimizer)
     with pytest.raises(ValueError, match="amsgrad=True is not supported with 8-bit"):
         optimizer.load_state_dict(trained(kind=AdamW, amsgrad=True)[1].state_dict())
-    options = helpers.StateDictOptions(flatten_optimizer_state_dict=True)
-    flat = helpers.get_optimizer_state_dict(model, optimizer, options=options)
-    with pytest.raises(ValueError, match="flatten_optimizer_state_dict=True has dropped the 8-bit moments"):
-        helpers.set_optimizer_state_dict(model, optimizer, flat, options=options)
+    saved = trained(torch.float32, steps=1)[1].state_dict()
+    saved["state"][6]["exp_avg_sq"][::2, 3] = 0
+    with pytest.raises(ValueError, match="8-bit state cannot hold the moments that parameter 6"):
+        optimizer.load_state_dict(saved)
     assert_identical(snapshot(model, optimizer), before)
 
 

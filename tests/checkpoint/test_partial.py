@@ -69,10 +69,24 @@ def test_the_prefixes_of_wrappers_do_not_reach_the_keys(tmp_path):
         assert_identical(load(single(name)[1], tmp_path), optimizer.state_dict()["state"])
 
 
-def test_a_partial_load_names_a_parameter_that_it_missed(tmp_path):
-    dcp.save(single(steps=1)[1].state_dict(sharded=True), checkpoint_id=tmp_path)
-    with pytest.warns(UserWarning, match="no parameter 'renamed'"):
-        load(single("renamed")[1], tmp_path, partial=True)
+@pytest.mark.parametrize("form", ["sharded", "whole", "copied"])
+def test_a_partial_load_from_a_folder_with_other_names_is_refused(ranks, tmp_path, form):
+    def script():
+        dcp.save(get_optimizer_state_dict(*single(steps=5)), checkpoint_id=tmp_path)
+        model, optimizer = single("renamed")
+        state = optimizer.state_dict(sharded=form != "whole")
+        state = copy.deepcopy(state) if form == "copied" else state
+        dcp.load(state, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+        with pytest.raises(ValueError, match=r"has not filled the state of parameter 'renamed'.*an empty dict"):
+            optimizer.load_state_dict(state)
+        state["state"] = {key: {} for key in state["state"]}
+        state["param_groups"][0] |= {"params": list(state["state"]), "param_names": ["renamed"]}
+        optimizer.load_state_dict(state)
+        model["weight"].sum().backward()
+        optimizer.step()
+        assert optimizer.state[model["weight"]]["step"] == 1
+
+    ranks(2).run(script)
 
 
 def test_a_group_that_was_not_added_again_is_missed(tmp_path):
@@ -88,8 +102,14 @@ def test_torchs_helper_does_not_drop_a_frozen_parameters_state_silently():
     state = get_optimizer_state_dict(*trained(), options=options)
     model, _ = build()
     model.large.requires_grad_(False)
-    with pytest.warns(UserWarning, match="was not passed on"):
-        set_optimizer_state_dict(model, AdamW(model.parameters()), state, options=options)
+    optimizer = AdamW(model.parameters())
+    set_optimizer_state_dict(model, optimizer, state, options=options)
+    train(model, optimizer, [3])
+    with pytest.raises(RuntimeError, match=r"was not passed on.*optimizer\.state\[param\] = {}"):
+        train(model.requires_grad_(), optimizer, [4])
+    optimizer.state[model.large] = {}
+    optimizer.step()
+    assert optimizer.state[model.large]["step"] == 1 and optimizer.state[model.cube]["step"] == 5
 
 
 def test_only_a_copy_of_a_sharded_dict_returns_to_an_earlier_state():
@@ -106,13 +126,13 @@ def test_only_a_copy_of_a_sharded_dict_returns_to_an_earlier_state():
 
 
 @pytest.mark.parametrize("ours_first", [False, True])
-def test_a_partial_load_moves_a_sharded_checkpoint_to_and_from_torch(ranks, ours_first, tmp_path):
+def test_a_sharded_checkpoint_moves_to_and_from_torch(ranks, ours_first, tmp_path):
     def script():
         kinds = [{"kind": torch.optim.AdamW}, {"sharded_checkpoints": True}][:: -1 if ours_first else 1]
         dcp.save(get_optimizer_state_dict(*single(steps=3, **kinds[0])), checkpoint_id=tmp_path)
         model, optimizer = single(**kinds[1])
         state = get_optimizer_state_dict(model, optimizer)
-        dcp.load(state, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+        dcp.load(state, checkpoint_id=tmp_path)
         set_optimizer_state_dict(model, optimizer, state)
         loaded = optimizer.state_dict() if ours_first else optimizer.state_dict(sharded=False)
         torch.testing.assert_close(loaded["state"], single(steps=3, kind=torch.optim.AdamW)[1].state_dict()["state"])

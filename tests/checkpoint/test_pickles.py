@@ -46,8 +46,7 @@ def test_a_pickled_optimizer_of_an_earlier_release_trains_on(release, name, kind
         weight = entry.pop("master_param", list(model.values())[index])
         torch.testing.assert_close(weight, list(reference.values())[index], rtol=tolerance, atol=tolerance / 10)
         torch.testing.assert_close(entry, theirs.state_dict()["state"][index], rtol=tolerance, atol=tolerance / 10)
-    moments = [optimizer.state[model[key]]["exp_avg"].dtype for key in ("weight", "bias")]
-    assert moments == [torch.float16 if name == "apex" else torch.float32, torch.float32]
+    assert (optimizer.memory_report()["moments"] < 3 * 4 * 73) == (name == "apex")
 
 
 def test_a_pickled_adamw8bit_of_an_earlier_release_trains_on_as_if_never_pickled():
@@ -101,7 +100,7 @@ def test_an_old_pickle_opens_after_the_internal_classes_that_it_names_have_gone(
         monkeypatch.setitem(sys.modules, f"fused_dist_adam.{path}", types.ModuleType(name))
     pickles.register({})
     model, optimizer = torch.load(FIXTURES / "release-0.1.0" / "pickles" / "apex.pt", weights_only=False)
-    assert optimizer.state[model["weight"]]["exp_avg"].dtype == torch.float16
+    assert optimizer.memory_report()["moments"] < 3 * 4 * 73  # the weight's are fp16
     assert optimizer.grad_buffer_view(model["bias"]).shape == (3,)
 
 

@@ -1,5 +1,8 @@
 """Checkpoints under FSDP2: through torch's helpers, to and from torch's AdamW, and between layouts."""
 
+import copy
+import io
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -23,10 +26,9 @@ def save(model, optimizer, folder):
     dcp.save(dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True)), checkpoint_id=folder)
 
 
-def load(model, optimizer, folder, foreign=False):
+def load(model, optimizer, folder):
     weights, state = get_state_dict(model, optimizer)
-    planner = dcp.DefaultLoadPlanner(allow_partial_load=foreign)
-    dcp.load({"model": weights, "optimizer": state}, checkpoint_id=folder, planner=planner)
+    dcp.load({"model": weights, "optimizer": state}, checkpoint_id=folder)
     set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
     return model, optimizer
 
@@ -43,7 +45,7 @@ def test_a_run_moves_between_torchs_adamw_and_ours_on_other_ranks(ranks, tmp_pat
 
     def resume(expected):
         for name, kind in (("ours", AdamW), ("torch", AdamW), ("ours", torch.optim.AdamW)):
-            run = load(*build(kind, second[0], lr=1.0), tmp_path / name, foreign=(name, kind) != ("ours", AdamW))
+            run = load(*build(kind, second[0], lr=1.0), tmp_path / name)
             train(*run, [2])
             assert_matches(outcome(*run), expected)
 
@@ -138,5 +140,24 @@ def test_a_load_that_reached_only_copies_of_8_bit_state_is_refused(ranks, tmp_pa
             optimizer.step()
         optimizer.load_state_dict(state)
         optimizer.step()
+
+    ranks(2).run(script)
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [(AdamW8bit, torch.float32), (AdamW, torch.bfloat16)])
+def test_a_state_dict_with_decoded_copies_cannot_be_saved_after_a_step(ranks, tmp_path, kind, dtype):
+    def script():
+        run = build(kind, dtype=dtype)
+        train(*run, [0])
+        held, expected = run[1].state_dict(), outcome(*run)["state"]
+        kept = copy.deepcopy(held)
+        train(*run, [1])
+        for saving in (copy.deepcopy, lambda state: torch.save(state, io.BytesIO())):
+            with pytest.raises(RuntimeError, match="out of date"):
+                saving(held)
+        with pytest.raises(dcp.CheckpointException, match="out of date"):
+            dcp.save(held, checkpoint_id=tmp_path)
+        run[1].load_state_dict(kept)
+        assert_identical(outcome(*run)["state"][0]["exp_avg"], expected[0]["exp_avg"])
 
     ranks(2).run(script)

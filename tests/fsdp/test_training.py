@@ -188,7 +188,7 @@ def test_a_gradient_that_is_cut_otherwise_leaves_the_steady_path(ranks):
         for placement in (Replicate(), Replicate(), Partial(), Partial()):
             param.grad = DTensor.from_local(torch.ones(3), mesh, [placement])
             optimizer.step()
-            assert optimizer.state[param]["exp_avg"].tolist() == [2.0 if placement.is_partial() else 1.0] * 3
+            assert optimizer.state[param]["exp_avg"].to_local().tolist() == [2.0 if placement.is_partial() else 1.0] * 3
 
     ranks(2).run(script)
 
@@ -222,8 +222,14 @@ def test_the_whole_state_can_be_read_and_edited(ranks, layout, kind):
         torch.testing.assert_close(outcome(model, optimizer)["state"], saved, rtol=0, atol=tolerance)
         with pytest.raises(ValueError, match="different edits"), optimizer.full_state(model[2].weight) as state:
             state["exp_avg"] += dist.get_rank() // 2
-        with pytest.warns(UserWarning, match="only this rank's flat part"):
-            optimizer.state[model[0].weight]["exp_avg" if kind is AdamW else "moment_headers"].sum()
+        moment = optimizer.state[model[0].weight]["exp_avg"]
+        assert_identical(moment.full_tensor(), saved[0]["exp_avg"])
+        assert moment.shape == model[0].weight.shape and moment.placements == model[0].weight.placements
+        moment.mul_(2)
+        moment.to_local().mul_(2)
+        optimizer.state[model[0].weight]["exp_avg_sq"] = 16 * optimizer.state[model[0].weight]["exp_avg_sq"]
+        found = outcome(model, optimizer)["state"][0]
+        assert_identical([found["exp_avg"] / 4, found["exp_avg_sq"] / 16], [saved[0]["exp_avg"], saved[0]["exp_avg_sq"]])
 
     ranks(4).run(script)
 

@@ -117,32 +117,20 @@ def test_full_state_and_state_norms_show_values_and_take_an_edit_of_one_moment(r
     ranks(2).run(script)
 
 
-def test_an_edit_that_the_codes_cannot_hold_warns():
+def test_an_edit_that_the_codes_cannot_hold_is_refused_and_changes_nothing():
     model, optimizer = trained()
-    with pytest.warns(UserWarning, match="zero exp_avg too"), optimizer.full_state(model.prime) as state:
+    before, entry = snapshot(model, optimizer), optimizer.state[model.prime]
+    with pytest.raises(ValueError, match="zero exp_avg too"), optimizer.full_state(model.prime) as state:
         state["exp_avg_sq"][::2] = 0
-
-
-def replace(entry, key, change):
-    entry[key] = change(entry[key])
-
-
-@pytest.mark.parametrize(
-    "edit",
-    [
-        lambda model, entry: entry.update(exp_avg=torch.zeros_like(model.large)),
-        lambda model, entry: entry.pop("exp_avg_sq_codes"),
-        lambda model, entry: replace(entry, "moment_headers", torch.Tensor.float),
-        lambda model, entry: replace(entry, "param_remainder", torch.Tensor.short),
-        lambda model, entry: setattr(model.large, "data", model.large.data.t().contiguous().t()),
-    ],
-    ids=["torch's key", "one moment dropped", "cast headers", "wide remainders", "another memory order"],
-)
-def test_an_edit_that_would_garble_the_codes_is_refused(edit):
-    model, optimizer = trained()
-    edit(model, optimizer.state[model.large])
-    with pytest.raises(RuntimeError, match=r"8-bit codes cannot follow.*full_state"):
+    with pytest.raises(ValueError, match="zero exp_avg too"):
+        entry["exp_avg_sq"][::2] = 0
+    assert_identical(snapshot(model, optimizer), before)
+    entry["exp_avg_sq"] = entry["exp_avg_sq"] * (torch.arange(211) % 2)
+    with pytest.raises(RuntimeError, match="zero exp_avg too"):
         train(model, optimizer, [4])
+    entry["exp_avg"][::2] = 0
+    optimizer.step()
+    assert entry["exp_avg"][1::2].any()
 
 
 def test_copied_tensors_are_taken_over_and_a_cleared_state_starts_afresh():

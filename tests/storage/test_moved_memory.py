@@ -223,28 +223,30 @@ WHOLE_USES = {
     "norms of a list": lambda part: torch._foreach_norm([part]),
     "a mean of roots": lambda part: part.data.abs().sqrt().mean(),
     "a reshape": lambda part: part.view(1, -1),
+    "a softmax": lambda part: part.softmax(0),
+    "a mask": lambda part: part.mul_(torch.arange(len(part)) % 2),
+    "a comparison": lambda part: torch.equal(part, part.abs()),
     "numpy": lambda part: part.numpy(),
     "saving": lambda part: torch.save({"part": part}, io.BytesIO()),
 }
 
 
 @pytest.mark.parametrize("use", WHOLE_USES)
-def test_taking_a_part_for_the_whole_warns_once_and_computes_as_ever(ranks, use):
+def test_taking_a_part_for_the_whole_is_refused_and_to_local_means_the_part(ranks, use):
     def script():
         run = compare(train)
         part = run.optimizer.state[run.model.layers[0].weight]["exp_avg"]
         plain = torch.zeros(part.shape).copy_(part)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            results = [WHOLE_USES[use](tensor) for tensor in (part, part, plain)]
-        assert ["full_state" in str(warning.message) for warning in caught] == [True]
-        torch.testing.assert_close(results[0], results[2], rtol=0, atol=0)
+        with pytest.raises(RuntimeError, match=r"full_state.*to_local"):
+            WHOLE_USES[use](part)
+        assert torch.equal(part.to_local(), plain)
+        torch.testing.assert_close(WHOLE_USES[use](part.to_local()), WHOLE_USES[use](plain), rtol=0, atol=0)
         torch.testing.assert_close(torch.zeros(part.shape).copy_(part), plain, rtol=0, atol=0)
 
     ranks(2).run(script)
 
 
-def test_elementwise_work_on_a_part_is_silent_and_a_saved_part_is_a_plain_tensor(ranks):
+def test_elementwise_work_on_a_part_is_silent(ranks):
     def script():
         run = compare(train)
         entry = run.optimizer.state[run.model.layers[0].weight]
@@ -258,9 +260,6 @@ def test_elementwise_work_on_a_part_is_silent_and_a_saved_part_is_a_plain_tensor
             train(run, 1)
             run.optimizer.load_state_dict(run.optimizer.state_dict())
             run.optimizer.state_dict(sharded=True)
-        with pytest.warns(UserWarning, match="full_state"):
-            torch.save(part, file := io.BytesIO())
-        assert type(torch.load(io.BytesIO(file.getvalue()), weights_only=True)) is torch.Tensor
 
     ranks(2).run(script)
 
@@ -382,6 +381,15 @@ def clear_a_table_of_its_own(run):
     table.clear()
 
 
+def edit_and_read_a_moment_of_its_own(run):
+    param = run.model.layers[0].weight
+    entry = run.optimizer.state[param]
+    entry["exp_avg"] = whole = torch.ones_like(param)
+    yield
+    entry["exp_avg_sq"].add_(whole.square())
+    whole.mul_(0.5)
+
+
 def edit_a_count_of_its_own(run):
     run.optimizer.state[run.model.layers[0].weight]["step"] = step = torch.tensor(7.0)
     yield
@@ -397,6 +405,7 @@ def edit_a_count_of_its_own(run):
         edit_an_entry_of_its_own,
         clear_a_table_of_its_own,
         edit_a_count_of_its_own,
+        edit_and_read_a_moment_of_its_own,
     ],
 )
 @pytest.mark.parametrize(("world", "stays_put"), [(1, False), (2, False), (2, True)])
@@ -410,15 +419,32 @@ def test_what_the_script_holds_across_a_step_acts_as_in_torch(check, habit, worl
     check(script, world, capturable=stays_put)
 
 
-def test_a_later_edit_of_a_tensor_that_had_to_be_copied_warns(ranks):
+def test_an_edit_of_a_buffer_from_which_the_state_had_to_be_copied_is_refused(ranks):
     def script():
         run = compare(train)
-        param = run.model.layers[0].weight
-        run.optimizer.state[param]["exp_avg"] = whole = torch.ones_like(param)
-        with warnings.catch_warnings(action="error"):
-            train(run, 2)
-        whole.zero_()
-        with pytest.warns(UserWarning, match="a later edit of it has no effect"):
+        param, buffer = run.model.layers[0].weight, torch.ones(2, 13, 13, dtype=torch.float64)
+        run.optimizer.state[param]["exp_avg"] = buffer[0]
+        train(run, 2)
+        buffer.zero_()
+        with pytest.raises(RuntimeError, match="edited the original memory"):
             train(run, 1)
+        run.optimizer.state[param]["exp_avg"] = buffer[0].clone()
+        run.optimizer.step()
+
+    ranks(2).run(script)
+
+
+def test_the_part_of_another_rank_or_parameter_is_refused(ranks):
+    def script():
+        first, second = params = [torch.nn.Parameter(torch.ones(shape)) for shape in ((16, 32), (32, 16))]
+        optimizer = fused_dist_adam.AdamW([{"params": [param]} for param in params])
+        with pytest.raises(RuntimeError, match=r"optimizer\.state_dict"):
+            torch.save(optimizer.state[first], io.BytesIO())
+        with pytest.raises(RuntimeError, match="needs the whole tensor"):
+            torch.distributed.broadcast(optimizer.state[first]["exp_avg"], 0)
+        optimizer.state[first] = copy.deepcopy(optimizer.state[second])
+        (first.sum() + second.sum()).backward()
+        with pytest.raises(RuntimeError, match="nor this rank's part"):
+            optimizer.step()
 
     ranks(2).run(script)

@@ -19,6 +19,7 @@ from megatron.core.optimizer import DistributedOptimizer, MegatronOptimizer, Opt
 from megatron.core.optimizer.grad_scaler import DynamicGradScaler
 from torch import Tensor
 
+from ...checkpoint.schema import MARKS
 from ...checkpoint.values import check_sign
 from ...comm.topology import Topology
 from ...options import Options
@@ -31,6 +32,7 @@ from .shards import Owned, Shards, is_expert
 LEGACY_CHECKPOINTS = "the sharded state needs dist_checkpointing; use --ckpt-format torch_dist"
 _IDENTITY = ("wd_mult", "lr_mult", "is_expert_parallel", "is_decoupled_lr")
 _NOT_SETTINGS = ("params", "param_names", "step", "foreach", "fused", "capturable", "differentiable", "amsgrad")
+_NOT_SETTINGS += MARKS
 _SCHEDULED = ("lr", "weight_decay")
 _OURS = "fused_dist_adam_format"
 

@@ -116,7 +116,9 @@ class LocalAdam(DistributedFusedAdam):
     def _state_of(self, part: Owned) -> Mapping[str, Tensor]:
         if self._engine.domain.state.was_edited(self.state):  # a script that clears the state resets it, as in torch
             self._lifecycle.current()
-        return self.state[self._views[part]]
+        info, state = self._infos[part], self._engine.domain.state
+        state.expect_moves()
+        return {"step": state.steps[info.row], **info.state}
 
     def _offer(self, chosen: Sequence[bool]) -> None:
         for view, grad, is_chosen in zip(self._views.values(), self.gradients(), chosen, strict=True):
