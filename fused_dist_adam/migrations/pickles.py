@@ -63,6 +63,8 @@ def upgrade(state: dict[str, Any]) -> dict[str, Any]:
             f"this optimizer was pickled in format {state[KEY]['version']}, and this release reads up to {VERSION}; "
             "upgrade fused_dist_adam"
         )
+    if KEY in state:
+        _replace_refused_options(state)
     if KEY in state and state[KEY]["version"] == 1:
         table = {
             key: _decoded(key, entry) if isinstance(key, Tensor) else entry for key, entry in state["state"].items()
@@ -92,6 +94,18 @@ def _decoded(param: Tensor, entry: Mapping[str, Any]) -> dict[str, Any]:
         format.read(key, stored, weights.detach, flat, Tensor.copy_)
         values[key] = flat.as_strided(first.shape, first.stride())
     return values
+
+
+def _replace_refused_options(state: dict[str, Any]) -> None:
+    """Release 0.1.0 took `None` for false, and could round weights for their gather without keeping a master."""
+    params = [param for group in state["param_groups"] for param in group["params"]]
+    widest = max((param.dtype.itemsize for param in params), default=0)
+    for options in (state[KEY]["options"], *state[KEY]["options_by_parameter"].values()):
+        for name in options.keys() & {"average_grad_sync", "overlap_grad_sync"}:
+            options[name] = bool(options[name])
+        wire = options["param_sync_dtype"]
+        if options["store_params"] is False and wire is not None and wire.is_floating_point and wire.itemsize < widest:
+            options["store_params"] = None
 
 
 def _from_unversioned(state: dict[str, Any]) -> dict[str, Any]:
