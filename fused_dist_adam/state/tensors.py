@@ -275,7 +275,7 @@ def _is_metadata(name: str) -> bool:
 def _is_elementwise(name: str) -> bool:
     if name in _COPIES or name.endswith("_like") or name in _OPERATORS or (name[0] in "ir" and name[1:] in _OPERATORS):
         return True
-    packet = getattr(torch.ops.aten, name, None)
+    packet = None if name == "equal" else getattr(torch.ops.aten, name, None)  # which torch tags as pointwise
     return packet is not None and any(torch.Tag.pointwise in getattr(packet, each).tags for each in packet.overloads())
 
 

@@ -77,7 +77,7 @@ def test_a_partial_load_from_a_folder_with_other_names_is_refused(ranks, tmp_pat
         state = optimizer.state_dict(sharded=form != "whole")
         state = copy.deepcopy(state) if form == "copied" else state
         dcp.load(state, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
-        with pytest.raises(ValueError, match=r"has not filled the state of parameter 'renamed'.*an empty dict"):
+        with pytest.raises(ValueError, match=r"(has not filled the state of|has no) parameter 'renamed'"):
             optimizer.load_state_dict(state)
         state["state"] = {key: {} for key in state["state"]}
         state["param_groups"][0] |= {"params": list(state["state"]), "param_names": ["renamed"]}

@@ -256,7 +256,7 @@ def test_the_whole_state_can_be_read_and_edited(ranks, layout, kind):
         tolerance = 0.05 * saved[4]["exp_avg"].abs().max().item() if kind is AdamW8bit else 0
         torch.testing.assert_close(outcome(model, optimizer)["state"], saved, rtol=0, atol=tolerance)
         with pytest.raises(ValueError, match="different edits"), optimizer.full_state(model[2].weight) as state:
-            state["exp_avg"] += dist.get_rank() // 2
+            state["exp_avg"] *= 1 + dist.get_rank() // 2
         moment = optimizer.state[model[0].weight]["exp_avg"]
         assert_identical(moment.full_tensor(), saved[0]["exp_avg"])
         assert moment.shape == model[0].weight.shape and moment.placements == model[0].weight.placements

@@ -26,7 +26,7 @@ def free_and_refill(tensors):
     saved = [tensor.clone() for tensor in tensors]
     for tensor in tensors:
         tensor.untyped_storage().resize_(0)
-    decoys = [torch.full_like(values, 7) for values in saved]  # they take the memory that was freed
+    decoys = [torch.full(values.shape, 7.0) for values in saved]  # they take the memory that was freed
     for tensor, values in zip(tensors, saved, strict=True):
         tensor.untyped_storage().resize_(values.nbytes)
         tensor.copy_(values)
