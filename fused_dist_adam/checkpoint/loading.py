@@ -23,7 +23,7 @@ from ..state.formats import ENCODED_KEYS, MASTER
 from ..state.param_info import ParamInfo
 from ..state.table import peek
 from ..state.tensors import StatePart, decoded
-from . import schema, sharded, tensor_parallel
+from . import foreign, schema, sharded, tensor_parallel
 from .dcp_plans import UNFILLED
 from .sharded import MERGE, BoxedTensor
 from .values import Entries, TieTable, check_representable, check_sign, saved_keys, write
@@ -47,6 +47,7 @@ class Checked:
 
 
 def check(engine: Engine, saved: Mapping[str, Any]) -> Checked:
+    foreign.refuse_deepspeed(saved, len(engine.infos))
     groups = engine.domain.groups
     settings, entries, lost, own = schema.unpack(saved, groups, engine.infos)
     for info in lost:
@@ -68,7 +69,8 @@ def check(engine: Engine, saved: Mapping[str, Any]) -> Checked:
         rule.validate(settings[index], engine.domain.options)
     for row, entry in entries.items():
         info = engine.infos[row]
-        _check_entry(info, entry, settings[info.group])
+        entries[row] = foreign.plain_entry(info, entry)
+        _check_entry(info, entries[row], settings[info.group])
     if checkpoint_calls.current().is_helper:  # torch's helpers drop the script's extras, so keep ours
         own = schema.extras_of(engine.domain.state.table)
     return Checked(settings, entries, lost, {key: _copied(value) for key, value in own.items()})

@@ -264,7 +264,9 @@ def test_the_whole_state_can_be_read_and_edited(ranks, layout, kind):
         moment.to_local().mul_(2)
         optimizer.state[model[0].weight]["exp_avg_sq"] = 16 * optimizer.state[model[0].weight]["exp_avg_sq"]
         found = outcome(model, optimizer)["state"][0]
-        assert_identical([found["exp_avg"] / 4, found["exp_avg_sq"] / 16], [saved[0]["exp_avg"], saved[0]["exp_avg_sq"]])
+        assert_identical(
+            [found["exp_avg"] / 4, found["exp_avg_sq"] / 16], [saved[0]["exp_avg"], saved[0]["exp_avg_sq"]]
+        )
 
     ranks(4).run(script)
 
