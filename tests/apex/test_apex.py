@@ -46,7 +46,7 @@ def test_hints_warn_once_and_a_wrong_device_raises():
 def test_state_and_wire_dtypes(ranks, world, options):
     def script():
         ours = compare(lambda run: train(run, clip=10), tolerance=2e-3 if "dtype" in options else 2e-5, **options)
-        assert {state["exp_avg"].dtype for state in ours.optimizer.state.values()} == {
+        assert {info.state["exp_avg"].dtype for info in ours.optimizer._engine.infos} == {
             options.get("dtype", torch.float32)
         }
 
