@@ -105,8 +105,8 @@ def will_get_gradients(params: Sequence[Tensor]) -> list[bool]:
     """
     will_run = torch._C._will_engine_execute_node
     with torch.enable_grad():
-        probe = _Probe.apply(*params).grad_fn
-    if probe is None:
+        output = _Probe.apply(*params)  # in torch 2.11 the node lives only as long as its output
+    if (probe := output.grad_fn) is None:
         return [False] * len(params)
     return [node is not None and will_run(node) for node, _ in probe.next_functions]
 
