@@ -105,8 +105,8 @@ def will_get_gradients(params: Sequence[Tensor]) -> list[bool]:
     """
     will_run = torch._C._will_engine_execute_node
     with torch.enable_grad():
-        probe = _Probe.apply(*params).grad_fn
-    if probe is None:
+        output = _Probe.apply(*params)  # in torch 2.11 the node lives only as long as its output
+    if (probe := output.grad_fn) is None:
         return [False] * len(params)
     return [node is not None and will_run(node) for node, _ in probe.next_functions]
 
@@ -170,6 +170,16 @@ def ddp_has_run(wrapper: DistributedDataParallel) -> bool:
 
 def ddp_parameters(wrapper: DistributedDataParallel) -> list[Tensor]:
     return [*wrapper._module_parameters, *wrapper._delay_all_reduce_params]
+
+
+def ddp_ignore_list(module: torch.nn.Module) -> Sequence[str]:
+    """The names of the parameters and buffers that a wrapper around `module` leaves alone."""
+    return getattr(module, "_ddp_params_and_buffers_to_ignore", None) or ()
+
+
+def buffer_table(module: torch.nn.Module) -> dict[str, Tensor | None]:
+    """Torch's own, which shows a buffer that is replaced later."""
+    return module._buffers
 
 
 def ddp_reduced_parameters(wrapper: DistributedDataParallel) -> list[Tensor]:

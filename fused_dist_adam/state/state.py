@@ -49,18 +49,14 @@ class _Shown:
 
 
 class State:
-    def __init__(
-        self, infos: Sequence[ParamInfo], device: torch.device, shaped: bool, fixed_addresses: bool, on_host: bool
-    ) -> None:
+    def __init__(self, infos: Sequence[ParamInfo], device: torch.device, fixed_addresses: bool, on_host: bool) -> None:
         """
         Args:
-            shaped: This rank updates all that it has of each parameter, so `optimizer.state` shows that shape.
             fixed_addresses: A CUDA graph may use the state's memory, so a tensor that the script puts into
                 `optimizer.state` is copied there.
             on_host: The moments and master weights stay in pinned host memory for the whole run.
         """
         self._infos = infos
-        self._shaped = shaped
         self._fixed_addresses = fixed_addresses
         self._stays_on_host = on_host
         self.memory = StateMemory(on_host)
@@ -227,7 +223,7 @@ class State:
 
     def _is_direct(self, info: ParamInfo, format: StateFormat) -> bool:
         """Whether the script sees the format's memory itself. A DTensor could not be kept on the host."""
-        return format.is_plain and not (self._stays_on_host and self._shaped and info.is_dtensor)
+        return format.is_plain and not (self._stays_on_host and _is_shaped(info) and info.is_dtensor)
 
     def _detach_removed(self, info: ParamInfo, entry: Mapping[str, Any]) -> None:
         """Give a copy to each tensor that the script has removed from the entry, if we keep writing its memory."""
@@ -337,14 +333,14 @@ class State:
 
     def _for_the_script(self, info: ParamInfo) -> Iterator[tuple[str, Tensor]]:
         staying = {"staying": self._warnings} if self._stays_on_host else {}
-        shape = info.param.shape if self._shaped else (info.owned,)
+        shape = info.param.shape if _is_shaped(info) else (info.owned,)
         for format, keys, names in self._by_format(info):
             if self._is_direct(info, format):
-                yield from ((key, _presented(info, self._shaped, info.state[key], **staying)) for key in keys)
+                yield from ((key, _presented(info, info.state[key], **staying)) for key in keys)
                 continue
             encoded = Encoded(info, format, {name: info.state[name] for name in names})
             for key in keys:
-                read = functools.partial(_read, info, self._shaped, encoded, key)
+                read = functools.partial(_read, info, encoded, key)
                 write = functools.partial(_write, info, encoded, key)
                 yield key, Decoded.like(shape, format.value_dtype, encoded.device, read=read, write=write, **staying)
 
@@ -386,14 +382,19 @@ class _Refused(Exception):
     """Carries a `Problem` out of `State._fields`."""
 
 
+def _is_shaped(info: ParamInfo) -> bool:
+    """Whether this rank updates all that it has of the parameter, so that `optimizer.state` can show that shape."""
+    return info.home.topology.shards == 1
+
+
 def _elements(info: ParamInfo) -> object:
     """Two parts for which this is equal hold the same elements of their parameters."""
     return info.shape, tuple(info.order), tuple((fragment.start, fragment.stop) for fragment in info.fragments)
 
 
-def _presented(info: ParamInfo, shaped: bool, flat: Tensor, **attributes: Any) -> Tensor:
+def _presented(info: ParamInfo, flat: Tensor, **attributes: Any) -> Tensor:
     """A tensor for the script on the memory of `flat`, which has this rank's elements of a value."""
-    if not shaped:
+    if not _is_shaped(info):
         return StatePart.on(flat, elements=_elements(info), **attributes)
     if info.is_dtensor:
         return fsdp.spread_like(info.param, info.unflatten(flat).data)
@@ -419,8 +420,8 @@ def _owned_values(info: ParamInfo, value: Any) -> Tensor:
     return info.flatten(local) if info.owned == info.numel else info.owned_part(info.flatten(local))
 
 
-def _read(info: ParamInfo, shaped: bool, encoded: Encoded, key: str) -> Tensor:
-    return _presented(info, shaped, encoded.read(key))
+def _read(info: ParamInfo, encoded: Encoded, key: str) -> Tensor:
+    return _presented(info, encoded.read(key))
 
 
 def _write(info: ParamInfo, encoded: Encoded, key: str, value: Tensor) -> None:
