@@ -105,8 +105,8 @@ def will_get_gradients(params: Sequence[Tensor]) -> list[bool]:
     """
     will_run = torch._C._will_engine_execute_node
     with torch.enable_grad():
-        probe = _Probe.apply(*params).grad_fn
-    if probe is None:
+        output = _Probe.apply(*params)  # in torch 2.11 the node lives only as long as its output
+    if (probe := output.grad_fn) is None:
         return [False] * len(params)
     return [node is not None and will_run(node) for node, _ in probe.next_functions]
 
@@ -221,6 +221,10 @@ def is_dtensor(tensor: Tensor) -> bool:
 
 def local_tensor(tensor: Tensor) -> Tensor:
     return cast(Tensor, tensor._local_tensor) if is_dtensor(tensor) else tensor  # type: ignore[attr-defined]
+
+
+def set_local_tensor(dtensor: Any, local: Tensor) -> None:
+    dtensor._local_tensor = local
 
 
 as_plain_tensors: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass  # a context
