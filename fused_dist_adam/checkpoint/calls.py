@@ -18,7 +18,7 @@ from ..engine.lifecycle import Lifecycle
 from ..engine.step import Engine
 from ..state.param_info import ParamInfo
 from ..state.table import peek
-from . import dcp_plans, loading, meeting, schema, tensor_parallel, whole
+from . import dcp_plans, loading, meeting, schema, slices, tensor_parallel, whole
 from .meeting import Together, distinct
 from .sharded import DTensors, expose
 from .values import Entries, TieTable
@@ -83,14 +83,16 @@ class Checkpoints:
                 sharded = (recipe.options.sharded_checkpoints or recipe.is_presharded) and consolidated is None
                 sharded = sharded or (recipe.is_presharded and checkpoint_calls.current().is_helper)
             entries = self._sharded_entries() if sharded else self._whole_entries(consolidated)
-        infos = self._engine.infos
+        infos, is_helper = self._engine.infos, checkpoint_calls.current().is_helper
+        by_name = sharded and not is_helper and schema.has_names(infos)  # torch's helpers want numbers, and name them
+        names = "in_model" if is_helper else "given" if by_name else None
+        named_slices = slices.join_sharded(infos, entries, names) if sharded else set()
         for row, entry in entries.items():
             live = peek(optimizer.state, infos[row].param)
             entry |= {key: value for key, value in live.items() if key not in infos[row].own_keys}
-        by_name = sharded and not checkpoint_calls.current().is_helper  # torch's helpers want numbers as keys
         packed = schema.pack(optimizer.param_groups, infos, entries, by_name, self._dropped)
         if sharded:
-            self._filling.lend(infos, entries, packed)
+            self._filling.lend(infos, entries, packed, named_slices)
         return torch_private.after_state_dict(optimizer, packed)
 
     def consolidate(self, to: int) -> None:
@@ -131,6 +133,7 @@ class Checkpoints:
                     "the ranks were given checkpoints with different step counts or hyperparameters; load the same on "
                     "all"
                 )
+            checked.stepped |= slices.compare_ranks(engine.domain, checked.summaries)
             engine.integrity.changing = "load_state_dict()"  # set now: other ranks may finish before we start
         for settings in checked.settings:
             settings.update(fixed)
@@ -172,7 +175,7 @@ class Checkpoints:
         recent.consolidated = None  # frees its memory first
         with torch.no_grad(), torch.inference_mode(False):
             is_kept = any(distinct(keep, tensor_parallel.split_groups(domain.infos), domain.device))
-            entries = whole.gather(domain, recent.ties, is_kept, ranks.transport)
+            entries = whole.gather(domain, recent.ties, is_kept, ranks)
             state = domain.state
             recent.consolidated = _Consolidated(where, entries if keep else None, state.steps.clone(), state.versions())
 
@@ -193,7 +196,8 @@ class Checkpoints:
             return {row: dict(entry) for row, entry in consolidated.entries.items()}
         if self._is_blank():
             return whole.blank(engine.domain, engine.infos)
-        holds_all = engine.topology.shards == 1 and not tensor_parallel.split_groups(engine.infos)
+        holds_all = all(home.topology.shards == home.count == 1 for home in engine.domain.homes)
+        holds_all = holds_all and not tensor_parallel.split_groups(engine.infos)
         if holds_all and not self._lifecycle.starts_late:
             return whole.gather(meeting.alone(self._lifecycle, holds_all).domain, self._recent.ties, keep=True)
         if consolidated is not None:
@@ -202,7 +206,7 @@ class Checkpoints:
                 "the next step. Call state_dict() there, or consolidate_state_dict(to=...) on all ranks again"
             )
         with self.together("state_dict") as ranks:
-            return whole.gather(ranks.engine.domain, self._recent.ties, True, ranks.transport)
+            return whole.gather(ranks.engine.domain, self._recent.ties, True, ranks)
 
     def _sharded_entries(self) -> Entries:
         thawed = any(info.param.requires_grad and not info.is_placed for info in self._engine.infos)

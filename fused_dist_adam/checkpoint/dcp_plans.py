@@ -25,7 +25,7 @@ from .schema import GROUPS_KEY, MARKS, VERSION_KEY
 from .sharded import BoxedTensor
 from .values import Entries
 
-UNFILLED = -(2.0**20)  # as a step count: the entry does not hold a state, and cannot be loaded or saved
+_UNFILLED = -(2.0**20)  # as a step count: the entry does not hold a state, and cannot be loaded or saved
 # Keys of our groups that torch's optimizers or our earlier releases do not save. Without them a group keeps its own.
 _OPTIONAL = (*MARKS, *KERNEL_CHOICES, RULE_KEY, "param_names", "bias_correction", "decoupled_weight_decay")
 _SAMPLES = 64
@@ -51,13 +51,16 @@ class Filling:
     def __init__(self) -> None:
         self.stage = _Stage.IDLE
 
-    def lend(self, infos: Sequence[ParamInfo], entries: Entries, packed: Mapping[str, Any]) -> None:
+    def lend(
+        self, infos: Sequence[ParamInfo], entries: Entries, packed: Mapping[str, Any], named_slices: set[int]
+    ) -> None:
         """`packed` is a sharded dict of `entries`. While the state is unsound, it serves only to be filled."""
         for row, (name, entry) in zip(entries, packed["state"].items(), strict=True):
             is_view = all(infos[row].formats.holding(key).is_plain for key in entry)
             if self.stage.value:
-                entry["step"], is_view = torch.full_like(entry["step"], UNFILLED), False
-            _lent[entry["step"]] = _Lent(self, is_view, name, row)
+                _mark_as_unfilled(entry["step"])
+                is_view = False
+            _lent[entry["step"]] = _Lent(self, is_view, name, None if row in named_slices else row)
 
     def check(self) -> None:
         if self.stage.value:
@@ -77,7 +80,8 @@ class _Lent(NamedTuple):
     filling: Filling
     is_view: bool  # the whole entry is the live state
     key: str | int  # of the entry
-    position: int  # which is its key in torch's optimizers, even if the parameters have names
+    # Its key in torch's optimizers, even if the parameters have names. None for a slice that has a name of its own.
+    position: int | None
 
 
 _lent = WeakIdKeyDictionary()  # a `_Lent` for the step count of each entry of a sharded dict
@@ -92,6 +96,10 @@ class _Load:
         self._masters: list[Tensor] = []
         for group in _groups(wanted):
             self.keys |= {group + key: None for key in _OPTIONAL if group + key not in saved}
+            root = group.rpartition("param_groups.")[0]
+            steps = (wanted.get(f"{root}state.{key}.step") for key in wanted.get(group + "params", ()))
+            if any(isinstance(step, Tensor) and step in _lent and _lent[step].position is None for step in steps):
+                self.keys |= dict.fromkeys((group + "params", group + "param_names"))  # they are one rank's
             if group + "params" not in wanted:  # flattened, so that pipeline stages may be cut anew
                 self.keys[group + GROUPS_KEY] = None
         for prefix, entry in _entries(wanted).items():
@@ -121,7 +129,7 @@ class _Load:
 
     def end(self, has_failed: bool) -> None:
         for step in self._unfilled:
-            step.data = torch.full_like(step, UNFILLED)  # which leaves the live count alone
+            _mark_as_unfilled(step)
         if not has_failed:
             for master in self._masters:
                 master.zero_()  # as in a new optimizer's dict: the master is the model's weight
@@ -137,11 +145,13 @@ class _Plans:
     load = _Load
 
     def describe(self, saving: Mapping[str, Any]) -> dict[str, tuple[Any, list[float]]]:
-        """The shapes and a few elements of each parameter's first moment, where this rank has its first element."""
+        """What must be equal and what must be close: each step count, and each first moment's shapes and a sample."""
         descriptions = {}
         for prefix, entry in _entries(saving).items():
-            if type(entry["step"]) is Tensor and entry["step"].ndim == 0 and entry["step"] == UNFILLED:
+            if is_unfilled(step := entry["step"]):
                 raise RuntimeError(_Stage.BROKEN.value)
+            if type(step) is Tensor:
+                descriptions[prefix + "step"] = step.tolist(), []
             for key in entry.keys() & {rule.moments[0] for rule in RULES.values()}:
                 moment = entry[key]
                 part = moment.boxes.get((0,) * moment.ndim) if isinstance(moment, BoxedTensor) else moment
@@ -155,8 +165,20 @@ class _Plans:
             raise ValueError(
                 f"two ranks are saving different optimizer state under the key {key!r}, and dcp would keep only one. "
                 "If they are pipeline stages, build each optimizer from named parameters whose names differ, or give "
-                'each stage its own key, as in {f"optimizer{stage}": ...}'
+                'each stage its own key, as in {f"optimizer{stage}": ...}. If they hold experts of one DTensor that '
+                "have taken different numbers of steps, save state_dict(sharded=False)"
             )
+
+
+def is_unfilled(step: object) -> bool:
+    counts = step.boxes.values() if isinstance(step, BoxedTensor) else [step]
+    return any(type(count) is Tensor and not count.is_meta and (count == _UNFILLED).any() for count in counts)
+
+
+def _mark_as_unfilled(step: Tensor) -> None:
+    """The tensor gets new memory, which leaves the live count alone."""
+    for count in step.boxes.values() if isinstance(step, BoxedTensor) else [step]:
+        count.data = torch.full_like(count, _UNFILLED)
 
 
 def _groups(flat: Mapping[str, Any]) -> Iterator[str]:

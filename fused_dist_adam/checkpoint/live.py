@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,10 +17,10 @@ from ..comm.topology import raising_together
 from ..engine.step import Engine
 from ..state.formats import runs
 from ..state.param_info import ParamInfo
-from . import loading, tensor_parallel
+from . import loading, tensor_parallel, whole
 from .calls import Checkpoints
 from .meeting import Together, distinct
-from .values import check_representable, check_sign, read, read_owned, saved_dtype, write
+from .values import check_representable, check_sign, fingerprint, read, saved_dtype, write
 
 _LEAVING = "full_state().__exit__"  # differs from the entry's, so that ranks in different blocks do not pair up
 
@@ -46,13 +45,19 @@ def state_norms(
         most = max(len(info.rule.moments) for info in engine.infos)
         squares = torch.zeros(len(infos), most, dtype=torch.float64, device=engine.domain.device)
         for index, info in enumerate(infos):
-            for column, key in enumerate(engine.domain.moments_of(info)):
+            for column, key in enumerate(() if info.home.topology.replica_rank else engine.domain.moments_of(info)):
                 for part in _own_values(info, key):
                     squares[index, column] += torch.linalg.vector_norm(part, dtype=torch.float64).square().to(squares)
-        _sum_over(engine.topology.shard_group, squares, "the state's norms")
+        for (
+            group
+        ) in engine.topology.groups:  # which also adds up the slices of a parameter, as its gradient's norm does
+            _sum_over(group, squares, "the state's norms")
         for group in tensor_parallel.split_groups(infos):
+            is_inside = set(dist.get_process_group_ranks(group)) <= set(engine.domain.ranks)
             split = [
-                index for index, info in enumerate(infos) if info.is_dtensor and group in mesh.split_groups(info.param)
+                index
+                for index, info in enumerate(infos)
+                if info.is_dtensor and group in mesh.split_groups(info.param) and not (info.is_slice and is_inside)
             ]
             squares[split] = _sum_over(group, squares[split], "the state's norms")
         return {
@@ -74,8 +79,10 @@ class _Block:
             engine, (info,) = ranks.engine, _asked_about(ranks, "full_state", [param])
             self._engine, self._info = engine, info
             self.state: dict[str, Any] = {"step": engine.domain.state.steps[info.row].to("cpu", copy=True)}
-            self.state |= {key: _gather(engine, info, key) for key in engine.domain.moments_of(info)}
-            self._given = {key: _digest(value) for key, value in self.state.items()}
+            self.state |= {
+                key: whole.own_value(info, key, {}).to(info.device) for key in engine.domain.moments_of(info)
+            }
+            self._given = {key: fingerprint(value) for key, value in self.state.items()}
             self._stored = self._stored_digests()
 
     @outside_dynamo
@@ -91,12 +98,15 @@ class _Block:
                 raise RuntimeError(f"{failures[0]} inside full_state() of {info.label}, so no rank's edits were kept")
             with torch.inference_mode(False), torch.no_grad(), raising_together(groups, device):
                 edits, digests = self._edits(engine)
-            if len(distinct(digests, _groups_with_copies(engine, info), device)) > 1:
+            verdicts = [(len(distinct(digests, _groups_with_copies(engine, info), device)) > 1, bool(edits))]
+            if info.is_slice:  # each has edits of its own
+                verdicts = distinct(verdicts[0], groups, device)
+            if any(differ for differ, _ in verdicts):
                 raise ValueError(
                     f"the ranks made different edits inside full_state() of {info.label}, so none was kept. Each rank "
                     "stores a part of the result: make the same edit on all, with the same seed if it is random"
                 )
-            if edits:
+            if any(has_edits for _, has_edits in verdicts):
                 engine.integrity.changing = "full_state()"  # see Note [Interruptions]
                 with torch.inference_mode(False), torch.no_grad():
                     self._write(engine, edits)
@@ -114,7 +124,7 @@ class _Block:
         for key, given in self._given.items():
             label = f"full_state()'s {key!r} of {info.label}"
             value = _as_stored(info, key, label, self.state[key])
-            if (digest := _digest(value)) != given:
+            if (digest := fingerprint(value)) != given:
                 check_sign(info.rule, key, label, [value])
                 edits[key], digests[key] = value, digest
         if edits.keys() - {"step"}:
@@ -140,7 +150,7 @@ class _Block:
     def _stored_digests(self) -> list[bytes]:
         info = self._info
         moments = [tensor for key, tensor in info.state.items() if info.formats.holding(key) is info.formats.moments]
-        return list(map(_digest, [self._engine.domain.state.steps[info.row], *moments]))
+        return list(map(fingerprint, [self._engine.domain.state.steps[info.row], *moments]))
 
 
 def _asked_about(ranks: Together, method: str, parameters: Tensor | Iterable[Tensor] | None) -> list[ParamInfo]:
@@ -164,7 +174,7 @@ def _groups_with_copies(engine: Engine, info: ParamInfo) -> list[ProcessGroup]:
     param: Any = info.param
     axes = param.device_mesh.get_all_groups() if info.is_dtensor else []
     others = engine.domain.mesh_groups or tensor_parallel.split_groups(engine.infos)
-    return engine.topology.groups + [group for group in others if group in axes]
+    return info.home.topology.groups + [group for group in others if group in axes]
 
 
 def _own_values(info: ParamInfo, key: str) -> Iterator[Tensor]:
@@ -176,14 +186,6 @@ def _own_values(info: ParamInfo, key: str) -> Iterator[Tensor]:
             values = next(iter(stored.values())).new_empty(fragment.numel, dtype=saved_dtype(info, key))
             read(info, key, fragment, stored, values, {})
         yield from (values[run] for run in runs(fragment.numel, info.device))
-
-
-def _gather(engine: Engine, info: ParamInfo, key: str) -> Tensor:
-    """Each rank fills its part into zeros, which are summed. A checkpoint's gather would send the whole bucket."""
-    flat = torch.zeros(info.numel, dtype=saved_dtype(info, key), device=info.device)
-    read_owned(info, key, flat, {})
-    _sum_over(engine.topology.shard_group, flat.view(torch.uint8), "full_state")  # as bytes, to keep every bit
-    return tensor_parallel.joined(info, info.unflatten(flat)).to(info.device)
 
 
 def _sum_over(group: ProcessGroup | None, tensor: Tensor, label: str) -> Tensor:
@@ -204,11 +206,3 @@ def _as_stored(info: ParamInfo, key: str, label: str, value: Any) -> Tensor:
             f"shape {list(value.shape)}"
         )
     return value.detach().to(saved_dtype(info, key))
-
-
-def _digest(tensor: Tensor) -> bytes:
-    if not tensor.numel():
-        return b""
-    # A copy, since `numpy()` would make the state's own storage impossible to resize.
-    copy = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-    return hashlib.sha256(copy.as_strided((copy.numel(),), (1,)).view(torch.uint8).numpy().data).digest()

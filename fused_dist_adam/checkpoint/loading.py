@@ -23,8 +23,8 @@ from ..state.formats import ENCODED_KEYS, MASTER
 from ..state.param_info import ParamInfo
 from ..state.table import peek
 from ..state.tensors import StatePart, decoded
-from . import foreign, schema, sharded, tensor_parallel
-from .dcp_plans import UNFILLED
+from . import foreign, schema, sharded, slices, tensor_parallel
+from .dcp_plans import is_unfilled
 from .sharded import MERGE, BoxedTensor
 from .values import Entries, TieTable, check_representable, check_sign, saved_keys, write
 from .whole import Blank
@@ -40,9 +40,11 @@ class Checked:
     entries: Entries
     dropped: list[ParamInfo]  # frozen parameters whose state was lost on the way here
     extras: dict[Any, Any]  # the script's own items of `optimizer.state`
+    summaries: dict[int, tuple[float, bytes]]  # of the slices, which differ between the ranks
+    stepped: set[int]  # the rows that need state
 
     def fingerprint(self) -> tuple[int, str]:
-        steps = [(row, entry["step"]) for row, entry in self.entries.items()]
+        steps = [(row, entry["step"]) for row, entry in self.entries.items() if row not in self.summaries]
         return Settings(self.settings).digest(), digest(steps)
 
 
@@ -67,13 +69,21 @@ def check(engine: Engine, saved: Mapping[str, Any]) -> Checked:
                 "optimizer with the groups that saved it"
             )
         rule.validate(settings[index], engine.domain.options)
+    summaries = {}
     for row, entry in entries.items():
         info = engine.infos[row]
-        entries[row] = foreign.plain_entry(info, entry)
-        _check_entry(info, entries[row], settings[info.group])
+        entry = entries[row] = _as_values(info, foreign.plain_entry(info, entry))
+        is_single = info.is_slice and slices.take_own(info, entry)
+        _check_entry(info, entry, settings[info.group])
+        if info.is_slice:
+            summaries[row] = slices.summary(info, entry, is_single)
     if checkpoint_calls.current().is_helper:  # torch's helpers drop the script's extras, so keep ours
         own = schema.extras_of(engine.domain.state.table)
-    return Checked(settings, entries, lost, {key: _copied(value) for key, value in own.items()})
+    extras, stepped = (
+        {key: _copied(value) for key, value in own.items()},
+        {row for row in entries if entries[row]["step"]},
+    )
+    return Checked(settings, entries, lost, extras, summaries, stepped)
 
 
 def apply(engine: Engine, checked: Checked) -> TieTable:
@@ -85,7 +95,7 @@ def apply(engine: Engine, checked: Checked) -> TieTable:
             del group[key]
         for key, value in settings.items():
             group[key] = _assigned(filled, group.get(key), value)
-    domain.place([engine.infos[row] for row, entry in checked.entries.items() if entry["step"]])
+    domain.place([engine.infos[row] for row in sorted(checked.stepped)])
     engine.changes.follow_state(domain.state.table)  # the settings decide which moments there are
     ties: TieTable = {}
     table = {}
@@ -123,20 +133,24 @@ def _is_given(value: object) -> bool:
     return not isinstance(value, Mapping) or bool(value)
 
 
-def _check_entry(info: ParamInfo, entry: dict[str, Any], settings: Mapping[str, Any]) -> None:
+def _as_values(info: ParamInfo, entry: dict[str, Any]) -> dict[str, Any]:
     for key in entry.keys() & info.own_keys:
         entry[key] = decoded(entry[key])
         if isinstance(entry[key], StatePart) or key in ENCODED_KEYS:
             raise ValueError(f"the state of {info.label} was taken from optimizer.state; pass optimizer.state_dict()")
         if not _is_given(entry[key]):
             del entry[key]
+    return entry
+
+
+def _check_entry(info: ParamInfo, entry: dict[str, Any], settings: Mapping[str, Any]) -> None:
     for key in ("step", *info.rule.moments_of(settings)):
         if key not in entry:
             raise ValueError(
                 f"the checkpoint's state of {info.label} has no {key!r}, only {list(entry)}; is this the state of "
                 "another kind of optimizer, or saved with another value of amsgrad?"
             )
-    if isinstance(step := entry["step"], Tensor) and step.shape == () and not step.is_meta and step == UNFILLED:
+    if is_unfilled(entry["step"]):
         raise ValueError(
             f"dcp.load has not filled the state of {info.label}, since the checkpoint lacks it, or lacks this rank's "
             "part of it. Was the parameter renamed? To start its moments afresh, give it an empty dict as its entry. "

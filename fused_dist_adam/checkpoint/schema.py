@@ -36,6 +36,10 @@ def mark(groups: Sequence[dict[str, Any]]) -> None:
         group.update({VERSION_KEY: VERSION, GROUPS_KEY: len(groups), STATELESS_KEY: group.get(STATELESS_KEY, "")})
 
 
+def has_names(infos: Sequence[ParamInfo]) -> bool:
+    return bool(_names(infos))
+
+
 def pack(
     groups: Sequence[dict[str, Any]],
     infos: Sequence[ParamInfo],
@@ -44,7 +48,7 @@ def pack(
     dropped: Collection[ParamInfo],
 ) -> dict[str, Any]:
     """`dropped` are parameters that have no entry although they were trained."""
-    keys: Sequence[Any] = (by_name and _bare_names(infos)) or range(len(infos))
+    keys: Sequence[Any] = _bare_names(infos) if by_name else range(len(infos))
     mark(groups)
     packed = []
     for index, group in enumerate(groups):
@@ -194,6 +198,9 @@ def _by_name(
     infos: Sequence[ParamInfo], saved_names: Sequence[str], keys: list[str], may_reorder: bool = True
 ) -> list[str]:
     ours, theirs = [_bare(info.name) for info in infos], [_bare(name) for name in saved_names]
+    # The rank that saved may have held another slice, under another name.
+    aliases = {_bare(each.given): _bare(info.name) for info in infos for each in info.slice_names}
+    theirs = [name if name in own else aliases.get(name, name) for own in [set(ours)] for name in theirs]
     key_of = dict(zip(theirs, keys, strict=True))
     if ours == theirs:
         return keys

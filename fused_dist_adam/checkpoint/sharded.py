@@ -38,7 +38,8 @@ MERGE = (
 
 def expose(domain: Domain, ties: TieTable, dtensors: DTensors) -> Entries:
     """Views of the live state, or copies on the CPU of what has to be decoded."""
-    silent = tensor_parallel.silent_rows(domain.infos) if domain.topology.shards > 1 else set()
+    is_split = any(home.topology.shards > 1 for home in domain.homes)
+    silent = tensor_parallel.silent_rows(domain.infos, domain.ranks) if is_split else set()
     entries: Entries = {}
     downloads = Downloads()
     dtensors.expire(domain.state.memory, is_stepping=False)
@@ -236,6 +237,12 @@ class BoxedTensor(Tensor):
             if type(first) is Tensor and first.ndim == source.ndim == 0:
                 return source._stage_scalar(first)
         raise RuntimeError(f"{func} is not supported on a tensor of a sharded state dict. {_USE}")
+
+    def with_boxes(self, shape: Sequence[int], boxes: dict[Offsets, Tensor]) -> BoxedTensor:
+        """The same values, as a part of another whole."""
+        other = BoxedTensor(shape, self.dtype, self.device, boxes, self.is_written)
+        other.stamp, other.was_filled = self.stamp, self.was_filled
+        return other
 
     def extents(self) -> list[tuple[Offsets, Offsets]]:
         return [(offsets, tuple(box.shape)) for offsets, box in self.boxes.items()]

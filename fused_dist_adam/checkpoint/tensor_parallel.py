@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -44,7 +44,7 @@ def joined(info: ParamInfo, local: Tensor) -> Tensor:
     return spread.full_tensor().to("cpu", copy=True)
 
 
-def silent_rows(infos: Sequence[ParamInfo]) -> set[int]:
+def silent_rows(infos: Sequence[ParamInfo], ranks: Collection[int]) -> set[int]:
     """The parameters that this rank leaves to another tensor-parallel rank to write.
 
     `torch.distributed.checkpoint` drops copies that are cut alike. After an uneven split, ranks have different layouts.
@@ -57,9 +57,10 @@ def silent_rows(infos: Sequence[ParamInfo]) -> set[int]:
         if placement.is_shard() and param.shape[placement.dim] % param.device_mesh.size(axis)
     }
     followers = [set(dist.get_process_group_ranks(group)) for group in uneven if group.rank()]
+    followers = [others for others in followers if not others <= set(ranks)]  # those hold slices, not copies
 
     def is_silent(info: ParamInfo) -> bool:
         own = mesh.split_groups(info.param) if info.is_dtensor else []
-        return any(ranks not in [set(dist.get_process_group_ranks(group)) for group in own] for ranks in followers)
+        return any(each not in [set(dist.get_process_group_ranks(group)) for group in own] for each in followers)
 
     return {info.row for info in infos if is_silent(info)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -79,6 +80,14 @@ def saved_keys(domain: Domain, info: ParamInfo) -> tuple[str, ...]:
 
 def saved_dtype(info: ParamInfo, key: str) -> torch.dtype:
     return info.formats.holding(key).value_dtype
+
+
+def fingerprint(tensor: Tensor) -> bytes:
+    if not tensor.numel():
+        return b""
+    # A copy, since `numpy()` would make the state's own storage impossible to resize.
+    copy = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return hashlib.sha256(copy.as_strided((copy.numel(),), (1,)).view(torch.uint8).numpy().data).digest()
 
 
 def check_sign(rule: StateSchema, key: str, label: str, parts: Iterable[Tensor]) -> None:

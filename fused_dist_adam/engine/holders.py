@@ -31,7 +31,7 @@ from ..comm.topology import Topology
 from ..domain import Domain
 from ..models import Models
 from ..state.home import Home
-from ..state.param_info import ParamInfo
+from ..state.param_info import Names, ParamInfo
 
 GROUP_KEYS = ("process_group", "distributed_size")
 
@@ -145,6 +145,8 @@ def give_homes(domain: Domain, infos: Sequence[ParamInfo], holders: Sequence[Hol
         shapes = _shapes_of_slices(domain.topology, home, members) if home.count > 1 else []
         for index, info in enumerate(members):
             info.home, info.slice_shapes = home, [of_slice[index] for of_slice in shapes]
+        if home.count > 1:
+            _name_slices(domain, home, members)
 
 
 def take_keys(groups: Sequence[dict[str, Any]], infos: Iterable[ParamInfo], ranks: Collection[int] | None) -> None:
@@ -266,6 +268,16 @@ def _new_home(domain: Domain, holders: Holders, label: str) -> Home:
     hosts = Hosts(topology, f"{domain.name}{len(domain.other_homes):02x}") if len(firsts) > 1 else None
     transport = domain.open_transport(topology)
     return Home(topology, transport, firsts.index(own[0]), len(firsts), hosts, holders.is_reduced)
+
+
+def _name_slices(domain: Domain, home: Home, infos: Sequence[ParamInfo]) -> None:
+    """A checkpoint must know whether the slices share a key. See Note [Joined slices] in checkpoint/slices.py."""
+    roots = domain.models.roots(info.param for info in infos)
+    in_model = {id(param): name for root in roots for name, param in root.named_parameters()}
+    own = [Names(info.name, in_model.get(id(info.param))) for info in infos]
+    of_slices = dict(domain.topology.gather_objects((home.index, own)))
+    for place, info in enumerate(infos):
+        info.slice_names = [of_slices[index][place] for index in range(home.count)]
 
 
 def _shapes_of_slices(everyone: Topology, home: Home, infos: Sequence[ParamInfo]) -> list[list[Any]]:

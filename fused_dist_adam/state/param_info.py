@@ -7,6 +7,7 @@ import itertools
 import weakref
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -19,6 +20,11 @@ from .formats import ENCODED_KEYS, MASTER, Field, StateSchema, formats_for
 from .home import Home
 
 _widened: Counter[int] = Counter()  # for each fp16 parameter's id, the live `ParamInfo`s that need fp32 gradients
+
+
+class Names(NamedTuple):
+    given: str | None  # to the optimizer
+    in_model: str | None
 
 
 class ParamInfo:
@@ -44,6 +50,7 @@ class ParamInfo:
         self.device = self.data.device
         self.note_layout()
         self.slice_shapes: list[torch.Size] = []  # if it is one of several slices, those of all: Note [Slices]
+        self.slice_names: list[Names] = []  # likewise
         self.first_index = 0  # if it is a slice of a larger parameter, where it starts there
         self.may_widen = True  # see `widen_gradient`
         self._widens = False
