@@ -106,6 +106,10 @@ struct Target {
   }
 
   const char* run(const UpdateArgs& args) const {
+    if (Format{args.format}.formula() != kAdam) {
+      for_each_chunk(args, args.chunk_count, compiled_for<MuonChunk, UpdateArgs>(isa));
+      return nullptr;
+    }
     if (Format{args.format}.state() == kCodes) {
       for_each_chunk(args, args.chunk_count, coded_update_for(isa));
       return nullptr;

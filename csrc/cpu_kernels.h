@@ -2,6 +2,7 @@
 #pragma once
 
 #include "adam.h"
+#include "muon.h"
 #include "sum.h"
 
 #ifdef __clang__
@@ -149,6 +150,21 @@ struct UpdateChunk {
         FDA_INDEPENDENT_ITERATIONS
         for (int i = 0; i < count; ++i) update_tile(Tile<1>{start + i, 1}, format, fragment, grad, c);
       }
+    }
+  }
+};
+
+// One kernel serves all of Muon's formats, since its matrix products take hundreds of times as long.
+struct MuonChunk {
+  FDA_INLINE static void run(const UpdateArgs& args, int64_t index) {
+    const Chunk chunk = args.chunks[index];
+    const Fragment fragment = args.fragments[chunk.owner];
+    const Coefficients c = args.coefficients[fragment.row];
+    if (!args.grads[chunk.owner] || c.active == 0) return;
+    const int64_t first = int64_t(chunk.index) * kUpdateChunk, end = first + at_most(fragment.numel - first, kUpdateChunk);
+    for (int64_t start = first; start < end; start += kScaleBlock) {
+      const Tile<kScaleBlock> tile{start, at_most(end - start, kScaleBlock)};
+      muon_tile(tile, Format{args.format}, fragment, args.grads[chunk.owner] + fragment.grad_offset, c);
     }
   }
 };

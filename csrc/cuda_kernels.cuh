@@ -3,6 +3,7 @@
 
 #include "adam.h"
 #include "cuda_low_bit.cuh"
+#include "muon.h"
 #include "sum.h"
 
 namespace fda::cuda {
@@ -110,7 +111,9 @@ __global__ void __launch_bounds__(kThreads)
   const bool is_aligned =
       aligned(grad, fragment.param, fragment.master, fragment.exp_avg, fragment.exp_avg_sq, fragment.max_exp_avg_sq);
   for_each_tile(start, at_most(fragment.numel - start, kUpdateChunk), is_aligned, [&](const auto& tile) {
-    if constexpr (kFormat < 0 ? kFormat == kAnyCodedFormat : Format{kFormat}.state() == kCodes) {
+    if constexpr (kFormat == kAnyMuonFormat) {
+      muon_tile(tile, format, fragment, grad, c);
+    } else if constexpr (kFormat < 0 ? kFormat == kAnyCodedFormat : Format{kFormat}.state() == kCodes) {
       update_coded_tile(tile, format, fragment, grad, c);
     } else {
       update_tile(tile, format, fragment, grad, c);
@@ -188,7 +191,9 @@ void launch_kernels(const UpdateArgs& args, Launch launch) {
     launch(update_kernel<decltype(known)::value>, args.chunk_count, args.fragments, args.chunks, args.grads,
            args.coefficients, args.format);
   };
-  if (Format{args.format}.state() == kCodes) {
+  if (Format{args.format}.formula() != kAdam) {
+    launch_for(std::integral_constant<int, kAnyMuonFormat>{});
+  } else if (Format{args.format}.state() == kCodes) {
     dispatch_coded_format(args.format, launch_for);
   } else {
     dispatch_format(args.format, launch_for);

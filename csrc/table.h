@@ -22,6 +22,7 @@ constexpr int kCodeBlock = 32;
 
 enum Dtype : int { kFloat32, kBfloat16, kFloat16, kCodes };  // the last is for moments only
 enum Master : int { kNoMaster, kCopy, kRemainder, kByteRemainder };
+enum Formula : int { kAdam, kMomentum, kDescent };
 
 struct Chunk {
   int32_t owner;  // a fragment or a span
@@ -103,11 +104,13 @@ struct Format {
   FDA_CONSTEXPR Master master() const { return Master(code >> 6 & 3); }
   FDA_CONSTEXPR Dtype rounding() const { return Dtype(code >> 8 & 3); }
   FDA_CONSTEXPR bool scaled() const { return code >> 10 & 1; }
+  FDA_CONSTEXPR Formula formula() const { return Formula(code >> 11 & 3); }
   FDA_CONSTEXPR bool dithers() const { return state() == kBfloat16 && !scaled(); }
 };
 
 constexpr int kAnyFormat = -1;  // whose moments are floats
 constexpr int kAnyCodedFormat = -2;
+constexpr int kAnyMuonFormat = -3;
 
 constexpr int with_fp32_state(Dtype param, Dtype grad, Master master) {
   return param | grad << 2 | kFloat32 << 4 | master << 6 | param << 8;

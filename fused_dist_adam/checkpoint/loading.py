@@ -63,8 +63,12 @@ def check(engine: Engine, saved: Mapping[str, Any]) -> Checked:
                 "optimizer with the groups that saved it"
             )
         rule.validate(settings[index], engine.domain.options)
+    for info in engine.infos:
+        rule_of(settings[info.group]).check_parameter(info, settings[info.group])
     for row, entry in entries.items():
         info = engine.infos[row]
+        if not rule_of(settings[info.group]).needs_step:
+            entry.setdefault("step", 1)  # torch's Muon counts none, and has an entry only after a step
         _check_entry(info, entry, settings[info.group])
     if checkpoint_calls.current().is_helper:  # torch's helpers drop the script's extras, so keep ours
         own = schema.extras_of(engine.domain.state.table)

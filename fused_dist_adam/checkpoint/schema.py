@@ -129,9 +129,9 @@ def _state_of(saved: Mapping[str, Any]) -> tuple[dict[str, Any], dict[Any, Any]]
         if not isinstance(group, Mapping) or not isinstance(group.get("params"), Sequence):
             raise ValueError(f'group {index} of the checkpoint has no list of "params"')
         # Of torch's optimizers, only Adam and AdamW have both keys. Apex's LAMB and NovoGrad name their moments alike.
-        if ("foreach" in group and "amsgrad" not in group) or ("grad_averaging" in group and not is_ours):
+        if not is_ours and (("foreach" in group and "amsgrad" not in group) or "grad_averaging" in group):
             raise ValueError(
-                f"this is the state of another kind of optimizer than Adam or AdamW: group {index} has {list(group)}"
+                f"this is the state of another kind of optimizer than Adam, AdamW or Muon: group {index} has {list(group)}"
             )
         if group.get(VERSION_KEY, VERSION) not in range(1, VERSION + 1):
             raise ValueError(

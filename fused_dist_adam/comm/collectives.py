@@ -12,7 +12,7 @@ from __future__ import annotations
 import functools
 import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -45,10 +45,12 @@ def reduce_scatter(shard: Tensor, whole: Tensor, group: ProcessGroup, label: str
     return _launched(work, shard, "reduce-scatter", label, group, notes)
 
 
-def all_to_all(incoming: Tensor, outgoing: Tensor, group: ProcessGroup, label: str) -> Pending:
-    """In equal parts."""
+def all_to_all(
+    incoming: Tensor, outgoing: Tensor, group: ProcessGroup, label: str, receives: Sequence[int] = (), sends: Sequence[int] = ()
+) -> Pending:
+    """In equal parts, unless the last two give the elements from and to each rank."""
     notes = notes_on(group)
-    work = getattr(group, torch_private.ALL_TO_ALL)(incoming, outgoing, [], [], _options("AllToAll"))
+    work = getattr(group, torch_private.ALL_TO_ALL)(incoming, outgoing, receives, sends, _options("AllToAll"))
     return _launched(work, incoming, "all-to-all", label, group, notes)
 
 

@@ -13,6 +13,7 @@ from .._platform import copies
 from .._platform.cuda import is_capturing
 from .._platform.torch_private import in_backward
 from ..ddp.wrappers import DdpGradients
+from ..rules.launches import Launches
 from ..runtime.round import Phase
 from .lifecycle import Lifecycle
 from .step import Engine
@@ -27,7 +28,7 @@ def memory_report(engine: Engine, grad_buffer: int) -> dict[str, int]:
         for info in engine.infos
         for key, tensor in info.state.items()
     ]
-    memory = domain.state.memory
+    memory, launches = domain.state.memory, domain.state.launches
     on_device, on_host = ([], state) if memory.on_host else (state, [])
     report = {
         "weights": sum(bucket.weights.nbytes for bucket in domain.placement.buckets)
@@ -35,7 +36,7 @@ def memory_report(engine: Engine, grad_buffer: int) -> dict[str, int]:
         "gradients": engine.router.so_far().nbytes() + grad_buffer,
         "moments": sum(nbytes for is_master, nbytes in on_device if not is_master),
         "master_weights": sum(nbytes for is_master, nbytes in on_device if is_master),
-        "buffers": domain.transport.buffer_bytes() + memory.staging_bytes,
+        "buffers": domain.transport.buffer_bytes() + memory.staging_bytes + (launches.nbytes if isinstance(launches, Launches) else 0),
     }
     host = sum(nbytes for _, nbytes in on_host) + memory.spare_bytes
     return report | {"total": sum(report.values()), "host": host}

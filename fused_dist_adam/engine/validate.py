@@ -43,6 +43,7 @@ def new_infos(
                     "parameter that gets the gradient. Build the optimizer before the first forward, or call "
                     "model.reshard() first"
                 )
+            rule_of(group).check_parameter(infos[-1], group)
             seen.add(id(param))
     check_disjoint([*existing, *infos])
     return infos

@@ -1,6 +1,6 @@
 """The update, the norm and the sum of a message's parts, on four backends behind one interface."""
 
-from .interface import Addressed, Backend, Column, Master, Norm, Operands, Precision, Span, Update
+from .interface import Addressed, Backend, Column, Formula, Master, Norm, Operands, Precision, Span, Update
 from .selection import Backends, backend_status, select_backend
 
 __all__ = [
@@ -8,6 +8,7 @@ __all__ = [
     "Backend",
     "Backends",
     "Column",
+    "Formula",
     "Master",
     "Norm",
     "Operands",

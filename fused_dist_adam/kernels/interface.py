@@ -10,6 +10,13 @@ For each element of an active parameter, with `c` its row of coefficients:
     w = w * c[DECAY] - c[STEP_SIZE] * m / (sqrt(u) * c[INV_SQRT_CORRECTION] + c[EPS])
 
 The last line uses the moments as they are before they are rounded for storage.
+
+That is Adam. Muon orthogonalizes whole matrices in the middle of its update, so it has a formula for each side of that:
+
+    MOMENTUM    g = grad * c[GRAD_SCALE]
+                m = m + (g - m) * c[ONE_MINUS_BETA1]
+                param = m + (g - m) * c[ONE_MINUS_BETA2]    `param` is a bf16 buffer for this direction
+    DESCENT     w = w * c[DECAY] - c[STEP_SIZE] * grad      `grad` is the orthogonalized direction
 """
 
 from __future__ import annotations
@@ -48,9 +55,17 @@ class Master(enum.IntEnum):
     BYTE_REMAINDER = 3  # int8 that extend a bf16 weight to 24 bits, rounded stochastically; only with 8-bit moments
 
 
+class Formula(enum.IntEnum):
+    """What an update computes. The top of this file has each."""
+
+    ADAM = 0
+    MOMENTUM = 1
+    DESCENT = 2
+
+
 @dataclass(frozen=True)
 class Precision:
-    """A dtype combination. One launch serves all the fragments that share one."""
+    """A dtype combination, and the formula that uses it. One launch serves all the fragments that share one."""
 
     param: torch.dtype
     grad: torch.dtype
@@ -58,6 +73,7 @@ class Precision:
     master: Master
     rounding: torch.dtype  # the weight is written through this type: `param`, or a narrower one with Master.COPY
     scaled: bool = False  # 16-bit moments with a scale factor per block; see `precision.py`
+    formula: Formula = Formula.ADAM
 
     @property
     def is_coded(self) -> bool:
@@ -77,8 +93,8 @@ class Operands:
     precision: Precision
     grad_offset: int  # where the fragment starts in the memory of its gradient tensor, in elements
     param: Tensor
-    exp_avg: Tensor
-    exp_avg_sq: Tensor
+    exp_avg: Tensor | None = None  # each moment is needed only by a formula that has it
+    exp_avg_sq: Tensor | None = None
     max_exp_avg_sq: Tensor | None = None
     master: Tensor | None = None
     scales: Tensor | None = None  # as from `precision.new_scales`, or flat, when `precision.scaled`

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 import torch
 from torch import Tensor
 
-from .interface import Backend, Column, Master, Operands, Precision, Span
+from .interface import Backend, Column, Formula, Master, Operands, Precision, Span
 from .native import CpuBackend, CudaBackend
 from .precision import new_scales
 from .table import MASTER_DTYPES, SUM_VECTOR
@@ -143,8 +143,9 @@ def _probe(backend: Backend, device: torch.device, precision: Precision) -> None
     ones = torch.ones(1, len(Column), dtype=torch.float32, device=device)
     backend.prepare_update([fragment], device)([grad], ones)
     norms = backend.prepare_norm([Span(0, precision.grad, 0, 1)], 1, device)([grad])
-    # g = 2 + 3, so m = 5, v = 25 and w = 3 - 5 / (5 + 1).
-    if not abs(fragment.param.item() - 13 / 6) < 0.02 or norms.flatten().tolist() != [4, 2]:
+    # For Adam g = 2 + 3, so m = 5, v = 25 and w = 3 - 5 / (5 + 1).
+    expected = {Formula.ADAM: 13 / 6, Formula.MOMENTUM: 2, Formula.DESCENT: 3 - 2}[precision.formula]
+    if not abs(fragment.param.item() - expected) < 0.02 or norms.flatten().tolist() != [4, 2]:
         raise RuntimeError(f"its self-test gave a wrong result for {precision}")
 
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .interface import Master, Operands, Precision, Span
+from .interface import Formula, Master, Operands, Precision, Span
 from .low_bit import code_blocks
 from .precision import REMAINDER_DTYPES, scale_blocks
 
@@ -54,7 +54,8 @@ def format_code(precision: Precision) -> int:
     """Pack a dtype combination as `Format` in `csrc/table.h` reads it."""
     param, grad, rounding = (DTYPE_CODES[dtype] for dtype in (precision.param, precision.grad, precision.rounding))
     state = STATE_CODES[precision.state]
-    return param | grad << 2 | state << 4 | precision.master << 6 | rounding << 8 | precision.scaled << 10
+    dtypes = param | grad << 2 | state << 4 | precision.master << 6 | rounding << 8 | precision.scaled << 10
+    return dtypes | precision.formula << 11
 
 
 def fragment_table(fragments: Sequence[Operands], device: torch.device) -> Tensor:
@@ -137,6 +138,10 @@ def _check_precision(precision: Precision) -> None:
         fits = precision.master != Master.REMAINDER and not precision.scaled
     else:
         fits = precision.master != Master.BYTE_REMAINDER and precision.state in DTYPE_CODES
+    if precision.formula != Formula.ADAM:
+        fits = fits and not precision.is_coded and not precision.scaled
+    if precision.formula == Formula.MOMENTUM:
+        fits = fits and (precision.param, precision.master) == (torch.bfloat16, Master.NONE)
     if not (known and splits and fits and (narrows or precision.rounding == precision.param)):
         raise ValueError(f"the fused kernels do not support {precision}")
 
@@ -157,6 +162,9 @@ def _fragment_row(fragment: Operands, device: torch.device) -> tuple[int, ...]:
             raise ValueError(f"{name} of row {fragment.row} must be {length} contiguous {dtype} elements on {device}")
         return tensor.data_ptr()
 
+    def moment(name: str, dtype: torch.dtype, is_needed: bool) -> int:
+        return address(name, dtype) if is_needed or getattr(fragment, name) is not None else 0
+
     if precision.is_coded and fragment.max_exp_avg_sq is not None:
         raise ValueError(f"row {fragment.row} has 8-bit moments, which have no max_exp_avg_sq")
     return (
@@ -165,9 +173,9 @@ def _fragment_row(fragment: Operands, device: torch.device) -> tuple[int, ...]:
         fragment.grad_offset * precision.grad.itemsize,
         address("param", precision.param),
         address("master", MASTER_DTYPES[precision.master]),
-        address("exp_avg", precision.state),
-        address("exp_avg_sq", torch.uint8 if precision.is_coded else precision.state),
-        address("max_exp_avg_sq", None if fragment.max_exp_avg_sq is None else precision.state),
+        moment("exp_avg", precision.state, precision.formula != Formula.DESCENT),
+        moment("exp_avg_sq", torch.uint8 if precision.is_coded else precision.state, precision.formula == Formula.ADAM),
+        moment("max_exp_avg_sq", precision.state, is_needed=False),
         address("scales", torch.float32 if precision.scaled else None, 3 * scale_blocks(numel)),
         address("headers", torch.int32 if precision.is_coded else None, code_blocks(numel)),
         fragment.first_index,

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from .interface import Column, Master, Norm, Operands, Span, Update
+from .interface import Column, Formula, Master, Norm, Operands, Span, Update
 from .low_bit import Codes, decode_moments, encode_moments
 from .precision import (
     SCALE_BLOCK,
@@ -61,14 +61,23 @@ def _update_chunk(fragment: Operands, chunk: slice, grad: Tensor, coefficients: 
     moments = (_CodedMoments if precision.is_coded else _FloatMoments)(fragment, chunk, c[Column.STEP])
 
     w = read_master(param, master, precision).to(dtype)
-    g = grad.to(dtype) * c[Column.GRAD_SCALE] + torch.where(c[Column.L2] != 0, w * c[Column.L2], 0.0)
-    m, v, *largest = (values.to(dtype) for values in moments.read())
-    m = m + (g - m) * c[Column.ONE_MINUS_BETA1]
-    v = v * c[Column.BETA2] + g * c[Column.ONE_MINUS_BETA2] * g
-    largest = [torch.maximum(earlier, v) for earlier in largest]  # under amsgrad
-    moments.write([m, v, *largest], active)
-    root = moments.root(largest[0] if largest else v)
-    w = w * c[Column.DECAY] - c[Column.STEP_SIZE] * m / (root * c[Column.INV_SQRT_CORRECTION] + c[Column.EPS])
+    if precision.formula == Formula.DESCENT:
+        w = w * c[Column.DECAY] - c[Column.STEP_SIZE] * grad.to(dtype)
+    elif precision.formula == Formula.MOMENTUM:
+        g = grad.to(dtype) * c[Column.GRAD_SCALE]
+        m, *unused = (values.to(dtype) for values in moments.read())
+        m = m + (g - m) * c[Column.ONE_MINUS_BETA1]
+        moments.write([m, *unused], active)
+        w = m + (g - m) * c[Column.ONE_MINUS_BETA2]
+    else:
+        g = grad.to(dtype) * c[Column.GRAD_SCALE] + torch.where(c[Column.L2] != 0, w * c[Column.L2], 0.0)
+        m, v, *largest = (values.to(dtype) for values in moments.read())
+        m = m + (g - m) * c[Column.ONE_MINUS_BETA1]
+        v = v * c[Column.BETA2] + g * c[Column.ONE_MINUS_BETA2] * g
+        largest = [torch.maximum(earlier, v) for earlier in largest]  # under amsgrad
+        moments.write([m, v, *largest], active)
+        root = moments.root(largest[0] if largest else v)
+        w = w * c[Column.DECAY] - c[Column.STEP_SIZE] * m / (root * c[Column.INV_SQRT_CORRECTION] + c[Column.EPS])
 
     if precision.master == Master.BYTE_REMAINDER:
         weight, rest = dither_master(w, moments.noise)
@@ -137,7 +146,7 @@ class _CodedMoments(_Moments):
 
     def _stored(self) -> Codes:
         fragment = self._fragment
-        assert fragment.headers is not None
+        assert fragment.exp_avg is not None and fragment.exp_avg_sq is not None and fragment.headers is not None
         return Codes(fragment.exp_avg, fragment.exp_avg_sq, fragment.headers).part(self._chunk.start, self._chunk.stop)
 
 

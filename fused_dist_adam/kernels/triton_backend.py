@@ -44,6 +44,7 @@ class TritonBackend(FusedBackend):
             MASTER=precision.master.value,
             ROUNDING=DTYPE_CODES[precision.rounding],
             SCALED=precision.scaled,
+            FORMULA=precision.formula.value,
             **self._options,
         )
 

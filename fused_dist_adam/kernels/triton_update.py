@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from . import table
-from .interface import Column, Master
+from .interface import Column, Formula, Master
 from .table import FragmentField
 from .triton_formats import (
     ALIGNMENT,
@@ -33,6 +33,8 @@ _MASKED_TILE = tl.constexpr(256)
 _COPY = tl.constexpr(Master.COPY.value)
 _REMAINDER = tl.constexpr(Master.REMAINDER.value)
 _BYTE_REMAINDER = tl.constexpr(Master.BYTE_REMAINDER.value)
+_ADAM = tl.constexpr(Formula.ADAM.value)
+_MOMENTUM = tl.constexpr(Formula.MOMENTUM.value)
 
 _FIELDS = tl.constexpr(len(FragmentField))
 _NUMEL = tl.constexpr(FragmentField.NUMEL.value)
@@ -74,6 +76,7 @@ def update_kernel(
     MASTER: tl.constexpr,
     ROUNDING: tl.constexpr,
     SCALED: tl.constexpr,
+    FORMULA: tl.constexpr,
 ) -> None:
     chunk = chunks + tl.program_id(0).to(tl.int64) * 2
     owner = tl.load(chunk).to(tl.int64)
@@ -108,11 +111,17 @@ def update_kernel(
     end = tl.minimum(start + _CHUNK, numel)
     aligned = ((grad | param | master | exp_avg | exp_avg_sq | max_exp_avg_sq) & (ALIGNMENT - 1)) == 0
     while aligned & (start + TILE <= end):
-        _update_tile(operands, c, start, None, PARAM, GRAD, STATE, MASTER, ROUNDING, SCALED)
+        if FORMULA == _ADAM:
+            _update_tile(operands, c, start, None, PARAM, GRAD, STATE, MASTER, ROUNDING, SCALED)
+        else:
+            _muon_tile(operands, c, start, None, PARAM, GRAD, STATE, MASTER, ROUNDING, FORMULA)
         start += TILE
     while start < end:
         mask = tile_mask(start, end, _MASKED_TILE)
-        _update_tile(operands, c, start, mask, PARAM, GRAD, STATE, MASTER, ROUNDING, SCALED)
+        if FORMULA == _ADAM:
+            _update_tile(operands, c, start, mask, PARAM, GRAD, STATE, MASTER, ROUNDING, SCALED)
+        else:
+            _muon_tile(operands, c, start, mask, PARAM, GRAD, STATE, MASTER, ROUNDING, FORMULA)
         start += _MASKED_TILE
 
 
@@ -159,6 +168,36 @@ def _update_tile(
         _write_moment(exp_avg, scales, 0, numel, start, mask, STATE, SCALED, m, noise)
         _write_moment(exp_avg_sq, scales, 1, numel, start, mask, STATE, SCALED, v, noise >> 16)
     _write_weights(param, master, start, mask, PARAM, MASTER, ROUNDING, w, noise)
+
+
+@triton.jit
+def _muon_tile(
+    operands: tl.tuple,
+    c: tl.tuple,
+    start: tl.tensor,
+    mask: tl.tensor | None,
+    PARAM: tl.constexpr,
+    GRAD: tl.constexpr,
+    STATE: tl.constexpr,
+    MASTER: tl.constexpr,
+    ROUNDING: tl.constexpr,
+    FORMULA: tl.constexpr,
+) -> None:
+    """The operations and their order are those of `csrc/muon.h`."""
+    numel, grad, param, master, momentum, _exp_avg_sq, _max_exp_avg_sq, scales, _headers, seed = operands
+    grad_scale, _l2, decay, one_minus_beta1, _beta2, one_minus_beta2, step_size, _correction, _eps = c
+
+    g = load(grad, start, mask, GRAD)
+    noise = tile_noise(seed, start, g.numel)
+    if FORMULA == _MOMENTUM:
+        g *= grad_scale
+        m = load(momentum, start, mask, STATE)
+        m = m + (g - m) * one_minus_beta1
+        _write_moment(momentum, scales, 0, numel, start, mask, STATE, False, m, noise)
+        store(param, start, mask, BF16, m + (g - m) * one_minus_beta2)
+    else:
+        w = _read_weights(param, master, start, mask, PARAM, MASTER, ROUNDING)
+        _write_weights(param, master, start, mask, PARAM, MASTER, ROUNDING, w * decay - step_size * g, noise)
 
 
 @triton.jit

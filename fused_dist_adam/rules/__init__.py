@@ -7,10 +7,11 @@ from typing import Any
 
 from .adam import AdamRule
 from .base import Rule
+from .muon import MuonRule
 
 # A parameter group names its rule under this key, which checkpoints keep. A group without the key follows Adam.
 RULE_KEY = "fused_dist_adam_rule"
-RULES: dict[str, Rule] = {"adam": AdamRule()}
+RULES: dict[str, Rule] = {"adam": AdamRule(), "muon": MuonRule()}
 
 
 def rule_of(group: Mapping[str, Any]) -> Rule:

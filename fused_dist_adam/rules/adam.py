@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels import Backend, Backends, Column, Operands, Precision, Update
+from ..kernels import Backends, Column, Operands, Precision, Update
 from ..options import Options, as_number
 from ..state.formats import MOMENTS, CodedMoments, ScaledMoments, StateFormat
-from .base import Number, Piece, Rule
+from .base import Number, Piece, Rule, by_backend
 
 _COLUMNS = len(Column)  # two more constants follow these: the bases of the bias corrections
 
@@ -85,9 +85,7 @@ class AdamRule(Rule):
     def bind(
         self, pieces: Sequence[Piece], device: torch.device, backends: Backends
     ) -> Iterable[tuple[Update, Sequence[Piece]]]:
-        served: dict[Backend, list[Piece]] = {}
-        for piece in pieces:
-            served.setdefault(backends.get(device, piece.precision), []).append(piece)
+        served = by_backend(pieces, device, backends)
         return [(backend.prepare_update([*map(_operands, own)], device), own) for backend, own in served.items()]
 
 

@@ -13,17 +13,19 @@ A step never waits for the device, so a rule turns its hyperparameters into kern
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..kernels import Backends, Precision, Update
+from ..domain import Domain
+from ..kernels import Backend, Backends, Precision, Update
 from ..options import Options, require_flag
 from ..plan.layout import Fragment
 from ..state.formats import StateSchema, Stored
 from ..state.param_info import ParamInfo
+from ..state.placement import Batch
 
 Number = float | Tensor  # a tensor is 0-dim and fp64, and stands for a hyperparameter that is on a GPU
 
@@ -36,11 +38,30 @@ class Piece(NamedTuple):
     stored: Stored  # its state, on the parameter's device
     precision: Precision  # with the dtype that its gradient has in this step
     grad_offset: int  # where it starts in the memory of its gradient tensor, in elements
+    direction: Tensor | None = None  # Muon's: the memory through which its update passes from one kernel to the next
 
     @property
     def weights(self) -> Tensor:
         assert self.info.weight is not None
         return self.info.weight[self.fragment.start : self.fragment.stop]
+
+    def cut(self, start: int, stop: int, stored: Stored) -> Piece:
+        """A run of its elements, whose state is `stored`."""
+        whole = self.fragment
+        part = whole._replace(start=whole.start + start, stop=whole.start + stop, offset=whole.offset + start)
+        direction = None if self.direction is None else self.direction[start:stop]
+        return Piece(self.info, part, stored, self.precision, self.grad_offset + start, direction)
+
+
+Launch = Callable[[Sequence[Tensor | None], Mapping["Rule", Tensor]], None]  # takes all gradients and all coefficients
+Task = Sequence[Piece] | Launch  # pieces stand for the launches that `Rule.bind` makes of them
+
+
+class Schedule(NamedTuple):
+    """One rule's work in a step."""
+
+    tasks: Sequence[Sequence[Task]]  # for each batch, what has to be done before its gathers start
+    nbytes: int = 0  # of the buffers that the tasks hold
 
 
 class Rule(StateSchema, abc.ABC):
@@ -48,6 +69,7 @@ class Rule(StateSchema, abc.ABC):
 
     hyperparameters: tuple[str, ...]  # the keys of a group on which all ranks must agree
     flags: tuple[str, ...] = ()  # those of them that are true or false
+    needs_step = True  # whether the update depends on the step count, so that a checkpoint must have it
 
     def validate(self, group: Mapping[str, Any], options: Options) -> None:
         """Raise `ValueError` for a group that cannot work. It runs when one is added or loaded."""
@@ -61,6 +83,13 @@ class Rule(StateSchema, abc.ABC):
         """The part of `validate` that runs before every step. It must not read a tensor."""
         for name in self.flags:
             require_flag(name, group.get(name))
+
+    def check_parameter(self, info: ParamInfo, group: Mapping[str, Any]) -> None:
+        """Raise `ValueError` for a parameter that cannot be in this valid group."""
+
+    def bound_to(self, group: Mapping[str, Any]) -> tuple[float, ...]:
+        """The hyperparameters that `schedule` builds into its tasks. A change of one has it called again."""
+        return ()
 
     @abc.abstractmethod
     def numbers(self, group: Mapping[str, Any]) -> Sequence[Any]:
@@ -85,6 +114,14 @@ class Rule(StateSchema, abc.ABC):
             dtype: fp32, or fp64 if any parameter or state is.
         """
 
+    def precisions(self, precision: Precision) -> Sequence[Precision]:
+        """Those of the kernels that update a parameter of this one."""
+        return [precision]
+
+    def schedule(self, domain: Domain, batches: Sequence[Batch], pieces: Sequence[Sequence[Piece]]) -> Schedule:
+        """Order the work on this rank's `pieces` of each batch. By default each element is updated on its own."""
+        return Schedule([[own] for own in pieces])
+
     @abc.abstractmethod
     def bind(
         self, pieces: Sequence[Piece], device: torch.device, backends: Backends
@@ -93,3 +130,10 @@ class Rule(StateSchema, abc.ABC):
 
         A launch is used for many steps. It writes the weights, and the master weights where `stored` has them.
         """
+
+
+def by_backend(pieces: Sequence[Piece], device: torch.device, backends: Backends) -> dict[Backend, list[Piece]]:
+    served: dict[Backend, list[Piece]] = {}
+    for piece in pieces:
+        served.setdefault(backends.get(device, piece.precision), []).append(piece)
+    return served

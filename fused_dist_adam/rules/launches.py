@@ -9,6 +9,7 @@ import bisect
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,13 +22,12 @@ from ..state.memory import Staging
 from ..state.param_info import ParamInfo
 from ..state.placement import Batch
 from . import rule_of
-from .base import Piece, Rule
+from .base import Launch, Piece, Rule, Task
 
 WINDOW_BYTES = 2**25  # large enough that a window's copies outlast the host's work of queueing them
 _CUT = 128  # elements; every format's blocks divide it
 _ALIGNMENT = 128  # bytes; the kernels' widest loads need aligned tensors
 
-Launch = Callable[[Sequence[Tensor | None], Mapping[Rule, Tensor]], None]  # takes all gradients and all coefficients
 Bind = Callable[[Sequence[Piece]], list[Launch]]
 
 
@@ -61,9 +61,13 @@ class Launches:
     ) -> None:
         infos, backends = domain.infos, domain.backends
         precisions = [_with_gradient(info.precision, grad_dtypes[info.row]) for info in infos]
-        backends.prepare([(info.device, precisions[info.row]) for info in infos if info.is_placed])
-        rules = [rule_of(group) for group in domain.groups]
-        self.rules = list(dict.fromkeys(rules[info.group] for info in infos if info.is_placed))
+        rules, placed = [rule_of(group) for group in domain.groups], [info for info in infos if info.is_placed]
+        backends.prepare(
+            [(info.device, each) for info in placed for each in rules[info.group].precisions(precisions[info.row])]
+        )
+        self.rules = list(dict.fromkeys(rules[info.group] for info in placed))
+        bound_to = ((at, rules[at], rules[at].bound_to(group)) for at, group in enumerate(domain.groups))
+        self._bound_to = [entry for entry in bound_to if entry[2]]
         is_wide = any(torch.float64 in (precision.param, precision.state) for precision in precisions)
         self.coefficient_dtype = torch.float64 if is_wide else torch.float32
         self.is_staged = domain.state.memory.on_host
@@ -87,8 +91,28 @@ class Launches:
 
         batches = domain.placement.batches(infos, domain.options.gathers_overlap_forward)
         work = [[piece_of(*fragment) for fragment in batch.fragments] for batch in batches]
-        bound = _bind_staged(domain, work, bind) if self.is_staged else map(bind, work)
-        self.batches = [BoundBatch(batch, launches) for batch, launches in zip(batches, bound, strict=True)]
+        schedules = [
+            rule.schedule(domain, batches, [[piece for piece in own if rules[piece.info.group] is rule] for own in work])
+            for rule in self.rules
+        ]
+        self.nbytes = sum(schedule.nbytes for schedule in schedules)
+        tasks = [[task for schedule in schedules for task in schedule.tasks[at]] for at in range(len(batches))]
+        bound = iter(_bind_tasks(domain, [task for own in tasks for task in own], bind))
+        self.batches = [
+            BoundBatch(batch, [launch for _ in own for launch in next(bound)])
+            for batch, own in zip(batches, tasks, strict=True)
+        ]
+
+    def serve(self, groups: Sequence[Mapping[str, Any]]) -> bool:
+        """Whether the hyperparameters that were built into them are as they were."""
+        return not self._bound_to or all(rule.bound_to(groups[at]) == then for at, rule, then in self._bound_to)
+
+
+def _bind_tasks(domain: Domain, tasks: Sequence[Task], bind: Bind) -> list[list[Launch]]:
+    """The launches of each."""
+    work = [() if callable(task) else task for task in tasks]
+    bound = _bind_staged(domain, work, bind) if domain.state.memory.on_host else map(bind, work)
+    return [[task] if callable(task) else launches for task, launches in zip(tasks, bound, strict=True)]
 
 
 def _launch(update: Update, rule: Rule, rows: list[int] | None, device: torch.device, is_elsewhere: bool) -> Launch:
@@ -113,11 +137,11 @@ class _Window:
     nbytes: int = 0
 
 
-def _bind_staged(domain: Domain, batches: Sequence[Sequence[Piece]], bind: Bind) -> list[list[Launch]]:
-    """The launches of each batch for state on the host, with the copies. `bind` takes state that is on the device."""
+def _bind_staged(domain: Domain, tasks: Sequence[Sequence[Piece]], bind: Bind) -> list[list[Launch]]:
+    """The launches of each task for state on the host, with the copies. `bind` takes state that is on the device."""
     capacity = int(min(WINDOW_BYTES, (domain.options.bucket_cap_mb or WINDOW_BYTES) * 2**20))
-    windows = [_cut(batch, capacity) for batch in batches]
-    in_order = [window for of_batch in windows for window in of_batch]
+    windows = [_cut([piece for piece in task if piece.stored], capacity) for task in tasks]
+    in_order = [window for of_task in windows for window in of_task]
     bound: dict[int, Launch] = {}
     with torch.inference_mode(False):
         for device in dict.fromkeys(window.device for window in in_order):
@@ -125,7 +149,8 @@ def _bind_staged(domain: Domain, batches: Sequence[Sequence[Piece]], bind: Bind)
             buffers = staging.reserve([window.nbytes for window in here])
             for number, (window, buffer) in enumerate(zip(here, buffers, strict=True)):
                 bound[id(window)] = _bind_window(staging, number, window, buffer, bind)
-    return [[bound[id(window)] for window in of_batch] for of_batch in windows]
+    stateless = (bind([piece for piece in task if not piece.stored]) for task in tasks)
+    return [[*(bound[id(window)] for window in of_task), *next(stateless)] for of_task in windows]
 
 
 def _bind_window(staging: Staging, number: int, window: _Window, buffer: Tensor, bind: Bind) -> Launch:
@@ -133,19 +158,17 @@ def _bind_window(staging: Staging, number: int, window: _Window, buffer: Tensor,
     on_host: list[Tensor] = []
     staged: list[Tensor] = []
     pieces, offset = [], 0
-    for (info, fragment, stored, precision, grad_offset), start, stop in window.parts:
+    for piece, start, stop in window.parts:
         places = {}
-        for key, kind in info.fields.items():
+        for key, stored in piece.stored.items():
+            kind = piece.info.fields[key]
             nbytes = kind.size(stop - start) * kind.dtype.itemsize
             places[key] = buffer[offset : offset + nbytes].view(kind.dtype)
             offset += _aligned(nbytes)
             first, last = (kind.size(numel) // kind.planes for numel in (start, stop))
-            on_host += [plane[first:last] for plane in stored[key].view(kind.planes, -1)]
+            on_host += [plane[first:last] for plane in stored.view(kind.planes, -1)]
             staged += places[key].view(kind.planes, -1).unbind()
-        part = fragment._replace(
-            start=fragment.start + start, stop=fragment.start + stop, offset=fragment.offset + start
-        )
-        pieces.append(Piece(info, part, places, precision, grad_offset + start))
+        pieces.append(piece.cut(start, stop, places))
     rows, launches = [piece.info.row for piece in pieces], bind(pieces)
 
     def launch_staged(grads: Sequence[Tensor | None], coefficients: Mapping[Rule, Tensor]) -> None:
@@ -165,24 +188,25 @@ def _cut(pieces: Iterable[Piece], capacity: int) -> list[_Window]:
         info, start, stop = piece.info, 0, piece.fragment.numel
         while start < stop:
             window = windows[-1] if windows and windows[-1].device == info.device else None
-            numel = 0 if window is None else _most_that_fit(info, stop - start, capacity - window.nbytes)
+            numel = 0 if window is None else _most_that_fit(piece, stop - start, capacity - window.nbytes)
             if window is None or not numel:
                 windows.append(window := _Window(info.device))
-                numel = _most_that_fit(info, stop - start, capacity) or min(_CUT, stop - start)
+                numel = _most_that_fit(piece, stop - start, capacity) or min(_CUT, stop - start)
             window.parts.append((piece, start, start + numel))
-            window.nbytes += _state_bytes(info, numel)
+            window.nbytes += _state_bytes(piece, numel)
             start += numel
     return windows
 
 
-def _most_that_fit(info: ParamInfo, numel: int, room: int) -> int:
-    if _state_bytes(info, numel) <= room:
+def _most_that_fit(piece: Piece, numel: int, room: int) -> int:
+    if _state_bytes(piece, numel) <= room:
         return numel
-    return _CUT * bisect.bisect_right(range(_CUT, numel, _CUT), room, key=functools.partial(_state_bytes, info))
+    return _CUT * bisect.bisect_right(range(_CUT, numel, _CUT), room, key=functools.partial(_state_bytes, piece))
 
 
-def _state_bytes(info: ParamInfo, numel: int) -> int:
-    return sum(_aligned(kind.size(numel) * kind.dtype.itemsize) for kind in info.fields.values())
+def _state_bytes(piece: Piece, numel: int) -> int:
+    kinds = (piece.info.fields[key] for key in piece.stored)
+    return sum(_aligned(kind.size(numel) * kind.dtype.itemsize) for kind in kinds)
 
 
 def _aligned(nbytes: int) -> int:

@@ -37,7 +37,8 @@ class Updater:
         if self._unplaced:
             domain.place([info for info in self._unplaced if ready.has_grad[info.row]])
         launches = domain.state.launches
-        if not isinstance(launches, Launches) or self._bound_to != self._binding(gradients, ready):
+        is_bound = self._bound_to == self._binding(gradients, ready)
+        if not (isinstance(launches, Launches) and is_bound and launches.serve(domain.groups)):
             launches = domain.state.launches = None  # their staging buffers go before new ones are allocated
             launches = domain.state.launches = self._bind(gradients, ready)
         domain.keep_for_graph(launches, domain.state.steps)
