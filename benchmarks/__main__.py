@@ -1,4 +1,4 @@
-"""Run the benchmarks. A full-size run on the CPU also rewrites the tables in docs/benchmarks.md, and the chart."""
+"""Run the benchmarks. A full-size run on the CPU also rewrites the tables in docs/, and the charts."""
 
 from __future__ import annotations
 
@@ -21,6 +21,9 @@ from . import (
     low_bit,
     megatron_step,
     memory,
+    muon,
+    muon_curves,
+    muon_work,
     overlap,
     scaling,
     step,
@@ -39,6 +42,9 @@ SCRIPTS = {
     "memory": memory.run,
     "curves": curves.run,
     "step": step.run,
+    "muon": muon.run,
+    "muon_work": muon_work.run,
+    "muon_curves": muon_curves.run,
     "wrapper": wrapper.run,
     "fsdp": fsdp.run,
     "hosts": hosts.run,

@@ -1,12 +1,15 @@
-"""Held-out loss with 8-bit and with fp32 state: the demo's GPT from scratch, and a fine-tuned distilgpt2."""
+"""Held-out loss with 8-bit and with fp32 state: the demo's GPT from scratch, and a fine-tuned distilgpt2.
+
+muon_curves.py trains other optimizers on the same text.
+"""
 
 from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pydoc_data.topics import topics
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -42,6 +45,8 @@ TASKS = (
 class Training:
     """A seed sets the first weights of a new model, and the order of the batches."""
 
+    dtype = torch.bfloat16
+
     def __init__(self, task: Task, device: str) -> None:
         self._task, self._device = task, device
         text = "\n".join(dict.fromkeys(line for topic in topics.values() for line in topic.splitlines()))
@@ -57,14 +62,14 @@ class Training:
         self._held_out = sequences[:: max(1, len(sequences) // task.held_out)][: task.held_out]
 
     def start(self, kind: str, seed: int) -> None:
-        task = self._task
+        def factor(step: int) -> float:
+            return min((step + 1) / 20, 0.55 + 0.45 * math.cos(math.pi * step / self._task.steps))
+
         torch.manual_seed(seed)
         model, self._logits = self._new_model()
-        self._model = model.to(self._device, torch.bfloat16).eval()  # without dropout
-        self._optimizer = getattr(fused_dist_adam, kind)(model.parameters(), lr=task.lr, weight_decay=0.1)
-        self._schedule = torch.optim.lr_scheduler.LambdaLR(
-            self._optimizer, lambda step: min((step + 1) / 20, 0.55 + 0.45 * math.cos(math.pi * step / task.steps))
-        )
+        self._model = model.to(self._device, self.dtype).eval()  # without dropout
+        self._optimizers = self._new_optimizers(kind, model)
+        self._schedules = [torch.optim.lr_scheduler.LambdaLR(optimizer, factor) for optimizer in self._optimizers]
         self._draws = torch.Generator().manual_seed(1000 * seed + dist.get_rank())
 
     def train(self, steps: int) -> float:
@@ -72,12 +77,19 @@ class Training:
         for _ in range(steps):
             starts = torch.randint(len(self._train) - _CONTEXT, (self._task.batch, 1), generator=self._draws)
             self._loss(self._train[starts + torch.arange(_CONTEXT + 1)]).backward()
-            self._optimizer.clip_grad_norm(1.0)
-            self._optimizer.step()
-            self._optimizer.zero_grad()
-            self._schedule.step()
+            self._clip()
+            for optimizer, schedule in zip(self._optimizers, self._schedules, strict=True):
+                optimizer.step()
+                optimizer.zero_grad()
+                schedule.step()
         with torch.no_grad():
             return sum(len(part) * self._loss(part).item() for part in self._held_out.split(8)) / len(self._held_out)
+
+    def _new_optimizers(self, kind: str, model: nn.Module) -> list[Any]:
+        return [getattr(fused_dist_adam, kind)(model.parameters(), lr=self._task.lr, weight_decay=0.1)]
+
+    def _clip(self) -> None:
+        self._optimizers[0].clip_grad_norm(1.0)
 
     def _new_model(self) -> tuple[nn.Module, Callable[[Tensor], Tensor]]:
         if self._task.is_pretrained:
@@ -95,6 +107,18 @@ class Training:
         return F.cross_entropy(self._logits(tokens[:, :-1]).float().flatten(0, 1), tokens[:, 1:].flatten())
 
 
+def curve(job: Job, task: Task, kind: str, seed: int, points: int) -> tuple[list[int], list[float]]:
+    """Train once, and return the held-out loss at so many evenly spaced steps."""
+    job.call("start", kind, seed)
+    losses = [statistics.mean(job.call("train", task.steps // points)) for _ in range(points)]
+    return [task.steps // points * (point + 1) for point in range(points)], losses
+
+
+def last_losses(curves: Sequence[tuple[str, list[int], list[float]]], name: str) -> dict[str, str]:
+    last = [losses[-1] for each, _, losses in curves if each == name]
+    return {"Each seed": ", ".join(f"{loss:.4f}" for loss in last), "Mean": f"{statistics.mean(last):.4f}"}
+
+
 def run(device: str, tiny: bool) -> list[Report]:
     tasks, seeds, points = ([Task("Tiny", False, 2, 3e-3, 1, 1)], 2, 2) if tiny else (TASKS, 3, _POINTS)
     rows, curves = [], {}
@@ -102,12 +126,8 @@ def run(device: str, tiny: bool) -> list[Report]:
         with Job(Training, task, device, device=device, fresh=False) as job:
             for state, kind in STATES.items():
                 for seed in range(seeds):
-                    job.call("start", kind, seed)
-                    losses = [statistics.mean(job.call("train", task.steps // points)) for _ in range(points)]
-                    steps = [task.steps // points * (point + 1) for point in range(points)]
-                    curves.setdefault(task.name, []).append((state, steps, losses))
-                last = [losses[-1] for name, _, losses in curves[task.name] if name == state]
-                each = {"Each seed": ", ".join(f"{loss:.4f}" for loss in last), "Mean": f"{statistics.mean(last):.4f}"}
+                    curves.setdefault(task.name, []).append((f"{state} state", *curve(job, task, kind, seed, points)))
+                each = last_losses(curves[task.name], f"{state} state")
                 rows.append({"Model": task.name, "Steps": f"{task.steps:,}", "State": state, **each})
     caption = "The held-out loss at the end, with bf16 weights on 2 ranks."
     return [Report("curves", caption, rows, curves=curves).show()]

@@ -30,8 +30,8 @@ from .common import Job, Report, parse_arguments
 RANKS = 8
 TORCH, OURS, COLLECTIVES = "torch", "ours", "collectives"
 _SHRINK = 64
-_MATRICES = [(4096, 4096), (1024, 4096), (1024, 4096), (4096, 4096), (14336, 4096), (14336, 4096), (4096, 14336)]
-_LAYER = [*_MATRICES, (4096,), (4096,)]
+MATRICES = [(4096, 4096), (1024, 4096), (1024, 4096), (4096, 4096), (14336, 4096), (14336, 4096), (4096, 14336)]
+_LAYER = [*MATRICES, (4096,), (4096,)]
 _NO_LAUNCH = ("empty", "new_empty", "lift_fresh", "_local_scalar_dense", "_unsafe_view", "_record_function")
 _ONLY_WRITE = ("copy_", "zero_", "fill_")  # their target
 

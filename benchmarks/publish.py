@@ -1,4 +1,4 @@
-"""Write reports into docs/benchmarks.md, and draw the charts."""
+"""Write reports between their markers in docs/, and draw the charts."""
 
 from __future__ import annotations
 
@@ -13,17 +13,15 @@ _OURS, _PEER, _TEXT = "#1f6feb", "#adb5bd", "#24292f"
 
 
 def publish(reports: Sequence[Report], docs: Path) -> None:
-    page = docs / "benchmarks.md"
-    text = page.read_text()
     for report in reports:
         start, end = f"<!-- {report.name} -->", f"<!-- /{report.name} -->"
-        before, _, after = re.split(f"(?s){start}(.*?){end}", text)
-        text = f"{before}{start}\n{report.markdown()}\n\nMeasured on {report.hardware}.\n{end}{after}"
+        (page,) = (page for page in docs.glob("*.md") if start in page.read_text())
+        before, _, after = re.split(f"(?s){start}(.*?){end}", page.read_text())
+        page.write_text(f"{before}{start}\n{report.markdown()}\n\nMeasured on {report.hardware}.\n{end}{after}")
         if report.name == "step":
             draw(report, docs / "step.svg")
         if report.curves:
             draw_curves(report, docs / f"{report.name}.svg")
-    page.write_text(text)
 
 
 def draw(report: Report, path: Path) -> None:
@@ -57,12 +55,12 @@ def draw_curves(report: Report, path: Path) -> None:
         figure = Figure(figsize=(9, 3.2), layout="constrained")
         panels = figure.subplots(1, len(report.curves), squeeze=False)[0]
         for axes, (title, curves) in zip(panels, report.curves.items(), strict=True):
-            lines = {}
+            lines, names = {}, list(dict.fromkeys(name for name, _, _ in curves))
             for name, steps, losses in curves:
-                color, width = (_PEER, 3) if name == curves[0][0] else (_OURS, 1)
+                color, width = [(_PEER, 3), (_OURS, 1), (_TEXT, 1)][names.index(name)]
                 (lines[name],) = axes.plot(steps, losses, color=color, linewidth=width)
             axes.set_title(title, loc="left", fontsize=11, fontweight="bold")
             axes.set(xlabel="Step", ylabel="Held-out loss")
-            axes.legend(lines.values(), [f"{name} state, each seed" for name in lines], frameon=False)
+            axes.legend(lines.values(), [f"{name}, each seed" for name in lines], frameon=False)
             axes.spines[["top", "right"]].set_visible(False)
         figure.savefig(path, metadata={"Date": None})

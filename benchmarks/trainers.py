@@ -29,12 +29,12 @@ def ours(model: GPT2, **options: Any) -> Step:
     optimizer = DistributedFusedAdam(_groups(model), lr=LR, **options)
     if options.get("overlap_param_sync"):
         optimizer.attach(model)
-    return _StockLoop(model, optimizer)
+    return StockLoop(model, optimizer)
 
 
 def ddp(model: GPT2, **options: Any) -> Step:
     wrapper = DistributedDataParallel(model, gradient_as_bucket_view=True, **options)
-    return _StockLoop(wrapper, torch.optim.AdamW(_groups(model), lr=LR, fused=True))
+    return StockLoop(wrapper, torch.optim.AdamW(_groups(model), lr=LR, fused=True))
 
 
 def zero_redundancy(model: GPT2) -> Step:
@@ -44,7 +44,7 @@ def zero_redundancy(model: GPT2) -> Step:
     optimizer = ZeroRedundancyOptimizer(
         _groups(model), torch.optim.AdamW, parameters_as_bucket_view=True, lr=LR, fused=True
     )
-    return _StockLoop(wrapper, optimizer)
+    return StockLoop(wrapper, optimizer)
 
 
 def fsdp2(model: GPT2) -> Step:
@@ -53,7 +53,7 @@ def fsdp2(model: GPT2) -> Step:
     mesh = dist.init_device_mesh(model.tokens.weight.device.type, (dist.get_world_size(),))
     for module in (*model.blocks, model):
         fully_shard(module, mesh=mesh, reshard_after_forward=False)
-    return _StockLoop(model, torch.optim.AdamW(_groups(model), lr=LR, fused=True))
+    return StockLoop(model, torch.optim.AdamW(_groups(model), lr=LR, fused=True))
 
 
 def deepspeed_zero2(model: GPT2) -> Step:
@@ -133,7 +133,7 @@ class Trainer:
 
     def check_sharded_updates(self) -> None:
         """Raise unless our optimizer has taken every step, and holds only this rank's share of the moments."""
-        optimizer = self._step.optimizer
+        (optimizer,) = self._step.optimizers
         counts = {int(state["step"]) for state in optimizer.state.values()}
         if max(counts) != len(self._losses):
             raise RuntimeError(f"the optimizer counted {max(counts)} of {len(self._losses)} steps")
@@ -166,14 +166,15 @@ def _groups(model: nn.Module) -> list[dict[str, Any]]:
     ]
 
 
-class _StockLoop:
-    def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        self.model, self.optimizer = model, optimizer
+class StockLoop:
+    def __init__(self, model: nn.Module, *optimizers: torch.optim.Optimizer) -> None:
+        self.model, self.optimizers = model, optimizers
 
     def __call__(self, tokens: Tensor) -> Tensor:
         loss = self.model(tokens)
         loss.backward()
         nn.utils.clip_grad_norm_(self.model.parameters(), MAX_NORM, foreach=True)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        for optimizer in self.optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
         return loss

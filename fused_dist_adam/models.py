@@ -24,7 +24,7 @@ class Models:
 
     def name(self, model: nn.Module | Sequence[nn.Module] | None) -> None:
         """Take the optimizer's `model=`. Wrappers are taken off, so that the script can still drop them."""
-        self._named = [] if model is None else _unwrapped(_as_list(model))
+        self._named = [] if model is None else unwrapped(_as_list(model))
 
     def check_holds(self, params: Iterable[tuple[str, Tensor]]) -> None:
         """Raise if one of these labelled parameters is outside the model that the script has named."""
@@ -55,7 +55,7 @@ class Models:
         if is_new:
             self._searched_for |= ours
             discovery.search_for_modules()
-        roots = _unwrapped(discovery.outermost_modules(ours))
+        roots = unwrapped(discovery.outermost_modules(ours))
         if is_new:
             found = ", ".join(sorted(type(root).__name__ for root in roots)) or "none"
             logger.info("model: searched the process and found %s; pass model= to name it instead", found)
@@ -107,7 +107,7 @@ def _as_list(model: object) -> list[nn.Module]:
     return models
 
 
-def _unwrapped(models: Iterable[nn.Module]) -> list[nn.Module]:
+def unwrapped(models: Iterable[nn.Module]) -> list[nn.Module]:
     dynamo = sys.modules.get("torch._dynamo")  # slow to import, and loaded if any module has been compiled
     wrappers: tuple[type[nn.Module], ...] = (DistributedDataParallel, *([dynamo.OptimizedModule] if dynamo else []))
     bare: dict[int, nn.Module] = {}

@@ -131,7 +131,7 @@ def _state_of(saved: Mapping[str, Any]) -> tuple[dict[str, Any], dict[Any, Any]]
         # Of torch's optimizers, only Adam and AdamW have both keys. Apex's LAMB and NovoGrad name their moments alike.
         if not is_ours and (("foreach" in group and "amsgrad" not in group) or "grad_averaging" in group):
             raise ValueError(
-                f"this is the state of another kind of optimizer than Adam, AdamW or Muon: group {index} has {list(group)}"
+                f"this is the state of another kind of optimizer than Adam or Muon: group {index} has {list(group)}"
             )
         if group.get(VERSION_KEY, VERSION) not in range(1, VERSION + 1):
             raise ValueError(

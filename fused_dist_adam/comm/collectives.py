@@ -46,7 +46,12 @@ def reduce_scatter(shard: Tensor, whole: Tensor, group: ProcessGroup, label: str
 
 
 def all_to_all(
-    incoming: Tensor, outgoing: Tensor, group: ProcessGroup, label: str, receives: Sequence[int] = (), sends: Sequence[int] = ()
+    incoming: Tensor,
+    outgoing: Tensor,
+    group: ProcessGroup,
+    label: str,
+    receives: Sequence[int] = (),
+    sends: Sequence[int] = (),
 ) -> Pending:
     """In equal parts, unless the last two give the elements from and to each rank."""
     notes = notes_on(group)

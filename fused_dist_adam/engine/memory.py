@@ -36,7 +36,9 @@ def memory_report(engine: Engine, grad_buffer: int) -> dict[str, int]:
         "gradients": engine.router.so_far().nbytes() + grad_buffer,
         "moments": sum(nbytes for is_master, nbytes in on_device if not is_master),
         "master_weights": sum(nbytes for is_master, nbytes in on_device if is_master),
-        "buffers": domain.transport.buffer_bytes() + memory.staging_bytes + (launches.nbytes if isinstance(launches, Launches) else 0),
+        "buffers": domain.transport.buffer_bytes()
+        + memory.staging_bytes
+        + (launches.nbytes if isinstance(launches, Launches) else 0),
     }
     host = sum(nbytes for _, nbytes in on_host) + memory.spare_bytes
     return report | {"total": sum(report.values()), "host": host}

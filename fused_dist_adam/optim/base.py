@@ -19,6 +19,7 @@ from .._platform.torch_private import in_backward, is_profiling, outside_dynamo,
 from ..checkpoint import live, schema
 from ..checkpoint.calls import Checkpoints
 from ..comm.groups import GroupArguments
+from ..ddp.takeover import check_takeover_of
 from ..engine import build, memory, validate
 from ..engine.lifecycle import Lifecycle
 from ..engine.step import Engine
@@ -29,12 +30,17 @@ from ..migrations import pickles
 from ..options import Options
 from ..rules import rule_of
 
+_GROUP_KEYWORDS = tuple(GroupArguments.__dataclass_fields__)
+_OPTION_KEYWORDS = tuple(name for name in Options.__dataclass_fields__ if name != "low_bit")
+KEYWORDS = ("model", "also_reduce", *_GROUP_KEYWORDS, *_OPTION_KEYWORDS)  # of all classes; see `DistributedFusedAdam`
+
 
 class ShardedOptimizer(Optimizer):
-    """A subclass's constructor calls `_start`. Each parameter group names its update rule; see rules/."""
+    """A subclass's constructor calls `_construct`. Each parameter group names its update rule; see rules/."""
 
     _standalone = False  # ignore torch.distributed, for a subclass that does its own communication
     _always_shard = False  # use buckets and collectives even in a group of one, to test them on one GPU
+    _low_bit = False  # 8-bit moments and 24-bit master weights
     _fixed_settings: Mapping[str, Any] = {}  # of each group, whatever a checkpoint says
     _also_reduce: Sequence[Tensor] = ()  # each engine's `Router` reads it. It is not pickled
 
@@ -79,9 +85,9 @@ class ShardedOptimizer(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group, as in torch. All ranks call it, and get the first rank's weights."""
         if hasattr(self, "_lifecycle"):  # Lightning Fabric's wrapper is a subclass that forwards attributes
-            build.add_group(self._lifecycle.checked(), lambda: Optimizer.add_param_group(self, param_group))
+            build.add_group(self._lifecycle.checked(), lambda: self._append_group(param_group))
         else:  # torch's constructor is calling
-            Optimizer.add_param_group(self, param_group)
+            self._append_group(param_group)
 
     @contextmanager
     def no_sync(self, greedy_grad_copy: bool = False) -> Iterator[None]:
@@ -270,12 +276,38 @@ class ShardedOptimizer(Optimizer):
     def _engine(self) -> Engine:
         return self._lifecycle.engine
 
+    def _construct(self, set_up: Callable[[], None], /, **keywords: Any) -> None:
+        """`set_up` calls torch's constructor, and may raise. `keywords` are any of `KEYWORDS`."""
+        if unknown := [name for name in keywords if name not in KEYWORDS]:
+            raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {unknown[0]!r}")
+        model, also_reduce = keywords.pop("model", None), keywords.pop("also_reduce", ())
+        groups = GroupArguments(**{name: keywords.pop(name, None) for name in _GROUP_KEYWORDS})
+        options = Options(**keywords, low_bit=self._low_bit)
+        recipe = build.Recipe(options, groups, self._standalone, self._always_shard)
+        grad_mode, averages = options.grad_mode, options.average_grad_sync
+
+        def make_param_groups() -> build.Groups:
+            set_up()
+            recipe.models.name(model)
+            self._also_reduce = validate.listed_companions(also_reduce, self.parameters(), grad_mode, averages)
+            if grad_mode == "sharded" and recipe.participants().is_distributed:
+                check_takeover_of(recipe.models, [*self.parameters()], averages)
+            return self.param_groups
+
+        self._start(recipe, make_param_groups)
+        is_local = not self._engine.topology.is_distributed
+        if self._also_reduce and is_local and any(info.is_dtensor for info in self._engine.infos):
+            validate.check_is_alone(groups)  # other local engines may yet be replaced, so `step` checks those
+
     def _start(self, recipe: build.Recipe, get_groups: Callable[[], build.Groups]) -> None:
         self._lifecycle = Lifecycle(self, recipe, get_groups)
         self._checkpoints = Checkpoints(self._lifecycle)
         self.register_state_dict_post_hook(schema.save_extras, prepend=True)  # before the script's hooks
         if recipe.options.capturable:  # GradScaler then leaves the skip to the device; Lightning then refuses to clip
             self._step_supports_amp_scaling = True
+
+    def _append_group(self, group: dict[str, Any]) -> None:
+        Optimizer.add_param_group(self, group)
 
     @staticmethod
     def _call(closure: Callable[[], Any] | None) -> Any:

@@ -12,14 +12,11 @@ from torch.distributed import ProcessGroup
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from .._platform.torch_private import outside_dynamo
-from ..comm.groups import GroupArguments
-from ..ddp.takeover import check_takeover_of
-from ..engine import build, validate
 from ..migrations import pickles
-from ..options import KERNEL_CHOICES, Options
+from ..options import KERNEL_CHOICES
 from . import apex
 from .apex import unscale_once
-from .base import ShardedOptimizer
+from .base import KEYWORDS, ShardedOptimizer
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -82,7 +79,6 @@ class DistributedFusedAdam(ShardedOptimizer):
         nccl_ub: For Apex's scripts. It has no effect, and warns.
     """
 
-    _low_bit = False  # 8-bit moments and 24-bit master weights
     _replaces_apex = True  # warn where Apex would have done something else
     _kernel_choices: Mapping[str, Any] = {}  # torch's `foreach` and the like, if a subclass takes them
     _offers_grad_buffer = False
@@ -132,30 +128,19 @@ class DistributedFusedAdam(ShardedOptimizer):
         contiguous_grad_buffer: bool = False,
         nccl_ub: bool = False,
     ) -> None:
-        given: dict[str, Any] = locals() | {"low_bit": self._low_bit}
-        options = Options(**{name: given[name] for name in Options.__dataclass_fields__})
-        groups = GroupArguments(process_group, distributed_process_group, redundant_process_group, device_mesh)
+        given = dict(locals())
         defaults: dict[str, Any]
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay, "amsgrad": amsgrad}
         defaults |= {"maximize": maximize, "decoupled_weight_decay": adam_w_mode, "bias_correction": bias_correction}
         defaults |= {**KERNEL_CHOICES, "capturable": capturable, **self._kernel_choices}
 
-        def make_param_groups() -> build.Groups:
+        def set_up() -> None:
             Optimizer.__init__(self, params, defaults)
-            recipe.models.name(model)
             apex.check_device(device, self.parameters())
             self._check_arguments()
-            self._also_reduce = validate.listed_companions(also_reduce, self.parameters(), grad_mode, average_grad_sync)
-            if grad_mode == "sharded" and recipe.participants().is_distributed:
-                check_takeover_of(recipe.models, [*self.parameters()], average_grad_sync)
-            return self.param_groups
 
         self._offers_grad_buffer = contiguous_grad_buffer
-        recipe = build.Recipe(options, groups, self._standalone, self._always_shard)
-        self._start(recipe, make_param_groups)
-        is_local = not self._engine.topology.is_distributed
-        if self._also_reduce and is_local and any(info.is_dtensor for info in self._engine.infos):
-            validate.check_is_alone(groups)  # other local engines may yet be replaced, so `step` checks those
+        self._construct(set_up, **{name: given[name] for name in KEYWORDS})
         apex.warn_of_arguments(self._engine.warnings, given)
         apex.warn_of_lost_updates(self._engine)
 

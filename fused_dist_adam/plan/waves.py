@@ -20,7 +20,7 @@ _SKEW = 2  # a rank holds at most this many times its even share of a full wave
 
 
 class Part(NamedTuple):
-    """Consecutive elements of a holder's tensor. In the matrix they are `runs` equal runs, which start `pitch` apart."""
+    """Consecutive elements of a holder's tensor. In the matrix they are `runs` equal runs, `pitch` apart."""
 
     holder: int  # its rank in the shard group
     start: int  # in the holder's flat tensor

@@ -92,7 +92,9 @@ class Launches:
         batches = domain.placement.batches(infos, domain.options.gathers_overlap_forward)
         work = [[piece_of(*fragment) for fragment in batch.fragments] for batch in batches]
         schedules = [
-            rule.schedule(domain, batches, [[piece for piece in own if rules[piece.info.group] is rule] for own in work])
+            rule.schedule(
+                domain, batches, [[piece for piece in own if rules[piece.info.group] is rule] for own in work]
+            )
             for rule in self.rules
         ]
         self.nbytes = sum(schedule.nbytes for schedule in schedules)

@@ -46,7 +46,9 @@ def blocks_of(info: ParamInfo, group: Mapping[str, Any]) -> list[Block]:
             "before building the optimizer"
         )
     starts = itertools.accumulate(heights * count, initial=0)
-    return [Block(at * columns, each, columns, is_transposed) for at, each in zip(starts, heights * count, strict=False)]
+    return [
+        Block(at * columns, each, columns, is_transposed) for at, each in zip(starts, heights * count, strict=False)
+    ]
 
 
 def cutting_axis(info: ParamInfo, group: Mapping[str, Any]) -> int | None:
@@ -70,8 +72,8 @@ def cutting_axis(info: ParamInfo, group: Mapping[str, Any]) -> int | None:
         )
     if torch_private.backend_for(param.device_mesh.get_group(axes[0]), info.device) is None:
         raise ValueError(
-            f"the shards of {info.label} are on {info.device}, as under CPUOffloadPolicy, and its mesh cannot send them "
-            'from there to be orthogonalized. Use offload_state=True instead, or the backend "cpu:gloo,cuda:nccl"'
+            f"the shards of {info.label} are on {info.device}, as under CPUOffloadPolicy, and its mesh cannot send "
+            'them from there to be orthogonalized. Use offload_state=True instead, or the backend "cpu:gloo,cuda:nccl"'
         )
     return axes[0]
 

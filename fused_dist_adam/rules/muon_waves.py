@@ -32,6 +32,7 @@ from ..comm.topology import Topology
 from ..domain import Domain
 from ..kernels import Formula, Master, Precision
 from ..kernels.newton_schulz import Iteration, NewtonSchulz, orthogonalizer
+from ..options import Options
 from ..plan.waves import InBucket, InChunks, Matrix, Owner, Part, Wave, plan_waves
 from ..state.param_info import ParamInfo
 from ..state.placement import Batch
@@ -40,7 +41,6 @@ from .matrices import Block, cutting_axis
 
 _BF16 = torch.bfloat16
 _ALIGNMENT = 8  # elements; the kernels' wide accesses need 16 bytes
-_WAVE_BYTES = 8  # an owner takes an element for so many bytes of a bucket of gradients
 _IN_FLIGHT = 3  # waves: one arriving, one being computed, and one leaving
 
 
@@ -81,13 +81,17 @@ def schedule(
     for ranks, jobs in alike.items():
         assert ranks.device is not None
         jobs.sort(key=lambda job: job.batch)
-        numel = sum(job.matrix.numel for job in jobs)
-        capacity = domain.options.bucket_bytes(ranks.device, ranks.shards, 4 * numel) // _WAVE_BYTES
+        capacity = wave_capacity(domain.options, ranks.device, ranks.shards, sum(job.matrix.numel for job in jobs))
         planned = plan_waves([job.matrix for job in jobs], ranks.shards, ranks.replicas, capacity)
         waves = [_Wave(ranks, jobs, wave) for wave in planned]
         nbytes += _allocate(waves, ranks)
         _interleave(waves, own, tasks)
     return Schedule(tasks, nbytes)
+
+
+def wave_capacity(options: Options, device: torch.device, shards: int, numel: int) -> int:
+    """Half the elements of an fp32 bucket, which keeps the links busy, and is still a small share of `numel`."""
+    return options.bucket_bytes(device, shards, 4 * numel) // 8
 
 
 def formulas_for(precision: Precision) -> tuple[Precision, Precision]:
@@ -100,7 +104,9 @@ def _holding(domain: Domain, info: ParamInfo, is_fsdps: bool) -> tuple[Topology,
     """The ranks that share the work on a parameter's matrices, and how they hold it."""
     if (bucket := domain.placement.bucket_of.get(info.row)) is not None:
         topology = domain.topology
-        return Topology(topology.shard_group, topology.replica_group, None, info.device), InBucket(bucket.layout, info.row)
+        return Topology(topology.shard_group, topology.replica_group, None, info.device), InBucket(
+            bucket.layout, info.row
+        )
     if not is_fsdps or (axis := cutting_axis(info, domain.groups[info.group])) is None:
         return Topology(device=info.device), InChunks(1, info.numel, 1)
     param: Any = info.param
@@ -171,7 +177,9 @@ class _Wave:
             for part in job.matrix.parts:
                 self.from_holders[part.holder] += _aligned(part.numel)
         most = self._kernel.largest_batch
-        self._batches = [(each, same[at : at + most]) for each, same in alike.items() for at in range(0, len(same), most)]
+        self._batches = [
+            (each, same[at : at + most]) for each, same in alike.items() for at in range(0, len(same), most)
+        ]
         self.work_bytes = max((self._kernel.nbytes(each, len(same)) for each, same in self._batches), default=0)
 
     def bind(self, held: Tensor, owned: Tensor | None, work: Tensor) -> None:
@@ -230,7 +238,9 @@ class _Wave:
     def _share(self, *_: object) -> None:
         assert self._ranks.replica_group is not None
         self._wait()
-        self._pending = collectives.all_gather(self._slots.view(-1), self._own_slot, self._ranks.replica_group, self._label)
+        self._pending = collectives.all_gather(
+            self._slots.view(-1), self._own_slot, self._ranks.replica_group, self._label
+        )
 
     def _exchange(self, into: Tensor, out_of: Tensor, receives: list[int], sends: list[int]) -> None:
         if (group := self._ranks.shard_group) is not None:

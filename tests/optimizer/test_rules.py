@@ -120,7 +120,7 @@ def test_a_checkpoint_of_another_rule_is_refused():
 
 
 def test_an_unknown_rule_is_refused():
-    with pytest.raises(ValueError, match=r"update rule 'sgd', but this release knows only \['adam'\]"):
+    with pytest.raises(ValueError, match=r"update rule 'sgd', but this release knows only \['adam', 'muon'\]"):
         new_optimizer(new_model())
 
 

@@ -92,7 +92,7 @@ class Job:
             raise Misuse(f"one rank calls {meeting.call} where another calls {work.call}")
         meeting.inputs[group.rank()] = values
         if all(values is not None for values in meeting.inputs):
-            meeting.result = work.combine(torch.stack(meeting.inputs))
+            meeting.result = work.combine(torch.stack(meeting.inputs) if torch.is_tensor(values) else meeting.inputs)
             del self._meetings[group.key, index]
         if meeting.result is not None or self._errors:
             meeting.ready.set()
@@ -127,7 +127,7 @@ class _Work:
         if source.dtype not in _DTYPES:
             raise Misuse(f"NCCL has no {source.dtype}")
         self.group, self.combine = group, combine
-        self.call = (group.key, operation, source.dtype, source.numel())
+        self.call = self._describe(operation, source)
         self._source, self._outputs, self._pick = source, outputs, pick
         self._job, self._rank = _thread.job, _thread.rank
         enqueue(self._start)
@@ -136,8 +136,15 @@ class _Work:
         enqueue(self._finish)
         return True
 
+    def _describe(self, operation, source):
+        """What must be the same on all ranks."""
+        return self.group.key, operation, source.dtype, source.numel()
+
+    def _contribution(self):
+        return self._source.detach().clone()
+
     def _start(self):
-        values, own = self._source.detach().clone(), _read(self._source)
+        values, own = self._contribution(), _read(self._source)
         for output in self._outputs:
             ctypes.memset(output.data_ptr(), 0xFF, output.nbytes)
         if self.call[1] == "all_gather":  # an input within the output may be read meanwhile
@@ -163,6 +170,26 @@ class _Work:
 
     def _read_buffers(self):
         return [_read(tensor) for tensor in (self._source, *self._outputs)]
+
+
+class _UnevenExchange(_Work):
+    """An all-to-all whose parts differ in length. Each rank brings a list of them, which cannot be stacked."""
+
+    def __init__(self, group, incoming, outgoing, incoming_sizes, outgoing_sizes):
+        def pick(inputs):
+            parts = [theirs[group.rank()] for theirs in inputs]
+            if [len(part) for part in parts] != list(incoming_sizes):
+                raise Misuse("a rank expects other lengths in an all-to-all than its peers send")
+            return [torch.cat(parts)]
+
+        self._sizes = list(outgoing_sizes)
+        super().__init__(group, "uneven all_to_all", outgoing, [incoming], lambda inputs: inputs, pick)
+
+    def _describe(self, operation, source):
+        return self.group.key, operation, source.dtype, None
+
+    def _contribution(self):
+        return self._source.clone().split(self._sizes)
 
 
 class _Works(list):
@@ -208,7 +235,8 @@ class _Group(dist.ProcessGroup):
 
     def all_to_all_single(self, incoming, outgoing, incoming_sizes, outgoing_sizes, options):
         size, rank = self.size(), self.rank()
-        assert not incoming_sizes and not outgoing_sizes
+        if incoming_sizes:
+            return _UnevenExchange(self, incoming, outgoing, incoming_sizes, outgoing_sizes)
 
         def pick(inputs):
             return [inputs.view(size, size, -1)[:, rank].contiguous()]
