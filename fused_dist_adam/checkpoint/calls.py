@@ -71,6 +71,7 @@ class Checkpoints:
         if sharded not in (None, True, False):
             raise TypeError(f"sharded={sharded!r} must be True, False or None")
         optimizer = self._lifecycle.optimizer
+        self._lifecycle.follow_fully_shard()
         torch_private.before_state_dict(optimizer)
         with torch.no_grad(), torch.inference_mode(False):
             consolidated = self._consolidated()
@@ -140,6 +141,7 @@ class Checkpoints:
         torch_private.after_load_state_dict(optimizer)
 
     def together(self, method: str) -> AbstractContextManager[Together]:
+        self._lifecycle.follow_fully_shard()
         return meeting.together(self._lifecycle, method)
 
     def note_edit(self) -> None:
@@ -175,7 +177,7 @@ class Checkpoints:
             return whole.blank(engine.domain, engine.infos)
         holds_all = engine.topology.shards == 1 and not tensor_parallel.split_groups(engine.infos)
         if holds_all and not self._lifecycle.starts_late:
-            return whole.gather(meeting.alone(self._lifecycle).domain, self._recent.ties, keep=True)
+            return whole.gather(meeting.alone(self._lifecycle, holds_all).domain, self._recent.ties, keep=True)
         if consolidated is not None:
             raise RuntimeError(
                 f"consolidate_state_dict() has put the state on {consolidated.where}, which sends no more of it until "
