@@ -1,4 +1,4 @@
-"""Train a small GPT on bytes of text, with sharded Adam.
+"""Train a small GPT on bytes of text, with sharded AdamW or Muon.
 
     torchrun --standalone --nproc-per-node 2 examples/train_gpt.py
 
@@ -30,9 +30,10 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 from tqdm import tqdm
 
-from fused_dist_adam import AdamW, AdamW8bit, DistributedFusedAdam
+from fused_dist_adam import AdamW, AdamW8bit, MuonAdamW
 
 BYTES = 256
+Optimizer = AdamW | MuonAdamW
 
 
 class Layer(nn.Module):
@@ -110,6 +111,7 @@ def parse_arguments(ranks: int) -> argparse.Namespace:
     parser.add_argument("--width", type=positive, default=128, help="a multiple of 32")
     parser.add_argument("--lr", type=float, default=3e-3)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--optimizer", choices=["adamw", "muon"], default="adamw", help="Muon takes the matrices")
     parser.add_argument("--state", choices=["fp32", "8bit"], default="fp32", help="of the optimizer")
     parser.add_argument("--compile", action="store_true", help="compile each block, and the head with its loss")
     parser.add_argument(
@@ -122,6 +124,8 @@ def parse_arguments(ranks: int) -> argparse.Namespace:
         parser.error("--save-every needs --checkpoint")
     if args.checkpoint and args.checkpoint.exists() and not args.checkpoint.is_dir():
         parser.error(f"--checkpoint {args.checkpoint} is not a folder")
+    if args.optimizer == "muon" and args.state == "8bit":
+        parser.error("--optimizer muon has no --state 8bit")
     if args.width % 32:
         parser.error(f"--width {args.width} is not a multiple of 32, the width of an attention head")
     if args.global_batch < ranks:
@@ -157,6 +161,24 @@ def show_optimizer_log(level: str) -> None:
     logger.setLevel(level)
 
 
+def new_optimizer(model: GPT, args: argparse.Namespace) -> Optimizer:
+    options = {
+        "lr": args.lr,
+        "betas": (0.9, 0.95),
+        "distributed_size": args.distributed_size,
+        "bucket_cap_mb": 0.5,  # the model is so small that the default would put it in one bucket
+        "overlap_param_sync": not args.compile,
+    }
+    if args.optimizer == "muon":
+        return MuonAdamW(model, weight_decay=0.1, head=model.tokens, **options)
+    named = list(model.named_parameters())
+    groups = [
+        {"params": [(name, p) for name, p in named if p.ndim > 1], "weight_decay": 0.1},
+        {"params": [(name, p) for name, p in named if p.ndim == 1], "weight_decay": 0.0},
+    ]
+    return (AdamW8bit if args.state == "8bit" else AdamW)(groups, model=model, **options)
+
+
 def global_batch(data: Tensor, step: int, args: argparse.Namespace) -> Tensor:
     starts = torch.randint(
         len(data) - args.context, (args.global_batch, 1), generator=torch.Generator().manual_seed(step)
@@ -164,9 +186,7 @@ def global_batch(data: Tensor, step: int, args: argparse.Namespace) -> Tensor:
     return data[starts + torch.arange(args.context + 1)].long()
 
 
-def train_step(
-    loss_of: Callable[[Tensor], Tensor], optimizer: DistributedFusedAdam, batch: Tensor, micro_batch: int
-) -> float:
+def train_step(loss_of: Callable[[Tensor], Tensor], optimizer: Optimizer, batch: Tensor, micro_batch: int) -> float:
     """Return the mean loss over the whole batch."""
     ranks = dist.get_world_size()
     micro_batches = batch.tensor_split(ranks)[dist.get_rank()].split(micro_batch)
@@ -186,13 +206,12 @@ def train_step(
 class Checkpoints:
     """A save gets its name only when it is whole, so the job may be killed at any moment."""
 
-    def __init__(
-        self, args: argparse.Namespace, model: nn.Module, optimizer: DistributedFusedAdam, schedule: LRScheduler
-    ) -> None:
+    def __init__(self, args: argparse.Namespace, model: nn.Module, optimizer: Optimizer, schedule: LRScheduler) -> None:
         self.folder = args.checkpoint
         self.model, self.optimizer, self.schedule = model, optimizer, schedule
         self.settings = {name: vars(args)[name] for name in ("global_batch", "context", "layers", "width", "lr")}
-        self.settings |= {"dtype": args.dtype, "text": f"with checksum {zlib.crc32(args.data):08x}"}
+        self.settings |= {"dtype": args.dtype, "optimizer": args.optimizer}
+        self.settings["text"] = f"with checksum {zlib.crc32(args.data):08x}"
 
     def save(self, losses: list[float]) -> None:
         unfinished = self.folder / "unfinished"
@@ -209,8 +228,8 @@ class Checkpoints:
         """Load the last whole save, if there is one, and return the loss of each step so far."""
         if not (whole := self._whole()):
             return []
-        saved = {"settings": dict(self.settings)}
-        dcp.load(saved, checkpoint_id=whole[-1])
+        saved = {"settings": self.settings | {"optimizer": "adamw"}}  # for a save that names none
+        dcp.load(saved, checkpoint_id=whole[-1], planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
         for name, value in saved["settings"].items():
             if value != self.settings[name]:
                 raise SystemExit(f"{whole[-1]} was trained with --{name.replace('_', '-')} {value}; pass the same")
@@ -237,7 +256,7 @@ class Checkpoints:
         return sorted(saves, key=lambda path: int(path.name.removeprefix("step-")))
 
 
-def print_summary(model: nn.Module, optimizer: DistributedFusedAdam, losses: list[float]) -> None:
+def print_summary(model: nn.Module, optimizer: Optimizer, losses: list[float]) -> None:
     count = sum(param.numel() for param in model.parameters())
     report = optimizer.memory_report()
     ours = report["total"] - report["buffers"]
@@ -258,19 +277,7 @@ def main() -> None:
     data = torch.frombuffer(bytearray(args.data), dtype=torch.uint8)
     torch.manual_seed(0)
     model = GPT(args.layers, args.width, args.context).to(device, getattr(torch, args.dtype))
-    named = list(model.named_parameters())
-    optimizer = (AdamW8bit if args.state == "8bit" else AdamW)(
-        [
-            {"params": [(name, p) for name, p in named if p.ndim > 1], "weight_decay": 0.1},
-            {"params": [(name, p) for name, p in named if p.ndim == 1], "weight_decay": 0.0},
-        ],
-        lr=args.lr,
-        betas=(0.9, 0.95),
-        model=model,
-        distributed_size=args.distributed_size,
-        bucket_cap_mb=0.5,  # the model is so small that the default would put it in one bucket
-        overlap_param_sync=not args.compile,
-    )
+    optimizer = new_optimizer(model, args)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / 20, 0.55 + 0.45 * math.cos(math.pi * step / args.steps))
     )

@@ -48,6 +48,8 @@ def _add_plan(parser: argparse.ArgumentParser) -> None:
     add("--model-parallel", type=spellings.count, default=1, help="consecutive ranks that split the model (default: 1)")
     add_choice("--backend", planning.BACKENDS, "nccl", "of torch.distributed")
     add_choice("--state", planning.STATES, "fp32", "fp32 for AdamW, 8bit for AdamW8bit")
+    add("--muon-share", type=float, default=0, help="the fraction of the parameters that Muon updates, such as 0.87")
+    add("--largest-matrix", type=spellings.parameters, default=0, help="Muon's, in elements, such as 59M")
     add("--offload-state", action="store_true", help="keep the state on the host, as offload_state=True does")
     add_choice(
         "--wrapper",
@@ -67,9 +69,12 @@ def _add_plan(parser: argparse.ArgumentParser) -> None:
 def _print_plan(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     try:
         cluster = planning.Cluster(options.world_size, options.ranks_per_node, options.model_parallel, options.backend)
+        habits = options.accumulate, options.wrapper, options.no_sync
+        setup = planning.Setup(
+            options.state, options.offload_state, *habits, options.muon_share, options.largest_matrix
+        )
     except ValueError as error:
         parser.error(str(error))
-    setup = planning.Setup(options.state, options.offload_state, options.accumulate, options.wrapper, options.no_sync)
     budget = options.memory_gb * 1e9
     costs = cluster.costs(options.parameters, options.precision, setup)
     leaner = {other: cluster.costs(options.parameters, options.precision, other) for other in setup.leaner()}

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from .options import default_bucket_bytes
+from .options import Options, default_bucket_bytes
 from .rules.launches import WINDOW_BYTES
+from .rules.muon_waves import IN_FLIGHT, wave_capacity
 from .state.memory import BUFFERS
 
 PRECISIONS = {"fp32": (4, 0), "bf16": (2, 2), "fp16": (2, 4)}  # bytes of a weight, and of its master
@@ -35,12 +36,22 @@ class Setup:
     accumulates: bool = False  # several backward passes a step, each of which is reduced
     wrapper: str = "none"
     holds_back: bool = False  # several backward passes a step, all but the last under no_sync()
+    muon_share: float = 0  # of the parameters. They have one moment, where AdamW's have two
+    largest_matrix: float = 0  # the elements of Muon's
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.muon_share <= 1:
+            raise ValueError(f"--muon-share {self.muon_share:g} must be a fraction from 0 to 1, such as 0.87")
+        if self.muon_share and self.state != "fp32":
+            raise ValueError("Muon has no 8-bit state; drop --state 8bit or --muon-share")
+        if self.largest_matrix and not self.muon_share:
+            raise ValueError("--largest-matrix sizes Muon's buffers; pass --muon-share too")
 
     def state_bytes(self, precision: str) -> float:
         """Of one parameter's moments and master weight."""
         master = PRECISIONS[precision][1]
         if self.state == "fp32":
-            return _MOMENTS + master
+            return _MOMENTS * (1 - self.muon_share / 2) + master
         return _MOMENTS_8BIT + (1 if precision == "bf16" else master)
 
     def gradient_bytes(self, precision: str) -> int:
@@ -56,7 +67,8 @@ class Setup:
         sharded = replace(self, wrapper=wrapper, accumulates=self.accumulates or self.holds_back, holds_back=False)
         if sharded != self:  # the same job, with each backward reduced into shards
             return [sharded, *sharded.leaner()]
-        others = (replace(self, state=state, offload_state=off) for off in (False, True) for state in STATES)
+        states = STATES[:1] if self.muon_share else STATES
+        others = (replace(self, state=state, offload_state=off) for off in (False, True) for state in states)
         return [
             other
             for other in others
@@ -126,6 +138,7 @@ class Cluster:
         replicas = ranks // size
         per_node = max(1, self.ranks_per_node // self.model_parallel)  # data-parallel ranks
         in_rings = self.backend == "nccl"
+        device = torch.device("cuda" if in_rings else "cpu")
         shards_cross = _crossing_in_shard_groups(ranks, per_node, size, in_rings)
 
         # bf16 gradients travel as they are over gloo, and within a node on NCCL.
@@ -134,7 +147,7 @@ class Cluster:
         all_reduced = 2 * (replicas - 1) / replicas * owned * _GRADIENT
         between = (scattered + gathered) * shards_cross + all_reduced * _crossing_in_replicas(ranks, per_node, size)
 
-        bucket = default_bucket_bytes(torch.device("cuda" if in_rings else "cpu"), size, parameters * _GRADIENT)
+        bucket = default_bucket_bytes(device, size, parameters * _GRADIENT)
         in_flight = min(_PIPELINE * bucket, parameters * _GRADIENT) if size > 1 else 0
         state = owned * setup.state_bytes(precision)
         staging = min(BUFFERS * WINDOW_BYTES, state) if setup.offload_state else 0
@@ -145,17 +158,32 @@ class Cluster:
             gradients, scattered, in_flight = copies * parameters * weight, 0, 0
             all_reduced = 2 * (ranks - 1) / ranks * parameters * weight
             between = gathered * shards_cross + all_reduced * _crossing_in_replicas(ranks, per_node, 1)
+        # Muon's directions go to their owners and back in bf16, and the replicas gather each other's results.
+        matrices = parameters * setup.muon_share
+        exchanged, shared = 4 * matrices / ranks * (size - 1) / size, 2 * matrices / size * (replicas - 1) / replicas
+        between += exchanged * _crossing_in_shard_groups(ranks, per_node, size, False)
+        between += shared * _crossing_in_replicas(ranks, per_node, size)
+        waves = _wave_bytes(matrices, setup.largest_matrix, device, size, replicas)
         return Cost(
             size,
             weights=parameters * weight,
             gradients=gradients,
             state=0 if setup.offload_state else state,
-            buffers=staging + (in_flight if in_rings else 2 * in_flight * (size - 1) / size),
-            within_nodes=max(0.0, scattered + gathered + all_reduced - between),
+            buffers=staging + waves + (in_flight if in_rings else 2 * in_flight * (size - 1) / size),
+            within_nodes=max(0.0, scattered + gathered + all_reduced + exchanged + shared - between),
             between_nodes=between,
             weights_between_nodes=gathered * shards_cross,
             host=state if setup.offload_state else 0,
         )
+
+
+def _wave_bytes(numel: float, largest: float, device: torch.device, size: int, replicas: int) -> float:
+    """Roughly, Muon's buffers for matrices of `numel` elements in all. See rules/muon_waves.py."""
+    own = max(largest, numel / (size * replicas))
+    wave = min(own, max(largest, wave_capacity(Options(), device, size, numel)))
+    in_flight = 1 if size * replicas == 1 else IN_FLIGHT + (replicas > 1)
+    held, owned = min(in_flight * wave * replicas, numel / size), min(IN_FLIGHT * wave, own) * (size > 1)
+    return 2 * (held + owned + 4 * wave)  # in bf16; the products need room for four matrices
 
 
 @functools.cache
@@ -221,7 +249,7 @@ def _ways_to_fit(costs: list[Cost], budget: float, leaner: Mapping[Setup, list[C
     ways = []
     for setup, others in leaner.items():
         if (best := recommend(others, budget)) is not None:
-            name = "AdamW8bit" if setup.state == "8bit" else "AdamW"
+            name = "MuonAdamW" if setup.muon_share else "AdamW8bit" if setup.state == "8bit" else "AdamW"
             options = f"distributed_size={best.size}" + ", offload_state=True" * setup.offload_state
             if setup.wrapper == "sharded":
                 options += ', grad_mode="sharded"' + ", shard_accumulation=True" * setup.accumulates
@@ -233,8 +261,9 @@ def _ways_to_fit(costs: list[Cost], budget: float, leaner: Mapping[Setup, list[C
             [f"No size fits in {budget / 1e9:g} GB as it is. Use the first of these that suits you:", *ways]
         )
     least = min((cost for each in (costs, *leaner.values()) for cost in each), key=lambda cost: cost.memory)
+    tried = "offloading" if any(setup.muon_share for setup in leaner) else "8-bit state and offloading"
     return (
-        f"No size fits in {budget / 1e9:g} GB, even with 8-bit state and offloading. The least is "
+        f"No size fits in {budget / 1e9:g} GB, even with {tried}. The least is "
         f"{_gigabytes(least.memory)} GB, of which {_gigabytes(least.weights)} GB are weights, which only "
         "--model-parallel splits."
     )

@@ -18,6 +18,9 @@ from benchmarks import (
     loss,
     low_bit,
     memory,
+    muon,
+    muon_curves,
+    muon_work,
     overlap,
     scaling,
     step,
@@ -31,14 +34,17 @@ from benchmarks.publish import publish
 from fused_dist_adam import AdamW
 from fused_dist_adam.kernels import select_backend
 
-PAGE = Path(__file__).parents[1] / "docs/benchmarks.md"
+DOCS = Path(__file__).parents[1] / "docs"
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
     "script",
-    [headline, update, low_bit, memory, curves, step, wrapper, hosts, overlap, host_cost, device_work, scaling, loss],
+    [
+        *(headline, update, low_bit, memory, curves, step, wrapper, hosts, overlap, host_cost, device_work, scaling),
+        *(loss, muon, muon_curves, muon_work),
+    ],
     ids=lambda script: script.__name__,
 )
 def test_a_script_prints_its_reports_and_has_a_place_in_the_docs(script, tmp_path, capsys):
@@ -49,7 +55,7 @@ def test_a_script_prints_its_reports_and_has_a_place_in_the_docs(script, tmp_pat
         len(entry["rows"]) >= {host_cost: 2, curves: 2, memory: 1, wrapper: 2}.get(script, 3) for entry in printed
     )
 
-    page = Path(shutil.copy(PAGE, tmp_path))
+    page = Path(shutil.copy(DOCS / ("muon.md" if "muon" in script.__name__ else "benchmarks.md"), tmp_path))
     publish(reports, tmp_path)
     once = page.read_text()
     publish(reports, tmp_path)

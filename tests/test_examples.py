@@ -52,6 +52,12 @@ def test_the_demo_learns_with_8_bit_state():
     assert "0.1 MiB, against 0.3 MiB" in result.stdout  # fp32 state would take 0.2
 
 
+def test_the_demo_learns_with_muon_and_resumes_only_with_it(tmp_path):
+    [(first, last)] = losses(run(2, "train_gpt.py", *SMALL, "--optimizer", "muon", "--checkpoint", tmp_path))
+    assert last < 0.7 * first
+    assert "was trained with --optimizer muon" in run(1, "train_gpt.py", *SMALL, "--checkpoint", tmp_path).stderr
+
+
 def test_the_demo_explains_a_text_that_is_too_short(tmp_path):
     (tmp_path / "short.txt").write_text("too short")
     result = run(1, "train_gpt.py", "--text", tmp_path / "short.txt")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .. import low_bit, message_sum, sharded_step, step, update
+from .. import low_bit, message_sum, muon, sharded_step, step, update
 from .stage import Findings, Machine, Stage, Target
 
 SHARE_OF_A_COPY = 0.9
@@ -63,9 +63,18 @@ def step_on_all_cards(machine: Machine) -> Findings:
     return Findings("no target", [report.markdown()])
 
 
+def muon_step(machine: Machine) -> Findings:
+    (report,) = muon.run(machine.device, machine.tiny)
+    leads = {row["Contestant"]: row["Time over ours"] for row in report.rows}
+    peers = (muon.DDP, muon.ZERO) if machine.ranks > 1 else ()  # on one card there is no work to divide
+    targets = [Target(f"Muon: {leads[peer]:.2f}x as fast as {peer} (target: ahead)", leads[peer] > 1) for peer in peers]
+    return Findings("the losses agree with torch's Muon", [report.markdown()], targets)
+
+
 BANDWIDTH = Stage("update", bandwidth, seconds=180, gigabytes=14)
 LOW_BIT = Stage("low-bit-update", low_bit_update, seconds=120, gigabytes=6)
 SHARDED_STEP = Stage("sharded-step", step_on_one_card, seconds=180, gigabytes=30)
 PEERS = Stage("step", step_against_peers, seconds=240, cards=2, gigabytes=20)
 SHARDED_STEP_ON_NCCL = Stage("sharded-step-nccl", step_on_all_cards, seconds=180, cards=2, gigabytes=38)
-STAGES = [BANDWIDTH, LOW_BIT, SHARDED_STEP, PEERS, SHARDED_STEP_ON_NCCL]
+MUON = Stage("muon-step", muon_step, seconds=180, gigabytes=16)
+STAGES = [BANDWIDTH, LOW_BIT, SHARDED_STEP, MUON, PEERS, SHARDED_STEP_ON_NCCL]

@@ -11,7 +11,9 @@ import torch
 from transformers import Trainer
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
 
-from ..optim.distributed import DistributedFusedAdam
+from ..optim.base import ShardedOptimizer
+from ..optim.muon import MuonAdamW
+from ..optim.muon_groups import divide
 from ..optim.torch_like import AdamW, AdamW8bit
 
 __all__ = ["ShardedTrainer"]
@@ -20,28 +22,35 @@ __all__ = ["ShardedTrainer"]
 class ShardedTrainer(Trainer):
     """A `Trainer` whose AdamW is sharded. `optimizer_options` are keywords of `fused_dist_adam.AdamW`.
 
-    With `low_bit=True` it builds an `AdamW8bit`.
+    With `low_bit=True` it builds an `AdamW8bit`. With `muon=True` it builds a `MuonAdamW`, and they are that one's.
 
     To extend another trainer, list this class first: `class MyTrainer(ShardedTrainer, Seq2SeqTrainer)`.
     """
 
     def __init__(
-        self, *args: Any, optimizer_options: Mapping[str, Any] | None = None, low_bit: bool = False, **kwargs: Any
+        self,
+        *args: Any,
+        optimizer_options: Mapping[str, Any] | None = None,
+        low_bit: bool = False,
+        muon: bool = False,
+        **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
         self._optimizer_options = dict(optimizer_options or {})
-        self._optimizer_class = AdamW8bit if low_bit else AdamW
-        if type(low_bit) is not bool:
-            raise ValueError(f"low_bit={low_bit!r} must be True or False")
+        self._optimizer_class = MuonAdamW if muon else AdamW8bit if low_bit else AdamW
+        for name, value in (("low_bit", low_bit), ("muon", muon)):
+            if type(value) is not bool:
+                raise ValueError(f"{name}={value!r} must be True or False")
+        if low_bit and muon:
+            raise ValueError("Muon has no 8-bit state; drop low_bit=True or muon=True")
         if self.is_deepspeed_enabled:
             raise ValueError("DeepSpeed shards the optimizer itself; drop it, or use the plain Trainer")
         if self.is_fsdp_xla_enabled or (self.is_fsdp_enabled and self.accelerator.state.fsdp_plugin.fsdp_version != 2):
             raise ValueError('of the kinds of FSDP, only FSDP2 works here; pass fsdp_config={"version": 2}')
         has_own_optimizer = self.optimizer is not None or self.optimizer_cls_and_kwargs is not None
-        if low_bit and has_own_optimizer:
-            raise ValueError(
-                "low_bit=True is for the optimizer that the trainer builds; drop it, and pass an AdamW8bit"
-            )
+        if (low_bit or muon) and has_own_optimizer:
+            flag, instead = ("muon", "a MuonAdamW") if muon else ("low_bit", "an AdamW8bit")
+            raise ValueError(f"{flag}=True is for the optimizer that the trainer builds; drop it, and pass {instead}")
         if self._optimizer_options and has_own_optimizer:
             raise ValueError(
                 "optimizer_options are for the optimizer that the trainer builds, but it was given another; pass the "
@@ -69,6 +78,9 @@ class ShardedTrainer(Trainer):
             """`Trainer` wants an optimizer's class, and would take a keyword "model" for the parameters."""
 
             def __new__(cls, params: Any, **options: Any) -> Any:
+                if ours is MuonAdamW:  # the trainer's own groups still say what decays
+                    options.pop("fused", None)
+                    params = divide(params, trained, options.pop("head", None), options.get("extra_dims"))
                 return ours(params, model=trained, **options)
 
         return WithModel, keywords | self._optimizer_options
@@ -94,8 +106,8 @@ class ShardedTrainer(Trainer):
         ours.load_state_dict(torch.load(files[0], map_location="cpu", weights_only=True, mmap=True))
         self.lr_scheduler.load_state_dict(torch.load(files[1], weights_only=True))
 
-    def _sharded(self) -> DistributedFusedAdam | None:
+    def _sharded(self) -> ShardedOptimizer | None:
         optimizer: Any = self.optimizer
-        while not isinstance(optimizer, DistributedFusedAdam) and optimizer is not None:
+        while not isinstance(optimizer, ShardedOptimizer) and optimizer is not None:
             optimizer = getattr(optimizer, "optimizer", None)  # Accelerate wraps it
         return optimizer

@@ -51,6 +51,19 @@ def groups_of(model: nn.Module, head: Head | None, extra_dims: str | None) -> li
     return [{"params": named, **_GROUPS[kind]} for kind, named in members.items() if named]
 
 
+def divide(
+    groups: Iterable[dict[str, Any]], model: nn.Module, head: Head | None, extra_dims: str | None
+) -> list[dict[str, Any]]:
+    """Cut a trainer's groups of bare parameters as `groups_of` would cut the model. Their own settings win."""
+    kinds = [(kind, {id(param) for _, param in kind["params"]}) for kind in groups_of(model, head, extra_dims)]
+    cut = (
+        kind | group | {"params": [p for p in group["params"] if id(p) in ids]}
+        for group in groups
+        for kind, ids in kinds
+    )
+    return [group for group in cut if group["params"]]
+
+
 def _kind(param: Tensor, module: nn.Module, attribute: str, is_outer: bool, extra_dims: str | None) -> str:
     if sum(size > 1 for size in param.shape) < 2 or isinstance(module, _NORMS) or "bias" in attribute:
         return "AdamW without decay"

@@ -46,6 +46,8 @@ class MuonRule(Rule):
                 raise ValueError(f"{name}={group[name]} must be finite and not negative")
         if not 0 <= as_number("momentum", group["momentum"]) < 1:
             raise ValueError(f"momentum={group['momentum']} must be at least 0 and below 1")
+        if group.get("maximize"):
+            raise ValueError("maximize=True is not supported by Muon; negate the loss instead")
         super().validate(group, options)
 
     def validate_flags(self, group: Mapping[str, Any], options: Options) -> None:

@@ -41,7 +41,7 @@ from .matrices import Block, cutting_axis
 
 _BF16 = torch.bfloat16
 _ALIGNMENT = 8  # elements; the kernels' wide accesses need 16 bytes
-_IN_FLIGHT = 3  # waves: one arriving, one being computed, and one leaving
+IN_FLIGHT = 3  # waves: one arriving, one being computed, and one leaving
 
 
 class _Job(NamedTuple):
@@ -89,7 +89,7 @@ def schedule(
     return Schedule(tasks, nbytes)
 
 
-def wave_capacity(options: Options, device: torch.device, shards: int, numel: int) -> int:
+def wave_capacity(options: Options, device: torch.device, shards: int, numel: float) -> int:
     """Half the elements of an fp32 bucket, which keeps the links busy, and is still a small share of `numel`."""
     return options.bucket_bytes(device, shards, 4 * numel) // 8
 
@@ -125,7 +125,7 @@ def _allocate(waves: Sequence[_Wave], ranks: Topology) -> int:
 
     with torch.inference_mode(False):
         held = rotation([wave.held_numel for wave in waves], waves[0].stages)
-        owned = rotation([sum(wave.from_holders) for wave in waves], _IN_FLIGHT) if ranks.shard_group else []
+        owned = rotation([sum(wave.from_holders) for wave in waves], IN_FLIGHT) if ranks.shard_group else []
         work = torch.zeros(max(wave.work_bytes for wave in waves), dtype=torch.uint8, device=ranks.device)
         for number, wave in enumerate(waves):
             wave.bind(held[number % len(held)], owned[number % len(owned)] if owned else None, work)
@@ -156,7 +156,7 @@ class _Wave:
         self._pending: collectives.Pending | None = None
         self.first_batch = min(jobs[index].batch for indices in wave.values() for index in indices)
         self._label = f"Muon's wave of {jobs[min(map(min, wave.values()))].info.label}"
-        self.stages = (_IN_FLIGHT if ranks.is_distributed else 1) + (ranks.replica_group is not None)
+        self.stages = (IN_FLIGHT if ranks.is_distributed else 1) + (ranks.replica_group is not None)
 
         self._held: list[tuple[_Job, Part, int, int]] = []  # each with its replica, and its offset in that one's slot
         ends, self._to_owners = [0] * ranks.replicas, [0] * ranks.shards

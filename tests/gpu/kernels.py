@@ -5,7 +5,7 @@ import itertools
 
 import torch
 
-from fused_dist_adam.kernels import Column, Master, Operands, Precision, Span
+from fused_dist_adam.kernels import Column, Formula, Master, Operands, Precision, Span
 from fused_dist_adam.kernels.low_bit import CODE_BLOCK, Codes, decode_moments, encode_moments
 from fused_dist_adam.kernels.precision import (
     REMAINDER_DTYPES,
@@ -98,7 +98,8 @@ def random_fragment(case, row, precision):
         others = {"master": master, "headers": codes.headers, "first_index": first_index}
         return Operands(row, precision, 0, param, *codes[:2], **others), grad.to(precision.grad)
     scales = new_scales(case.numel, "cpu") if precision.scaled else None
-    stored = [moment.to(precision.state, copy=True) for moment in moments[: 2 + case.amsgrad]]
+    count = {Formula.ADAM: 2 + case.amsgrad, Formula.MOMENTUM: 1, Formula.DESCENT: 0}[precision.formula]
+    stored = [moment.to(precision.state, copy=True) for moment in moments[:count]]
     for index in range(len(stored) if precision.scaled else 0):
         encode_moment(moments[index], stored[index], scales[index])
     fragment = Operands(row, precision, 0, param, *stored, master=master, scales=scales, first_index=first_index)
@@ -149,6 +150,24 @@ def _adam(state, grad, coefficients):
     return {**result, "weight": (w * c[Column.DECAY] - rate * m, w.abs() + rate * m_size)}
 
 
+def _momentum(state, grad, coefficients):
+    """As `_adam`. The direction takes the place of the weight."""
+    c = coefficients.double()
+    g = grad.double() * c[Column.GRAD_SCALE]
+    m = state["exp_avg"] * (1 - c[Column.ONE_MINUS_BETA1]) + g * c[Column.ONE_MINUS_BETA1]
+    direction = m * (1 - c[Column.ONE_MINUS_BETA2]) + g * c[Column.ONE_MINUS_BETA2]
+    size = state["exp_avg"].abs() + g.abs()
+    return {"exp_avg": (m, size), "weight": (direction.where(direction.isfinite(), torch.nan), size)}
+
+
+def _descent(state, grad, coefficients):
+    c, w = coefficients.double(), state["weight"]
+    return {"weight": (w * c[Column.DECAY] - c[Column.STEP_SIZE] * grad.double(), w.abs() + grad.abs())}
+
+
+_FORMULAS = {Formula.ADAM: _adam, Formula.MOMENTUM: _momentum, Formula.DESCENT: _descent}
+
+
 def _storage_error(fragment, name, expected):
     """What rounding may cost a value that is stored as a float: half a step, or a whole one if it is stochastic."""
     precision = fragment.precision
@@ -179,7 +198,7 @@ def _code_error(name, m, v):
 
 
 def _check_fragment(before, after, grad, coefficients):
-    actual, results = _decoded(after), _adam(_decoded(before), grad, coefficients)
+    actual, results = _decoded(after), _FORMULAS[before.precision.formula](_decoded(before), grad, coefficients)
     for name, (expected, size) in results.items():
         if before.precision.is_coded and name != "weight":
             error = _code_error(name, results["exp_avg"][0], results["exp_avg_sq"][0])

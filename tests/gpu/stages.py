@@ -12,16 +12,16 @@ from benchmarks.gpu.stage import CannotRun, Stage
 from fused_dist_adam.kernels import select_backend
 from fused_dist_adam.kernels.torch_backend import TorchBackend
 
-from . import interop, kernels, low_bit, offload, parity, streams, training
+from . import interop, kernels, low_bit, muon, offload, parity, streams, training
 from .ranks import Ranks
-from .variants import CODED, MAIN, OTHERS
+from .variants import CODED, MAIN, MUON, OTHERS
 
 GROUPED = training.ANYWHERE + training.IN_A_GROUP
 
 
 def update_kernel(device, name):
     cases = [*kernels.EDGES, kernels.Case(1_000_003 if device.type == "cuda" else 10_003)]
-    for precision in MAIN + OTHERS:
+    for precision in MAIN + OTHERS + MUON:
         backend = select_backend(name, device, [precision])
         kernels.assert_same_bits(*(kernels.check_update(backend, device, precision, cases) for _ in range(2)))
 
@@ -107,6 +107,8 @@ def plan(machine):
         stage("low-bit", Ranks(every_card, "nccl"), low_bit.CHECKS, 120),
         speed.LOW_BIT,
         speed.SHARDED_STEP,
+        stage("muon", Ranks(every_card, "nccl"), muon.CHECKS, 120),
+        speed.MUON,
         stage("ddp-parity", Ranks(every_card, "nccl"), parity.WITH_DDP + training.WITH_PEERS, 120, cards=2),
         speed.PEERS,
         stage("replicas", Ranks([0, 1, 2, 3], "nccl"), parity.WITH_REPLICAS, 120, cards=4),

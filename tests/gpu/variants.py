@@ -4,7 +4,7 @@ import itertools
 
 import torch
 
-from fused_dist_adam.kernels import Master, Precision
+from fused_dist_adam.kernels import Formula, Master, Precision
 
 FP32, BF16, FP16 = torch.float32, torch.bfloat16, torch.float16
 _NAMES = {FP32: "fp32", BF16: "bf16", FP16: "fp16"}
@@ -50,9 +50,18 @@ CODED = [
     Precision(FP16, FP16, torch.int8, Master.COPY, FP16),
 ]
 
+# Muon's two kernels, for what the default options give; and then for each other branch.
+MUON = [
+    *(Precision(BF16, grad, FP32, Master.NONE, BF16, formula=Formula.MOMENTUM) for grad in (FP32, BF16)),
+    *(Precision(p.param, BF16, FP32, p.master, p.rounding, formula=Formula.DESCENT) for p in MAIN if p.grad == FP32),
+    Precision(BF16, FP16, BF16, Master.NONE, BF16, formula=Formula.MOMENTUM),
+    Precision(FP32, BF16, FP32, Master.COPY, BF16, formula=Formula.DESCENT),
+]
+
 
 def name(precision):
     master = {Master.NONE: "", Master.COPY: "+copy"}.get(precision.master, "+rest")
     rounding = "" if precision.rounding == precision.param else f"-as-{_NAMES[precision.rounding]}"
     state = "8-bit" if precision.is_coded else "scaled-" * precision.scaled + _NAMES[precision.state]
-    return f"w={_NAMES[precision.param]}{master}{rounding},g={_NAMES[precision.grad]},m={state}"
+    formula = "" if precision.formula == Formula.ADAM else f"{precision.formula.name.lower()}:"
+    return f"{formula}w={_NAMES[precision.param]}{master}{rounding},g={_NAMES[precision.grad]},m={state}"

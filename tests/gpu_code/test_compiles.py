@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from fused_dist_adam.kernels import Column, Master, Span, select_backend, table
+from fused_dist_adam.kernels import Column, Formula, Master, Span, select_backend, table
 from fused_dist_adam.kernels.triton_backend import TritonBackend
 from tests.gpu.kernels import Case, check_sum, random_fragment
 from tests.gpu.variants import CODED, FP32, MAIN, name
@@ -52,6 +52,9 @@ def test_triton_update(device, show, target, precision):
     (kernel,) = driver.compiled
     used = resources.of_triton(kernel)
     assert used.spilled_bytes <= (0 if precision in USUAL else 16)  # ptxas may trade a register or two for occupancy
+    if precision.formula != Formula.ADAM:  # it moves four elements an access
+        assert used.stores[4 * 8 * precision.param.itemsize] and used.loads[4 * 8 * precision.grad.itemsize]
+        assert kernel.metadata.shared == 0
     if precision in USUAL:
         show("triton", target, name(precision), used)
         assert_wide(used, precision)
@@ -98,6 +101,8 @@ def test_cuda(extension, show, target):
         assert_wide(kernels[table.format_code(precision)], precision)
     show("cuda", target, "any other format", kernels[-1])
     show("cuda", target, "any other format with 8-bit moments", kernels[-2])
+    show("cuda", target, "Muon's formulas", kernels[-3])
+    assert kernels[-3].loads[128] and kernels[-3].stores[128]
     for kernel in ("norm_kernel", "finish_norm_kernel", "sum_kernel"):
         show("cuda", target, kernel, kernels[kernel])
     assert kernels["norm_kernel"].loads[128] > 0

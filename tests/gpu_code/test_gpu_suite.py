@@ -63,7 +63,7 @@ def test_a_stage_runs_alone_and_its_failure_fails_the_command(tmp_path):
     assert done.returncode == 1, done.stdout + done.stderr
     assert saved_verdicts(tmp_path / "out") == {"build": "passed", "update": "FAILED"}
     assert "ValueError: backend='misspelt'" in done.stdout
-    assert done.stdout.splitlines()[-1].startswith("FAILED: 1 of 2 stages passed; failed: update; 4 more were not")
+    assert done.stdout.splitlines()[-1].startswith("FAILED: 1 of 2 stages passed; failed: update; 5 more were not")
 
 
 def passes(machine):
