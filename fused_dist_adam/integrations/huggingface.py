@@ -72,7 +72,8 @@ class ShardedTrainer(Trainer):
             )
         if getattr(self, "is_distributed_loading_by_transformers", False):
             keywords["grad_mode"] = "external"  # `Trainer` averages what FSDP2 does not, such as an adapter's gradients
-        ours, trained = self._optimizer_class, self.model if model is None else model
+        ours = self._optimizer_class
+        trained: Any = self.model if model is None else model
 
         class WithModel(torch.optim.Optimizer):
             """`Trainer` wants an optimizer's class, and would take a keyword "model" for the parameters."""

@@ -77,7 +77,9 @@ def plan_waves(matrices: Sequence[Matrix], shards: int, replicas: int, capacity:
                 break
             latest[owner] += 1
         waves[latest[owner]].setdefault(owner, []).append(index)
-        load.update({owner: matrices[index].numel, **held})
+        load[owner] += matrices[index].numel
+        for holder, numel in held.items():
+            load[holder] += numel
     return sorted(waves, key=lambda wave: min(map(min, wave.values())))
 
 
@@ -101,8 +103,8 @@ def _choose_owners(matrices: Sequence[Matrix], shards: int, replicas: int) -> It
             yield from ((index, owners.get(index) or next(left)) for index in turn)
 
 
-def _held(matrix: Matrix) -> Counter[Owner | int]:
-    held: Counter[Owner | int] = Counter()
+def _held(matrix: Matrix) -> Counter[int]:
+    held: Counter[int] = Counter()
     for part in matrix.parts:
         held[part.holder] += part.numel
     return held

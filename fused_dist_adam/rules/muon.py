@@ -55,7 +55,7 @@ class MuonRule(Rule):
         for name, choices in (("adjust_lr_fn", list(_ADJUSTMENTS)), ("extra_dims", list(EXTRA_DIMS))):
             if group[name] not in choices:
                 raise ValueError(f"{name}={group[name]!r} is not supported; use one of {choices}")
-        if not isinstance(group["eps"], Real) or not 0 <= group["eps"] < math.inf:
+        if not isinstance(group["eps"], Real) or not 0 <= float(group["eps"]) < math.inf:
             raise ValueError(f"Muon's eps={group['eps']!r} must be a plain number, finite and not negative")
         _rounds(group)
         _splits(group)

@@ -209,9 +209,9 @@ class _Wave:
             own = pieces[job.info.row]
             piece = own[bisect.bisect_right(own, part.start, key=lambda piece: piece.fragment.start) - 1]
             start = part.start - piece.fragment.start
-            moments, master = {}, {}  # each kernel gets only its own state, so that offloaded state travels once
-            for key, tensor in piece.stored.items():
-                (moments if key in job.info.rule.moments else master)[key] = tensor[start : start + part.numel]
+            # Each kernel gets only its own state, so that offloaded state travels once.
+            master = {key: tensor[start : start + part.numel] for key, tensor in piece.stored.items()}
+            moments = {key: master.pop(key) for key in job.info.rule.moments}
             piece = piece.cut(start, start + part.numel, {})
             piece = piece._replace(direction=self._slots[replica, offset : offset + part.numel])
             momentum, descent = formulas_for(piece.precision)

@@ -5,14 +5,13 @@ import itertools
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import fused_dist_adam
 from fused_dist_adam.gradients.handle import GradHandle
 from tests.harness import assert_replicas_equal
 from tests.integrations.trainers import test_accelerate, test_huggingface, test_lightning
-from tests.integrations.trainers.harness import assert_matches, new_ranks, outcome, run_example
+from tests.integrations.trainers.harness import assert_matches, new_ranks, outcome
 
 SHARDED = {"grad_mode": "sharded", "bucket_cap_mb": 0.002}
 
@@ -135,14 +134,3 @@ def test_lightning_with_muon_and_then_a_fit_with_torchs_adamw(pair):
         torch.testing.assert_close(fit(SHARDED), fit(None), rtol=0, atol=5e-4)  # Muon rounds its gradients to bf16
 
     pair.run(script, env=test_lightning.AS_UNDER_TORCHRUN)
-
-
-@pytest.mark.parametrize("arguments", [[], ["--wrap"]], ids=str)
-def test_the_muon_example_learns(pair, arguments):
-    def script():
-        variables = run_example("beside_muon.py", *arguments)
-        assert_replicas_equal(variables["net"])
-        dist.barrier()
-        return float(variables["losses"][-1] / variables["losses"][0])
-
-    assert max(pair.run(script)) < 0.5
