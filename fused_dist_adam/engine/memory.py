@@ -31,6 +31,7 @@ def memory_report(engine: Engine, grad_buffer: int) -> dict[str, int]:
         for key, tensor in info.state.items()
     ]
     memory, launches = domain.state.memory, domain.state.launches
+    waves = launches.nbytes if isinstance(launches, Launches) else 0
     on_device, on_host = ([], state) if memory.on_host else (state, [])
     report = {
         "weights": sum(bucket.weights.nbytes for bucket in domain.placement.buckets)
@@ -38,9 +39,7 @@ def memory_report(engine: Engine, grad_buffer: int) -> dict[str, int]:
         "gradients": engine.router.so_far().nbytes() + grad_buffer,
         "moments": sum(nbytes for is_master, nbytes in on_device if not is_master),
         "master_weights": sum(nbytes for is_master, nbytes in on_device if is_master),
-        "buffers": domain.transport.buffer_bytes()
-        + memory.staging_bytes
-        + (launches.nbytes if isinstance(launches, Launches) else 0),
+        "buffers": sum(home.transport.buffer_bytes() for home in domain.homes) + memory.staging_bytes + waves,
     }
     host = sum(nbytes for _, nbytes in on_host) + memory.spare_bytes
     return report | {"total": sum(report.values()), "host": host}
@@ -55,7 +54,8 @@ def offload(lifecycle: Lifecycle) -> None:
     _move_state(lifecycle, "offload()", to_host=True)
     if gradients is not None and all(info.param.grad is None for info in engine.infos):
         gradients.free()
-    domain.transport.release_buffers()
+    for home in domain.homes:
+        home.transport.release_buffers()
     for device in {info.device for info in engine.infos}:
         copies.runtime(device).empty_cache()  # or only this process's torch could use the memory
     if isinstance(gradients, DdpGradients):

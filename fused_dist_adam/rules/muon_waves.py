@@ -103,7 +103,7 @@ def formulas_for(precision: Precision) -> tuple[Precision, Precision]:
 def _holding(domain: Domain, info: ParamInfo, is_fsdps: bool) -> tuple[Topology, InBucket | InChunks]:
     """The ranks that share the work on a parameter's matrices, and how they hold it."""
     if (bucket := domain.placement.bucket_of.get(info.row)) is not None:
-        topology = domain.topology
+        topology = bucket.home.topology
         return Topology(topology.shard_group, topology.replica_group, None, info.device), InBucket(
             bucket.layout, info.row
         )
