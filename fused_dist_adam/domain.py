@@ -68,10 +68,7 @@ class Domain:
         if topology.is_distributed:
             self.placement = BucketedPlacement(self.transport, functools.partial(_items, options, self.infos))
             self.placement.neighbours = self.infos
-        shaped = topology.shards == 1 and not is_presharded
-        self.state = State(
-            self.infos, device, shaped, fixed_addresses=options.capturable, on_host=options.offload_state
-        )
+        self.state = State(self.infos, device, fixed_addresses=options.capturable, on_host=options.offload_state)
         self.steady = SteadyPath()
         self.version = 0  # changes whenever what was bound to the parameters or their addresses has to be bound again
         self._in_graphs: list[object] = []

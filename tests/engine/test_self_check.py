@@ -48,7 +48,7 @@ CHANGES = [
     ("torch.optim.Optimizer.register_load_state_dict_pre_hook", ignored, "optimizer's hooks"),
     ("torch.amp.GradScaler.unscale_", ignored, "GradScaler"),
     (f"{DCP}.state_dict._get_optim_state_dict", GONE, "_get_optim_state_dict"),
-    (f"{DCP}.state_dict._load_optim_state_dict", lambda model, optimizers, saved, info: None, "'state_dict'"),
+    (f"{DCP}.default_planner.create_default_local_load_plan", lambda wanted, metadata, strict: None, "'state_dict'"),
     (f"{DCP}.state_dict.get_state_dict", rewritten(f"{DCP}.state_dict"), "does not call _get_optim_state_dict"),
     (f"{DCP}.state_dict_saver._save_state_dict", lambda state_dict, no_dist, process_group: None, "use_collectives"),
     (f"{DCP}.planner_helpers._create_read_items", rewritten(f"{DCP}.planner_helpers"), "does not call create_read"),
@@ -86,7 +86,7 @@ def as_in_a_new_process():
     """The check runs again, and the functions that it wraps a second time are put back afterwards."""
     self_check.check_torch(is_distributed=True)
     with ExitStack() as stack:
-        for name in ("state_dict", "state_dict_saver", "planner_helpers"):
+        for name in ("state_dict", "state_dict_saver", "state_dict_loader", "planner_helpers", "default_planner"):
             stack.enter_context(mock.patch.dict(vars(importlib.import_module(f"{DCP}.{name}"))))
         for module, name in ((self_check, "_run"), (checkpoint_calls, "install")):
             stack.enter_context(mock.patch.object(module, name, functools.cache(getattr(module, name).__wrapped__)))
