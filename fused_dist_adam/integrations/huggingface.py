@@ -127,7 +127,7 @@ class ShardedTrainer(Trainer):
                     Path(rest, path.name).symlink_to(path)
             super()._load_optimizer_and_scheduler(rest)
 
-    def _read_state(self, checkpoint: Path, ours: DistributedFusedAdam) -> dict[str, Any] | None:
+    def _read_state(self, checkpoint: Path, ours: ShardedOptimizer) -> dict[str, Any] | None:
         if (checkpoint / OPTIMIZER_NAME).is_file():
             return torch.load(checkpoint / OPTIMIZER_NAME, map_location="cpu", weights_only=True, mmap=True)
         for folder in checkpoint.glob("global_step*[0-9]"):  # DeepSpeed's, which `Trainer` would pass over in silence

@@ -103,10 +103,7 @@ def formulas_for(precision: Precision) -> tuple[Precision, Precision]:
 def _holding(domain: Domain, info: ParamInfo, is_fsdps: bool) -> tuple[Topology, InBucket | InChunks]:
     """The ranks that share the work on a parameter's matrices, and how they hold it."""
     if (bucket := domain.placement.bucket_of.get(info.row)) is not None:
-        topology = bucket.home.topology
-        return Topology(topology.shard_group, topology.replica_group, None, info.device), InBucket(
-            bucket.layout, info.row
-        )
+        return replace(bucket.home.topology, whole_group=None, device=info.device), InBucket(bucket.layout, info.row)
     if not is_fsdps or (axis := cutting_axis(info, domain.groups[info.group])) is None:
         return Topology(device=info.device), InChunks(1, info.numel, 1)
     param: Any = info.param

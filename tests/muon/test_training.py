@@ -179,7 +179,7 @@ def test_an_fp16_overflow_on_one_rank_skips_the_step_and_spares_the_momentum(ran
 @pytest.mark.parametrize("option", ["offload_state", "overlap_param_sync"])
 def test_offloading_and_gather_overlap_change_no_bit(ranks, option, dtype):
     def script():
-        ours, plain = train(Ours(dtype, **{option: True})), train(Ours(dtype))
+        plain, ours = train(Ours(dtype)), train(Ours(dtype, **{option: True}))
         assert (ours.optimizer.memory_report()["moments"] == 0) == (option == "offload_state")
         assert bool(ours.optimizer._engine.gathers.pending) == (option == "overlap_param_sync")
         assert_identical(ours.model.state_dict(), plain.model.state_dict())
