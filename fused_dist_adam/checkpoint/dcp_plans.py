@@ -27,7 +27,8 @@ from .values import Entries
 
 _UNFILLED = -(2.0**20)  # as a step count: the entry does not hold a state, and cannot be loaded or saved
 # Keys of our groups that torch's optimizers or our earlier releases do not save. Without them a group keeps its own.
-_OPTIONAL = (*MARKS, *KERNEL_CHOICES, RULE_KEY, "param_names", "bias_correction", "decoupled_weight_decay")
+_OPTIONAL = (*MARKS, *KERNEL_CHOICES, RULE_KEY, "param_names")
+_OPTIONAL += ("bias_correction", "decoupled_weight_decay", "row_splits", "extra_dims")
 _SAMPLES = 64
 _DRIFT = 0.1  # how far two copies of a moment may differ; tensor-parallel ranks need not compute the same bits
 
@@ -93,6 +94,7 @@ class _Load:
         self._wanted = wanted
         self._lent: list[_Lent] = []
         self._unfilled: list[Tensor] = []  # step counts
+        self._uncounted: list[Tensor] = []  # likewise
         self._masters: list[Tensor] = []
         for group in _groups(wanted):
             self.keys |= {group + key: None for key in _OPTIONAL if group + key not in saved}
@@ -122,17 +124,22 @@ class _Load:
             elif key == MASTER:  # the weights were fp32, or had no master
                 self.keys[prefix + key] = None
                 self._masters.append(entry[key])
+            elif key == "step" and any(not rule.needs_step and rule.moments[0] in entry for rule in RULES.values()):
+                self.keys[prefix + key] = None
+                self._uncounted.append(entry[key])
             elif key == "step" or _is_moment(key):
                 is_whole = False
         if not is_whole and not is_strict:
             self._unfilled.append(entry["step"])
 
     def end(self, has_failed: bool) -> None:
-        for step in self._unfilled:
-            _mark_as_unfilled(step)
         if not has_failed:
+            for count in (count for step in self._uncounted for count in _counts(step)):
+                count.fill_(1)
             for master in self._masters:
                 master.zero_()  # as in a new optimizer's dict: the master is the model's weight
+        for step in self._unfilled:
+            _mark_as_unfilled(step)
         for filling in {lent.filling for lent in self._lent}:
             is_live = all(lent.is_view for lent in self._lent if lent.filling is filling)
             if has_failed or self._unfilled:
@@ -170,14 +177,18 @@ class _Plans:
             )
 
 
+def _counts(step: Any) -> list[Any]:
+    """The step count of a slice is a part of a longer tensor; see Note [Joined slices] in slices.py."""
+    return list(step.boxes.values()) if isinstance(step, BoxedTensor) else [step]
+
+
 def is_unfilled(step: object) -> bool:
-    counts = step.boxes.values() if isinstance(step, BoxedTensor) else [step]
-    return any(type(count) is Tensor and not count.is_meta and (count == _UNFILLED).any() for count in counts)
+    return any(type(count) is Tensor and not count.is_meta and (count == _UNFILLED).any() for count in _counts(step))
 
 
 def _mark_as_unfilled(step: Tensor) -> None:
     """The tensor gets new memory, which leaves the live count alone."""
-    for count in step.boxes.values() if isinstance(step, BoxedTensor) else [step]:
+    for count in _counts(step):
         count.data = torch.full_like(count, _UNFILLED)
 
 

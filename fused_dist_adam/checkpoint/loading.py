@@ -69,9 +69,13 @@ def check(engine: Engine, saved: Mapping[str, Any]) -> Checked:
                 "optimizer with the groups that saved it"
             )
         rule.validate(settings[index], engine.domain.options)
+    for info in engine.infos:
+        rule_of(settings[info.group]).check_parameter(info, settings[info.group])
     summaries = {}
     for row, entry in entries.items():
         info = engine.infos[row]
+        if not rule_of(settings[info.group]).needs_step:
+            entry.setdefault("step", 1)  # torch's Muon counts none, and has an entry only after a step
         entry = entries[row] = _as_values(info, foreign.plain_entry(info, entry))
         is_single = info.is_slice and slices.take_own(info, entry)
         _check_entry(info, entry, settings[info.group])
@@ -79,10 +83,8 @@ def check(engine: Engine, saved: Mapping[str, Any]) -> Checked:
             summaries[row] = slices.summary(info, entry, is_single)
     if checkpoint_calls.current().is_helper:  # torch's helpers drop the script's extras, so keep ours
         own = schema.extras_of(engine.domain.state.table)
-    extras, stepped = (
-        {key: _copied(value) for key, value in own.items()},
-        {row for row in entries if entries[row]["step"]},
-    )
+    extras = {key: _copied(value) for key, value in own.items()}
+    stepped = {row for row, entry in entries.items() if entry["step"]}
     return Checked(settings, entries, lost, extras, summaries, stepped)
 
 

@@ -108,7 +108,7 @@ def take_own(info: ParamInfo, entry: dict[str, Any]) -> bool:
             )
         if isinstance(value, BoxedTensor):
             boxes = {(start[0] - first, *start[1:]): box for start, box in value.boxes.items()}
-            boxes = boxes if info.shape else {(): box[0] for box in boxes.values()}
+            boxes = boxes if info.shape else {start[1:]: box[0] for start, box in boxes.items()}
             entry[key] = value.with_boxes(info.shape, boxes)
         else:
             entry[key] = part_of(info, value, index)

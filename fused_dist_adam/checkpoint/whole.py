@@ -54,7 +54,7 @@ def blank(domain: Domain, infos: Sequence[ParamInfo]) -> Entries:
 
 
 def gather(domain: Domain, ties: TieTable, keep: bool, ranks: Together | None = None) -> Entries:
-    """It is collective, unless this rank holds everything. A rank that does not `keep` the state only sends its part."""
+    """It is collective, unless this rank holds everything. Without `keep`, a rank only sends its part."""
     placed = [info for info in domain.infos if info.is_placed and info.home is domain.home]
     others = [info for info in domain.infos if info.is_placed and info.home is not domain.home]
     for info in filter(slices.are_joined, others):
@@ -87,7 +87,7 @@ def gather(domain: Domain, ties: TieTable, keep: bool, ranks: Together | None = 
 
 
 def own_value(info: ParamInfo, key: str, ties: TieTable) -> Tensor:
-    """A value in the parameter's shape, on all ranks that hold it. A checkpoint's gather would send the whole bucket."""
+    """A value in the parameter's shape, on all ranks that hold it. `gather` would send its whole bucket."""
     shard_group = info.home.topology.shard_group
     flat = _summed(_among_zeros(info, key, ties), [] if shard_group is None else [shard_group])
     return tensor_parallel.joined(info, info.unflatten(flat))

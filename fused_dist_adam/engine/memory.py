@@ -15,6 +15,7 @@ from .._platform.signals import HeldSignals
 from .._platform.subclasses import stored_parts
 from .._platform.torch_private import in_backward
 from ..ddp.wrappers import DdpGradients
+from ..rules.launches import Launches
 from ..runtime.round import Phase
 from .lifecycle import Lifecycle
 from .step import Engine
@@ -29,7 +30,8 @@ def memory_report(engine: Engine, grad_buffer: int) -> dict[str, int]:
         for info in engine.infos
         for key, tensor in info.state.items()
     ]
-    memory = domain.state.memory
+    memory, launches = domain.state.memory, domain.state.launches
+    waves = launches.nbytes if isinstance(launches, Launches) else 0
     on_device, on_host = ([], state) if memory.on_host else (state, [])
     report = {
         "weights": sum(bucket.weights.nbytes for bucket in domain.placement.buckets)
@@ -37,7 +39,7 @@ def memory_report(engine: Engine, grad_buffer: int) -> dict[str, int]:
         "gradients": engine.router.so_far().nbytes() + grad_buffer,
         "moments": sum(nbytes for is_master, nbytes in on_device if not is_master),
         "master_weights": sum(nbytes for is_master, nbytes in on_device if is_master),
-        "buffers": sum(home.transport.buffer_bytes() for home in domain.homes) + memory.staging_bytes,
+        "buffers": sum(home.transport.buffer_bytes() for home in domain.homes) + memory.staging_bytes + waves,
     }
     host = sum(nbytes for _, nbytes in on_host) + memory.spare_bytes
     return report | {"total": sum(report.values()), "host": host}

@@ -20,6 +20,7 @@ from .._platform.torch_private import in_backward, is_profiling, outside_dynamo,
 from ..checkpoint import live, schema
 from ..checkpoint.calls import Checkpoints
 from ..comm.groups import GroupArguments
+from ..ddp.takeover import check_takeover_of
 from ..engine import build, holders, memory, validate
 from ..engine.lifecycle import Lifecycle
 from ..engine.step import Engine
@@ -30,12 +31,17 @@ from ..migrations import pickles
 from ..options import Options, read_group, require_flag
 from ..rules import rule_of
 
+_GROUP_KEYWORDS = tuple(GroupArguments.__dataclass_fields__)
+_OPTION_KEYWORDS = tuple(name for name in Options.__dataclass_fields__ if name != "low_bit")
+KEYWORDS = ("model", "also_reduce", *_GROUP_KEYWORDS, *_OPTION_KEYWORDS)  # of all classes; see `DistributedFusedAdam`
+
 
 class ShardedOptimizer(Optimizer):
-    """A subclass's constructor calls `_start`. Each parameter group names its update rule; see rules/."""
+    """A subclass's constructor calls `_construct`. Each parameter group names its update rule; see rules/."""
 
     _standalone = False  # ignore torch.distributed, for a subclass that does its own communication
     _always_shard = False  # use buckets and collectives even in a group of one, to test them on one GPU
+    _low_bit = False  # 8-bit moments and 24-bit master weights
     _clips_all = False  # `clip_grad_norm` scales every gradient, whichever ones it takes the norm of
     _fixed_settings: Mapping[str, Any] = {}  # of each group, whatever a checkpoint says
     _also_reduce: Sequence[Tensor] | None = ()  # each engine's `Router` reads it. It is not pickled
@@ -276,6 +282,29 @@ class ShardedOptimizer(Optimizer):
     @property
     def _engine(self) -> Engine:
         return self._lifecycle.engine
+
+    def _construct(self, set_up: Callable[[], None], /, **keywords: Any) -> None:
+        """`set_up` calls torch's constructor, and may raise. `keywords` are any of `KEYWORDS`."""
+        if unknown := [name for name in keywords if name not in KEYWORDS]:
+            raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {unknown[0]!r}")
+        model, also_reduce = keywords.pop("model", None), keywords.pop("also_reduce", None)
+        groups = GroupArguments(**{name: keywords.pop(name, None) for name in _GROUP_KEYWORDS})
+        options = Options(**keywords, low_bit=self._low_bit)
+        recipe = build.Recipe(options, groups, self._standalone, self._always_shard)
+        grad_mode, averages = options.grad_mode, options.average_grad_sync
+
+        def make_param_groups() -> build.Groups:
+            set_up()
+            recipe.models.name(model)
+            self._also_reduce = validate.listed_companions(also_reduce, self.parameters(), grad_mode, averages)
+            if grad_mode == "sharded" and recipe.participants().is_distributed:
+                check_takeover_of(recipe.models, [*self.parameters()], averages)
+            return self.param_groups
+
+        self._start(recipe, make_param_groups)
+        is_local = not self._engine.topology.is_distributed
+        if self._also_reduce and is_local and any(info.is_dtensor for info in self._engine.infos):
+            validate.check_is_alone(groups)  # other local engines may yet be replaced, so `step` checks those
 
     def _start(self, recipe: build.Recipe, get_groups: Callable[[], build.Groups]) -> None:
         self._lifecycle = Lifecycle(self, recipe, get_groups)
