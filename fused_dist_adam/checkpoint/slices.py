@@ -98,7 +98,7 @@ def take_own(info: ParamInfo, entry: dict[str, Any]) -> bool:
     if isinstance(moment, Tensor) and moment.shape == info.shape and not (isinstance(step, Tensor) and step.ndim):
         return not isinstance(moment, BoxedTensor)
     shape, first = shape_of_all(info), _first_row(info, index)
-    for key in entry.keys() & info.own_keys - {"step"}:
+    for key in (entry.keys() & info.own_keys) - {"step"}:
         if not isinstance(value := entry[key], Tensor):
             continue
         if value.shape != shape:
