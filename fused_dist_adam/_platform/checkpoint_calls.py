@@ -34,7 +34,7 @@ class Chunks(list[Any]):
 class Load(Protocol):
     """Our part in one `dcp.load`."""
 
-    keys: Mapping[str, str | None]  # what to read for a key of the dict instead: another key, or nothing
+    keys: dict[str, str | None]  # what to read for a key of the dict instead: another key, or nothing
 
     def end(self, has_failed: bool) -> None:
         """It is called if the checkpoint may have been read, wholly or in part."""
@@ -108,7 +108,8 @@ def _reading(run: Callable[..., Any], checkpoint_md: Any, local_chunks: list[Any
 
 
 def _loading(run: Callable[..., Any]) -> None:
-    token, has_failed = _loads.set(loads := []), True
+    loads: list[Load] = []
+    token, has_failed = _loads.set(loads), True
     try:
         run()
         has_failed = False

@@ -29,7 +29,7 @@ class _Consolidated:
     where: str
     entries: Entries | None  # None on the ranks that only sent their part
     steps: Tensor  # the counts at that time; a replayed CUDA graph steps without telling Python
-    versions: list[int]  # of the tensors in `optimizer.state`
+    edits: int
 
 
 @dataclass
@@ -177,14 +177,14 @@ class Checkpoints:
             is_kept = any(distinct(keep, tensor_parallel.split_groups(domain.infos), domain.device))
             entries = whole.gather(domain, recent.ties, is_kept, ranks)
             state = domain.state
-            recent.consolidated = _Consolidated(where, entries if keep else None, state.steps.clone(), state.versions())
+            recent.consolidated = _Consolidated(where, entries if keep else None, state.steps.clone(), state.edits())
 
     def _consolidated(self) -> _Consolidated | None:
         """The result of the last `consolidate`, unless the state has changed since."""
         found, state = self._recent.consolidated, self._engine.domain.state
         if found is None:
             return None
-        was_edited = self._lifecycle.was_edited() or found.versions != state.versions()
+        was_edited = self._lifecycle.was_edited() or found.edits != state.edits()
         if self._engine.integrity.changing or was_edited or not found.steps.equal(state.steps):
             found = self._recent.consolidated = None
         return found

@@ -113,8 +113,8 @@ class _Load:
             self._lent.append(lent)
             root = prefix.removesuffix(f"state.{lent.key}.")
             by_position = f"{root}state.{lent.position}."
-            is_nested = f"{root}param_groups.0.params" in self._wanted
-            if is_nested and prefix + "step" not in saved and any(by_position + key in saved for key in entry):
+            is_free = f"{root}param_groups.0.params" in self._wanted and by_position + "step" not in self._wanted
+            if is_free and prefix + "step" not in saved and any(by_position + key in saved for key in entry):
                 source = by_position
         self.keys |= {prefix + key: source + key for key in entry}
         is_whole = True
@@ -149,11 +149,12 @@ class _Load:
 
 
 class _Plans:
-    load = _Load
+    def load(self, wanted: Mapping[str, Any], saved: Collection[str], is_strict: bool) -> _Load:
+        return _Load(wanted, saved, is_strict)
 
     def describe(self, saving: Mapping[str, Any]) -> dict[str, tuple[Any, list[float]]]:
         """What must be equal and what must be close: each step count, and each first moment's shapes and a sample."""
-        descriptions = {}
+        descriptions: dict[str, tuple[Any, list[float]]] = {}
         for prefix, entry in _entries(saving).items():
             if is_unfilled(step := entry["step"]):
                 raise RuntimeError(_Stage.BROKEN.value)

@@ -87,7 +87,7 @@ def _decoded(param: Tensor, entry: Mapping[str, Any]) -> dict[str, Any]:
         first = entry[next(iter(format.fields([key])))]
         # The fields are flat, or shaped like the weight. Either way their elements lie in its memory order.
         like = first if first.shape == weight.shape else weight
-        order = sorted(range(like.ndim), key=lambda dim: -like.stride(dim))
+        order = sorted(range(like.ndim), key=lambda dim: -like.stride()[dim])
         stored = {name: entry[name].as_strided((entry[name].numel(),), (1,)) for name in format.fields([key])}
         flat = torch.empty(weight.numel(), dtype=format.value_dtype, device=first.device)
         weights = weight.permute(order).reshape(-1).to(first.device)

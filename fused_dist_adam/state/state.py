@@ -43,6 +43,14 @@ class _Shown:
         self.tensor = tensor
         self.local = torch_private.local_tensor(tensor)
         self._place = _place_of(self.local)
+        self._first_version = self._version()
+
+    def edits(self) -> int:
+        """How often it has been edited in place since."""
+        return self._version() - self._first_version
+
+    def _version(self) -> int:
+        return 0 if self.local.is_inference() else self.tensor._version + self.local._version
 
     def has_left(self) -> bool:
         return _place_of(self.local) != self._place or not has_memory(self.local)
@@ -68,6 +76,7 @@ class State:
         self._away: set[int] = set()  # rows with an encoded value that the script has moved off the device
         # By row and key, the script's memory that we had to copy and that it still uses, with its count of edits then.
         self._copied: dict[tuple[int, str], tuple[Tensor, int]] = {}
+        self._earlier_edits = 0  # of tensors that have since been shown anew
         self._shown: dict[int, dict[str, _Shown]] = {}  # by row and key
         self._seen: tuple[list[Tensor], list[tuple[int, int]], Guard] | None = None  # what `has_moved` compares with
         self.steps = torch.zeros(0, dtype=torch.float32, device=device)
@@ -126,11 +135,9 @@ class State:
                 del self._copied[place]
         return self._activity.was_edited or table is not self.table
 
-    def versions(self) -> list[int]:
-        """Counts that rise when the script edits a tensor of `optimizer.state` in place."""
-        shown = [each for entry in self._shown.values() for key, each in entry.items() if key != "step"]
-        with torch_private.as_plain_tensors():
-            return fsdp.versions([tensor for each in shown for tensor in (each.tensor, each.local)])
+    def edits(self) -> int:
+        """A count that rises when the script edits a moment or a master weight of `optimizer.state` in place."""
+        return self._earlier_edits + sum(map(_edits, self._shown.values()))
 
     def has_moved(self) -> bool:
         """Whether a tensor that the script may hold has left the memory that the kernels were given."""
@@ -303,6 +310,7 @@ class State:
 
         `claimed` are the ids of the script's tensors that already show another value. Without it, none is taken over.
         """
+        self._earlier_edits += _edits(self._shown.get(info.row, {}))
         step, view = previous.get("step"), self._step_view(info.row)
         if isinstance(step, Tensor) and self._stayed(info, previous, "step"):
             step.data = view
@@ -380,6 +388,10 @@ class State:
 
 class _Refused(Exception):
     """Carries a `Problem` out of `State._fields`."""
+
+
+def _edits(shown: Mapping[str, _Shown]) -> int:
+    return sum(each.edits() for key, each in shown.items() if key != "step")
 
 
 def _is_shaped(info: ParamInfo) -> bool:

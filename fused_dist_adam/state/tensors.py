@@ -282,7 +282,9 @@ def _is_elementwise(name: str) -> bool:
 def _part_among(name: str, operands: Iterable[Any]) -> Any:
     """The first part, after checking that element `i` is the same element of the parameter in all operands."""
     part = next((operand for operand in operands if isinstance(operand, StatePart)), None)
-    for operand in operands if part is not None else ():
+    if part is None:
+        return None
+    for operand in operands:
         if isinstance(operand, StatePart):
             fits = operand.elements == part.elements
         elif isinstance(operand, Tensor) and operand.numel() != 1 and name not in ("to", "type_as"):

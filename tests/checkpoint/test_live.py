@@ -20,7 +20,8 @@ def edit(state):
 
 
 def stored_bits(optimizer):
-    return [value.flatten().clone() for entry in optimizer.state.values() for value in entry.values()]
+    entries = optimizer.state.values()
+    return [(value if key == "step" else value.to_local()).clone() for entry in entries for key, value in entry.items()]
 
 
 def assert_shows(optimizer, params, expected):

@@ -192,6 +192,11 @@ def test_an_edit_after_consolidating_is_saved_or_refused(ranks, format):
                 optimizer.consolidate_state_dict()
                 optimizer.state[param]["exp_avg"].data.zero_()
                 assert not optimizer.state_dict()["state"][row]["exp_avg"].any()
+        expected = optimizer.state_dict()
+        optimizer.consolidate_state_dict()
+        optimizer.offload()  # which is no edit
+        if dist.get_rank() == 0:
+            assert_identical(optimizer.state_dict(), expected)
 
     ranks(2).run(script)
 

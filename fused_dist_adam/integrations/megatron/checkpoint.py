@@ -21,7 +21,7 @@ from torch import Tensor
 from ...checkpoint.schema import MARKS
 from ...checkpoint.values import check_sign
 from ...comm.topology import Topology
-from ...options import Options
+from ...options import KERNEL_CHOICES, Options
 from ...rules import RULES
 from .boxes import Boxes
 from .local import STATE_KEYS, LocalAdam
@@ -30,8 +30,7 @@ from .shards import Owned, Shards, is_expert
 
 LEGACY_CHECKPOINTS = "the sharded state needs dist_checkpointing; use --ckpt-format torch_dist"
 _IDENTITY = ("wd_mult", "lr_mult", "is_expert_parallel", "is_decoupled_lr")
-_NOT_SETTINGS = ("params", "param_names", "step", "foreach", "fused", "capturable", "differentiable", "amsgrad")
-_NOT_SETTINGS += MARKS
+_NOT_SETTINGS = ("params", "param_names", "step", "amsgrad", *KERNEL_CHOICES, *MARKS)
 _SCHEDULED = ("lr", "weight_decay")
 _OURS = "fused_dist_adam_format"
 
