@@ -96,7 +96,7 @@ class Domain:
 
     @property
     def homes(self) -> list[Home]:
-        return [self.home, *self.other_homes.values()]
+        return list(dict.fromkeys([self.home, *self.other_homes.values()]))
 
     def review_homes(self) -> None:
         self.shared_rows, self.rows_of_slices = [info.row for info in self.infos if not info.is_slice], {}

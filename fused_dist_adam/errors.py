@@ -75,7 +75,7 @@ class Problem(enum.Enum):
     )
     UNREDUCED_BY_DDP = (
         "{} got a gradient that DistributedDataParallel does not reduce, so the ranks would drift apart. Wrap the "
-        "model after adding or unfreezing parameters, or drop the wrapper"
+        'model after adding or unfreezing parameters, or pass grad_mode="sharded", or drop the wrapper'
     )
     UNREDUCED = (
         "the gradient of {} is not reduced over the ranks yet, so its norm is unknown. Take it after a backward "

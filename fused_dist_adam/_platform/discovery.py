@@ -73,7 +73,7 @@ def outermost_modules(param_ids: Collection[int]) -> list[nn.Module]:
 
 def reentrant_checkpoint_exists() -> bool:
     """Torch's, Megatron's and DeepSpeed's reentrant checkpoints all leave a node with that word in its name."""
-    return bool(live_nodes(lambda name: "Checkpoint" in name))
+    return bool(live_nodes(lambda kind: "Checkpoint" in kind.__name__))
 
 
 def pipeline_stage_modules() -> list[nn.Module]:
@@ -94,9 +94,10 @@ def has_instances(kinds: list[type[BackwardCFunction]]) -> list[bool]:
     return [count - 1 != unused for count in counts]  # `kinds` holds one
 
 
-def live_nodes(has_name: Callable[[str], bool]) -> list[BackwardCFunction]:
-    kinds = [kind for kind in _subclasses(BackwardCFunction) if has_name(kind.__name__)]
-    return instances(list(itertools.compress(kinds, has_instances(kinds))))
+def live_nodes(is_wanted: Callable[[type[BackwardCFunction]], bool]) -> list[BackwardCFunction]:
+    """Those of Python's autograd functions, by their class. It searches the heap only if there are any."""
+    kinds = [kind for kind in _subclasses(BackwardCFunction) if hasattr(kind, "_forward_cls")]
+    return instances(list(filter(is_wanted, itertools.compress(kinds, has_instances(kinds)))))
 
 
 class CompiledNodes:

@@ -9,11 +9,13 @@ from __future__ import annotations
 import inspect
 import re
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from . import discovery, torch_private
 
@@ -21,15 +23,29 @@ _COLLECTIVE = re.compile(r"all_?(reduce|gather|to_?all)|reduce_?scatter|^(broadc
 _DEPTH = 3  # of calls that are followed
 
 
-def are_likely(only_sync_batch_norm: bool) -> bool:
+def hooks_so_far() -> int:
+    """A number that rises with each hook that is registered anywhere."""
+    return RemovableHandle.next_id
+
+
+def are_likely(params: Iterable[Tensor], hooks_before: int, only_sync_batch_norm: bool) -> bool:
     """Call this in backward. DTensor's collectives do not count, since all their ranks run the same layers."""
-    nodes: list[Any] = discovery.live_nodes(lambda name: not only_sync_batch_norm or "SyncBatchNorm" in name)
-    kinds = {node._forward_cls for node in nodes if torch_private.is_in_this_backward(node)}
-    if any(names_one(kind.backward) for kind in kinds if not kind.__module__.startswith("torch.distributed.tensor")):
+
+    def communicates(kind: Any) -> bool:
+        function = kind._forward_cls
+        if only_sync_batch_norm and "SyncBatchNorm" not in kind.__name__:
+            return False
+        return not function.__module__.startswith("torch.distributed.tensor") and names_one(function.backward)
+
+    if any(map(torch_private.is_in_this_backward, discovery.live_nodes(communicates))):
         return True
-    tables: list[OrderedDict[Any, Any]] = [] if only_sync_batch_norm else discovery.instances([OrderedDict])
-    hooks = [hook for table in tables if type(next(iter(table), None)) is int for hook in list(table.values())]
-    return any(map(names_one, {id(hook): hook for hook in hooks if not _is_ours(hook)}.values()))
+    if only_sync_batch_norm:
+        return False
+    tables: list[Any] = [table for param in params for table in torch_private.hook_tables(param)]
+    if hooks_so_far() != hooks_before:  # nothing leads to the hooks that a forward has put on activations
+        tables = [table for table in discovery.instances([OrderedDict]) if type(next(iter(table), None)) is int]
+    hooks = {id(hook): hook for table in tables for hook in list(table.values()) if not _is_ours(hook)}
+    return any(map(names_one, hooks.values()))
 
 
 def names_one(function: object, depth: int = _DEPTH) -> bool:

@@ -131,6 +131,10 @@ def post_accumulate_hooks(param: Tensor) -> dict[int, Callable[..., Any]]:
     return param._post_accumulate_grad_hooks or {}
 
 
+def hook_tables(param: Tensor) -> list[dict[int, Callable[..., Any]]]:
+    return [param._backward_hooks or {}, post_accumulate_hooks(param)]
+
+
 def in_compiled_autograd() -> bool:
     return bool(torch._dynamo.compiled_autograd.in_compiled_autograd_region)
 

@@ -60,7 +60,7 @@ def take_back(roots: Sequence[nn.Module], loose: Sequence[Tensor] = ()) -> bool:
     """Undo the broadcast of tensors that have since been marked, and not changed. Returns whether there were any."""
     marked: dict[tuple[int, ...], set[int]] = {}
     has_found = False
-    for tensor in itertools.chain(loose, *(root.parameters() for root in roots), *(root.buffers() for root in roots)):
+    for tensor in itertools.chain(loose, *(root.parameters() for root in roots), *map(nn.Module.buffers, roots)):
         for index, loss in list(_overwritten.get(tensor, {}).items()):
             if loss.ranks not in marked:
                 marked[loss.ranks] = holders.not_shared(roots, loose, loss.ranks, were_given=True)

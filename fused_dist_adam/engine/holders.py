@@ -83,8 +83,7 @@ def decide(
         if (holders := _named(info, groups[info.group], ranks)) is not None:
             if info.is_dtensor:
                 mesh.check_placements(info.param, info.label, set(holders.topology.global_ranks()))
-            is_all = holders.topology.size == len(ranks) and holders.distributed_size is None
-            found.append(None if is_all else holders)
+            found.append(holders)
         elif id(info.param) in ignored:
             found.append(IGNORED)
         elif info.is_dtensor and (axes := mesh.expert_groups(info.param, info.label, arguments.device_mesh, ranks)):
@@ -94,8 +93,7 @@ def decide(
                 mesh.check_placements(info.param, info.label, set(ranks))
             found.append(None)
     if not arguments.given:
-        unmarked = (info for info, each in zip(infos, found, strict=True) if each is None)
-        check_data_parallel([info for info in unmarked if groups[info.group].get("process_group") is None], models)
+        check_data_parallel([info for info, each in zip(infos, found, strict=True) if each is None], models)
     slices = [info for info, each in zip(infos, found, strict=True) if each and each.topology.size < len(ranks)]
     for wrapper in models.wrappers(info.param for info in slices):
         check_left_alone(wrapper, slices)
@@ -142,9 +140,9 @@ def give_homes(domain: Domain, infos: Sequence[ParamInfo], holders: Sequence[Hol
         if each is not None and each not in domain.other_homes:
             domain.other_homes[each] = _new_home(domain, each, members[0].label)
         home = domain.home if each is None else domain.other_homes[each]
-        shapes = _shapes_of_slices(domain.topology, home, members) if home.count > 1 else []
+        shapes = [] if each is None else _shapes_of_slices(domain.topology, home, members)
         for index, info in enumerate(members):
-            info.home, info.slice_shapes = home, [of_slice[index] for of_slice in shapes]
+            info.home, info.slice_shapes = home, [of_slice[index] for of_slice in shapes if home.count > 1]
 
 
 def take_keys(groups: Sequence[dict[str, Any]], infos: Iterable[ParamInfo], ranks: Collection[int] | None) -> None:
@@ -248,6 +246,8 @@ def _bare_name(name: str) -> str:
 
 def _new_home(domain: Domain, holders: Holders, label: str) -> Home:
     everyone, topology = domain.topology, replace(holders.topology, device=domain.device)
+    if topology.size == everyone.size and holders.distributed_size is None:
+        return domain.home
     own, whole = topology.global_ranks(), topology.whole_group
     mine = own[0], whole and process_groups.name_of(whole)
     groups = dict(everyone.gather_objects((dist.get_rank(), mine)))

@@ -313,7 +313,7 @@ class Router(Member):
         if not domain.ranks_were_given:
             holders.check_data_parallel([info for info in domain.infos if info.home is domain.home], domain.models)
         equalize.make_final(itertools.chain(params, *(root.parameters() for root in roots)))
-        equalize.make_final(itertools.chain(self.also_reduce, *(root.buffers() for root in roots)))
+        equalize.make_final(itertools.chain(self.also_reduce, *map(nn.Module.buffers, roots)))
         self._rest.review_buffers()
 
     def _newly_ignored(self, roots: Sequence[nn.Module]) -> list[ParamInfo]:

@@ -85,6 +85,7 @@ class Member(abc.ABC):
         self._companions: WholeGradients | None = None
         self._foreign_groups: tuple[int, list[dist.ProcessGroup]] = 0, []  # with the number of all, when listed
         self._hooks, self._companion_hooks = Hooks(), Hooks()
+        self._hooks_before = 0  # the script's, and ours
         self._backward: int | None = None  # the latest that has brought a gradient
         self._receiver: Gradients | None = None  # of that one's gradients
         self._may_be_reentrant: bool | None = None
@@ -126,6 +127,7 @@ class Member(abc.ABC):
             self._hooks.before_accumulating(reduced, self._before_gradient)
         if self.domain.topology.is_distributed:
             self._hooks.after_accumulating(reduced, self._on_gradient)
+        self._hooks_before = foreign_collectives.hooks_so_far()
 
     def set_companions(self, params: list[Tensor]) -> None:
         """Reduce these for other optimizers. All ranks call it between the same two rounds."""
@@ -134,6 +136,8 @@ class Member(abc.ABC):
             hooks.before_accumulating(infos, self._before_companion_gradient)
             hooks.after_accumulating(infos, self._on_companion_gradient)
             self.companion_params, self._companions, self._companion_hooks = params, None, hooks
+            if not torch_private.in_backward():
+                self._hooks_before = foreign_collectives.hooks_so_far()
 
     def drop(self) -> None:
         """The optimizer is gone. The garbage collector may call this at any moment, and on one rank alone."""
@@ -239,7 +243,8 @@ class Member(abc.ABC):
         """Call it in backward. It sets `model_communicates`, and returns whether backward may be reentrant."""
         if self._may_be_reentrant is None:
             # In a part of the job, the collectives are mostly those of tensor parallelism, among other ranks.
-            if foreign_collectives.are_likely(only_sync_batch_norm=len(self.domain.ranks) < dist.get_world_size()):
+            is_part, params = len(self.domain.ranks) < dist.get_world_size(), self.reduced_parameters()
+            if foreign_collectives.are_likely(params, self._hooks_before, only_sync_batch_norm=is_part):
                 self.note_foreign_collectives()
             self._may_be_reentrant = self.domain.models.may_be_reentrant()
         return self._may_be_reentrant

@@ -104,7 +104,7 @@ def test_a_frozen_model_is_checked_and_its_dropped_wrapper_is_not_used(ranks):
 
 
 class SyncBatchNorm(torch.autograd.Function):
-    """Its node has the name of torch's, which runs only on a GPU."""
+    """It stands for torch's, which runs only on a GPU."""
 
     @staticmethod
     def forward(ctx, x):
@@ -112,27 +112,22 @@ class SyncBatchNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx, grad):
+        torch.distributed.all_reduce(grad := grad.clone())
         return grad
 
 
-@pytest.mark.parametrize("where", ["our model", "our frozen model", "our graph", "another model", "a dropped parent"])
-def test_only_our_own_sync_batch_norm_lifts_the_memory_bound(ranks, where):
+@pytest.mark.parametrize("where", ["our graph", "our hook", "our hidden hook", "another graph"])
+def test_only_a_collective_in_our_own_backward_lifts_the_memory_bound(ranks, where):
     def script():
-        model, norm = new_model(), nn.SyncBatchNorm(13, affine=False)
+        model = new_model()
         _other_graph = SyncBatchNorm.apply(torch.ones(1, requires_grad=True))
-        with collector_off():
-            if where in ("our model", "our frozen model"):
-                model.norm = norm
-            if where == "a dropped parent":
-                parent = nn.Sequential(model, norm)
-                parent.cycle = [parent]
-                del parent
-            if where == "our frozen model":
-                gc.freeze()
-            optimizer = AdamW(model.parameters(), grad_mode="sharded")
-            optimizer.zero_grad()
-            loss = model(batch(0))
-            (SyncBatchNorm.apply(loss) if where == "our graph" else loss).mul(2).backward()
+        if where == "our hook":
+            model.layers[0].bias.register_hook(lambda grad: torch.distributed.barrier())
+        elif where == "our hidden hook":  # it is known only once it has run
+            model.layers[0].bias.register_hook(lambda grad, wait=torch.distributed.barrier: wait())
+        optimizer = AdamW(model.parameters(), grad_mode="sharded")
+        loss = model(batch(0))
+        (SyncBatchNorm.apply(loss) if where == "our graph" else loss).mul(2).backward()
         return optimizer._engine.router.model_communicates
 
     assert ranks(2).run(script) == [where.startswith("our")] * 2

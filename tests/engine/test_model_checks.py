@@ -39,29 +39,9 @@ def test_an_ordinary_script_gets_no_warning(ranks, mode):
             warnings.simplefilter("always", UserWarning)
             optimizers = [AdamW(part.parameters(), grad_mode=mode) for part in (model.layers[:2], model.layers[2:])]
             one_step(model, optimizers[0])
-        # A wrapper that an earlier test has left makes unequal seeds suspect.
-        assert not [str(warning.message) for warning in caught if "each rank apart" not in str(warning.message)]
+        assert not [str(warning.message) for warning in caught]
 
     ranks(2).run(script)
-
-
-def test_parts_of_the_model_that_nothing_keeps_equal_warn(ranks):
-    def script():
-        model = new_model()
-        with pytest.warns(UserWarning, match=r"layers\.0\.weight has a gradient.*drift apart"):
-            one_step(model, AdamW(model.layers[1:].parameters()))
-        model = new_model()
-        model.register_buffer("noise", torch.full((3,), rank()))
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("ignore")
-            warnings.simplefilter("always", UserWarning)
-            one_step(model, AdamW(model.parameters()))
-            AdamW([torch.full((3,), 1.0 * rank(), requires_grad=True)])
-        return [str(warning.message) for warning in caught]
-
-    first, second = ranks(2).run(script)
-    assert first == []
-    assert "Net.noise differed" in second[0] and "each rank apart" in second[1]
 
 
 @pytest.mark.parametrize("microbatches", [1, 2])

@@ -52,7 +52,7 @@ def test_a_named_model_trains_as_under_ddp_without_a_search(ranks, wrap, grad_mo
         reference = DDP(copy.deepcopy(model))
         expected = torch.optim.AdamW(reference.parameters(), **HYPER)
         train(reference, expected)
-        AdamW([torch.ones(1, requires_grad=True)])  # the first optimizer of a process also checks torch
+        AdamW(nn.Linear(1, 1).parameters())  # the first optimizer of a process also checks torch
         gc.collect()  # graphs of earlier tests
         searches, counting = counting_searches()
         with counting, logged() as lines:
@@ -71,7 +71,7 @@ def test_a_named_model_trains_as_under_ddp_without_a_search(ranks, wrap, grad_mo
 
 def test_without_it_one_search_finds_the_model_and_says_so(ranks):
     def script():
-        AdamW([torch.ones(1, requires_grad=True)])
+        AdamW(nn.Linear(1, 1).parameters())
         gc.collect()
         model = copy.deepcopy(new_model())  # torch's hooks do not see a copy
         searches, counting = counting_searches()
@@ -122,12 +122,12 @@ def test_a_named_wrapper_can_be_dropped(ranks):
     ranks(2).run(script)
 
 
-def test_every_named_module_is_checked(ranks):
+def test_every_named_module_is_kept_equal(ranks):
     def script():
         model, other = new_model(), nn.Identity()
         other.register_buffer("noise", torch.full((3,), rank()))
-        with pytest.warns(UserWarning, match=r"Identity\.noise differed") if rank() else contextlib.nullcontext():
-            train(model, AdamW(model.parameters(), model=[model, other]))
+        train(model, AdamW(model.parameters(), model=[model, other]))
+        assert not other.noise.any()
 
     ranks(2).run(script)
 

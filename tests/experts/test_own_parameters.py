@@ -156,6 +156,19 @@ def test_an_input_that_each_rank_optimizes_beside_a_wrapper_needs_a_process_grou
     ranks(2).run(script)
 
 
+def test_a_loose_parameter_beside_a_wrapper_is_averaged_once_the_script_says_so(ranks):
+    def script():
+        wrapper, temperature = DDP(new_model()), nn.Parameter(torch.ones(()))
+        with pytest.raises(ValueError, match=r"torch\.distributed\.group\.WORLD"):
+            AdamW([*wrapper.parameters(), temperature])
+        loose = {"params": [temperature], "process_group": dist.group.WORLD}
+        train(lambda *args: temperature * wrapper(*args), AdamW([{"params": wrapper.parameters()}, loose], **HYPER))
+        return temperature.item()
+
+    first, second = ranks(2).run(script)
+    assert first == second != 1
+
+
 @pytest.mark.parametrize("mark", ["tensor_model_parallel", "allreduce", "stage"])
 def test_a_parameter_that_looks_model_parallel_needs_a_process_group(ranks, mark):
     def script():

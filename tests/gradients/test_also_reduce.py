@@ -302,9 +302,7 @@ def test_a_parameter_that_is_not_listed_stays_local(ranks):
         local, *listed = theirs_of(model)
         optimizer = fused_dist_adam.AdamW(ours_of(model), also_reduce=listed, **TINY_BUCKETS)
         model(batch(0)).backward()
-        with pytest.warns(UserWarning) as caught:
-            optimizer.step()
-        assert all("layers.0.weight" in str(warning.message) for warning in caught)
+        optimizer.step()
         return [each.tolist() for each in (local, local.grad, listed[0], listed[0].grad)]
 
     first, second = ranks(2).run(script)
@@ -339,7 +337,9 @@ def test_gradients_that_cannot_be_averaged_are_refused(ranks, message):
         model, table = new_model(), nn.Embedding(2, 1, sparse="sparse" in message)
         wrapper = DDP(model) if "not that" in message else model
         optimizers = [fused_dist_adam.AdamW(model.parameters(), also_reduce=table.parameters())]
-        optimizers += [fused_dist_adam.AdamW(table.parameters())] if "already" in message else []
+        if "already" in message:
+            optimizers.insert(0, fused_dist_adam.AdamW(table.parameters()))
+            optimizers[1] = fused_dist_adam.AdamW(model.parameters(), also_reduce=table.parameters())
         with pytest.raises(RuntimeError, match=message):
             (wrapper(batch(0)) * table(torch.tensor(0)).sum()).backward()
 

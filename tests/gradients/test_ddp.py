@@ -68,10 +68,10 @@ def test_a_wrapper_over_a_subgroup_needs_process_group(ranks):
 @pytest.mark.parametrize("kind", ["outside", "unfrozen"])
 def test_parameters_that_the_wrapper_does_not_reduce_are_refused(ranks, kind):
     def script():
-        model, extra = new_model(), nn.Parameter(torch.ones(()))
+        model, outside = new_model(), nn.ParameterList([extra := nn.Parameter(torch.ones(()))])
         model.layers[0].bias.requires_grad_(kind != "unfrozen")
         wrapper = DDP(model)
-        optimizer = fused_dist_adam.AdamW([*model.parameters(), extra])
+        optimizer = fused_dist_adam.AdamW([*model.parameters(), *outside])
         model.requires_grad_()
         (wrapper(batch(0)) * (extra if kind == "outside" else 1)).backward()
         with pytest.raises(RuntimeError, match="does not reduce"):

@@ -268,17 +268,13 @@ def test_what_only_the_wrappers_reducer_can_do_is_refused_by_name(ranks, wrapped
         first, *_, last = model.named_parameters()
         return DDP(model, delay_all_reduce_named_params=[last], param_to_hook_all_reduce=first[1])
 
-    def ignoring(model):
-        DDP._set_params_and_buffers_to_ignore_for_model(model, ["layers.0.bias"])
-        return DDP(model)
-
     def sparse(model):
         model.table = nn.Embedding(3, 3, sparse=True)
         return DDP(model)
 
     def script():
         cases = {"fp16_compress_hook": hooked, "FP16_COMPRESS": built_in, "delay_all_reduce_named_params": delayed}
-        cases |= {"layers.0.bias": ignoring, "sparse=True in 'table'": sparse}
+        cases |= {"sparse=True in 'table'": sparse}
         if not wrapped_first:  # torch itself needs a GPU for it
             cases["mixed_precision"] = lambda model: DDP(model, mixed_precision=_MixedPrecision(torch.bfloat16))
         for name, wrap in cases.items():
@@ -353,6 +349,7 @@ def test_no_sync_holds_back_on_a_rank_whose_last_backward_missed_a_wrapper(ranks
         with both[0].no_sync(), logged() as lines:
             both[0](batch(1)).backward()
         assert not any("all-reduce" in line for line in lines)
+        optimizer.grad_sync()
         optimizer.step()
         assert_replicas_equal(both)
 
