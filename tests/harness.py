@@ -54,10 +54,34 @@ class Net(nn.Module):
         return x.float().square().mean()
 
 
+class WithCodebook(Net):
+    """Forward reads a buffer, and updates it from this rank's data."""
+
+    def __init__(self, how="in place", depth=4):
+        super().__init__(depth=depth)
+        self.how, self.norm = how, nn.BatchNorm1d(13, affine=False)
+        self.register_buffer("codebook", torch.randn(13))
+
+    def forward(self, x, order=None):
+        x = self.norm(x) + self.codebook
+        if self.training and self.how == "replaced":
+            self.codebook = 0.5 * x.detach().mean(0) + x[0].detach()
+        elif self.training and self.how != "never":
+            (self.codebook.data if self.how == "through data" else self.codebook).lerp_(x[0].detach(), 0.5)
+        return super().forward(x, order)
+
+
 def new_model(make=Net, seed=0):
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         return make()
+
+
+def with_own_layer(model, index):
+    """Give each rank its own values of one layer, and put that on DDP's ignore list."""
+    model.layers[index].load_state_dict(new_model(seed=100 + rank()).layers[0].state_dict())
+    model._ddp_params_and_buffers_to_ignore = [f"layers.{index}.{name}" for name in ("weight", "bias")]
+    return model
 
 
 def batch(step, width=13, of=None):
@@ -108,7 +132,8 @@ class Reference:
     def grad_sync(self):
         if world() == 1:
             return
-        params = list(self.model.parameters())
+        ignored = getattr(self.model, "_ddp_params_and_buffers_to_ignore", ())
+        params = [param for name, param in self.model.named_parameters() if name not in ignored]
         grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in params]
         used = torch.tensor([float(p.grad is not None) for p in params])
         flat = torch.cat([used.double(), *(grad.flatten().double() for grad in grads)])
@@ -139,7 +164,8 @@ def compare(script, make=Net, params=lambda model: model.parameters(), tolerance
     return ours
 
 
-def assert_same_training(model, optimizer, reference_model, reference_optimizer, tolerance=2e-5):
+def assert_same_training(model, optimizer, reference_model, reference_optimizer, tolerance=2e-5, shared=None):
+    """`shared` is the part of the model that is the same on all ranks, if not all of it is."""
     infos = {id(info.param): info for info in optimizer._engine.infos}
     for ours, theirs in zip(model.parameters(), reference_model.parameters(), strict=True):
         torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance, check_dtype=False)
@@ -151,7 +177,7 @@ def assert_same_training(model, optimizer, reference_model, reference_optimizer,
             torch.testing.assert_close(
                 moment(info, key), mine, rtol=10 * tolerance, atol=tolerance / 10, check_dtype=False
             )
-    assert_replicas_equal(model)
+    assert_replicas_equal(model if shared is None else shared)
 
 
 def moment(info, key):

@@ -135,7 +135,10 @@ def _autograd() -> None:
     _expect(order == ["hook", "end"] and not private.in_backward(), "callbacks at the end of backward")
     _expect(accumulates == [False, True], "_will_engine_execute_node under autograd.grad")
     _expect(discovery.has_instances([Probe._backward_cls]) == [True], "the classes of autograd nodes")
-    _expect(foreign_collectives.names_one(getattr(SyncBatchNorm._backward_cls, "_forward_cls", None)), "SyncBatchNorm's node")
+    _expect(
+        foreign_collectives.names_one(getattr(SyncBatchNorm._backward_cls, "_forward_cls", None)),
+        "SyncBatchNorm's node",
+    )
     _expect("Checkpoint" in CheckpointFunction._backward_cls.__name__, "the name of a reentrant checkpoint's node")
     attrgetter("in_compiled_autograd_region")(compiled_autograd)
 

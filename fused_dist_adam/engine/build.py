@@ -196,6 +196,7 @@ def _admit(engine: Engine, infos: list[ParamInfo], survey: Survey | None, place:
     if domain.options.overlap_param_sync:
         for model in domain.models.named(params):
             engine.overlap.add(model)
+    engine.router.note_own_hooks()
     if logger.isEnabledFor(logging.INFO):
         _log_decisions(domain)
 

@@ -52,7 +52,7 @@ class Router(Member):
         self._has_adopted = False  # since the last step, a companion has become its own, perhaps with a gradient
         self._takeover = Takeover(domain, self) if self._mode == "sharded" else None
         self.local_edits = LocalEdits(self)
-        self.watchers += filter(None, [BackwardGuard(self), self.local_edits, self._takeover, self._rest])
+        self.watchers += filter(None, [self._takeover, BackwardGuard(self), self.local_edits, self._rest])
 
     @property
     def has_taken_over(self) -> bool:
@@ -86,7 +86,7 @@ class Router(Member):
             # A wrapper cannot reduce experts, and its plain gradients would give each rank another norm.
             self._mode, self._takeover = "sharded", Takeover(domain, self)
             self.chosen = self.chosen if isinstance(self.chosen, Reducer) else None
-            self.watchers.append(self._takeover)
+            self.watchers.insert(0, self._takeover)
         if domain.topology.is_distributed:
             ddp_reducer.report_new_wrappers(_on_new_wrapper)
         if survey is not None:

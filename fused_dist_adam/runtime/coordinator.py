@@ -85,7 +85,7 @@ class Member(abc.ABC):
         self._companions: WholeGradients | None = None
         self._foreign_groups: tuple[int, list[dist.ProcessGroup]] = 0, []  # with the number of all, when listed
         self._hooks, self._companion_hooks = Hooks(), Hooks()
-        self._hooks_before = 0  # the script's, and ours
+        self._hooks_before = 0
         self._backward: int | None = None  # the latest that has brought a gradient
         self._receiver: Gradients | None = None  # of that one's gradients
         self._may_be_reentrant: bool | None = None
@@ -127,7 +127,6 @@ class Member(abc.ABC):
             self._hooks.before_accumulating(reduced, self._before_gradient)
         if self.domain.topology.is_distributed:
             self._hooks.after_accumulating(reduced, self._on_gradient)
-        self._hooks_before = foreign_collectives.hooks_so_far()
 
     def set_companions(self, params: list[Tensor]) -> None:
         """Reduce these for other optimizers. All ranks call it between the same two rounds."""
@@ -136,8 +135,6 @@ class Member(abc.ABC):
             hooks.before_accumulating(infos, self._before_companion_gradient)
             hooks.after_accumulating(infos, self._on_companion_gradient)
             self.companion_params, self._companions, self._companion_hooks = params, None, hooks
-            if not torch_private.in_backward():
-                self._hooks_before = foreign_collectives.hooks_so_far()
 
     def drop(self) -> None:
         """The optimizer is gone. The garbage collector may call this at any moment, and on one rank alone."""
@@ -238,6 +235,10 @@ class Member(abc.ABC):
     def insisted_parameters(self) -> list[Tensor]:
         """Those of them that it does not leave to a newer optimizer that has merely found them in its model."""
         return self.reduced_parameters()
+
+    def note_own_hooks(self) -> None:
+        """Any hook that is registered from now on may be the model's, and may communicate."""
+        self._hooks_before = foreign_collectives.hooks_so_far()
 
     def inspect_model(self) -> bool:
         """Call it in backward. It sets `model_communicates`, and returns whether backward may be reentrant."""

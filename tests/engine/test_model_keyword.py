@@ -1,6 +1,5 @@
 """`model=` names the model, so that nothing has to be searched for."""
 
-import contextlib
 import copy
 import gc
 import pickle
@@ -34,7 +33,15 @@ def counting_searches():
         function = getattr(gc, name)
         return search
 
-    return searches, mock.patch.multiple(gc, **{name: counted(name) for name in ("get_objects", "get_referrers")})
+    @contextlib.contextmanager
+    def counting():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delitem(sys.modules, "torch.distributed.pipelining.stage", raising=False)  # stages are searched for
+            for name in ("get_objects", "get_referrers"):
+                patch.setattr(gc, name, counted(name))
+            yield
+
+    return searches, counting()
 
 
 def train(model, optimizer, steps=2):
@@ -52,7 +59,7 @@ def test_a_named_model_trains_as_under_ddp_without_a_search(ranks, wrap, grad_mo
         reference = DDP(copy.deepcopy(model))
         expected = torch.optim.AdamW(reference.parameters(), **HYPER)
         train(reference, expected)
-        AdamW(nn.Linear(1, 1).parameters())  # the first optimizer of a process also checks torch
+        AdamW((_first := nn.Linear(1, 1)).parameters())  # the first optimizer of a process also checks torch
         gc.collect()  # graphs of earlier tests
         searches, counting = counting_searches()
         with counting, logged() as lines:
@@ -71,7 +78,7 @@ def test_a_named_model_trains_as_under_ddp_without_a_search(ranks, wrap, grad_mo
 
 def test_without_it_one_search_finds_the_model_and_says_so(ranks):
     def script():
-        AdamW(nn.Linear(1, 1).parameters())
+        AdamW((_first := nn.Linear(1, 1)).parameters())
         gc.collect()
         model = copy.deepcopy(new_model())  # torch's hooks do not see a copy
         searches, counting = counting_searches()

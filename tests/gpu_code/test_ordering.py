@@ -105,7 +105,6 @@ def test_reductions_start_during_backward_and_forward_starts_before_the_last_gat
         assert seen["first layer's backward"] == ["reduce_scatter sum"] * 2  # pipeline_size
 
 
-@pytest.mark.filterwarnings("ignore:step.. found no gradients")
 @pytest.mark.parametrize("mistake", ["lr", "tensor lr", "zeroed", "assigned"])
 def test_a_mistake_on_one_rank_skips_the_step_on_all_and_raises(mistake):
     """What only the GPUs know, the hosts learn a step later, and until then the collectives must still pair up."""

@@ -178,7 +178,7 @@ def replace(params, scaler, stepper):
 
 @pytest.mark.parametrize("edit", [clip, unscale, replace])
 @pytest.mark.parametrize(("mode", "is_ours"), [("sharded", False), ("full", False), ("full", True)])
-def test_an_edit_of_gradients_that_are_held_back_warns_unless_the_script_syncs(ranks, edit, mode, is_ours):
+def test_an_edit_of_gradients_that_are_held_back_raises_unless_the_script_syncs(ranks, edit, mode, is_ours):
     def script():
         model = new_model()
         ours = fused_dist_adam.AdamW(ours_of(model), also_reduce=theirs_of(model), grad_mode=mode)
@@ -199,7 +199,7 @@ def test_an_edit_of_gradients_that_are_held_back_warns_unless_the_script_syncs(r
         warnings.simplefilter("error", UserWarning)
         step(before=ours.grad_sync)
         step(after=ours.grad_sync)
-        with pytest.warns(UserWarning, match="before it was averaged"):
+        with pytest.raises(RuntimeError, match="before it was averaged"):
             step()
         assert_replicas_equal(model)
 

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from fused_dist_adam import AdamW
 from tests.gradients.test_collectives import MeanOverRanks
-from tests.harness import HYPER, TINY_BUCKETS, Net, assert_replicas_equal, batch, new_model, rank
+from tests.harness import HYPER, TINY_BUCKETS, Net, WithCodebook, assert_replicas_equal, batch, new_model, rank
 
 
 def matches_ddp(script, make=Net, own=lambda model: model.parameters(), ddp=(), **options):
@@ -109,23 +109,6 @@ def test_frozen_weights_of_any_layout_and_type_get_the_first_ranks_values(ranks)
         assert not (model.table.any() or model.expanded.any() or model.flag)
 
     ranks(2).run(script)
-
-
-class WithCodebook(Net):
-    """Forward reads a buffer, and updates it from this rank's data."""
-
-    def __init__(self, how="in place"):
-        super().__init__()
-        self.how, self.norm = how, nn.BatchNorm1d(13)
-        self.register_buffer("codebook", torch.randn(13))
-
-    def forward(self, x, order=None):
-        x = self.norm(x) + self.codebook
-        if self.training and self.how == "replaced":
-            self.codebook = 0.5 * x.detach().mean(0) + x[0].detach()
-        elif self.training and self.how != "never":
-            (self.codebook.data if self.how == "through data" else self.codebook).lerp_(x[0].detach(), 0.5)
-        return super().forward(x, order)
 
 
 @pytest.mark.parametrize("how", ["in place", "through data", "replaced"])
@@ -273,6 +256,21 @@ def test_a_group_is_added_between_backward_and_step(ranks, wrap):
                 optimizer.step()
             results.append([*model.parameters()])
         torch.testing.assert_close(*results)
+
+    ranks(2).run(script)
+
+
+def test_backward_with_a_graph_raises_where_gradients_would_lose_it(ranks):
+    def script():
+        model = new_model()
+        optimizer = AdamW(model.parameters(), grad_mode="full")
+        with pytest.raises(RuntimeError, match=r"take them from torch\.autograd\.grad"):
+            model(batch(0)).backward(create_graph=True)
+        optimizer.zero_grad()
+        grads = torch.autograd.grad(model(batch(0)), [*model.parameters()], create_graph=True)
+        sum(grad.square().sum() for grad in grads).backward()
+        optimizer.step()
+        assert_replicas_equal(model)
 
     ranks(2).run(script)
 

@@ -1,4 +1,4 @@
-"""A state machine draws what users do between and around steps, and compares 2 ranks with torch's AdamW.
+"""A state machine draws what users do between and around steps, and compares 2 or 3 ranks with torch's AdamW.
 
 `ACTION_SCRIPTS=5000` draws that many new scripts, in place of the few fixed ones.
 """
@@ -7,19 +7,34 @@ import copy
 import os
 import sys
 import types
+from contextlib import nullcontext
 
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
-from tests.harness import Ours, Reference, assert_same_training, batch, new_model, rank
+from tests.harness import (
+    Net,
+    Ours,
+    Reference,
+    WithCodebook,
+    assert_same_training,
+    batch,
+    new_model,
+    rank,
+    with_own_layer,
+    world,
+)
 from tests.storage.test_moved_memory import MOMENTS, clone_data, clone_weights, free_and_refill, round_trip
 
 SCRIPTS = int(os.environ.get("ACTION_SCRIPTS", 0))
 FIRST_LAYERS, LAYERS = 2, 4
+OWN, SECOND = LAYERS, LAYERS + 1  # further layers: each rank's own, and that of a second optimizer
 CLOSE = {"rtol": 1e-3, "atol": 1e-4}
 
 pytestmark = pytest.mark.slow
@@ -48,42 +63,68 @@ MOVES = {
 class Pair:
     """Both trainings, on one rank. Each method does the same to both."""
 
-    def __init__(self, options):
-        model = new_model()
-        model.layers[FIRST_LAYERS:].requires_grad_(False)
-        self.reference = Reference(
-            copy.deepcopy(model), lambda model: model.layers[:FIRST_LAYERS].parameters(), options
-        )
-        self.ours = Ours(model, lambda model: model.layers[:FIRST_LAYERS].parameters(), options)
+    def __init__(self, options, extras=()):
+        """`extras` may name "buffers", "second optimizer", "own layer" and "takeover"."""
+        model = new_model(lambda: (WithCodebook if "buffers" in extras else Net)(depth=LAYERS + 2))
+        model.layers[FIRST_LAYERS:LAYERS].requires_grad_(False)
+        if "own layer" in extras:
+            with_own_layer(model, OWN)
+        self.always = [OWN] * ("own layer" in extras) + [SECOND] * ("second optimizer" in extras)
+
+        def held(model):
+            return [p for at in (*range(FIRST_LAYERS), *{OWN} & {*self.always}) for p in model.layers[at].parameters()]
+
+        self.reference = Reference(copy.deepcopy(model), held, options)
+        self.ours = Ours(model, held, options)
         self.ours.optimizer.attach(model)
         self.runs = self.ours, self.reference
+        for run in self.runs:
+            run.second = torch.optim.SGD(run.model.layers[SECOND].parameters(), lr=0.05)
+        self.wrapper = DistributedDataParallel(model, find_unused_parameters=True) if "takeover" in extras else None
         self.batches = 0
         self.saved = None
+        self.was_synced = True
+
+    def loss(self, run, x, order, sync=True):
+        if run is self.ours:
+            return (self.wrapper or run.model)(x, [*order, *self.always])
+        for buffer in run.model.buffers() if self.was_synced else ():  # as DDP does
+            dist.broadcast(buffer, 0)
+        self.was_synced = sync
+        return run.model(x, [*order, *self.always])
+
+    def shared(self, run):
+        return nn.ModuleList(layer for at, layer in enumerate(run.model.layers) if at != OWN)
 
     def backward(self, orders, sync):
         self.batches += 1
         for run in self.runs:
-            run.backward(run.model(batch(self.batches), orders[rank()]), sync)
+            with nullcontext() if sync else (self.wrapper or self.ours.optimizer).no_sync():
+                run.backward(self.loss(run, batch(self.batches), orders[rank()], sync), sync)
 
     def zero(self, through, set_to_none):
         for run in self.runs:
             getattr(run, through).zero_grad(set_to_none)
+            run.second.zero_grad(set_to_none)
 
     def clip(self, max_norm):
-        norms = [nn.utils.clip_grad_norm_(run.model.parameters(), max_norm) for run in self.runs]
+        norms = [nn.utils.clip_grad_norm_(self.shared(run).parameters(), max_norm) for run in self.runs]
         torch.testing.assert_close(*norms, **CLOSE)
 
     def step(self):
         for run in self.runs:
             run.optimizer.step()
+            run.second.step()
 
     def skip(self, culprit):
         """One rank's loss overflows, and a GradScaler leaves the step out."""
         for run in self.runs:
             scaler = torch.amp.GradScaler("cpu")
-            run.backward(scaler.scale(run.model(batch(0)) * (torch.inf if rank() == culprit else 1)))
+            run.backward(
+                scaler.scale(self.loss(run, batch(0), range(LAYERS)) * (torch.inf if rank() == culprit else 1))
+            )
             scaler.step(run.optimizer)
-            run.optimizer.zero_grad()
+        self.zero("optimizer", set_to_none=True)
 
     def interrupt(self, depths, then_save):
         """Ctrl-C lands in backward, on each rank after so many layers, or not at all."""
@@ -105,7 +146,10 @@ class Pair:
     def save(self, sharded):
         ours, theirs = self.ours.optimizer.state_dict(sharded), self.reference.optimizer.state_dict()
         for key, entry in () if sharded else theirs["state"].items():
-            torch.testing.assert_close({name: ours["state"][key][name] for name in entry}, entry, **CLOSE)
+            mine = {name: ours["state"][key][name] for name in entry}
+            if OWN in self.always and key // 2 == FIRST_LAYERS:  # the ranks' layers are saved as one tensor
+                mine = {name: each.chunk(world())[rank()].view_as(entry[name]) for name, each in mine.items()}
+            torch.testing.assert_close(mine, entry, **CLOSE)
         self.saved = copy.deepcopy([(ours, self.ours.model.state_dict()), (theirs, self.reference.model.state_dict())])
 
     def load(self, from_torch):
@@ -144,13 +188,16 @@ class Pair:
 
     def verify(self):
         self.save(sharded=False)
-        assert_same_training(self.ours.model, self.ours.optimizer, self.reference.model, self.reference.optimizer, 2e-4)
+        ours, theirs = self.runs
+        assert_same_training(ours.model, ours.optimizer, theirs.model, theirs.optimizer, 2e-4, self.shared(ours))
 
 
 def play(action, *args):
     kept = sys.modules.setdefault("_kept_between_calls", types.ModuleType("kept"))
     if action == "start":
         kept.actions = Pair(*args)
+    elif action == "verify":
+        vars(kept).pop("actions").verify()
     else:
         getattr(kept.actions, action)(*args)
 
@@ -160,35 +207,37 @@ def test_drawn_actions_match_torch(ranks):
     order = st.lists(st.integers(0, LAYERS - 1), max_size=3).map(lambda rest: [*rest, len(rest) % FIRST_LAYERS])
 
     class Script(RuleBasedStateMachine):
-        transport = None
+        transport = world = takes_over = None
         layers = FIRST_LAYERS
         is_synced = True
         saved_layers = None
 
         def everywhere(self, *args):
-            ranks(2).run(play, *args, env={"FUSED_DIST_ADAM_TRANSPORT": self.transport}, timeout=20)
+            ranks(self.world).run(play, *args, env={"FUSED_DIST_ADAM_TRANSPORT": self.transport}, timeout=20)
 
         @initialize(
             transport=st.sampled_from(["shared", "gloo", "native"]),
             grad_mode=st.sampled_from(["sharded", "sharded", "full"]),
-            distributed_size=st.sampled_from([2, 2, 1]),
+            world_and_size=st.sampled_from([(2, 2), (2, 1), (3, 3)]),
+            extras=st.sets(st.sampled_from(["buffers", "second optimizer", "own layer", "takeover"])),
             bucket_cap_mb=st.sampled_from([1 / 4096, 1 / 512, 1]),
             overlap_param_sync=st.booleans(),
             amsgrad=st.booleans(),
             offload_state=st.sampled_from([False, False, False, True]),
         )
-        def start(self, transport, **options):
-            self.transport = transport
-            self.everywhere("start", options)
+        def start(self, transport, world_and_size, extras, **options):
+            self.transport, (self.world, options["distributed_size"]) = transport, world_and_size
+            self.takes_over = "takeover" in extras
+            self.everywhere("start", options | ({"grad_mode": "sharded"} if self.takes_over else {}), extras)
 
-        @rule(orders=st.tuples(order, order), sync=st.booleans())
+        @rule(orders=st.tuples(order, order, order), sync=st.booleans())
         def backward(self, orders, sync):
             self.everywhere("backward", orders, sync)
             self.is_synced = sync
 
         @rule(layers=order, clip=st.booleans(), zero=st.booleans())
         def train(self, layers, clip, zero):
-            self.backward((layers, layers), sync=True)
+            self.backward([layers] * 3, sync=True)
             if clip:
                 self.clip(0.1)
             self.step()
@@ -214,8 +263,10 @@ def test_drawn_actions_match_torch(ranks):
             self.everywhere("skip", culprit)
             self.is_synced = True
 
+        @precondition(lambda self: not self.takes_over)  # it goes round the wrapper
         @rule(depths=st.tuples(st.integers(0, 3), st.integers(0, 3)).filter(any), then_save=st.booleans())
         def interrupt(self, depths, then_save):
+            depths = [*depths, depths[0]]
             then_save = then_save and all(depths)
             self.everywhere("interrupt", depths, then_save)
             self.is_synced, self.saved_layers = True, self.layers if then_save else self.saved_layers
