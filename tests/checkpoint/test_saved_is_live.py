@@ -10,7 +10,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 
-from fused_dist_adam import AdamW, AdamW8bit
+from fused_dist_adam import AdamW, AdamW8bit, Muon
 from tests.checkpoint.harness import Odd, assert_identical, load_sharded, save_sharded, snapshot, train
 from tests.harness import HYPER, TINY_BUCKETS
 
@@ -113,6 +113,22 @@ def test_a_folder_of_torchs_adamw_resumes_with_only_the_import_changed(ranks, tm
             for row, entry in optimizer.state_dict(sharded=False)["state"].items():
                 entry.pop("master_param", None)
                 torch.testing.assert_close(entry, reference[1].state_dict()["state"][row])
+
+    ranks(2).run(script)
+
+
+def test_a_folder_of_torchs_muon_resumes_too(ranks, tmp_path):
+    def script():
+        param = nn.Parameter(torch.ones(40, 20))
+        theirs, param.grad = torch.optim.Muon([("weight", param)], lr=0.5), torch.arange(800.0).view(40, 20)
+        theirs.step()
+        dcp.save(theirs.state_dict(), checkpoint_id=tmp_path)
+        ours = Muon([("weight", nn.Parameter(torch.ones(40, 20)))])
+        dcp.load(state := ours.state_dict(sharded=True), checkpoint_id=tmp_path)
+        ours.load_state_dict(state)
+        saved = ours.state_dict()
+        assert_identical(saved["state"][0]["momentum_buffer"], theirs.state[param]["momentum_buffer"])
+        assert saved["param_groups"][0].keys() == ours.param_groups[0].keys() and ours.param_groups[0]["lr"] == 0.5
 
     ranks(2).run(script)
 

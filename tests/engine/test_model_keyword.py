@@ -1,5 +1,6 @@
 """`model=` names the model, so that nothing has to be searched for."""
 
+import contextlib
 import copy
 import gc
 import pickle
