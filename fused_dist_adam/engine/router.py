@@ -52,7 +52,7 @@ class Router(Member):
         self._has_adopted = False  # since the last step, a companion has become its own, perhaps with a gradient
         self._takeover = Takeover(domain, self) if self._mode == "sharded" else None
         self.local_edits = LocalEdits(self)
-        self.watchers += filter(None, [BackwardGuard(self), self.local_edits, self._takeover, self._rest])
+        self.watchers += filter(None, [self._takeover, BackwardGuard(self), self.local_edits, self._rest])
 
     @property
     def has_taken_over(self) -> bool:
@@ -86,7 +86,7 @@ class Router(Member):
             # A wrapper cannot reduce experts, and its plain gradients would give each rank another norm.
             self._mode, self._takeover = "sharded", Takeover(domain, self)
             self.chosen = self.chosen if isinstance(self.chosen, Reducer) else None
-            self.watchers.append(self._takeover)
+            self.watchers.insert(0, self._takeover)
         if domain.topology.is_distributed:
             ddp_reducer.report_new_wrappers(_on_new_wrapper)
         if survey is not None:
@@ -313,7 +313,7 @@ class Router(Member):
         if not domain.ranks_were_given:
             holders.check_data_parallel([info for info in domain.infos if info.home is domain.home], domain.models)
         equalize.make_final(itertools.chain(params, *(root.parameters() for root in roots)))
-        equalize.make_final(itertools.chain(self.also_reduce, *(root.buffers() for root in roots)))
+        equalize.make_final(itertools.chain(self.also_reduce, *map(nn.Module.buffers, roots)))
         self._rest.review_buffers()
 
     def _newly_ignored(self, roots: Sequence[nn.Module]) -> list[ParamInfo]:
