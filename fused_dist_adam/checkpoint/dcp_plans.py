@@ -195,7 +195,8 @@ def _mark_as_unfilled(step: Tensor) -> None:
 
 def _groups(flat: Mapping[str, Any]) -> Iterator[str]:
     """What the keys of each of our groups start with. In a flattened dict, each parameter has a group of its own."""
-    return (key.removesuffix(VERSION_KEY) for key in flat if key.endswith(f".{VERSION_KEY}"))
+    marks = (key for key, value in flat.items() if type(value) is int)  # `dcp_to_torch` asks with placeholders
+    return (key.removesuffix(VERSION_KEY) for key in marks if key.endswith(f".{VERSION_KEY}"))
 
 
 def _entries(flat: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

@@ -27,7 +27,6 @@ from . import foreign, schema, sharded, slices, tensor_parallel
 from .dcp_plans import is_unfilled
 from .sharded import MERGE, BoxedTensor
 from .values import Entries, TieTable, check_representable, check_sign, saved_keys, write
-from .whole import Blank
 
 # A group keeps these and its hyperparameters if the checkpoint lacks them. All else is replaced, as in torch: a
 # scheduler's `initial_lr` that stayed behind would set the rate of the next scheduler.
@@ -166,8 +165,8 @@ def _check_entry(info: ParamInfo, entry: dict[str, Any], settings: Mapping[str, 
             check_sign(info.rule, key, label, _stored_parts(info, entry[key]))
     if info.formats.moments.may_refuse:
         check_representable(info, own_parts(info, {key: entry[key] for key in info.rule.moments_of(settings)}))
-    if not entry["step"] and type(entry.get(MASTER)) in (Tensor, Blank) and not entry[MASTER].count_nonzero():
-        del entry[MASTER]  # from a new optimizer, whose master is the model's weight
+    if MASTER in entry and not any(map(torch.count_nonzero, _stored_parts(info, entry[MASTER]))):
+        del entry[MASTER]  # from a new optimizer or a checkpoint without one: the master is the model's weight
 
 
 def _stored_parts(info: ParamInfo, value: Tensor) -> Iterable[Tensor]:
@@ -197,7 +196,7 @@ def _check_tensor(info: ParamInfo, label: str, value: Any) -> None:
     tensor_parallel.origin(info)
     param: Any = info.param
     if isinstance(value, BoxedTensor):
-        if value.is_out_of_date() and not value.was_filled:
+        if value.boxes and value.is_out_of_date() and not value.was_filled:
             raise ValueError(f"{label} cannot be loaded: {sharded.OUT_OF_DATE}")
         fits = sharded.fits(info, value)
     elif torch_private.is_dtensor(value):

@@ -447,11 +447,11 @@ def _hand_over(theirs: Any, ours: Tensor) -> tuple[Tensor, Tensor | None]:
     """
     local = torch_private.local_tensor(theirs)
     with torch_private.as_plain_tensors():
-        is_live = _is_same_view(local, torch_private.local_tensor(ours))
+        is_live = local.numel() > 0 and _is_same_view(local, torch_private.local_tensor(ours))
         if type(theirs) is type(ours) and is_live:
             vars(theirs).update(vars(ours))
             return theirs, None
-        is_shared = not (is_live or isinstance(theirs, Decoded) or local.is_inference())
+        is_shared = local.numel() > 0 and not (is_live or isinstance(theirs, Decoded) or local.is_inference())
         original = local.detach() if is_shared and type(local).__torch_dispatch__ is Tensor.__torch_dispatch__ else None
         is_simple = type(theirs) is Tensor or isinstance(theirs, StateTensor) or torch_private.is_dtensor(theirs)
         if is_simple and not theirs.requires_grad:
@@ -464,13 +464,13 @@ def _hand_over(theirs: Any, ours: Tensor) -> tuple[Tensor, Tensor | None]:
             theirs.data = ours
             vars(theirs).update(vars(ours))
             return theirs, None
-    if is_simple and torch_private.is_dtensor(theirs) and not (is_live or theirs.requires_grad):
+    if is_simple and torch_private.is_dtensor(theirs) and local.numel() > 0 and not (is_live or theirs.requires_grad):
         Expired.put_into(theirs, _REPLACED)
     return ours, original
 
 
 def _place_of(tensor: Tensor) -> object:
-    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _has_zero_moments(info: ParamInfo) -> bool:

@@ -37,6 +37,12 @@ class Run(NamedTuple):
     state_bytes: int  # on this rank
 
 
+def state_bytes(optimizer):
+    if hasattr(optimizer, "memory_report"):  # its `state` shows remainders and 8-bit moments as fp32
+        return sum(optimizer.memory_report()[key] for key in ("moments", "master_weights"))
+    return sum(value.nbytes for state in optimizer.state.values() for value in state.values())
+
+
 def example():
     __import__(SHIM)
     return runpy.run_path(str(EXAMPLE))
@@ -72,11 +78,10 @@ def run_example(overrides, ours):
         finally:
             initialize.destroy_global_state()
     optimizer = seen["optimizer"]
-    states = [state for link in optimizer.chained_optimizers for state in link.optimizer.state.values()]
     return Run(
         torch.tensor(records),
         {name: param.detach().clone() for name, param in seen["model"][0].named_parameters()},
-        sum(value.nbytes for state in states for value in state.values()),
+        sum(state_bytes(link.optimizer) for link in optimizer.chained_optimizers),
     )
 
 

@@ -22,7 +22,9 @@ def fit(*args, **kwargs):
     from tests.integrations.nemo.model import fit
 
     model = fit(*args, **kwargs)
-    return model.state_dict(), torch.cat([state["exp_avg"].flatten() for state in model._optimizer.state.values()])
+    return model.state_dict(), torch.cat(
+        [state["exp_avg"].to_local().flatten() for state in model._optimizer.state.values()]
+    )
 
 
 @pytest.fixture(scope="module")
