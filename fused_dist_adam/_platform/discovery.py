@@ -96,7 +96,11 @@ def has_instances(kinds: list[type[BackwardCFunction]]) -> list[bool]:
 
 def live_nodes(is_wanted: Callable[[type[BackwardCFunction]], bool]) -> list[BackwardCFunction]:
     """Those of Python's autograd functions, by their class. It searches the heap only if there are any."""
-    kinds = [kind for kind in _subclasses(BackwardCFunction) if hasattr(kind, "_forward_cls")]
+    kinds = [
+        kind
+        for kind in _subclasses(BackwardCFunction)
+        if getattr(kind, "_forward_cls", _NeverApplied) is not _NeverApplied
+    ]
     return instances(list(filter(is_wanted, itertools.compress(kinds, has_instances(kinds)))))
 
 
