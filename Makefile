@@ -7,6 +7,7 @@ NEWEST_STACK ?= torch==2.16.0 triton==3.9.0
 # Processes that run tests side by side: one for each core, but at most 4, since each starts ranks of its own.
 WORKERS ?= logical --maxprocesses 4
 NEMO_VENV := $(VENV)-nemo
+TITAN_VENV := $(VENV)-torchtitan
 NEWEST_VENV := $(VENV)-newest-quick
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
@@ -16,16 +17,30 @@ PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS)
 QUICK := -m "not (compiled or framework or network or slow)"
 # A host's pip configuration may cap torch below the release that is to be tested.
 UNCAPPED := PIP_CONSTRAINT=/dev/null
+# $(call EXTEND,NEW,OLD) makes an environment that falls back on the packages of another.
+EXTEND = $(PYTHON) -m venv $(1) && \
+	$(2)/bin/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+	> "$$($(1)/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
 
-.PHONY: demo setup setup-newest test test-quick test-newest test-main test-nemo check-gpu-code test-gpu \
-	test-versions test-new-megatron test-bridge lint bench bench-gpu
+# Where setup.py would find no nvcc, the tests get NVIDIA's from PyPI.
+ifeq ($(CUDA_HOME)$(shell command -v nvcc 2> /dev/null)$(wildcard /usr/local/cuda/bin/nvcc),)
+NVCC := $(VENV)/cuda/.unpacked
+WITH_NVCC := CUDA_HOME=$(abspath $(VENV))/cuda/nvidia/cu13
+endif
+
+.PHONY: demo check-system setup setup-newest test test-quick test-newest test-main test-nemo test-torchtitan \
+	check-gpu-code test-gpu test-versions test-new-megatron test-bridge lint bench bench-gpu
 
 demo: $(VENV)/.package
 	$(BIN)/torchrun --standalone --nproc-per-node 2 examples/train_gpt.py $(ARGS)
 
-setup: $(VENV)/.dev $(NEMO_VENV)/.nemo
+# It names what the machine lacks for a few of the tests, before anything is downloaded.
+check-system:
+	@$(PYTHON) -m tests.system
 
-setup-newest: $(NEWEST_VENV)/.torch
+setup: $(VENV)/.dev $(NVCC) $(NEMO_VENV)/.nemo
+
+setup-newest: $(NEWEST_VENV)/.torch $(TITAN_VENV)/.torchtitan
 
 test: test-main test-nemo
 
@@ -37,14 +52,17 @@ test-newest: $(NEWEST_VENV)/.torch $(VENV)/.package
 	PYTHONPATH=$(CURDIR) $(NEWEST_VENV)/bin/python -m pytest --numprocesses $(WORKERS) $(QUICK) \
 		--ignore=tests/integrations --ignore=tests/optimizer/test_pretrained.py $(ARGS)
 
-test-main: $(VENV)/.dev
-	$(PYTEST) $(ARGS)
+test-main: check-system $(VENV)/.dev $(NVCC)
+	$(WITH_NVCC) $(PYTEST) $(ARGS)
 
 test-nemo: $(NEMO_VENV)/.nemo
 	$(NEMO_VENV)/bin/python -m pytest tests/integrations/nemo
 
-check-gpu-code: $(VENV)/.dev
-	$(PYTEST) tests/gpu_code
+test-torchtitan: $(TITAN_VENV)/.torchtitan $(VENV)/.package
+	PYTHONPATH=$(CURDIR) $(TITAN_VENV)/bin/python -m pytest tests/integrations/torchtitan $(ARGS)
+
+check-gpu-code: check-system $(VENV)/.dev $(NVCC)
+	$(WITH_NVCC) $(PYTEST) tests/gpu_code
 
 test-gpu:
 	$(PYTHON) -m tests.gpu $(ARGS)
@@ -93,6 +111,12 @@ $(NEWEST_VENV)/.torch: Makefile requirements-dev.txt
 		cloudpickle hypothesis numpy psutil pytest pytest-timeout pytest-xdist safetensors tqdm
 	touch $@
 
+# Apart from torch's own CUDA packages, whose versions it pins. This nvcc looks for its libraries in lib64.
+$(VENV)/cuda/.unpacked: | $(VENV)/.package
+	$(PIP) --upgrade --target $(@D) "cuda-toolkit[cccl,crt,cudart,nvcc,nvvm]==13.0.*"
+	ln -sfn lib $(@D)/nvidia/cu13/lib64
+	touch $@
+
 $(VENV)/megatron-%/.unpacked: $(VENV)/.dev
 	$(UNPACK) $(@D) megatron-core==$*
 	touch $@
@@ -104,8 +128,15 @@ $(VENV)/bridge/.unpacked: $(VENV)/.dev
 
 # NeMo needs an older Lightning, so it gets its own environment, which falls back on the first for torch.
 $(NEMO_VENV)/.nemo: $(VENV)/.dev
-	$(PYTHON) -m venv $(NEMO_VENV)
-	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
-		> "$$($(NEMO_VENV)/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
+	$(call EXTEND,$(NEMO_VENV),$(VENV))
 	$(NEMO_VENV)/bin/python -m pip install --quiet --disable-pip-version-check $(STACK) "nemo-toolkit[core]==3.0.0"
+	touch $@
+
+# torchtitan needs torch 2.15 or newer, and an older `datasets`. It comes without its CUDA kernels and without wandb.
+$(TITAN_VENV)/.torchtitan: $(NEWEST_VENV)/.torch
+	$(call EXTEND,$(TITAN_VENV),$(NEWEST_VENV))
+	$(UNCAPPED) $(TITAN_VENV)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile \
+		$(NEWEST_STACK) "datasets<4.8" "pyarrow<26" einops grain==0.2.18 pillow renderers==0.1.12 spmd_types==0.3.1 \
+		tensorboard tokenizers torch_checkpointing==0.1.1 torch_remat==0.2.2
+	$(TITAN_VENV)/bin/python -m pip install --quiet --disable-pip-version-check --no-compile --no-deps torchtitan==0.4.0
 	touch $@

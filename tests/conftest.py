@@ -4,6 +4,7 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests import system
 from tests.ranks import Ranks
 
 # The tests run more processes than there are cores, so a thread that spins takes the core from the one it waits for.
@@ -49,6 +50,9 @@ def batch_of(test_id):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    if lacking := [item for item in items if not all(system.has(*need.args) for need in item.iter_markers("needs"))]:
+        config.hook.pytest_deselected(items=lacking)
+        items[:] = [item for item in items if item not in lacking]
     if hasattr(config, "workerinput"):  # in a worker of a parallel run
         items.sort(key=lambda item: batch_of(item.nodeid))
 

@@ -42,7 +42,8 @@ pytestmark = pytest.mark.slow
 @pytest.mark.parametrize(
     "script",
     [
-        *(headline, update, low_bit, memory, curves, step, wrapper, hosts, overlap, host_cost, device_work, scaling),
+        *(headline, update, low_bit, memory, curves, step, wrapper, host_cost, device_work, scaling, loss),
+        *(pytest.param(script, marks=pytest.mark.needs("namespaces")) for script in (hosts, overlap)),
         *(loss, muon, muon_curves, muon_work),
     ],
     ids=lambda script: script.__name__,

@@ -128,6 +128,7 @@ def test_a_wheel_built_from_the_sdist_installs_where_there_is_no_compiler(site, 
     assert site.train()[0] == "cpu"
 
 
+@pytest.mark.needs("git")
 def test_a_git_url_installs_with_a_failing_nvcc_and_a_compiler_without_openmp(site, checkout, tmp_path):
     run("git", "init", cwd=checkout)
     run("git", "add", ".", cwd=checkout)

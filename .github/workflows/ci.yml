@@ -32,12 +32,9 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - name: Install nvcc, which the checks of the GPU code need
-        uses: mjun0812/setup-cuda@v1
-        with:
-          version: "13.0"
       - name: Let the two-host tests make network namespaces
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+      - run: python -m tests.system --strict
       - run: make test
 
   newest-torch:
@@ -48,7 +45,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: make test-newest NEWEST_VENV=.venv STACK='$(NEWEST_STACK)' # one environment, to save disk
+      - run: make test-newest test-torchtitan NEWEST_VENV=.venv STACK='$(NEWEST_STACK)' # one environment, to save disk
 
   wheels:
     strategy:

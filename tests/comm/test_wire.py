@@ -56,6 +56,7 @@ def count_bytes():
     print(json.dumps(counts))
 
 
+@pytest.mark.needs("namespaces")
 def test_bf16_costs_three_bytes_a_parameter_on_four_ranks_as_with_ddp(request):
     code = f"import {__name__} as module; module.count_bytes()"
     command = ["unshare", "--map-root-user", "--net", sys.executable, "-c", code]

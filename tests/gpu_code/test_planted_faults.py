@@ -118,6 +118,7 @@ def test_the_executor_refuses_faulty_cuda(device, extension, tmp_path, fault):
         ("missing barrier", "tsan", "ThreadSanitizer: data race"),
     ],
 )
+@pytest.mark.needs("sanitizers")
 def test_a_sanitizer_refuses_faulty_cuda(device, tmp_path, fault, sanitizer, report):
     check = faulty_cuda(fault, tmp_path)
     module = host.SanitizedExtension(host.build(tmp_path, sanitizer, tmp_path), device)

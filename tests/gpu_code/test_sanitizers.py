@@ -11,7 +11,7 @@ from .stand_in import cuda, host
 
 CPU = torch.device("cpu")
 
-pytestmark = pytest.mark.compiled
+pytestmark = [pytest.mark.compiled, pytest.mark.needs("sanitizers")]
 
 
 @pytest.fixture(scope="module", params=host.SANITIZERS)

@@ -31,7 +31,7 @@ _Handler = ctypes.CFUNCTYPE(
 def _find_nvcc():
     if nvcc := SETUP["find_nvcc"]():
         return nvcc
-    raise RuntimeError("these checks compile the CUDA source: put nvcc (12.8 or newer) on the PATH, or set CUDA_HOME")
+    raise RuntimeError("these checks need nvcc (12.8 or newer) on the PATH or in CUDA_HOME; make test fetches one")
 
 
 def _nvcc(*arguments):

@@ -70,8 +70,7 @@ def test_the_trainer_matches_and_resumes_its_own_run_and_the_plain_trainers(pair
         whole = fit_trainer(tmp_path / "ours", form)
         assert_matches(whole, expected)
         assert_identical(fit_trainer(tmp_path / "resumed", form, tmp_path / "ours"), whole)
-        if form == "FULL_STATE_DICT":
-            assert_matches(fit_trainer(tmp_path / "switched", form, tmp_path / "torch"), expected)
+        assert_matches(fit_trainer(tmp_path / "switched", form, tmp_path / "torch"), expected)
 
     pair.run(script, timeout=280)
 
