@@ -5,7 +5,7 @@ import torch
 
 from fused_dist_adam.kernels.native import CudaBackend
 from tests.gpu import kernels
-from tests.gpu.variants import CODED, MAIN, OTHERS, name
+from tests.gpu.variants import CODED, MAIN, MUON, OTHERS, name
 
 from .stand_in import cuda, host
 
@@ -25,8 +25,8 @@ def backend(program, device):
         yield CudaBackend(CPU)
 
 
-# The formats share their source, so these five reach every line of it.
-@pytest.mark.parametrize("precision", [MAIN[1], MAIN[4], OTHERS[0], OTHERS[4], CODED[0]], ids=name)
+# The formats share their source, so these reach every line of it.
+@pytest.mark.parametrize("precision", [MAIN[1], MAIN[4], OTHERS[0], OTHERS[4], CODED[0], MUON[0], MUON[3]], ids=name)
 def test_update(backend, precision):
     kernels.check_update(backend, CPU, precision)
 

@@ -1,13 +1,16 @@
 """Parameters that FSDP2 has sharded are orthogonalized as whole matrices."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from fused_dist_adam import Muon, MuonAdamW
+from fused_dist_adam._platform import torch_private
 from tests.fsdp.harness import build, mesh_of, whole
 from tests.harness import new_model
 
@@ -81,6 +84,21 @@ def test_shards_along_any_dimension(ranks, shape, dim, options, cut):
         assert_near(cut(whole(model.weight)), expected, ROUNDING)
 
     ranks(4).run(script)
+
+
+def test_shards_on_the_host_need_a_backend_that_can_send_them(ranks):
+    def script():
+        model, policy = Weighted(nn.Parameter(torch.zeros(12, 20))), CPUOffloadPolicy(pin_memory=False)
+        fully_shard(model, mesh=mesh_of("fsdp"), offload_policy=policy)
+        as_on_nccl_alone = mock.patch.object(torch_private, "backend_for", lambda group, device: None)
+        with as_on_nccl_alone, pytest.raises(ValueError, match="CPUOffloadPolicy"):
+            Muon(model.parameters())
+        optimizer = Muon(model.parameters(), lr=1.0)
+        model(noise((12, 20), 0)).backward()
+        optimizer.step()
+        assert_near([whole(model.weight)], [-newton_schulz(noise((12, 20), 0))], ROUNDING)
+
+    ranks(2).run(script)
 
 
 def test_tensor_parallelism_is_refused_by_name_with_and_without_fsdp(ranks):
