@@ -4,9 +4,9 @@ Note [Pre-sharded parameters]
 -----------------------------
 FSDP2 reduces the gradients and gathers the weights itself, and reads each rank's shard from memory of its own. So the
 engine is that of a single process, whose parameters are the local shards: it has no bucket, no hook and no group, and
-`step()` sends nothing. Only norms and checkpoints concern other ranks, and they use the groups of the parameters' own
-meshes. Any other parameter of the same optimizer is updated from its `.grad` as it stands, as torch's AdamW does. If
-that could let the ranks drift apart, the script has to ask for it with `grad_mode="external"`.
+Adam's `step()` sends nothing. Only norms, checkpoints and Muon's matrices concern other ranks, and they use the groups
+of the parameters' own meshes. Any other parameter of the same optimizer is updated from its `.grad` as it stands, as
+torch's AdamW does. If that could let the ranks drift apart, the script has to ask for it with `grad_mode="external"`.
 """
 
 from __future__ import annotations

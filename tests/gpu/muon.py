@@ -10,13 +10,14 @@ from torch import nn
 
 from fused_dist_adam import Muon
 
+from . import low_bit
 from .training import _captured, _host_may_not_wait
 
 _ROUNDING = 0.05  # of an update's norm: bf16 products amplify another order of additions
 
 
-class Run:
-    """Its gradients are multiples of 1/16 that all ranks share, so their mean is exact."""
+class Run(low_bit.Run):
+    """The same steps, on matrices."""
 
     def __init__(self, device, dtype=torch.float32, kind=Muon, **options):
         generator, width = torch.Generator().manual_seed(0), 512 if device.type == "cuda" else 24
@@ -27,22 +28,6 @@ class Run:
         self.grads = [torch.zeros_like(param) for param in self.params]
         self.options = {"lr": 0.01, **options} | ({"bucket_cap_mb": width**2 / 2**17} if kind is Muon else {})
         self.optimizer = kind(self.params, **self.options)
-
-    def draw(self, index):
-        generator = torch.Generator().manual_seed(index)
-        for grad in self.grads:
-            grad.copy_(torch.randint(-8, 9, grad.shape, generator=generator) / 16)
-
-    def step(self):
-        sum((param * grad).sum() for param, grad in zip(self.params, self.grads, strict=True)).backward()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-
-    def train(self, indices):
-        for index in indices:
-            self.draw(index)
-            self.step()
-        return self
 
     def compare(self, steps):
         reference = Run(self.device, kind=torch.optim.Muon).train(range(steps))

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fused_dist_adam import Muon, MuonAdamW
 from tests.harness import assert_replicas_equal, rank
 
-from .harness import ROUNDING, SMALL_BUCKETS, assert_near, new_params, noise
+from .harness import ROUNDING, SMALL_BUCKETS, assert_identical, assert_near, new_params, noise
 
 SHARED, EXPERT = (24, 51), (20, 33)
 
@@ -58,6 +58,20 @@ def test_they_train_as_in_one_process_and_enter_the_norm_once(ranks, slices, of_
         assert_near(params, [shared, torch.stack(apart[rank() % slices])], ROUNDING, start)
         assert_replicas_equal(nn.ParameterList(params[:1]))
         assert_replicas_equal(nn.ParameterList(params[1:]), holders(slices))
+
+    ranks(4).run(script)
+
+
+def test_their_momentum_is_in_the_checkpoint(ranks):
+    def script():
+        (params, optimizer), (others, resumed) = build(2), build(2, distributed_size=1)
+        step(params, optimizer, 0)
+        with torch.no_grad():
+            torch._foreach_copy_(others, params)
+        resumed.load_state_dict(optimizer.state_dict())
+        step(params, optimizer, 1), step(others, resumed, 1)
+        assert_identical(resumed.state_dict()["state"], optimizer.state_dict()["state"])
+        torch.testing.assert_close(others, params, rtol=0, atol=1e-5)
 
     ranks(4).run(script)
 
