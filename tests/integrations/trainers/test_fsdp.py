@@ -59,7 +59,8 @@ def fit_trainer(folder, form, resume=None, **keywords):
         trainer = test_huggingface.new_trainer(folder, arguments=arguments, **keywords)
         trainer.train(resume_from_checkpoint=resume and str(resume / "checkpoint-3"))
         dist.barrier()
-        assert keywords.get("sharded", True) == isinstance(trainer.optimizer.optimizer, fused_dist_adam.AdamW)
+        ours = fused_dist_adam.MuonAdamW if keywords.get("muon") else fused_dist_adam.AdamW
+        assert keywords.get("sharded", True) == isinstance(trainer.optimizer.optimizer, ours)
         return outcome(trainer.model, trainer.optimizer)
 
 

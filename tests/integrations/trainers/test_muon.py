@@ -6,6 +6,7 @@ import torch
 from fused_dist_adam import MuonAdamW
 
 from .harness import assert_identical
+from .test_fsdp import fit_trainer
 from .test_huggingface import fit, new_trainer
 
 pytestmark = pytest.mark.framework
@@ -27,5 +28,16 @@ def test_it_takes_the_trainers_settings_and_resumes_bitwise(pair, tmp_path):
             new_trainer(tmp_path, muon=True, low_bit=True)
         with pytest.raises(ValueError, match="muon=True is for the optimizer that the trainer builds"):
             new_trainer(tmp_path, muon=True, optimizer_cls_and_kwargs=(torch.optim.AdamW, {}))
+
+    pair.run(script, timeout=280)
+
+
+def test_under_fsdp2_it_follows_the_run_under_ddp_and_resumes_bitwise(pair, tmp_path):
+    def script():
+        form = "SHARDED_STATE_DICT"
+        whole = fit_trainer(tmp_path / "whole", form, muon=True)
+        assert_identical(fit_trainer(tmp_path / "resumed", form, tmp_path / "whole", muon=True), whole)
+        expected, _ = fit(tmp_path / "ddp", arguments={"max_steps": 5}, muon=True)
+        torch.testing.assert_close(whole["weights"], expected["weights"], rtol=0, atol=2e-3)
 
     pair.run(script, timeout=280)
