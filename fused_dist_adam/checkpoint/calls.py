@@ -29,7 +29,7 @@ class _Consolidated:
     where: str
     entries: Entries | None  # None on the ranks that only sent their part
     steps: Tensor  # the counts at that time; a replayed CUDA graph steps without telling Python
-    edits: int
+    edits: object
 
 
 @dataclass

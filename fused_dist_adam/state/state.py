@@ -31,6 +31,7 @@ from .param_info import ParamInfo
 from .table import Activity, Entry, Mirrors, Table, peek
 from .tensors import Decoded, Expired, StatePart, StateTensor, decoded
 
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _REPLACED = "this DTensor was copied into the optimizer's state; use the one that optimizer.state holds now"
 
 Fields = dict[str, Tensor | None]  # None stands for the value before the first step
@@ -135,9 +136,20 @@ class State:
                 del self._copied[place]
         return self._activity.was_edited or table is not self.table
 
-    def edits(self) -> int:
-        """A count that rises when the script edits a moment or a master weight of `optimizer.state` in place."""
-        return self._earlier_edits + sum(map(_edits, self._shown.values()))
+    def edits(self) -> tuple[int, list[int]]:
+        """A value that changes when the script edits a moment or a master weight of `optimizer.state` in place.
+
+        Torch does not count an edit through the `.data` of a whole tensor or a DTensor, so their bits are summed.
+        """
+        self.memory.finish_copies()
+        fields = [
+            field.view(_INTEGERS[field.itemsize])
+            for info in self._infos
+            for key, field in info.state.items()
+            if _is_shaped(info) and info.formats.holding(key).is_plain
+        ]
+        count = self._earlier_edits + sum(map(_edits, self._shown.values()))
+        return count, [int(field.sum(dtype=field.dtype)) for field in fields]
 
     def has_moved(self) -> bool:
         """Whether a tensor that the script may hold has left the memory that the kernels were given."""

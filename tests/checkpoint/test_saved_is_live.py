@@ -183,10 +183,10 @@ def test_a_dcp_load_that_finds_a_key_missing_changes_nothing(tmp_path):
     assert_identical(snapshot(*run), snapshot(*build("8-bit", 3)))
 
 
-@pytest.mark.parametrize("format", ["fp32", "8-bit"])
-def test_an_edit_after_consolidating_is_saved_or_refused(ranks, format):
+@pytest.mark.parametrize(("format", "shards"), [("fp32", 2), ("fp32", 1), ("8-bit", 2)])
+def test_an_edit_after_consolidating_is_saved(ranks, format, shards):
     def script():
-        model, optimizer = build(format, 2, checkpoint_timeout=timedelta(seconds=20))
+        model, optimizer = build(format, 2, distributed_size=shards, checkpoint_timeout=timedelta(seconds=20))
         for row, param in enumerate(model.parameters()):  # rank 0 holds nothing of some
             if row in (1, 3, 6):
                 optimizer.consolidate_state_dict()

@@ -161,3 +161,24 @@ def test_a_state_dict_with_decoded_copies_cannot_be_saved_after_a_step(ranks, tm
         assert_identical(outcome(*run)["state"][0]["exp_avg"], expected[0]["exp_avg"])
 
     ranks(2).run(script)
+
+
+@pytest.mark.filterwarnings("ignore:offload_state")
+@pytest.mark.parametrize(("kind", "options"), [(AdamW, {}), (AdamW, {"offload_state": True}), (AdamW8bit, {})])
+def test_a_dtensor_that_is_put_into_the_state_stays_current_or_raises(ranks, kind, options):
+    def script():
+        model, optimizer = build(kind, **options)
+        train(model, optimizer, [0])
+        entry = optimizer.state[model[0].weight]
+        assert (entry["exp_avg"].to("meta") is entry["exp_avg"]) == bool(options)
+        entry["exp_avg"] = given = torch.zeros_like(model[0].weight, dtype=torch.float64)
+        train(model, optimizer, [1])
+        expected = outcome(model, optimizer)["state"][0]["exp_avg"]
+        assert_identical(entry["exp_avg"].full_tensor(), expected)
+        if kind is AdamW and not options:
+            assert_identical(given.full_tensor(), expected)
+        else:
+            with pytest.raises(RuntimeError, match="was copied into the optimizer's state"):
+                given.zero_()
+
+    ranks(2).run(script)
