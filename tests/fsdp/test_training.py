@@ -316,7 +316,7 @@ def test_also_reduce_and_sharding_after_construction_are_named(ranks):
         with pytest.raises(RuntimeError, match="also_reduce cannot work"):
             AdamW(sharded, also_reduce=plain)
         model(torch.ones(2, 8)).sum().backward()
-        with pytest.warns(UserWarning, match="as by fully_shard"):
+        with pytest.raises(RuntimeError, match="as by fully_shard"):
             early.step()
         early.param_groups[0]["params"] = sharded
         with pytest.raises(RuntimeError, match="build it after fully_shard"):
