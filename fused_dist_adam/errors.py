@@ -134,6 +134,10 @@ class Problem(enum.Enum):
         'hold different experts and have different data, name that axis of the mesh "ep". Under tensor parallelism, '
         "give them the same data and the same random seed"
     )
+    REPLACED = (
+        "the model has another parameter in the place of {}, and this optimizer does not train that one. It has "
+        "been replaced, as by fully_shard(), load_state_dict(assign=True) or to_empty(); build the optimizer afterwards"
+    )
     UNEVEN_BUFFERS = (
         "the model's buffers have different shapes on the ranks, so they cannot get the first rank's values. Pass "
         "broadcast_buffers=False"

@@ -7,7 +7,8 @@ is the model. Otherwise we search the heap once, and take the outermost modules 
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,7 +22,7 @@ class Models:
     def __init__(self) -> None:
         self._named: list[nn.Module] = []
         self._searched_for: set[int] = set()  # ids of parameters
-        self._has_found = False
+        self._places: dict[int, tuple[weakref.ref[nn.Module], str]] = {}  # by a parameter's id
 
     def name(self, model: nn.Module | Sequence[nn.Module] | None) -> None:
         """Take the optimizer's `model=`. Wrappers are taken off, so that the script can still drop them."""
@@ -59,19 +60,27 @@ class Models:
         if len(roots) > 1:
             roots.sort(key=lambda root: [places.get(id(param), len(places)) for param in root.parameters()])
         if is_new:
-            self._has_found |= bool(roots)
             found = ", ".join(type(root).__name__ for root in roots) or "none"
             logger.info("model: searched the process and found %s; pass model= to name it instead", found)
         return roots
 
-    def check_not_replaced(self, params: Sequence[Tensor]) -> None:
-        """Call this at a step that has found no gradients."""
-        if (self._named or self._has_found) and not (self.named(params) if self._named else self.roots(params)):
-            raise RuntimeError(
-                "step() found no gradients, and the model no longer has any of this optimizer's parameters. They have "
-                "been replaced, as by fully_shard(), load_state_dict(assign=True) or to_empty(); build the optimizer "
-                "afterwards"
-            )
+    def note_parameters(self, params: Iterable[Tensor]) -> None:
+        """Remember where the model keeps these, for `find_replaced`."""
+        ours = {id(param): param for param in params}
+        for module in (module for root in self.roots(ours.values()) for module in root.modules()):
+            for name, param in module.named_parameters(recurse=False):
+                if id(param) in ours:
+                    self._places[id(param)] = weakref.ref(module), name
+
+    def find_replaced(self, params: Sequence[Tensor], trained: Collection[int]) -> int | None:
+        """The index of one in whose place the model now has a trainable parameter whose id is not in `trained`."""
+        for index, param in enumerate(params):
+            reference, name = self._places.get(id(param), (None, ""))
+            module = reference and reference()
+            now = None if module is None else dict(module.named_parameters(recurse=False)).get(name)
+            if now is not None and now.requires_grad and id(now) not in trained:
+                return index
+        return None
 
     def wrappers(self, params: Iterable[Tensor]) -> list[DistributedDataParallel]:
         """The live wrappers that reduce any of these parameters, whether built before or after the optimizer."""

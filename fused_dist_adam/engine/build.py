@@ -184,6 +184,7 @@ def _admit(engine: Engine, infos: list[ParamInfo], survey: Survey | None, place:
         equalize.take_back(domain.models.roots(params), params)
     engine.overlap.finish()
     if engine.topology.is_distributed:
+        domain.models.note_parameters(params)
         model_checks.warn_of_recurrent_layers(domain.models, infos)
         may_be_taken_back = not domain.models.wrappers(params)
         for home in domain.homes:

@@ -118,6 +118,8 @@ class Engine:
         problem, skip = problem or self.router.take_problem() or ready.problem, None
         if self.steps_taken < _CHECKED_STEPS and not problem:
             problem = model_checks.compare_across_tensor_parallel(self.domain, gradients)
+        if self.steps_taken < _CHECKED_STEPS or not any(ready.has_grad):
+            problem = problem or model_checks.look_for_replaced(self.domain, ready)
         if self.topology.is_distributed:
             has_grad = ready.has_grad
             if self.domain.rows_of_slices:
@@ -161,8 +163,6 @@ class Engine:
         if had_gradients:
             router, is_attached = self.router, bool(self.overlap.models)
             warn_of_idle_options(self.domain, self.warnings, router.has_taken_over, router.was_handed_back, is_attached)
-        elif not self.domain.is_presharded:
-            self.domain.models.check_not_replaced([info.param for info in self.infos])
         self.domain.steady.end_step(self.steps_taken)
 
 

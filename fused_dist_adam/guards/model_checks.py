@@ -12,8 +12,9 @@ from ..comm import mesh
 from ..comm.topology import Topology
 from ..domain import Domain
 from ..errors import Problem, warn_caller
-from ..gradients.base import Gradients
+from ..gradients.base import Gradients, Ready
 from ..models import Models
+from ..runtime.coordinator import members
 from ..state.param_info import ParamInfo
 
 _TOLERANCE = 1e-2  # of a squared norm
@@ -47,6 +48,15 @@ def warn_of_recurrent_layers(models: Models, infos: Sequence[ParamInfo]) -> None
             "buckets. Results are right, but each forward copies them, and flatten_parameters() only adds a copy back "
             "in step(). To avoid that, give those weights to a torch.optim optimizer"
         )
+
+
+def look_for_replaced(domain: Domain, ready: Ready) -> int:
+    """Return a problem's code if a parameter has no gradient because the model no longer uses it."""
+    if all(ready.has_grad) or domain.is_presharded:
+        return 0
+    trained = {key for member in members() for key in member.domain.row_of}
+    row = domain.models.find_replaced([info.param for info in domain.infos], trained)
+    return 0 if row is None or ready.has_grad[row] else Problem.REPLACED.code(row)
 
 
 def compare_across_tensor_parallel(domain: Domain, gradients: Gradients) -> int:

@@ -327,7 +327,7 @@ def test_also_reduce_and_sharding_after_construction_are_named(ranks):
         early = AdamW(model.parameters())
         fully_shard(model[0], mesh=mesh_of("fsdp"))
         model(torch.ones(2, 8)).sum().backward()
-        with pytest.warns(UserWarning, match=r"as fully_shard\(\) does, it is not trained"):
+        with pytest.raises(RuntimeError, match="as by fully_shard"):
             early.step()
 
     ranks(2).run(script)
