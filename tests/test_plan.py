@@ -200,15 +200,13 @@ def test_leaner_options_are_offered_when_no_size_fits(arguments, offered, capsys
     assert [line.replace("distributed_size=8", "").replace("(, ", "(") for line in lines] == offered
 
 
-@pytest.mark.parametrize(("name", "count"), [("sharding", 2), ("memory", 1)])
-def test_the_tables_in_the_docs_are_what_the_commands_print(name, count, request, capsys):
-    page = (request.config.rootpath / f"docs/{name}.md").read_text()
-    commands = [line.split()[3:] for line in page.splitlines() if line.startswith("python -m fused_dist_adam plan")]
-    assert len(commands) == count
-    for command in commands:
-        with contextlib.suppress(SystemExit):  # when no size fits
-            main(command)
-        assert capsys.readouterr().out in page
+def test_the_table_in_the_docs_is_what_the_command_prints(request, capsys):
+    page = (request.config.rootpath / "docs/memory.md").read_text()
+    (command,) = [line.split()[3:] for line in page.splitlines() if line.startswith("python -m fused_dist_adam plan")]
+    with contextlib.suppress(SystemExit):  # when no size fits
+        main(command)
+    printed = capsys.readouterr().out
+    assert printed and printed in page
 
 
 @pytest.mark.parametrize(

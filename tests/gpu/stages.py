@@ -1,4 +1,25 @@
-"""The stages of `make test-gpu`, the most valuable first. docs/gpu.md says what each shows."""
+"""The stages of `make test-gpu`, the most valuable first. docs/gpu.md says how to run them.
+
+Each has its own processes and a time limit, after which the next one begins. Those in bench-gpu are marked "speed".
+
+    kernels-*           Each backend agrees with float64, and repeats bitwise
+    no-group, nccl      Training agrees with torch's AdamW: in one process, and with a rank for each card
+    update              Speed. Targets: 90% of a device copy's bandwidth, and ahead of torch's operations
+    low-bit             8-bit state has the reference backend's bits
+    low-bit-update      Speed. Target: ahead of our own update with fp32 moments
+    sharded-step        Speed. One rank of 8 in torch's `fake` group: real kernels, but no traffic and no real weights
+    muon, muon-step     Muon agrees with torch's; its speed
+    ddp-parity, step    On two cards, gradients agree with DDP's; speed against DDP, ZeroRedundancyOptimizer and FSDP2
+    replicas            On four cards, replicas whose ranks skip different layers neither hang nor drift
+    gloo                Four gloo ranks on one card
+    offload, -nccl      Offloading frees the memory, and gives the same bits with each stream held up in turn
+    streams             Uploads, pinned pages and gradients outlast their use on another stream
+    interop             cuDNN's LSTM, and a weight sent by CUDA IPC
+    huge-tensor         All kernels past 2^31 elements
+    no-set-device       Ranks that never call `torch.cuda.set_device`
+    sharded-step-nccl   Speed. `sharded-step` with real peers
+    nccl-one-card       Two ranks on one card, which NCCL allows only if each has its own NCCL_HOSTID. An experiment
+"""
 
 import contextlib
 import dataclasses
