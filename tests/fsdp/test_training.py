@@ -318,9 +318,9 @@ def test_also_reduce_and_sharding_after_construction_are_named(ranks):
         model(torch.ones(2, 8)).sum().backward()
         with pytest.raises(RuntimeError, match="as by fully_shard"):
             early.step()
-        early.param_groups[0]["params"] = sharded
-        with pytest.raises(RuntimeError, match="build it after fully_shard"):
-            early.step()
+        early.param_groups[0]["params"] = sharded  # as Accelerate does
+        early.step()
+        assert early.state[sharded[0]]["step"] == 1
 
     def one_layer():
         model = new_model(net)
