@@ -142,6 +142,10 @@ class Problem(enum.Enum):
         "the model's buffers have different shapes on the ranks, so they cannot get the first rank's values. Pass "
         "broadcast_buffers=False"
     )
+    FROZEN_EXPERT = (
+        "a frozen weight differs between the ranks, in a module that trains only experts, so it may be an expert's "
+        "own. Pass the frozen weights to the optimizer too: an expert's in the experts' group, shared ones in another"
+    )
 
     def code(self, row: int = 0) -> int:
         """A positive integer that can travel in a tensor. Zero means no problem."""

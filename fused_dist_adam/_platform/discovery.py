@@ -52,11 +52,9 @@ def outermost_modules(param_ids: Collection[int]) -> list[nn.Module]:
     visited = set(map(id, unvisited))
     while unvisited:
         module = unvisited.pop()
-        params, children = vars(module).get("_parameters"), vars(module).get("_modules")
-        # A module may be half built or scripted. `dict.values` does not wait for an overlapped gather.
-        if isinstance(params, dict) and any(id(param) in param_ids for param in dict.values(params)):
+        if any(id(param) in param_ids for param in _entries(module, "_parameters")):
             holders.append(module)
-        for child in filter(lambda child: child is not None, children.values() if type(children) is dict else ()):
+        for child in _entries(module, "_modules"):
             parents.setdefault(id(child), []).append(module)
             if id(child) not in visited:
                 visited.add(id(child))
@@ -69,6 +67,14 @@ def outermost_modules(param_ids: Collection[int]) -> list[nn.Module]:
             holders += parents.get(id(module), [])
             roots += [] if id(module) in parents else [module]
     return roots
+
+
+def _entries(module: nn.Module, name: str) -> list[Any]:
+    """A module may be half built or scripted. `dict.values` does not wait for an overlapped gather."""
+    if name == "_modules" and (traced := vars(module).get("_actual_script_module")) is not None:
+        return [traced]
+    table = vars(module).get(name, {})
+    return [each for each in (dict.values(table) if isinstance(table, dict) else table.values()) if each is not None]
 
 
 def reentrant_checkpoint_exists() -> bool:

@@ -43,6 +43,13 @@ def never_compiled(function: _F) -> _F:
     return function
 
 
+def start_no_graph_in(function: Callable[..., Any]) -> None:
+    """Dynamo leaves its frame alone, but still compiles what it calls."""
+    frames: Any = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+
+
 def profiled(action: str, subject: str = "") -> AbstractContextManager[object]:
     """A named range in `torch.profiler`, which costs nothing while no profiler runs."""
     if is_profiling():
@@ -182,8 +189,12 @@ def ddp_ignore_list(module: torch.nn.Module) -> Sequence[str]:
 
 
 def buffer_table(module: torch.nn.Module) -> dict[str, Tensor | None]:
-    """Torch's own, which shows a buffer that is replaced later."""
+    """Torch's own, which shows a buffer that is replaced later. That of a scripted module has no `get`."""
     return module._buffers
+
+
+def child_table(module: torch.nn.Module) -> dict[str, torch.nn.Module | None]:
+    return module._modules
 
 
 def ddp_reduced_parameters(wrapper: DistributedDataParallel) -> list[Tensor]:

@@ -7,8 +7,9 @@ the host, until the first backward. Ranks that start from one seed or one file l
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -55,16 +56,25 @@ def has_overwritten() -> bool:
     return bool(_overwritten)
 
 
-@torch.no_grad()
 def take_back(roots: Sequence[nn.Module], loose: Sequence[Tensor] = ()) -> bool:
     """Undo the broadcast of tensors that have since been marked, and not changed. Returns whether there were any."""
-    marked: dict[tuple[int, ...], set[int]] = {}
-    has_found = False
-    for tensor in itertools.chain(loose, *(root.parameters() for root in roots), *map(nn.Module.buffers, roots)):
+    tensors = itertools.chain(loose, *(root.parameters() for root in roots), *map(nn.Module.buffers, roots))
+    return _undo(tensors, lambda ranks: holders.not_shared(roots, loose, ranks, were_given=True))
+
+
+def take_back_from_experts(roots: Sequence[nn.Module], named: Collection[int]) -> bool:
+    """The same for frozen weights beside experts, except those whose ids are `named` in a parameter group."""
+    tensors = (param for root in roots for param in root.parameters() if id(param) not in named)
+    return _undo(tensors, lambda ranks: holders.frozen_in_experts(roots, ranks))
+
+
+@torch.no_grad()
+def _undo(tensors: Iterable[Tensor], find_own: Callable[[tuple[int, ...]], set[int]]) -> bool:
+    """`find_own` gives the ids of those that a broadcast over some ranks should have left alone."""
+    own, has_found = functools.cache(find_own), False
+    for tensor in tensors:
         for index, loss in list(_overwritten.get(tensor, {}).items()):
-            if loss.ranks not in marked:
-                marked[loss.ranks] = holders.not_shared(roots, loose, loss.ranks, were_given=True)
-            if id(tensor) in marked[loss.ranks]:
+            if id(tensor) in own(loss.ranks):
                 del _overwritten[tensor][index]
                 part, has_found = plain_parts(tensor)[index], True
                 if part.shape == loss.own.shape and _sample(part).equal(loss.sample.to(part.dtype)):

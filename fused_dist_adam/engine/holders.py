@@ -201,6 +201,15 @@ def not_shared(
     return marked | (_ignored_by_ddp(roots) - _named_for(params, peers))
 
 
+def frozen_in_experts(roots: Sequence[nn.Module], ranks: Collection[int]) -> set[int]:
+    """The ids of the frozen weights in modules that train nothing but experts. They may be the experts' own too."""
+    experts, found = not_shared(roots, (), ranks, were_given=True) - _ignored_by_ddp(roots), set[int]()
+    for module in (module for root in roots for module in root.modules()) if experts else ():
+        if (trained := {id(param) for param in module.parameters() if param.requires_grad}) and trained <= experts:
+            found.update(id(param) for param in module.parameters() if not param.requires_grad)
+    return found
+
+
 def _named_for(params: Iterable[Tensor], ranks: set[int]) -> set[int]:
     return {id(param) for param in params if (mark := _marks.get(param)) is not None and ranks == mark.ranks}
 

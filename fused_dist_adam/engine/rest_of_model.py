@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 from .._platform import discovery, torch_private
 from ..comm.broadcast import plain_parts
 from ..options import FLOAT_DTYPES
-from ..runtime.buffers import Buffers
+from ..runtime.buffers import Buffers, may_read_buffers
 from ..runtime.coordinator import Member, Watcher, members
 from . import equalize, holders, validate
 
@@ -60,6 +60,7 @@ class RestOfModel(Watcher):
         if together:
             facts = [(name, [(list(p.shape), p.dtype) for p in plain_parts(each)]) for name, each in tensors.items()]
             validate.check_rest_agrees(topology, facts, companions)
+            validate.check_same_roots(topology, [root for root in roots if _reads_any(root, tensors.values())])
         return Survey(roots, tensors, [*companions.values()])
 
     def start(self, survey: Survey, may_be_taken_back: bool | None) -> None:
@@ -85,8 +86,14 @@ class RestOfModel(Watcher):
                 buffers.serve(member, self._left_alone([root]))
 
     def after_round(self) -> None:
+        if any(buffers.is_outdated for buffers in self._buffers):
+            self.review_buffers()
         for buffers in self._buffers:
             buffers.after_round(self._member)
+
+    def after_step(self) -> None:
+        for buffers in self._buffers:
+            buffers.after_step(self._member)
 
     def begin_training(self) -> None:
         """From now on, the model relies on an optimizer of ours to stay equal on the ranks."""
@@ -135,6 +142,11 @@ class RestOfModel(Watcher):
         ranks = self._domain.ranks
         known = (each for rest in rests for each in rest._buffers if each.root() is root and each.ranks == ranks)
         return next(known, None) or Buffers(root, ranks)
+
+
+def _reads_any(root: nn.Module, buffers: Iterable[Tensor]) -> bool:
+    tables = map(torch_private.buffer_table, filter(may_read_buffers, root.modules()))
+    return not set(map(id, buffers)).isdisjoint(id(buffer) for table in tables for buffer in table.values())
 
 
 def _wrapped_tensors() -> set[int]:

@@ -17,7 +17,7 @@ from .._platform import ddp_reducer, discovery, torch_private
 from ..ddp import wrappers as ddp
 from ..ddp.takeover import Takeover
 from ..domain import Domain
-from ..errors import logger
+from ..errors import Problem, logger
 from ..gradients.base import Gradients
 from ..gradients.plain import PlainGradients
 from ..guards.training_loop import BackwardGuard, LocalEdits
@@ -310,6 +310,9 @@ class Router(Member):
                 "a tensor of the model was marked as its rank's own only after the optimizer had given it the first "
                 "rank's values. Set DDP's ignore list, and such marks, before building the optimizer"
             )
+        in_groups = {key for each in members() for key in each.domain.row_of}
+        if equalize.has_overwritten() and equalize.take_back_from_experts(roots, in_groups):
+            domain.report(Problem.FROZEN_EXPERT, 0)
         if not domain.ranks_were_given:
             holders.check_data_parallel([info for info in domain.infos if info.home is domain.home], domain.models)
         equalize.make_final(itertools.chain(params, *(root.parameters() for root in roots)))

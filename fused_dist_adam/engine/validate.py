@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._platform import fsdp, torch_private
 from ..comm import mesh
@@ -111,6 +111,15 @@ def check_rest_agrees(
             f"the ranks' models differ outside the optimizer: one has {one} where another has {another}, as name, "
             "shapes and whether it is trained. Build the same model on all ranks, or name the part that is the same as "
             "model=. Put tensors that are a rank's own on DDP's ignore list; for buffers, pass broadcast_buffers=False"
+        )
+
+
+def check_same_roots(everyone: Topology, roots: Sequence[nn.Module]) -> None:
+    """These broadcast their buffers when they are called, so a rank that calls another would hang. It is collective."""
+    if len(found := distinct(everyone, [type(root).__name__ for root in roots])) > 1:
+        raise ValueError(
+            f"the outermost modules around the parameters are {found[0]} on one rank and {found[1]} on another, so the "
+            "ranks would broadcast buffers at different times. Pass the module that all ranks call as model="
         )
 
 

@@ -62,6 +62,7 @@ class Changes:
         groups = [group["params"] for group in domain.groups]
         if list(map(rule_of, domain.groups)) != self._rules or not all(map(_same_objects, groups, self._members)):
             return Problem.REGROUPED.code()
+        self._gathers.finish_last_steps()
         if self._are_where_they_were():
             return 0  # see Note [The steady path]
         domain.steady.left_for("new or moved parameters")

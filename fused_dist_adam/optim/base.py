@@ -16,7 +16,7 @@ from torch.optim.optimizer import Optimizer
 
 from .._platform.cuda import is_capturing
 from .._platform.signals import HeldSignals
-from .._platform.torch_private import in_backward, is_profiling, outside_dynamo, profiled
+from .._platform.torch_private import as_plain_tensors, in_backward, is_profiling, outside_dynamo, profiled
 from ..checkpoint import live, schema
 from ..checkpoint.calls import Checkpoints
 from ..comm.groups import GroupArguments
@@ -77,9 +77,10 @@ class ShardedOptimizer(Optimizer):
         gradients = router.so_far()
         gradients.before_zeroing()
         if set_to_none and not is_profiling():  # torch's loop also reads each gradient, and opens a profiler range
-            for group in self.param_groups:
-                for param in group["params"]:
-                    param.grad = None
+            with as_plain_tensors():  # see Note [Early uses] in runtime/gather.py
+                for group in self.param_groups:
+                    for param in group["params"]:
+                        param.grad = None
         else:
             super().zero_grad(set_to_none)
         gradients.after_zeroing()

@@ -4,24 +4,29 @@ DDP broadcasts them at the start of each forward, so a rank that evaluates alone
 wrapper there is no way round. So they are broadcast when a backward has been reduced, where all ranks take part anyway.
 That is enough for the statistics of normalization layers, which training does not read. A model with other buffers also
 broadcasts before each forward that trains, in case they have changed since.
+
+A buffer that a later backward has yet to read, as that of a GAN's generator after the discriminator's, must keep its
+values. It is put off until the next round, or at most until the optimizers have stepped.
 """
 
 from __future__ import annotations
 
+import itertools
 import weakref
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Collection, Sized
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._platform import torch_private
+from .._platform import module_calls, torch_private
 from ..comm.broadcast import as_bytes, first_ranks_values, plain_parts
 from ..errors import Problem, error_for
 from .coordinator import Member
 
 _LABEL = "the first rank's buffers"
+
+_Slot = tuple[dict[str, Tensor | None], str]  # a table and a name, since a forward may replace a buffer
 
 
 class Buffers:
@@ -30,48 +35,76 @@ class Buffers:
     def __init__(self, root: nn.Module, ranks: Collection[int]) -> None:
         self.root, self.ranks = weakref.ref(root), ranks
         self._members: list[weakref.ref[Member]] = []
-        self._slots: list[tuple[dict[str, Tensor | None], str]] = []  # a forward may replace a buffer
-        self._read_slots: list[tuple[dict[str, Tensor | None], str]] = []  # those that training may read
-        self._hook: Any = None
+        self._tables: list[Sized] = []  # of the buffers and the children of all modules
+        self._children: list[dict[str, nn.Module | None]] = []  # of those that have any
+        self._structure: object = None  # when the slots were listed
+        self._slots: list[_Slot] = []
+        self._read_slots: list[_Slot] = []  # those that training may read
+        self._put_off: list[_Slot] = []
+        self._steps_left = 0  # until those are broadcast anyway
         self._is_due = True  # false after a forward under `no_sync`, as in DDP
         self._round: object = None  # after which they were last broadcast
         self._versions: list[tuple[int, int]] = []
         self._at_start: list[Tensor] | None = None  # copies of the read ones, until the first round
 
+    @property
+    def is_outdated(self) -> bool:
+        """Whether the model has gained or lost buffers or modules since `serve`."""
+        return self._structure != self._structure_now()
+
     def serve(self, member: Member, own: Collection[int]) -> None:
         """Leave out the buffers whose ids are in `own`."""
         root = self.root()
         assert root is not None
+        modules = list(root.modules())
         self._slots, self._read_slots = [], []
-        for module in root.modules():
-            table = torch_private.buffer_table(module)
+        tables, children = [*map(torch_private.buffer_table, modules)], [*map(torch_private.child_table, modules)]
+        self._tables, self._children = [*tables, *children], list(filter(None, children))
+        self._structure = self._structure_now()
+        for module, table in zip(modules, tables, strict=True):
             slots = [(table, name) for name, buffer in table.items() if id(buffer) not in own]
             self._slots += slots
-            self._read_slots += [] if hasattr(module, "track_running_stats") else slots
-        if all(reference() is not member for reference in self._members):
+            self._read_slots += slots if may_read_buffers(module) else []
+        if member not in self._live_members():
             self._members.append(weakref.ref(member))
             self._is_due, self._at_start = True, [part.clone() for part in _parts(self._read_slots)]
-        if self._read_slots and self._hook is None and not isinstance(root, torch.jit.ScriptModule):
-            self._hook = root.register_forward_pre_hook(_ForwardHook(self._before_forward))
-            weakref.finalize(self, self._hook.remove).atexit = False
+        self._listen()
 
     def after_round(self, member: Member) -> None:
         assert member.rounds is not None
         if self._slots and self._round != (round := (member.rounds.position, member.rounds.count)):
             self._round, self._is_due, self._at_start = round, True, None
-            self._broadcast(member, is_certain=True)
+            self._listen()
+            self._broadcast(member, self._slots, is_certain=True, may_put_off=True)
+
+    def after_step(self, member: Member) -> None:
+        if self._put_off:
+            self._steps_left -= 1
+            if self._steps_left <= 0:
+                self._broadcast(member, self._put_off, is_certain=True)
+
+    def _live_members(self) -> list[Member]:
+        return [member for reference in self._members if (member := reference()) is not None]
+
+    def _structure_now(self) -> object:
+        """No Python code runs for each module that has no children."""
+        children = itertools.chain.from_iterable([table.values() for table in self._children])
+        return sum(map(len, self._tables)), list(map(id, children))
+
+    def _listen(self) -> None:
+        if self._read_slots and (root := self.root()) is not None:
+            module_calls.listen(root, self._before_forward)
 
     def _before_forward(self, root: nn.Module) -> None:
-        if not (root.training and torch.is_grad_enabled()) or torch_private.in_backward():
+        if not (self._read_slots and root.training and torch.is_grad_enabled()) or torch_private.in_backward():
             return
-        live = (member for reference in reversed(self._members) if (member := reference()) is not None)
-        if (member := next((each for each in live if each.is_active), None)) is None:
+        if (member := next((each for each in reversed(self._live_members()) if each.is_active), None)) is None:
             return
         is_due, self._is_due = self._is_due and not member.held_back, member.syncing
         # A script may try its new model on one rank, so before the first round only a change is a reason.
         if is_due and (self._at_start is None or self._have_changed(self._at_start)):
             # A broadcast would queue behind the gathers that this forward is to overlap.
-            self._broadcast(member, is_certain=not member.domain.options.gathers_overlap_forward)
+            self._broadcast(member, self._slots, is_certain=not member.domain.options.gathers_overlap_forward)
 
     def _have_changed(self, copies: list[Tensor]) -> bool:
         now = _parts(self._read_slots)
@@ -80,20 +113,26 @@ class Buffers:
             return False
         return not all(torch.equal(as_bytes(part), as_bytes(copy)) for part, copy in zip(now, copies, strict=True))
 
-    def _broadcast(self, member: Member, is_certain: bool) -> None:
+    def _broadcast(self, member: Member, slots: list[_Slot], is_certain: bool, may_put_off: bool = False) -> None:
         """Unless it `is_certain`, only if a buffer has a new version on some rank."""
-        domain, parts = member.domain, _parts(self._slots)
-        buffers = [buffer for table, name in self._slots if (buffer := table.get(name)) is not None]
-        versions = [(id(each), 0 if each.is_inference() else each._version) for each in buffers]
+        domain, put_off = member.domain, list[_Slot]()
+        parts = _parts(slots)
+        versions = [(id(each), 0 if each.is_inference() else each._version) for each in _buffers(slots)]
         is_needed = is_certain or versions != self._versions
         if domain.hosts.can_exchange:
             sizes = hash(tuple((part.itemsize, *part.shape) for part in parts)) % 2**30
-            numbers = np.array([sizes, -sizes, is_needed], np.int32)
+            steps = len(self._live_members()) if may_put_off and _any_is_in_use(slots) else 0
+            numbers = np.array([sizes, -sizes, is_needed, steps], np.int32)
             domain.hosts.maximum(numbers, _LABEL)
             if numbers[0] != -numbers[1]:
                 raise error_for(Problem.UNEVEN_BUFFERS.code(), ())
             is_needed = bool(numbers[2])
-        self._versions = versions
+            if numbers[3]:
+                in_use = np.array([_any_is_in_use([slot]) for slot in slots], np.int32)
+                domain.hosts.maximum(in_use, _LABEL)
+                put_off, parts = [*itertools.compress(slots, in_use)], _parts([*itertools.compress(slots, 1 - in_use)])
+                self._steps_left = self._steps_left if self._put_off else int(numbers[3])
+        self._versions, self._put_off = [] if put_off else versions, put_off
         with torch.no_grad():
             for batch in first_ranks_values(domain.topology, parts if is_needed else (), _LABEL):
                 if domain.topology.rank:
@@ -101,19 +140,19 @@ class Buffers:
                         torch._foreach_copy_([part for part, _ in batch], [theirs for _, theirs in batch])
 
 
-class _ForwardHook:
-    """A copy or a pickle of the model gets an idle one. Under `torch.compile` it does nothing, and breaks no graph."""
-
-    def __init__(self, method: Callable[[nn.Module], None]) -> None:
-        self._method = weakref.WeakMethod(method)
-
-    def __call__(self, module: nn.Module, args: object) -> None:
-        if not torch.compiler.is_compiling() and (method := self._method()) is not None:
-            method(module)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, ({}, "get")  # `{}.get(module, args)` returns the arguments as they are
+def may_read_buffers(module: nn.Module) -> bool:
+    """In training, and not counting those of its children."""
+    return not hasattr(module, "track_running_stats")
 
 
-def _parts(slots: list[tuple[dict[str, Tensor | None], str]]) -> list[Tensor]:
-    return [part for table, name in slots if (buffer := table.get(name)) is not None for part in plain_parts(buffer)]
+def _any_is_in_use(slots: list[_Slot]) -> bool:
+    """By a graph that has saved it, or a view of it."""
+    return any(map(torch_private.is_entangled, _buffers(slots)))
+
+
+def _buffers(slots: list[_Slot]) -> list[Tensor]:
+    return [buffer for table, name in slots if name in table and (buffer := table[name]) is not None]
+
+
+def _parts(slots: list[_Slot]) -> list[Tensor]:
+    return [part for buffer in _buffers(slots) for part in plain_parts(buffer)]

@@ -1,11 +1,21 @@
-"""The all-gathers that follow an update, and the waits for them."""
+"""The all-gathers that follow an update, and the waits for them.
+
+Note [Early uses]
+-----------------
+When gathers outlast `step()`, a module waits for its own weights (overlap.py). But a script may hold references of its
+own, as a moving average does. So until its gather has been waited for, a parameter has a class that waits on any use.
+Nothing can do that for another tensor on the same memory, so `step()` waits for such weights. A parameter that is of a
+subclass keeps its class, and an early use raises if it edits the weight or leads to a gradient.
+"""
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._platform import torch_private
 from .._platform.cuda import SharedWaits
@@ -13,6 +23,32 @@ from ..comm.transport import Wait
 from ..domain import Domain
 from ..errors import Problem
 from ..state.placement import Bucket, Gather
+
+_deferring: weakref.WeakSet[Gathers] = weakref.WeakSet()
+_NO_VALUES = (Tensor.grad, Tensor.requires_grad, Tensor._version)  # what a training loop reads of an unused weight
+
+
+class _Arriving(nn.Parameter):
+    """See Note [Early uses]."""
+
+    @classmethod
+    @torch_private.never_compiled
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        owner = getattr(function, "__self__", None)
+        if any(owner is attribute for attribute in _NO_VALUES):
+            with torch_private.as_plain_tensors():
+                return function(*args)
+        _wait_for_all()
+        return function(*args, **kwargs or {})
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        _wait_for_all()
+        return nn.Parameter.__deepcopy__(self, memo)
+
+
+def _wait_for_all() -> None:
+    for gathers in list(_deferring):
+        gathers.wait_for([bucket.rows[0] for bucket in gathers.pending])
 
 
 class Gathers:
@@ -42,9 +78,14 @@ class Gathers:
                 waits = bucket.home.transport.gather_many(gather.wholes, gather.owns, bucket.name)
             self.pending.setdefault(bucket, []).extend(waits)
 
-    def watch_for_edits(self) -> None:
-        """Note the weights' versions. A gather would overwrite an edit everywhere but in this rank's own fragment."""
+    def outlast_step(self) -> None:
+        """See Note [Early uses]. A gather would overwrite an edit everywhere but in this rank's own fragment."""
+        infos = [info for bucket in self.pending for info in bucket.infos]
+        self.wait_for([info.row for info in infos if not torch_private.is_alone_on_its_storage(info.data)])
         self._versions = {bucket: [info.param._version for info in bucket.infos] for bucket in self.pending}
+        _deferring.add(self)
+        for bucket in self.pending:
+            _change_class(bucket, nn.Parameter, _Arriving)
 
     def wait_for(self, rows: Iterable[int]) -> None:
         self._waits.follow()
@@ -53,6 +94,11 @@ class Gathers:
                 with torch.no_grad():
                     self._wait(bucket)
                 self._waits.record()
+
+    def finish_last_steps(self) -> None:
+        """Wait for those that a whole step has left, so that all parameters have their own class again."""
+        if self._versions:
+            self.finish()
 
     def finish(self) -> None:
         self._waits.follow()
@@ -64,13 +110,15 @@ class Gathers:
     def _wait(self, bucket: Bucket) -> None:
         if versions := self._versions.pop(bucket, None):
             for info, version in zip(bucket.infos, versions, strict=True):
-                if info.param._version != version:
+                if type(info.param) is not _Arriving and info.param._version != version:
                     self._domain.report(Problem.STALE_WEIGHTS, info.row)
         with torch_private.profiled("gather", bucket.name):
             waits = self.pending[bucket]
             while waits:  # a wait that is interrupted stays pending
                 waits[0]()
                 del waits[0]
+            if self.may_outlast_step:
+                _change_class(bucket, _Arriving, nn.Parameter)
             del self.pending[bucket]
 
     def _start_narrow(self, gather: Gather, updated: Tensor | None) -> Wait:
@@ -94,3 +142,9 @@ class Gathers:
             transport.pool.give_back(buffer)
 
         return wait
+
+
+def _change_class(bucket: Bucket, old: type[Tensor], new: type[Tensor]) -> None:
+    for info in bucket.infos:
+        if type(info.param) is old:
+            info.param.__class__ = new

@@ -67,7 +67,7 @@ class GatherOverlap:
         if self._indexed != self._tables():  # parameters were added, or have moved, as under a new parametrization
             self._index()
         self._gathers.wait_for(self._uncovered)
-        self._gathers.watch_for_edits()
+        self._gathers.outlast_step()
         for reference, rows in self._modules:
             if (module := reference()) is not None:
                 vars(module)["_parameters"] = _WaitingParameters(module, self._gathers, rows)

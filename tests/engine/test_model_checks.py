@@ -9,7 +9,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from fused_dist_adam import AdamW
-from tests.harness import HYPER, Net, attached, batch, compare, new_model, rank, train
+from tests.harness import HYPER, Net, attached, batch, new_model, rank, train
 
 
 def one_step(model, optimizer):
@@ -109,18 +109,6 @@ def test_a_new_optimizer_waits_for_the_old_ones_gathers(check):
         return train(run, 2)
 
     check(attached(script), overlap_param_sync=True)
-
-
-def test_editing_a_weight_while_it_is_gathered_is_refused(ranks):
-    def script():
-        ours = compare(attached(train), overlap_param_sync=True)
-        train(ours, 1)
-        with torch.no_grad():
-            ours.optimizer.param_groups[0]["params"][0].clamp_(-0.1, 0.1)
-        with pytest.raises(RuntimeError, match="param_sync"):
-            train(ours, 1)
-
-    ranks(2).run(script)
 
 
 def test_a_parametrization_added_after_attach_reads_fresh_weights(check):

@@ -145,6 +145,26 @@ def test_one_norm_over_a_second_optimizer_that_has_the_experts(ranks, expert_ran
     ranks(4).run(script)
 
 
+def test_an_experts_frozen_weight_outside_the_optimizer_raises_and_the_advice_works(ranks):
+    def script():
+        mesh = mesh_of(2, 2)
+        model = moe.new_model(mesh.get_group("ep"))
+        own = model[0].experts[0][0].requires_grad_(False).weight.clone()
+        groups = moe.parameter_groups(model, mesh.get_group("dp"))
+        optimizer = AdamW(
+            [each | {"params": [(n, p) for n, p in each["params"] if p.requires_grad]} for each in groups]
+        )
+        with pytest.raises(RuntimeError, match="Pass the frozen weights to the optimizer too"):
+            loss_of(model, 0, is_whole=False).backward()
+        model.zero_grad()
+        optimizer = AdamW(groups)
+        loss_of(model, 0, is_whole=False).backward()
+        optimizer.step()
+        assert torch.equal(model[0].experts[0][0].weight, own)
+
+    ranks(4).run(script)
+
+
 def test_an_overflow_in_one_expert_skips_the_step_on_all_ranks(ranks):
     def script():
         mesh = mesh_of(2, 2)

@@ -133,6 +133,121 @@ def test_forward_reads_a_buffer_that_it_updates(ranks, how, loop):
     ranks(2).run(lambda: matches_ddp(script, lambda: WithCodebook(how), overlap_param_sync=how == "replaced"))
 
 
+@pytest.mark.parametrize("how", ["wrapped", "in place"])
+def test_a_compiled_model_reads_a_buffer_that_each_rank_edits_after_the_step(ranks, how):
+    def script(model, forward, optimizer, no_sync):
+        if forward is model and how == "wrapped":
+            forward = torch.compile(model, backend="eager", fullgraph=True)
+        elif forward is model:
+            model.compile(backend="eager", fullgraph=True)
+        for step in range(3):
+            forward(batch(step)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            model.codebook += batch(step)[0]
+
+    ranks(2).run(lambda: matches_ddp(script, lambda: WithCodebook("never")))
+
+
+class Scaled(nn.Module):
+    """Backward reads the buffer too."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(13, 13)
+        self.register_buffer("scale", torch.ones(13))
+
+    def forward(self, x):
+        x = self.layer(x)
+        self.scale.lerp_(x.detach().abs().mean(0), 0.5)
+        return x * self.scale
+
+
+@pytest.mark.parametrize("retain_graph", [False, True])
+def test_a_gan_in_one_container_matches_a_wrapper_for_each_half(ranks, retain_graph):
+    def script():
+        results = []
+        for kind in (torch.optim.AdamW, AdamW):
+            gan = new_model(lambda: nn.ModuleList([Scaled(), Scaled()]), seed=rank())
+            generator, critic = gan if kind is AdamW else map(DDP, gan)
+            of_generator, of_critic = (kind(half.parameters(), **HYPER) for half in gan)
+            for step in range(3):
+                fake = generator(batch(step))
+                of_critic.zero_grad()
+                critic(fake.detach()).square().mean().backward()
+                of_critic.step()
+                of_generator.zero_grad()
+                critic(fake).mean().backward(retain_graph=retain_graph)
+                of_generator.step()
+            results.append([*gan.parameters()])
+        torch.testing.assert_close(*results)
+
+    ranks(2).run(script)
+
+
+@pytest.mark.parametrize("new", ["module", "buffer"])
+def test_a_buffer_that_appears_in_mid_run_is_broadcast(ranks, new):
+    def script():
+        model = new_model()
+        model.extra, optimizer = nn.Identity(), AdamW(model.parameters())
+        usual(model, model, optimizer, None)
+        if new == "module":
+            model.extra = nn.Identity()
+            model.extra.register_buffer("mask", torch.tensor(rank()))
+        else:
+            model.register_buffer("mask", torch.tensor(rank()))
+        usual(model, model, optimizer, None)
+        assert [*model.buffers()] == [0]
+
+    ranks(2).run(script)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["scripted", "traced", "shortened"])
+def test_the_whole_of_an_unusual_model_is_found(ranks, kind):
+    def make():
+        model = nn.Sequential(nn.Linear(13, 13).requires_grad_(False), nn.BatchNorm1d(13), Scaled(), nn.Tanh())
+        if kind == "shortened":
+            del model[-1]
+            return model
+        return torch.jit._script.script(model) if kind == "scripted" else torch.jit._trace.trace(model[:2], batch(0))
+
+    def script(model, forward, optimizer, no_sync):
+        usual(model, lambda x: forward(x).sin().mean(), optimizer, None)
+        with torch.no_grad():
+            return forward.eval()(batch(0))
+
+    ranks(2).run(lambda: matches_ddp(script, make, lambda model: [p for p in model.parameters() if p.requires_grad]))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_one_rank_exports_a_model_that_has_buffers(ranks):
+    def script():
+        model = new_model(Scaled)
+        optimizer = AdamW(model.parameters())
+        usual(model, lambda x: model(x).sum(), optimizer, None)
+        if not rank():
+            torch.jit._trace.trace(model, batch(0), check_trace=False)
+            twin = torch.jit._script.script(copy.deepcopy(model))
+            torch.testing.assert_close(torch.jit._script.script(model)(batch(0)), twin(batch(0)))
+        usual(model, lambda x: model(x).sum(), optimizer, None)
+        assert_replicas_equal(model)
+
+    ranks(2).run(script, timeout=60)
+
+
+def test_a_module_around_the_model_on_one_rank_raises_and_the_advice_works(ranks):
+    def script():
+        model = new_model(WithCodebook)
+        exported = None if rank() else nn.Sequential(model, nn.Sigmoid())
+        with pytest.raises(ValueError, match="all ranks call as model="):
+            AdamW(model.parameters())
+        usual(model, model, AdamW(model.parameters(), model=model), None)
+        assert_replicas_equal(exported or model)
+
+    ranks(2).run(script, timeout=60)
+
+
 def test_broadcast_buffers_false_leaves_them_local(ranks):
     ranks(2).run(lambda: matches_ddp(usual, WithCodebook, ddp={"broadcast_buffers": False}, broadcast_buffers=False))
 

@@ -232,13 +232,46 @@ def test_a_step_gathers_many_messages_in_few_launches(ranks, overlap):
     ranks(2).run(script, env={"FUSED_DIST_ADAM_TRANSPORT": "native"})
 
 
-def test_a_weight_used_behind_the_models_back_is_refused(ranks):
+@pytest.mark.parametrize("held", ["parameters", "state_dict"])
+@pytest.mark.parametrize("use", ["average", "edit", "copy", "loss"])
+def test_references_from_before_an_overlapped_step_see_its_result(check, held, use):
+    def script(run):
+        weights = [*run.model.parameters()] if held == "parameters" else [*run.model.state_dict().values()]
+        seen = [weight.detach().clone() for weight in weights]
+        for _ in range(2):
+            train(run, 1)
+            if use == "average":
+                with torch.no_grad():
+                    torch._foreach_lerp_(seen, weights, 0.5)
+            elif use == "edit":
+                weights[4].data.clamp_(-0.1, 0.1)
+            elif use == "copy":
+                seen = copy.deepcopy(weights)
+                assert type(seen[0]) is type(weights[0]) in (nn.Parameter, torch.Tensor)
+            else:
+                run.backward(weights[4].square().sum() + run.model(batch(0)))
+        return seen
+
+    check(attached(script), overlap_param_sync=True)
+
+
+class Tagged(nn.Parameter):
+    pass
+
+
+@pytest.mark.parametrize("use", ["edit", "loss"])
+def test_an_early_use_of_a_subclass_is_refused(ranks, use):
     def script():
-        ours = compare(attached(train), overlap_param_sync=True)
-        weight = ours.model.layers[2].weight
-        train(ours, 1)
+        model = new_model()
+        weight = model.layers[2].weight = Tagged(torch.ones(13, 13))
+        optimizer = fused_dist_adam.AdamW(model.parameters(), model=model, overlap_param_sync=True)
+        model(batch(0)).backward()
+        optimizer.step()
         with pytest.raises(RuntimeError, match="param_sync"):
-            weight.square().sum().backward()
+            with torch.set_grad_enabled(use == "loss"):
+                weight.sum().backward() if use == "loss" else weight.zero_()
+            model(batch(0)).backward()
+            optimizer.step()
 
     ranks(2).run(script)
 

@@ -1,0 +1,53 @@
+"""Tells a listener before each call of a module.
+
+A forward hook would stop `torch.jit.script`, go into copies and pickles of the model, and become part of a compiled
+graph. So this uses the place where `Module.compile()` puts its function, which has none of those faults. Dynamo skips
+that place where it inlines the module, as in a compiled function that calls it.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from . import torch_private
+
+_PLACE = "_compiled_call_impl"
+_NOT_SCRIPTED = "__jit_ignored_attributes__"
+
+
+class _Call:
+    def __init__(self, module: nn.Module) -> None:
+        self.listeners: list[weakref.WeakMethod[Callable[[nn.Module], None]]] = []
+        self._module, self._compiled = weakref.ref(module), vars(module).get(_PLACE)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        module: Any = self._module()
+        if not torch.compiler.is_compiling():
+            self._tell(module)
+        return (self._compiled or module._call_impl)(*args, **kwargs)
+
+    @torch_private.never_compiled
+    def _tell(self, module: nn.Module) -> None:
+        for reference in self.listeners if not torch._C._get_tracing_state() else ():
+            if (listener := reference()) is not None:
+                listener(module)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # for a module whose `__getstate__` does not leave it out
+
+
+torch_private.start_no_graph_in(_Call.__call__)
+
+
+def listen(module: nn.Module, listener: Callable[[nn.Module], None]) -> None:
+    """`listener` is a bound method, and is held weakly. `module.compile()` ends this, so call it again and again."""
+    if not isinstance(call := vars(module).get(_PLACE), _Call):
+        call = vars(module)[_PLACE] = _Call(module)
+        vars(module)[_NOT_SCRIPTED] = list(dict.fromkeys([*getattr(module, _NOT_SCRIPTED, ()), _PLACE]))
+    if all(reference() != listener for reference in call.listeners):
+        call.listeners = [*(each for each in call.listeners if each() is not None), weakref.WeakMethod(listener)]
