@@ -97,8 +97,8 @@ class Problem(enum.Enum):
         'that differ between the ranks, such as experts, give those a parameter group with a "process_group"'
     )
     STALE_WEIGHTS = (
-        "{} was used before its all-gather had finished, through a reference that attach(model) does not see. Read it "
-        "from its module, call optimizer.param_sync() before using it, or drop overlap_param_sync=True"
+        "{} was used before its all-gather had finished, by code that goes round torch's Python dispatch, such as "
+        "an extension. Call optimizer.param_sync() before using it, or drop overlap_param_sync=True"
     )
     SUPERSEDED = (
         "a newer optimizer reduces the gradient of {}, and keeps it to itself. To step one parameter with two "

@@ -76,7 +76,7 @@ class Models:
         """The index of one in whose place the model now has a trainable parameter whose id is not in `trained`."""
         for index, param in enumerate(params):
             reference, name = self._places.get(id(param), (None, ""))
-            module = reference and reference()
+            module = None if reference is None else reference()
             now = None if module is None else dict(module.named_parameters(recurse=False)).get(name)
             if now is not None and now.requires_grad and id(now) not in trained:
                 return index

@@ -17,7 +17,6 @@ from torch import nn
 from . import torch_private
 
 _PLACE = "_compiled_call_impl"
-_NOT_SCRIPTED = "__jit_ignored_attributes__"
 
 
 class _Call:
@@ -48,6 +47,7 @@ def listen(module: nn.Module, listener: Callable[[nn.Module], None]) -> None:
     """`listener` is a bound method, and is held weakly. `module.compile()` ends this, so call it again and again."""
     if not isinstance(call := vars(module).get(_PLACE), _Call):
         call = vars(module)[_PLACE] = _Call(module)
-        vars(module)[_NOT_SCRIPTED] = list(dict.fromkeys([*getattr(module, _NOT_SCRIPTED, ()), _PLACE]))
+        if _PLACE in getattr(module, "__annotations__", ()):  # `torch.jit.script` would fail on that annotation
+            vars(module)["__annotations__"] = {"training": bool}
     if all(reference() != listener for reference in call.listeners):
         call.listeners = [*(each for each in call.listeners if each() is not None), weakref.WeakMethod(listener)]

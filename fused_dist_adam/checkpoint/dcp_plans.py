@@ -19,10 +19,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._platform import checkpoint_calls, torch_private
 from ..options import KERNEL_CHOICES
 from ..rules import RULE_KEY, RULES
+from ..runtime.coordinator import members
 from ..state.formats import MASTER
 from ..state.param_info import ParamInfo
 from .schema import GROUPS_KEY, MARKS, VERSION_KEY
 from .sharded import BoxedTensor
+from .slices import are_joined
 from .values import Entries
 
 _UNFILLED = -(2.0**20)  # as a step count: the entry does not hold a state, and cannot be loaded or saved
@@ -153,8 +155,8 @@ class _Plans:
         return _Load(wanted, saved, is_strict)
 
     def describe(self, saving: Mapping[str, Any]) -> dict[str, tuple[Any, list[float]]]:
-        """What must be equal and what must be close: each step count, and each first moment's shapes and a sample."""
-        descriptions: dict[str, tuple[Any, list[float]]] = {}
+        """What must be equal, and what must be close: of step counts, first moments and the weights of experts."""
+        descriptions: dict[str, tuple[Any, list[float]]] = {key: (_sample(saving[key]), []) for key in _experts(saving)}
         for prefix, entry in _entries(saving).items():
             if is_unfilled(step := entry["step"]):
                 raise RuntimeError(_Stage.BROKEN.value)
@@ -164,18 +166,32 @@ class _Plans:
                 moment = entry[key]
                 part = moment.boxes.get((0,) * moment.ndim) if isinstance(moment, BoxedTensor) else moment
                 if isinstance(part, Tensor) and (part := torch_private.local_tensor(part)).numel():
-                    places = torch.arange(_SAMPLES, device=part.device) * part.numel() // _SAMPLES
-                    descriptions[prefix + key] = (tuple(moment.shape), tuple(part.shape)), part.take(places).tolist()
+                    descriptions[prefix + key] = (tuple(moment.shape), tuple(part.shape)), _sample(part)
         return descriptions
 
     def compare(self, key: str, first: tuple[Any, list[float]], second: tuple[Any, list[float]]) -> None:
         if first[0] != second[0] or math.dist(first[1], second[1]) > _DRIFT * math.hypot(*first[1]):
             raise ValueError(
-                f"two ranks are saving different optimizer state under the key {key!r}, and dcp would keep only one. "
-                "If they are pipeline stages, build each optimizer from named parameters whose names differ, or give "
-                'each stage its own key, as in {f"optimizer{stage}": ...}. If they hold experts of one DTensor that '
-                "have taken different numbers of steps, save state_dict(sharded=False)"
+                f"two ranks are saving different values under the key {key!r}, and dcp would keep only one. Give "
+                "pipeline stages and experts names that differ, and the optimizer named parameters; or give each part "
+                'its own key, as in {f"model{part}": ...}. If this is the state of experts of one DTensor that have '
+                "taken different numbers of steps, save state_dict(sharded=False)"
             )
+
+
+def _sample(tensor: Tensor) -> list[float]:
+    places = torch.arange(_SAMPLES, device=tensor.device) * tensor.numel() // _SAMPLES
+    return tensor.detach().take(places).nan_to_num().tolist()
+
+
+def _experts(flat: Mapping[str, Any]) -> Iterator[str]:
+    """The keys of plain tensors that look like a slice's weight. They may be copies, under any prefix."""
+    infos = [info for member in members() for info in member.domain.infos if are_joined(info) and info.numel]
+    looks = {((info.slice_names[info.home.index].in_model or "").rpartition(".")[2], info.shape) for info in infos}
+    for key, value in flat.items() if looks else ():
+        is_plain = type(value) in (Tensor, torch.nn.Parameter) and value.is_floating_point() and value.itemsize > 1
+        if is_plain and (key.rpartition(".")[2], value.shape) in looks:
+            yield key
 
 
 def _counts(step: Any) -> list[Any]:

@@ -4,18 +4,19 @@ Note [Early uses]
 -----------------
 When gathers outlast `step()`, a module waits for its own weights (overlap.py). But a script may hold references of its
 own, as a moving average does. So until its gather has been waited for, a parameter has a class that waits on any use.
-Nothing can do that for another tensor on the same memory, so `step()` waits for such weights. A parameter that is of a
-subclass keeps its class, and an early use raises if it edits the weight or leads to a gradient.
+Nothing can do that for another tensor on the same memory, so `step()` waits for such weights. An extension may read a
+tensor without asking its class; if that leads to a gradient, it raises.
 """
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._platform import torch_private
 from .._platform.cuda import SharedWaits
@@ -25,11 +26,13 @@ from ..errors import Problem
 from ..state.placement import Bucket, Gather
 
 _deferring: weakref.WeakSet[Gathers] = weakref.WeakSet()
-_NO_VALUES = (Tensor.grad, Tensor.requires_grad, Tensor._version)  # what a training loop reads of an unused weight
+_NO_VALUES = (Tensor.grad, Tensor.requires_grad)  # what a training loop reads of an unused weight
 
 
-class _Arriving(nn.Parameter):
-    """See Note [Early uses]."""
+class _Arriving:
+    """See Note [Early uses]. Waiting gives the tensor its own class back, which then serves the call."""
+
+    __slots__ = ()
 
     @classmethod
     @torch_private.never_compiled
@@ -43,7 +46,12 @@ class _Arriving(nn.Parameter):
 
     def __deepcopy__(self, memo: Any) -> Any:
         _wait_for_all()
-        return nn.Parameter.__deepcopy__(self, memo)
+        return self.__deepcopy__(memo)
+
+
+@functools.cache
+def _arriving(kind: type) -> type:
+    return type(kind)(kind.__name__, (_Arriving, kind), {"__slots__": ()})
 
 
 def _wait_for_all() -> None:
@@ -58,7 +66,7 @@ class Gathers:
         self._domain = domain
         self._bucket_of = domain.placement.bucket_of
         self.pending: dict[Bucket, list[Wait]] = {}
-        self._versions: dict[Bucket, list[int]] = {}
+        self._watched: dict[Bucket, list[Tensor]] = {}  # the tensors that are `_Arriving`
         self.may_outlast_step = domain.options.gathers_overlap_forward
         self._waits = SharedWaits(domain.device)
 
@@ -79,13 +87,15 @@ class Gathers:
             self.pending.setdefault(bucket, []).extend(waits)
 
     def outlast_step(self) -> None:
-        """See Note [Early uses]. A gather would overwrite an edit everywhere but in this rank's own fragment."""
+        """See Note [Early uses]."""
         infos = [info for bucket in self.pending for info in bucket.infos]
         self.wait_for([info.row for info in infos if not torch_private.is_alone_on_its_storage(info.data)])
-        self._versions = {bucket: [info.param._version for info in bucket.infos] for bucket in self.pending}
         _deferring.add(self)
         for bucket in self.pending:
-            _change_class(bucket, nn.Parameter, _Arriving)
+            self._watched[bucket] = tensors = [each for info in bucket.infos for each in (info.param, info.data)]
+            for tensor in tensors:
+                if not issubclass(type(tensor), _Arriving):
+                    tensor.__class__ = _arriving(type(tensor))
 
     def wait_for(self, rows: Iterable[int]) -> None:
         self._waits.follow()
@@ -97,7 +107,7 @@ class Gathers:
 
     def finish_last_steps(self) -> None:
         """Wait for those that a whole step has left, so that all parameters have their own class again."""
-        if self._versions:
+        if self._watched:
             self.finish()
 
     def finish(self) -> None:
@@ -108,17 +118,15 @@ class Gathers:
                     self._wait(next(iter(self.pending)))
 
     def _wait(self, bucket: Bucket) -> None:
-        if versions := self._versions.pop(bucket, None):
-            for info, version in zip(bucket.infos, versions, strict=True):
-                if type(info.param) is not _Arriving and info.param._version != version:
-                    self._domain.report(Problem.STALE_WEIGHTS, info.row)
         with torch_private.profiled("gather", bucket.name):
             waits = self.pending[bucket]
             while waits:  # a wait that is interrupted stays pending
                 waits[0]()
                 del waits[0]
-            if self.may_outlast_step:
-                _change_class(bucket, _Arriving, nn.Parameter)
+            for tensor in self._watched.get(bucket, ()):
+                if issubclass(type(tensor), _Arriving):
+                    tensor.__class__ = type(tensor).__bases__[1]
+            self._watched.pop(bucket, None)
             del self.pending[bucket]
 
     def _start_narrow(self, gather: Gather, updated: Tensor | None) -> Wait:
@@ -142,9 +150,3 @@ class Gathers:
             transport.pool.give_back(buffer)
 
         return wait
-
-
-def _change_class(bucket: Bucket, old: type[Tensor], new: type[Tensor]) -> None:
-    for info in bucket.infos:
-        if type(info.param) is old:
-            info.param.__class__ = new

@@ -210,7 +210,7 @@ def test_pipeline_stages_without_names_cannot_save_under_one_key(ranks, tmp_path
         optimizer.step()
         saved = optimizer.state_dict(sharded=sharded)
         for save in (dcp.save, lambda *args, **kwargs: dcp.async_save(*args, **kwargs).result()):
-            with pytest.raises(dcp.CheckpointException, match="give each stage its own key"):
+            with pytest.raises(dcp.CheckpointException, match="give each part its own key"):
                 save({"optimizer": saved}, checkpoint_id=tmp_path)
         dcp.save({f"optimizer{stage}": saved}, checkpoint_id=tmp_path)
         expected = copy.deepcopy(optimizer.state_dict())

@@ -233,3 +233,18 @@ def test_dtensor_experts_resume_on_another_mesh(ranks, tmp_path):
 
     steps = torch.tensor([1.0, 0.0])
     ranks(2).run(resume, ranks(4).run(begin)[0])
+
+
+@pytest.mark.parametrize("advice", ["names", "keys"])
+def test_saving_the_models_experts_under_one_name_raises_and_the_advice_works(ranks, tmp_path, advice):
+    def script():
+        model, _optimizer = train(*build(), range(1))
+        with pytest.raises(dcp.CheckpointException, match=r"different values under the key 'model\.experts\.0"):
+            dcp.save({"model": model.state_dict()}, checkpoint_id=tmp_path / "lost")
+        names, key = ("global", "model") if advice == "names" else ("local", f"model{rank() % 2}")
+        (model, _), (resumed, _) = train(*build(names), range(1)), build(names)
+        dcp.save({key: model.state_dict()}, checkpoint_id=tmp_path / "whole")
+        dcp.load({key: resumed.state_dict()}, checkpoint_id=tmp_path / "whole")
+        assert_identical(resumed.state_dict(), model.state_dict())
+
+    ranks(4).run(script)

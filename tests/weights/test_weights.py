@@ -9,6 +9,8 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
 
 import fused_dist_adam
 from tests.harness import HYPER, TINY_BUCKETS, Net, attached, batch, compare, new_model, rank, train
@@ -146,13 +148,13 @@ def test_a_change_of_memory_format_is_adopted(check, world):
 
 
 @pytest.mark.parametrize("world", [1, 2])
-def test_a_step_after_the_parameters_were_replaced_warns(ranks, world):
+def test_a_step_after_the_parameters_were_replaced_raises(ranks, world):
     def script():
         model = new_model()
         optimizer = fused_dist_adam.AdamW(model.parameters())
         model.load_state_dict(new_model(seed=1).state_dict(), assign=True)
         model(batch(0)).backward()
-        with pytest.warns(UserWarning, match="replaced"):
+        with pytest.raises(RuntimeError, match="another parameter in the place of"):
             optimizer.step()
 
     ranks(world).run(script)
@@ -259,19 +261,40 @@ class Tagged(nn.Parameter):
     pass
 
 
-@pytest.mark.parametrize("use", ["edit", "loss"])
-def test_an_early_use_of_a_subclass_is_refused(ranks, use):
+@pytest.mark.parametrize("kind", ["subclass", "dtensor", "local part"])
+def test_an_older_reference_to_any_kind_of_parameter_sees_an_overlapped_step(ranks, kind):
     def script():
-        model = new_model()
-        weight = model.layers[2].weight = Tagged(torch.ones(13, 13))
-        optimizer = fused_dist_adam.AdamW(model.parameters(), model=model, overlap_param_sync=True)
-        model(batch(0)).backward()
-        optimizer.step()
-        with pytest.raises(RuntimeError, match="param_sync"):
-            with torch.set_grad_enabled(use == "loss"):
-                weight.sum().backward() if use == "loss" else weight.zero_()
-            model(batch(0)).backward()
+        mesh, results = init_device_mesh("cpu", (2, 1), mesh_dim_names=("dp", "tp")), []
+        for overlap in (False, True):
+            model = nn.Linear(64, 64, bias=False)
+            if kind == "subclass":
+                model.weight = Tagged(torch.ones(64, 64))
+            else:
+                model.weight = nn.Parameter(DTensor.from_local(torch.ones(64, 64), mesh["tp"], [Shard(0)]))
+            weight, own_class = model.weight, type(model.weight)
+            options = {"model": model, "process_group": mesh.get_group("dp"), "overlap_param_sync": overlap}
+            optimizer = fused_dist_adam.AdamW([weight], **options)
+            with torch.no_grad():
+                held = weight.to_local() if kind == "local part" else weight
+            weight.square().sum().backward()
             optimizer.step()
+            assert (type(weight) is not own_class) == (overlap and held is weight)  # or the step has waited
+            results.append(torch.clone(held).detach())
+            assert type(weight) is own_class
+        torch.testing.assert_close(*results, rtol=0, atol=0)
+
+    ranks(2).run(script, env={"FUSED_DIST_ADAM_TRANSPORT": "gloo"})
+
+
+def test_a_gradient_from_an_extension_that_did_not_wait_is_refused(ranks):
+    def script():
+        ours = compare(attached(train), overlap_param_sync=True)
+        weight = ours.model.layers[2].weight
+        train(ours, 1)
+        with torch._C.DisableTorchFunction():
+            loss = weight.square().sum()
+        with pytest.raises(RuntimeError, match="param_sync"):
+            loss.backward()
 
     ranks(2).run(script)
 
