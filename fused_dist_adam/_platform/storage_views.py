@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -35,6 +38,23 @@ def _share_part(whole: UntypedStorage, start: int, nbytes: int) -> tuple[Any, ..
 def is_in_another_process(storage: UntypedStorage) -> bool:
     """Whether another process may map this memory. For a GPU's, torch's `is_shared()` is always true."""
     return (storage.device.type == "cpu" and storage.is_shared()) or "_was_sent" in vars(storage)
+
+
+def borrowed(storages: Iterable[UntypedStorage]) -> list[UntypedStorage]:
+    """Those on a CPU whose memory may have an owner outside torch, such as the array of `torch.from_numpy`.
+
+    All that torch tells is that they cannot be resized. Nor can those of a checkpoint that is mapped privately, as
+    safetensors does it, but nobody else sees writes to these.
+    """
+    found = [each for each in storages if each.device.type == "cpu" and not each.resizable()]
+    found = [each for each in found if "_share_cuda_" not in vars(each)]  # not from `with_own_storage`
+    with contextlib.suppress(OSError):  # Linux only
+        for line in Path("/proc/self/maps").read_bytes().splitlines() if found else ():
+            span, access, _, _, inode, *_ = line.split()
+            if access == b"rw-p" and inode != b"0":
+                start, stop = (int(address, 16) for address in span.split(b"-"))
+                found = [each for each in found if not start <= each.data_ptr() < stop]
+    return found
 
 
 def _start_noting_cuda_ipc() -> None:

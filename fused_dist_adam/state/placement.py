@@ -4,9 +4,9 @@ Note [Moved weights]
 --------------------
 Kernels and gathers work on `info.weight`, in a bucket that no script can reach. The parameter sees that memory through
 a storage object of its own. But a parameter moves there only if nothing else uses the memory that it has: no tensor
-such as one of an earlier `model.state_dict()`, no other process and no CUDA graph. Otherwise it is *mirrored*: it stays
-where it is, and is copied into the bucket before each update and out of it afterwards. Each step looks again, and moves
-it in once it can. Each rank decides for itself, since the collectives see only the buckets.
+such as one of an earlier `model.state_dict()`, no array, no other process and no CUDA graph. Otherwise it is *mirrored*:
+it stays where it is, and is copied into the bucket before each update and out of it afterwards. Each step looks again,
+and moves it in once it can. Each rank decides for itself, since the collectives see only the buckets.
 
 The script can also take a parameter out again, by replacing its storage (`p.data = ...`) or redirecting it
 (`share_memory_()`). Torch would then update the new memory, and leave the old alone. So before a step, tensors that the
@@ -27,7 +27,13 @@ from torch import Tensor
 
 from .._platform import cuda_graphs, glibc, torch_private
 from .._platform.cuda import is_asynchronous
-from .._platform.storage_views import CAN_GIVE_COPY, give_private_copy, is_in_another_process, with_own_storage
+from .._platform.storage_views import (
+    CAN_GIVE_COPY,
+    borrowed,
+    give_private_copy,
+    is_in_another_process,
+    with_own_storage,
+)
 from ..comm.transport import Contents, Grads, Region, Transport
 from ..errors import Problem, Warnings, logger
 from ..plan.layout import BucketLayout, Fragment, Item, plan_buckets
@@ -249,6 +255,7 @@ class BucketedPlacement(Placement):
         # Parameters may be disjoint views of one storage, as an RNN's are. They do not hold each other in place.
         storages = {info: info.data.untyped_storage() for info in (*infos, *self.neighbours) if info.can_train}
         parameters_on = Counter(map(id, storages.values()))
+        not_torchs = set(map(id, borrowed(storages[info] for info in infos if info.numel)))
 
         def is_held(info: ParamInfo) -> bool:
             storage = storages[info]
@@ -262,7 +269,7 @@ class BucketedPlacement(Placement):
                     "second copy of them. To save that memory, build the optimizer before capturing any graph"
                 )
                 return True
-            return torch_private.storage_users(storage) > parameters_on[id(storage)]
+            return id(storage) in not_torchs or torch_private.storage_users(storage) > parameters_on[id(storage)]
 
         return {info for info in infos if info.numel and is_held(info)}
 

@@ -51,6 +51,21 @@ def test_a_state_dict_from_before_the_optimizer_follows_training_and_costs_memor
     ranks(2).run(script)
 
 
+def test_an_array_follows_its_weight_and_a_mapped_checkpoint_costs_no_copy(ranks, tmp_path):
+    def script():
+        model, file = new_model(), tmp_path / f"{rank()}.safetensors"
+        save_file(model.state_dict(), file)
+        model.load_state_dict(load_file(file), assign=True)
+        array = model.layers[0].weight.detach().clone().numpy().copy()
+        model.layers[0].weight = nn.Parameter(torch.from_numpy(array))
+        ours, reference = start(model)
+        train_both(ours, reference)
+        assert array.tolist() == model.layers[0].weight.tolist()
+        assert second_copies(ours) == array.nbytes
+
+    ranks(2).run(script)
+
+
 def test_an_actor_that_was_forked_before_the_optimizer_sees_the_updates(ranks):
     def script():
         model = new_model().share_memory()
