@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from ..errors import logger
 from ..models import unwrapped
@@ -33,11 +34,7 @@ def groups_of(model: nn.Module, head: Head | None, extra_dims: str | None) -> li
     """Parameter groups for `MuonAdamW`, with names. None is empty."""
     (model,) = unwrapped([model])
     heads = _find_head(model) if head is None else _listed(model, head)
-    places = {
-        id(param): (module, attribute)
-        for module in model.modules()
-        for attribute, param in module.named_parameters(recurse=False)
-    }
+    places = _places(model)
     uses = Counter(id(param) for module in model.modules() for param in module.parameters(recurse=False))
     members: dict[str, list[tuple[str, Tensor]]] = {kind: [] for kind in _GROUPS}
     for name, param in model.named_parameters():
@@ -64,8 +61,22 @@ def divide(
     return [group for group in cut if group["params"]]
 
 
+def _places(model: nn.Module) -> dict[int, tuple[nn.Module, str]]:
+    """Each parameter's layer and attribute, by its id. What a parametrization stores counts as the tensor it makes."""
+    places = {
+        id(param): (module, attribute)
+        for module in model.modules()
+        for attribute, param in module.named_parameters(recurse=False)
+    }
+    for module in filter(parametrize.is_parametrized, model.modules()):
+        for attribute, originals in module.get_submodule("parametrizations").named_children():
+            places |= dict.fromkeys(map(id, originals.parameters(recurse=False)), (module, attribute))
+    return places
+
+
 def _kind(param: Tensor, module: nn.Module, attribute: str, is_outer: bool, extra_dims: str | None) -> str:
-    if sum(size > 1 for size in param.shape) < 2 or isinstance(module, _NORMS) or "bias" in attribute:
+    is_norm = isinstance(module, _NORMS) or type(module).__name__.endswith("Norm")  # it may have a row for each head
+    if sum(size > 1 for size in param.shape) < 2 or is_norm or "bias" in attribute:
         return "AdamW without decay"
     if is_outer or isinstance(module, _TABLES) or "Embed" in type(module).__name__ or not param.is_floating_point():
         return "AdamW"

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
 from fused_dist_adam import Muon, MuonAdamW
 from tests.harness import logged, rank
@@ -69,6 +70,31 @@ def test_it_asks_for_a_head_that_it_cannot_find_and_takes_the_answers():
         MuonAdamW(model, head=nn.Linear(8, 8))
     model.get_output_embeddings = lambda: model[1]
     assert chosen(MuonAdamW(model))["1.weight"] == "adamw"
+
+
+def test_a_parametrized_layer_is_treated_as_the_plain_one():
+    layers = {
+        "linear": weight_norm(nn.Linear(8, 8, bias=False)),
+        "spectral": spectral_norm(nn.Linear(8, 8, bias=False)),
+        "convolution": weight_norm(nn.Conv1d(8, 8, 3, bias=False)),
+        "grouped": weight_norm(nn.Conv1d(8, 8, 3, groups=2, bias=False)),
+        "table": weight_norm(nn.Embedding(9, 8)),
+    }
+    rules = chosen(MuonAdamW(nn.ModuleDict(layers), head=(), extra_dims="batch"))
+    assert {name.split(".")[0]: rule for name, rule in rules.items() if rule != "no decay"} == {
+        **dict.fromkeys(["linear", "spectral"], "batch"),  # of one matrix
+        "convolution": "flatten",
+        **dict.fromkeys(["grouped", "table"], "adamw"),
+    }
+
+
+def test_a_models_own_norm_with_a_row_for_each_head_is_no_matrix():
+    class CohereLayerNorm(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(4, 8))
+
+    assert chosen(MuonAdamW(CohereLayerNorm(), head=())) == {"weight": "no decay"}
 
 
 def test_it_asks_what_a_stack_of_matrices_is():
