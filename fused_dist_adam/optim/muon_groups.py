@@ -18,7 +18,8 @@ from ..models import unwrapped
 
 Head = nn.Module | Tensor | Iterable[nn.Module | Tensor]
 
-_HEAD_NAMES = ("head", "heads", "lm_head", "output", "output_layer", "unembed", "classifier", "fc", "score")
+_HEAD_NAMES = ("head", "heads", "lm_head", "output_layer", "unembed", "classifier", "score")
+_LAST_LAYER_NAMES = ("fc", "output")
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _NORMS = (nn.LayerNorm, nn.RMSNorm)
@@ -91,23 +92,35 @@ def _kind(param: Tensor, module: nn.Module, attribute: str, is_outer: bool, extr
 
 def _find_head(model: nn.Module) -> set[int]:
     """The ids of its parameters."""
-    found = [child for name, child in model.named_children() if name in _HEAD_NAMES]
-    if callable(ask := getattr(model, "get_output_embeddings", None)):  # Hugging Face's
-        found.append(ask())
-    # A layer that maps back to a vocabulary. Only the last can be the head: a hidden width may happen to be as large.
-    vocabularies = {module.num_embeddings for module in model.modules() if isinstance(module, _TABLES)}
     layers = [module for module in model.modules() if isinstance(module, nn.Linear)]
-    if layers and layers[-1].out_features in vocabularies:
-        found.append(layers[-1])
-    heads = {id(param) for module in found if isinstance(module, nn.Module) for param in module.parameters()}
-    if not heads:
+    children = dict(model.named_children())
+    sure = _ids([_declared_head(model), *map(children.get, _HEAD_NAMES)])
+    # The heads of models inside it go to AdamW too, but need not be its own.
+    inner = _ids(each for part in model.modules() for each in (_declared_head(part), getattr(part, "lm_head", None)))
+    # A hidden layer may have one of these names, or a vocabulary's width. So they count only for the last.
+    tables = [module for module in model.modules() if isinstance(module, _TABLES)]
+    vocabularies = {table.num_embeddings for table in tables} - {table.embedding_dim for table in tables}
+    likely = [*map(children.get, _LAST_LAYER_NAMES), *(each for each in layers if each.out_features in vocabularies)]
+    end = _ids(layers[-1:])
+    sure |= _ids(each for each in likely if end <= _ids([each]))
+    if not sure and not end & inner:
         last = next((name for name, module in model.named_modules() if layers and module is layers[-1]), None)
         example = f', such as head=model.get_submodule("{last}")' if last else ""
         raise ValueError(
             f"MuonAdamW cannot find the output layer of this {type(model).__name__}, which must go to AdamW. Pass it "
             f"as head={example}; or head=() if the model has none, or uses its embedding for it"
         )
-    return heads
+    return sure | inner
+
+
+def _declared_head(module: nn.Module) -> object:
+    """Hugging Face's models name theirs."""
+    return ask() if callable(ask := getattr(module, "get_output_embeddings", None)) else None
+
+
+def _ids(modules: Iterable[object]) -> set[int]:
+    """Of the parameters of those that are modules."""
+    return {id(param) for module in modules if isinstance(module, nn.Module) for param in module.parameters()}
 
 
 def _listed(model: nn.Module, head: Head) -> set[int]:

@@ -72,6 +72,28 @@ def test_it_asks_for_a_head_that_it_cannot_find_and_takes_the_answers():
     assert chosen(MuonAdamW(model))["1.weight"] == "adamw"
 
 
+def linears(*names, width=8):
+    return {name: nn.Linear(8, width, bias=False) for name in names}
+
+
+def test_a_language_model_inside_another_keeps_its_head_from_muon():
+    inner = nn.ModuleDict(linears("hidden", "lm_head", "embed_out"))
+    inner.get_output_embeddings = lambda: inner.embed_out
+    for own in linears("classifier"), {}:
+        rules = chosen(MuonAdamW(nn.ModuleDict({"inner": inner} | own)))
+        assert [name for name, rule in rules.items() if rule == "muon"] == ["inner.hidden.weight"]
+    with pytest.raises(ValueError, match="cannot find the output layer"):
+        MuonAdamW(nn.ModuleDict({"inner": inner} | linears("rewards")))
+
+
+def test_a_hidden_layer_that_looks_like_a_head_does_not_pass_for_it():
+    assert chosen(MuonAdamW(nn.ModuleDict(linears("first", "fc")))) == {"first.weight": "muon", "fc.weight": "adamw"}
+    as_many_positions_as_features = {"positions": nn.Embedding(8, 8)} | linears("labels", width=3) | linears("hidden")
+    for layers in linears("fc", "labels"), as_many_positions_as_features:
+        with pytest.raises(ValueError, match="cannot find the output layer"):
+            MuonAdamW(nn.ModuleDict(layers))
+
+
 def test_a_parametrized_layer_is_treated_as_the_plain_one():
     layers = {
         "linear": weight_norm(nn.Linear(8, 8, bias=False)),
