@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from ..options import read_numbers
 from ..rules import RULE_KEY, RULES
 from .base import ShardedOptimizer
 from .muon_groups import Head, groups_of
@@ -59,9 +60,8 @@ class Muon(ShardedOptimizer):
         self._construct(lambda: Optimizer.__init__(self, params, defaults), **options)
 
     def _append_group(self, group: dict[str, Any]) -> None:
-        if isinstance(group, dict) and group.get("use_muon", True) is not True:
-            raise ValueError(f"a group has use_muon={group['use_muon']!r}, but Muon has no AdamW; use MuonAdamW")
         super()._append_group(group)
+        _read_lists(group)
 
 
 class MuonAdamW(ShardedOptimizer):
@@ -123,12 +123,32 @@ class MuonAdamW(ShardedOptimizer):
                     'as [{"params": matrices, "use_muon": True}, {"params": others, "use_muon": False}]'
                 )
             own, other = ("muon", "adam") if group["use_muon"] else ("adam", "muon")
+            if group["use_muon"] and "eps" not in group:
+                group["eps"] = group.pop("ns_eps", self.defaults["ns_eps"])
+            # As in torch, each group gets all defaults. So only another value shows that the script means it, and not
+            # even that in a copy of a live group, which has an optimizer's defaults and whatever its scheduler wrote.
+            is_copy = group.get(RULE_KEY) == own
+            idle = set() if is_copy else {*RULES[other].hyperparameters} - {*RULES[own].hyperparameters}
+            for name in sorted(group.keys() & {*idle, "ns_eps"}):
+                if _plain(group[name]) != _plain(self.defaults[name]):
+                    beside = " and its own eps" if name == "ns_eps" and group["use_muon"] else ""
+                    raise ValueError(
+                        f"{name} has no effect in a group with use_muon={group['use_muon']}{beside}; drop it"
+                    )
             group[RULE_KEY] = own
-            # As in torch, each group gets all defaults. So only another value shows that the script means it.
-            for name in RULES[other].hyperparameters:
-                if name in group and name not in RULES[own].hyperparameters and group[name] != self.defaults[name]:
-                    raise ValueError(f"{name} has no effect in a group with use_muon={group['use_muon']}; drop it")
-            if group["use_muon"]:
-                group.setdefault("eps", group.get("ns_eps", self.defaults["ns_eps"]))
         super()._append_group(group)
+        _read_lists(group)
         del group["ns_eps"]  # which a script might edit in vain
+
+
+def _read_lists(group: dict[str, Any]) -> None:
+    """These shape the work of a step, so the host must be able to read them."""
+    group.update({name: _plain(group[name]) for name in ("ns_coefficients", "ns_steps", "row_splits")})
+    if isinstance(splits := group["row_splits"], tuple):  # text such as "[16, 8]" is read as floats
+        group["row_splits"] = tuple(int(each) if type(each) is float and each.is_integer() else each for each in splits)
+
+
+def _plain(value: Any) -> Any:
+    """Python's numbers and tuples, for those of a configuration file, of numpy or of torch."""
+    value = read_numbers(value.tolist() if hasattr(value, "tolist") else value)
+    return tuple(map(_plain, value)) if isinstance(value, Sequence) and not isinstance(value, str) else value

@@ -52,6 +52,11 @@ class MuonRule(Rule):
 
     def validate_flags(self, group: Mapping[str, Any], options: Options) -> None:
         super().validate_flags(group, options)
+        if group.get("use_muon", True) is not True:
+            raise ValueError(
+                f"a group of Muon's has use_muon={group['use_muon']!r}, but a group keeps the rule that it was built "
+                "with. To give parameters to AdamW, use MuonAdamW, and build their group with use_muon=False"
+            )
         for name, choices in (("adjust_lr_fn", list(_ADJUSTMENTS)), ("extra_dims", list(EXTRA_DIMS))):
             if group[name] not in choices:
                 raise ValueError(f"{name}={group[name]!r} is not supported; use one of {choices}")

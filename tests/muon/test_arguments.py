@@ -2,6 +2,7 @@
 
 import logging
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -144,6 +145,39 @@ def test_groups_say_use_muon_and_a_scheduler_drives_both():
     torch.testing.assert_close(vector, other)
 
 
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"ns_coefficients": [["3e0", -4, 2], "(3, -4, 2)"], "ns_steps": "2", "row_splits": "[4, 2]"},
+        {"ns_coefficients": numpy.array([3, -4, 2]), "ns_steps": numpy.int64(2), "row_splits": numpy.array([4, 2])},
+        {"ns_coefficients": torch.tensor([[3.0, -4.0, 2.0]] * 2), "ns_steps": 2, "row_splits": [numpy.int64(4), 2]},
+    ],
+    ids=["text", "numpy", "tensor"],
+)
+def test_settings_from_a_file_or_an_array_train_as_plain_ones(given):
+    descend(Muon(plain := matrix(), ns_coefficients=(3.0, -4.0, 2.0), ns_steps=2, row_splits=[4, 2]), plain, [0])
+    descend(Muon(first := matrix(), **given), first, [0])
+    group = {"params": (second := matrix()), "use_muon": True, "betas": [0.9, "0.999"], **given}
+    descend(MuonAdamW([group], adjust_lr_fn=None), second, [0])
+    assert_identical([first, second], [plain, plain])
+
+
+def test_a_live_group_is_copied_for_new_parameters_or_a_new_optimizer():
+    optimizer = MuonAdamW([{"params": matrix(), "use_muon": use} for use in (True, False)], momentum=0.8, ns_eps=0.5)
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9)  # it writes betas into every group
+    optimizer.add_param_group(optimizer.param_groups[0] | {"params": matrix()})
+    rebuilt = MuonAdamW([dict(group) for group in optimizer.param_groups])
+    assert [(group["momentum"], group["eps"]) for group in rebuilt.param_groups[::2]] == [(0.8, 0.5)] * 2
+
+
+def test_switching_use_muon_off_in_mid_run_is_refused():
+    optimizer = MuonAdamW([{"params": (params := matrix()), "use_muon": True}])
+    optimizer.param_groups[0]["use_muon"] = False
+    with pytest.raises(ValueError, match="keeps the rule that it was built with"):
+        descend(optimizer, params, [0])
+    assert_identical(params, matrix())
+
+
 def matrix():
     return new_params([(6, 4)])
 
@@ -179,6 +213,8 @@ def marked():
         (lambda: MuonAdamW(matrix()), "takes the model itself, or groups"),
         (lambda: MuonAdamW([{"params": matrix(), "use_muon": False, "row_splits": 2}]), "row_splits has no effect"),
         (lambda: MuonAdamW([{"params": matrix(), "use_muon": True, "betas": (0.5, 0.5)}]), "betas has no effect"),
+        (lambda: MuonAdamW([{"params": matrix(), "use_muon": False, "ns_eps": 1.0}]), "ns_eps has no effect"),
+        (lambda: MuonAdamW([{"params": matrix(), "use_muon": True, "eps": 0.1, "ns_eps": 1.0}]), "its own eps"),
         (lambda: MuonAdamW([{"params": matrix(), "use_muon": True}], head=()), "head= is for a model"),
     ],
     ids=lambda value: "" if callable(value) else value,
