@@ -2,10 +2,12 @@
 
 import logging
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
 from fused_dist_adam import Muon, MuonAdamW
 from tests.harness import logged, rank
@@ -71,6 +73,53 @@ def test_it_asks_for_a_head_that_it_cannot_find_and_takes_the_answers():
     assert chosen(MuonAdamW(model))["1.weight"] == "adamw"
 
 
+def linears(*names, width=8):
+    return {name: nn.Linear(8, width, bias=False) for name in names}
+
+
+def test_a_language_model_inside_another_keeps_its_head_from_muon():
+    inner = nn.ModuleDict(linears("hidden", "lm_head", "embed_out"))
+    inner.get_output_embeddings = lambda: inner.embed_out
+    for own in linears("classifier"), {}:
+        rules = chosen(MuonAdamW(nn.ModuleDict({"inner": inner} | own)))
+        assert [name for name, rule in rules.items() if rule == "muon"] == ["inner.hidden.weight"]
+    with pytest.raises(ValueError, match="cannot find the output layer"):
+        MuonAdamW(nn.ModuleDict({"inner": inner} | linears("rewards")))
+
+
+def test_a_hidden_layer_that_looks_like_a_head_does_not_pass_for_it():
+    assert chosen(MuonAdamW(nn.ModuleDict(linears("first", "fc")))) == {"first.weight": "muon", "fc.weight": "adamw"}
+    as_many_positions_as_features = {"positions": nn.Embedding(8, 8)} | linears("labels", width=3) | linears("hidden")
+    for layers in linears("fc", "labels"), as_many_positions_as_features:
+        with pytest.raises(ValueError, match="cannot find the output layer"):
+            MuonAdamW(nn.ModuleDict(layers))
+
+
+def test_a_parametrized_layer_is_treated_as_the_plain_one():
+    layers = {
+        "linear": weight_norm(nn.Linear(8, 8, bias=False)),
+        "spectral": spectral_norm(nn.Linear(8, 8, bias=False)),
+        "convolution": weight_norm(nn.Conv1d(8, 8, 3, bias=False)),
+        "grouped": weight_norm(nn.Conv1d(8, 8, 3, groups=2, bias=False)),
+        "table": weight_norm(nn.Embedding(9, 8)),
+    }
+    rules = chosen(MuonAdamW(nn.ModuleDict(layers), head=(), extra_dims="batch"))
+    assert {name.split(".")[0]: rule for name, rule in rules.items() if rule != "no decay"} == {
+        **dict.fromkeys(["linear", "spectral"], "batch"),  # of one matrix
+        "convolution": "flatten",
+        **dict.fromkeys(["grouped", "table"], "adamw"),
+    }
+
+
+def test_a_models_own_norm_with_a_row_for_each_head_is_no_matrix():
+    class CohereLayerNorm(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.ones(4, 8))
+
+    assert chosen(MuonAdamW(CohereLayerNorm(), head=())) == {"weight": "no decay"}
+
+
 def test_it_asks_what_a_stack_of_matrices_is():
     model = nn.ParameterDict({"experts": nn.Parameter(torch.zeros(4, 8, 8))})
     with pytest.raises(ValueError, match=r"'experts' has more than two dimensions.*extra_dims=\"batch\""):
@@ -94,6 +143,39 @@ def test_groups_say_use_muon_and_a_scheduler_drives_both():
             schedule.step()
     assert_identical(matrix, alone)
     torch.testing.assert_close(vector, other)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {"ns_coefficients": [["3e0", -4, 2], "(3, -4, 2)"], "ns_steps": "2", "row_splits": "[4, 2]"},
+        {"ns_coefficients": numpy.array([3, -4, 2]), "ns_steps": numpy.int64(2), "row_splits": numpy.array([4, 2])},
+        {"ns_coefficients": torch.tensor([[3.0, -4.0, 2.0]] * 2), "ns_steps": 2, "row_splits": [numpy.int64(4), 2]},
+    ],
+    ids=["text", "numpy", "tensor"],
+)
+def test_settings_from_a_file_or_an_array_train_as_plain_ones(given):
+    descend(Muon(plain := matrix(), ns_coefficients=(3.0, -4.0, 2.0), ns_steps=2, row_splits=[4, 2]), plain, [0])
+    descend(Muon(first := matrix(), **given), first, [0])
+    group = {"params": (second := matrix()), "use_muon": True, "betas": [0.9, "0.999"], **given}
+    descend(MuonAdamW([group], adjust_lr_fn=None), second, [0])
+    assert_identical([first, second], [plain, plain])
+
+
+def test_a_live_group_is_copied_for_new_parameters_or_a_new_optimizer():
+    optimizer = MuonAdamW([{"params": matrix(), "use_muon": use} for use in (True, False)], momentum=0.8, ns_eps=0.5)
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9)  # it writes betas into every group
+    optimizer.add_param_group(optimizer.param_groups[0] | {"params": matrix()})
+    rebuilt = MuonAdamW([dict(group) for group in optimizer.param_groups])
+    assert [(group["momentum"], group["eps"]) for group in rebuilt.param_groups[::2]] == [(0.8, 0.5)] * 2
+
+
+def test_switching_use_muon_off_in_mid_run_is_refused():
+    optimizer = MuonAdamW([{"params": (params := matrix()), "use_muon": True}])
+    optimizer.param_groups[0]["use_muon"] = False
+    with pytest.raises(ValueError, match="keeps the rule that it was built with"):
+        descend(optimizer, params, [0])
+    assert_identical(params, matrix())
 
 
 def matrix():
@@ -131,6 +213,8 @@ def marked():
         (lambda: MuonAdamW(matrix()), "takes the model itself, or groups"),
         (lambda: MuonAdamW([{"params": matrix(), "use_muon": False, "row_splits": 2}]), "row_splits has no effect"),
         (lambda: MuonAdamW([{"params": matrix(), "use_muon": True, "betas": (0.5, 0.5)}]), "betas has no effect"),
+        (lambda: MuonAdamW([{"params": matrix(), "use_muon": False, "ns_eps": 1.0}]), "ns_eps has no effect"),
+        (lambda: MuonAdamW([{"params": matrix(), "use_muon": True, "eps": 0.1, "ns_eps": 1.0}]), "its own eps"),
         (lambda: MuonAdamW([{"params": matrix(), "use_muon": True}], head=()), "head= is for a model"),
     ],
     ids=lambda value: "" if callable(value) else value,
