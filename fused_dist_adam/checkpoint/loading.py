@@ -30,7 +30,7 @@ from .values import Entries, TieTable, check_representable, check_sign, saved_ke
 
 # A group keeps these and its hyperparameters if the checkpoint lacks them. All else is replaced, as in torch: a
 # scheduler's `initial_lr` that stayed behind would set the rate of the next scheduler.
-_KEPT = (RULE_KEY, *KERNEL_CHOICES, *schema.MARKS, "param_names")
+_KEPT = (RULE_KEY, "use_muon", *KERNEL_CHOICES, *schema.MARKS, "param_names")
 
 
 @dataclass

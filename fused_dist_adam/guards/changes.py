@@ -30,6 +30,7 @@ class Changes:
         self._members: list[list[Tensor]] = []
         self._rules: list[Rule] = []  # by group, as are the next
         self._moments: list[tuple[str, ...]] = []
+        self._bound_to: list[tuple[float, ...]] = []
         self._params: list[Tensor] = []
         self._has_dtensors = False
         self._can_train: list[bool] = []  # by row; empty if all can
@@ -51,6 +52,13 @@ class Changes:
     def weights(self) -> list[Tensor]:
         """The tensor that holds this rank's elements of each parameter."""
         return fsdp.local_tensors(self._params) if self._has_dtensors else self._params
+
+    def check_edited_groups(self, groups: Sequence[Mapping[str, Any]]) -> None:
+        """Raise `ValueError` if a setting such as `row_splits` is valid, but no longer fits a parameter."""
+        if (bound_to := [rule_of(group).bound_to(group) for group in groups]) != self._bound_to:
+            for info in self._domain.infos if len(groups) == len(self._rules) else ():
+                rule_of(groups[info.group]).check_parameter(info, groups[info.group])
+            self._bound_to = bound_to
 
     def follow_parameters(self, may_move: bool) -> int:
         """Follow parameters that have new memory, and report changed groups, dtypes or shapes.

@@ -362,6 +362,7 @@ class ShardedOptimizer(Optimizer):
         try:
             for group in self.param_groups:
                 rule_of(group).validate_flags(group, options)
+            self._engine.changes.check_edited_groups(self.param_groups)
         except ValueError:
             with suppress(RuntimeError):  # ranks with valid flags are in this step, and must raise too
                 self._engine.step(Problem.DISAGREE.code(), None, None)

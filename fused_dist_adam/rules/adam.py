@@ -46,6 +46,8 @@ class AdamRule(Rule):
 
     def validate_flags(self, group: Mapping[str, Any], options: Options) -> None:
         super().validate_flags(group, options)
+        if group.get("use_muon") and "ns_steps" in group:  # only MuonAdamW's groups have both
+            raise ValueError("a group of AdamW's has use_muon=True, but a group keeps the rule that it was built with")
         if options.low_bit and group["amsgrad"]:
             raise ValueError(
                 "amsgrad=True is not supported with 8-bit state, which has no format for the largest second moment; "

@@ -170,12 +170,19 @@ def test_a_live_group_is_copied_for_new_parameters_or_a_new_optimizer():
     assert [(group["momentum"], group["eps"]) for group in rebuilt.param_groups[::2]] == [(0.8, 0.5)] * 2
 
 
-def test_switching_use_muon_off_in_mid_run_is_refused():
-    optimizer = MuonAdamW([{"params": (params := matrix()), "use_muon": True}])
-    optimizer.param_groups[0]["use_muon"] = False
+@pytest.mark.parametrize("use_muon", [True, False])
+def test_switching_use_muon_in_mid_run_is_refused(use_muon):
+    optimizer = MuonAdamW([{"params": (params := matrix()), "use_muon": use_muon}])
+    optimizer.param_groups[0]["use_muon"] = not use_muon
     with pytest.raises(ValueError, match="keeps the rule that it was built with"):
         descend(optimizer, params, [0])
     assert_identical(params, matrix())
+
+
+def test_a_group_keeps_use_muon_when_it_loads_the_state_of_torchs_muon():
+    optimizer = MuonAdamW([{"params": matrix(), "use_muon": True}])
+    optimizer.load_state_dict(torch.optim.Muon(matrix()).state_dict())
+    assert optimizer.param_groups[0]["use_muon"] is True
 
 
 def matrix():
@@ -239,6 +246,9 @@ def test_ranks_that_differ_in_a_setting_all_raise_and_can_go_on(ranks):
         with pytest.raises(RuntimeError, match="disagree on the hyperparameters"):
             descend(optimizer, params, [0])
         assert_identical(params, matrix())
+        optimizer.param_groups[0]["row_splits"] = 4
+        with pytest.raises(ValueError, match="does not divide the 6 rows"):
+            optimizer.step()
         optimizer.param_groups[0]["row_splits"] = 2
         optimizer.step()
         assert not torch.equal(params[0], matrix()[0])
