@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..checkpoint.foreign import CONVERT_DEEPSPEED
+from ..checkpoint.schema import _bare
 from ..state.formats import MASTER
 
 __all__ = ["read_state_dict"]
@@ -32,13 +33,18 @@ def read_state_dict(folder: str | os.PathLike[str], model: nn.Module, optimizer:
     if not (folder / "zero" / "optimizer_state.pt").is_file():
         raise ValueError(f"{folder} is not a universal checkpoint of DeepSpeed. {CONVERT_DEEPSPEED}, and pass that")
     saved = _read(folder / "zero" / "optimizer_state.pt")
-    group_of = {
-        name: index
-        for path in folder.glob("*model_states.pt")
-        for index, shapes in enumerate(_read(path)["param_shapes"])
-        for name in shapes
+    # Shapes are listed by flat tensor, and stage 3 cuts a large group into several of those.
+    flat_groups = [group for group in saved["param_groups"] for _ in group["params"]]
+    group_of: dict[str | None, dict[str, Any]] = {}
+    frozen: set[str] = set()
+    for listed in map(_read, folder.glob("*model_states.pt")):
+        group_of |= {name: flat_groups[index] for index, shapes in enumerate(listed["param_shapes"]) for name in shapes}
+        frozen.update(listed.get("frozen_param_shapes") or ())
+    their_name = {_bare(name): name for name in (*frozen, *group_of)}  # either run may have wrapped some layers
+    names = {
+        id(param): name if name in group_of or name in frozen else their_name.get(_bare(name), name)
+        for name, param in model.named_parameters()
     }
-    names = {id(param): name for name, param in model.named_parameters()}
     state: dict[int, dict[str, Any]] = {}
     groups, position = [], 0
     for index, group in enumerate(optimizer.param_groups):
@@ -46,10 +52,10 @@ def read_state_dict(folder: str | os.PathLike[str], model: nn.Module, optimizer:
         for key, param in enumerate(group["params"], position):
             name = names.get(id(param))
             if name in group_of:
-                theirs = saved["param_groups"][group_of[name]]
+                theirs = group_of[name]
                 state[key] = _entry(folder / "zero" / str(name), param, _step_of(saved, theirs))
                 settings.append({key: value for key, value in theirs.items() if key not in ("params", "step")})
-            elif param.requires_grad:
+            elif param.requires_grad and name not in frozen:
                 raise ValueError(
                     f"the checkpoint has no parameter {name!r}, but {next(iter(group_of), None)!r} and others; pass "
                     "the module that deepspeed.initialize() got, without a wrapper"

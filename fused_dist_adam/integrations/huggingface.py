@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -117,9 +118,14 @@ class ShardedTrainer(Trainer):
         if ours is None or checkpoint is None or saved is None or self.lr_scheduler is None:
             super()._load_optimizer_and_scheduler(checkpoint)
             return
-        schedule = torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True)
-        ours.load_state_dict(saved)
-        self.lr_scheduler.load_state_dict(schedule)
+        # DeepSpeed may have had a scheduler of its own, which leaves no such file, or other groups than the trainer's.
+        file, groups = Path(checkpoint, SCHEDULER_NAME), ours.param_groups
+        schedule = torch.load(file, weights_only=True) if file.is_file() else None
+        if schedule is None or len(schedule.get("base_lrs", groups)) != len(groups):
+            ours.load_state_dict(_catch_up(self.lr_scheduler, groups, saved))
+        else:
+            ours.load_state_dict(saved)
+            self.lr_scheduler.load_state_dict(schedule)
         # Another trainer in the bases may have files of its own to load, as TRL's do. It gets all but those two.
         with TemporaryDirectory() as rest:
             for path in Path(checkpoint).resolve().iterdir():
@@ -130,8 +136,10 @@ class ShardedTrainer(Trainer):
     def _read_state(self, checkpoint: Path, ours: ShardedOptimizer) -> dict[str, Any] | None:
         if (checkpoint / OPTIMIZER_NAME).is_file():
             return torch.load(checkpoint / OPTIMIZER_NAME, map_location="cpu", weights_only=True, mmap=True)
-        for folder in checkpoint.glob("global_step*[0-9]"):  # DeepSpeed's, which `Trainer` would pass over in silence
-            return deepspeed.read_state_dict(f"{folder}_universal", self.accelerator.unwrap_model(self.model), ours)
+        # DeepSpeed's, which `Trainer` would pass over in silence. One that is not converted yet raises.
+        converted = [path.parents[1] for path in checkpoint.glob("*/zero/optimizer_state.pt")]
+        for folder in sorted(converted) or checkpoint.glob("global_step*"):
+            return deepspeed.read_state_dict(folder, self.accelerator.unwrap_model(self.model), ours)
         return None
 
     def _sharded(self) -> ShardedOptimizer | None:
@@ -139,3 +147,23 @@ class ShardedTrainer(Trainer):
         while not isinstance(optimizer, ShardedOptimizer) and optimizer is not None:
             optimizer = getattr(optimizer, "optimizer", None)  # Accelerate wraps it
         return optimizer
+
+
+def _catch_up(scheduler: Any, groups: list[dict[str, Any]], saved: dict[str, Any]) -> dict[str, Any]:
+    """Bring a new scheduler to the checkpoint's step, and return the checkpoint with that scheduler's rates."""
+    steps = int(max((entry.get("step", 0) for entry in saved["state"].values()), default=0))
+    before = [group["lr"] for group in groups]
+    with warnings.catch_warnings(action="ignore"):  # that the optimizer has not stepped
+        for _ in range(steps):
+            before = [group["lr"] for group in groups]
+            scheduler.step()
+    for theirs, group, previous in zip(saved["param_groups"], groups, before, strict=False):
+        slack = abs(group["lr"] - previous) + 0.01 * group["initial_lr"]  # DeepSpeed's schedulers are one step behind
+        if saved["state"].keys() & theirs["params"] and abs(theirs["lr"] - group["lr"]) > slack:
+            raise ValueError(
+                f"the checkpoint has no {SCHEDULER_NAME} for these groups, and its learning rate after step {steps} is "
+                f"{theirs['lr']:.3g}, where this trainer's is {group['lr']:.3g}. Give TrainingArguments the "
+                "learning_rate, lr_scheduler_type and warmup_steps of the run that saved it"
+            )
+        theirs.update(lr=group["lr"], initial_lr=group["initial_lr"])
+    return saved

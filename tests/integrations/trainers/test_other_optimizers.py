@@ -3,6 +3,7 @@
 import copy
 import re
 import runpy
+import shutil
 import sys
 from pathlib import Path
 from unittest import mock
@@ -10,10 +11,15 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import fully_shard
 
 import fused_dist_adam
+from fused_dist_adam.checkpoint.foreign import CONVERT_DEEPSPEED
 from fused_dist_adam.integrations.deepspeed import read_state_dict
 from tests.checkpoint.harness import from_bytes, to_bytes
 from tests.harness import HYPER, TINY_BUCKETS, decay_groups, new_model
@@ -101,6 +107,21 @@ def test_a_run_under_fsdp2_goes_on_from_each_ranks_state_dict_of_torchao(pair):
     pair.run(script, timeout=280)
 
 
+def test_a_run_goes_on_from_torchaos_dcp_folder_once_it_is_one_file(pair, tmp_path):
+    def script():
+        reference, model = (fully_shard(new_model(net)) for _ in range(2))
+        theirs = their_optimizer("torchao", "AdamW8bit")(reference.parameters(), **HYPER)
+        train(reference, theirs, range(3))
+        dcp.save(get_optimizer_state_dict(reference, theirs), checkpoint_id=tmp_path / "folder")
+        dcp_to_torch_save(tmp_path / "folder", file := tmp_path / str(dist.get_rank()))
+        model.load_state_dict(reference.state_dict())
+        optimizer = fused_dist_adam.AdamW(model.parameters())
+        optimizer.load_state_dict(torch.load(file))
+        assert_next_update_is_theirs(model, optimizer, reference, theirs)
+
+    pair.run(script, timeout=280)
+
+
 @pytest.mark.parametrize("name", ["Lion", "AdEMAMix", "LAMB"])
 def test_bitsandbytes_other_optimizers_are_refused(pair, name):
     def script():
@@ -113,11 +134,11 @@ def test_bitsandbytes_other_optimizers_are_refused(pair, name):
     pair.run(script, timeout=280)
 
 
-def under_deepspeed(model, groups, stage, **config):
+def under_deepspeed(model, groups, stage, zero=None, **config):
     import deepspeed
 
     config |= {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": stage}, "gradient_clipping": 0}
-    config["zero_optimization"] |= {"reduce_bucket_size": 10**5, "allgather_bucket_size": 10**5}
+    config["zero_optimization"] |= {"reduce_bucket_size": 10**5, "allgather_bucket_size": 10**5} | (zero or {})
     optimizer = torch.optim.AdamW(groups, **HYPER)
     # It would compile its own collectives for CPUs, and falls back on gloo's without them.
     with mock.patch("deepspeed.comm.torch.build_shm_op", return_value=None):
@@ -182,22 +203,82 @@ def test_a_zero_folder_is_named_and_loads_after_the_conversion_that_the_error_gi
     pair.run(script, timeout=280)
 
 
-def test_the_trainer_does_not_pass_over_deepspeeds_state(pair, tmp_path):
+def test_a_large_stage_3_run_goes_on_under_fsdp2_with_checkpointed_and_thawed_layers(pair, tmp_path):
+    """Stage 3 cuts each group into sub-groups, by default of a billion elements for each rank."""
+
+    def deep():
+        return nn.Sequential(*net(), nn.Linear(3, 3))
+
     def script():
-        arguments = {"max_steps": 3}
-        test_huggingface.fit(tmp_path, sharded=False, arguments=arguments)
-        checkpoint, model = tmp_path / "checkpoint-3", test_huggingface.new_trainer(tmp_path).model
-        engine, tokens = under_deepspeed(model, decay_groups(model), 2), torch.arange(6)[None]
+        reference, first = new_model(deep), new_model(deep)
+        for each in reference, first:
+            each[3].requires_grad_(False)
+        engine = under_deepspeed(first, decay_groups(first), 3, zero={"sub_group_size": 1})
+        theirs = torch.optim.AdamW(decay_groups(reference), **HYPER)
+        train(reference, theirs, range(3))
+        for index in range(3):
+            engine.backward(loss(engine, index))
+            engine.step()
+        engine.save_checkpoint(tmp_path, "global_step3")
+        follow_the_advice(CONVERT_DEEPSPEED, tmp_path / "global_step3")
+
+        model = copy.deepcopy(reference.requires_grad_())
+        model[0] = checkpoint_wrapper(model[0])
+        optimizer = fused_dist_adam.AdamW(decay_groups(fully_shard(model)))
+        optimizer.load_state_dict(read_state_dict(tmp_path / "global_step3_universal", model, optimizer))
+        assert_next_update_is_theirs(model, optimizer, reference, theirs)
+
+    pair.run(script, timeout=280)
+
+
+def save_as_a_trainer_under_deepspeed(folder):
+    """With an optimizer in DeepSpeed's config, all parameters are in one group, and the scheduler knows only that."""
+    _, trainer = test_huggingface.fit(folder, sharded=False, arguments={"max_steps": 5})
+    checkpoint, model = folder / "checkpoint-3", test_huggingface.new_trainer(folder).model
+    engine, tokens = under_deepspeed(model, model.parameters(), 2), torch.arange(6)[None]
+    trainer.lr_scheduler = None
+    schedule = trainer.create_scheduler(5, engine.basic_optimizer)
+    schedule.base_lrs = [trainer.args.learning_rate]
+    for _ in range(3):
         engine.backward(engine(tokens, labels=tokens).loss)
         engine.step()
-        engine.save_checkpoint(checkpoint, "global_step3")
-        if dist.get_rank() == 0:
-            Path(checkpoint, "optimizer.pt").unlink()
+        schedule.step()
+    engine.save_checkpoint(checkpoint, "global_step3")
+    if dist.get_rank() == 0:
+        Path(checkpoint, "optimizer.pt").unlink()
+        torch.save(schedule.state_dict(), checkpoint / "scheduler.pt")
+    dist.barrier()
+    return checkpoint
+
+
+def test_the_trainer_goes_on_with_deepspeeds_state_and_schedule(pair, tmp_path):
+    def resume(checkpoint, **arguments):
+        arguments = {"max_steps": 5, "save_strategy": "no"} | arguments
+        trainer, rates = test_huggingface.new_trainer(tmp_path / "resumed", arguments=arguments), []
+        trainer.create_optimizer().register_step_pre_hook(
+            lambda optimizer, *_: rates.extend(group["lr"] for group in optimizer.param_groups)
+        )
+        trainer.train(resume_from_checkpoint=str(checkpoint))
+        assert {float(entry["step"]) for entry in trainer.optimizer.state_dict()["state"].values()} == {5}
+        assert rates == pytest.approx([0.01 * 2 / 3] * 2 + [0.01 / 3] * 2)
+
+    def delete(remove, path):
         dist.barrier()
+        if dist.get_rank() == 0:
+            remove(path)
+        dist.barrier()
+
+    def script():
+        checkpoint = save_as_a_trainer_under_deepspeed(tmp_path)
         with pytest.raises(ValueError, match="ds_to_universal") as error:
-            test_huggingface.fit(tmp_path / "refused", checkpoint)
+            resume(checkpoint)
         follow_the_advice(error.value, checkpoint / "global_step3")
-        resumed, _ = test_huggingface.fit(tmp_path / "resumed", checkpoint, arguments={"max_steps": 5})
-        assert {float(entry["step"]) for entry in resumed["state"].values()} == {1 + 2}
+        resume(checkpoint)
+        delete(shutil.rmtree, checkpoint / "global_step3")  # to save space
+        resume(checkpoint)
+        delete(Path.unlink, checkpoint / "scheduler.pt")  # there is none if DeepSpeed's config has a scheduler
+        resume(checkpoint)
+        with pytest.raises(ValueError, match="lr_scheduler_type"):
+            resume(checkpoint, learning_rate=0.001)
 
     pair.run(script, timeout=280)
