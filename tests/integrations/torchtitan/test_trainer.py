@@ -108,6 +108,17 @@ def test_it_resumes_bitwise_and_on_another_mesh(pair, tmp_path, name, dtype):
     pair.run(script, timeout=280)
 
 
+def test_pipeline_stages_match_torchtitans_adamw_and_resume(pair, tmp_path):
+    def script():
+        stages = {"pipeline_parallel_degree": 2, "num_pp_microbatches": 2, "pipeline_parallel_schedule": "1F1B"}
+        stages["data_parallel_shard_degree"] = 1
+        whole = fit(tmp_path / "whole", "AdamW", **stages)
+        assert_close(whole, fit(tmp_path / "theirs", "theirs", **stages), 1e-4)
+        assert_identical(fit(tmp_path / "resumed", "AdamW", start=tmp_path / "whole", **stages), whole)
+
+    pair.run(script, timeout=280)
+
+
 def test_muon_matches_torchs_on_the_trainers_gradients(pair, tmp_path):
     def script():
         with new_trainer(tmp_path, configs("Muon")) as trainer:
