@@ -36,9 +36,18 @@ def refuse_deepspeed(saved: Mapping[str, Any], parameters: int) -> None:
         )
 
 
+def implied_settings(entry: Mapping[str, Any]) -> dict[str, Any]:
+    """bitsandbytes decouples weight decay even in its `Adam`, and its groups do not say so."""
+    return {"decoupled_weight_decay": True} if _is_bitsandbytes(entry) else {}
+
+
+def _is_bitsandbytes(entry: Mapping[str, Any]) -> bool:
+    return _BNB_NESTED in entry or "state1" in entry
+
+
 def plain_entry(info: ParamInfo, entry: dict[str, Any]) -> dict[str, Any]:
     """A parameter's entry as torch's Adam would have saved it."""
-    if _BNB_NESTED in entry or "state1" in entry:
+    if _is_bitsandbytes(entry):
         return _from_bitsandbytes(info, entry | entry.get(_BNB_NESTED, {}))
     return {key: _from_torchao(info, value) for key, value in entry.items()}
 

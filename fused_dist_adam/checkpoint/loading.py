@@ -75,6 +75,7 @@ def check(engine: Engine, saved: Mapping[str, Any]) -> Checked:
         info = engine.infos[row]
         if not rule_of(settings[info.group]).needs_step:
             entry.setdefault("step", 1)  # torch's Muon counts none, and has an entry only after a step
+        settings[info.group] |= foreign.implied_settings(entry)
         entry = entries[row] = _as_values(info, foreign.plain_entry(info, entry))
         is_single = info.is_slice and slices.take_own(info, entry)
         _check_entry(info, entry, settings[info.group])

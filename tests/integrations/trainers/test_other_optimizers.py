@@ -94,6 +94,20 @@ def test_a_run_goes_on_from_their_state_dict(pair, library, name):
     pair.run(script, timeout=280)
 
 
+@pytest.mark.parametrize("library", ["bitsandbytes", "torchao"])
+def test_our_adam_goes_on_with_the_weight_decay_of_their_adam(pair, library):
+    def script():
+        reference = new_model(net)
+        theirs = their_optimizer(library, "Adam8bit")(reference.parameters(), **HYPER)
+        train(reference, theirs, range(3))
+        model = copy.deepcopy(reference)
+        optimizer = fused_dist_adam.Adam(model.parameters())
+        optimizer.load_state_dict(from_bytes(to_bytes(theirs.state_dict())))
+        assert_next_update_is_theirs(model, optimizer, reference, theirs)
+
+    pair.run(script, timeout=280)
+
+
 def test_a_run_under_fsdp2_goes_on_from_each_ranks_state_dict_of_torchao(pair):
     def script():
         reference, model = (fully_shard(new_model(net)) for _ in range(2))
