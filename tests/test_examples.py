@@ -20,7 +20,7 @@ def run(ranks, script, *args):
 
 def losses(result):
     assert result.returncode == 0, result.stderr
-    return [(float(first), float(last)) for first, last in re.findall(r"loss (\S+) -> (\S+)", result.stdout)]
+    return [(float(first), float(last)) for first, last in re.findall(r"loss (\S+) -> ([^\s;]+)", result.stdout)]
 
 
 def test_the_demo_learns_the_same_on_any_number_of_ranks():

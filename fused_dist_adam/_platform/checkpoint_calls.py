@@ -135,8 +135,8 @@ def _planning_load(run: Callable[..., Any], state_dict: dict[str, Any], metadata
 
 
 def _planning_save(run: Callable[..., Any], state_dict: dict[str, Any]) -> Any:
+    descriptions = plans.describe(state_dict)  # first, since it knows the cause if a load has left the state unsound
     plan = run()
-    descriptions = plans.describe(state_dict)
     for item in plan.items:
         if item.index.fqn in descriptions and not any(item.index.offset or ()):
             vars(item)[_DESCRIPTION] = descriptions[item.index.fqn]  # it travels to the rank that drops copies

@@ -7,6 +7,7 @@ that place where it inlines the module, as in a compiled function that calls it.
 
 from __future__ import annotations
 
+import inspect
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -47,7 +48,7 @@ def listen(module: nn.Module, listener: Callable[[nn.Module], None]) -> None:
     """`listener` is a bound method, and is held weakly. `module.compile()` ends this, so call it again and again."""
     if not isinstance(call := vars(module).get(_PLACE), _Call):
         call = vars(module)[_PLACE] = _Call(module)
-        if _PLACE in getattr(module, "__annotations__", ()):  # `torch.jit.script` would fail on that annotation
-            vars(module)["__annotations__"] = {"training": bool}
+        if next(filter(inspect.get_annotations, type(module).__mro__)) is nn.Module:
+            vars(module)["__annotations__"] = {"training": bool}  # `torch.jit.script` would fail on that of `_PLACE`
     if all(reference() != listener for reference in call.listeners):
         call.listeners = [*(each for each in call.listeners if each() is not None), weakref.WeakMethod(listener)]

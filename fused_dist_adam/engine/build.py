@@ -185,7 +185,7 @@ def _admit(engine: Engine, infos: list[ParamInfo], survey: Survey | None, place:
     engine.overlap.finish()
     if engine.topology.is_distributed:
         domain.models.note_parameters(params)
-        model_checks.warn_of_recurrent_layers(domain.models, infos)
+        model_checks.warn_of_recurrent_layers(domain.models, infos, engine.warnings)
         may_be_taken_back = not domain.models.wrappers(params)
         for home in domain.homes:
             equalize.equalize(home.topology, [info.param for info in infos if info.home is home], may_be_taken_back)

@@ -11,7 +11,7 @@ from .._platform.cuda import is_asynchronous, is_capturing
 from ..comm import mesh
 from ..comm.topology import Topology
 from ..domain import Domain
-from ..errors import Problem, warn_caller
+from ..errors import Problem, Warnings
 from ..gradients.base import Gradients, Ready
 from ..models import Models
 from ..runtime.coordinator import members
@@ -39,11 +39,11 @@ def check_order(everyone: Topology, models: Models, infos: Sequence[ParamInfo]) 
             )
 
 
-def warn_of_recurrent_layers(models: Models, infos: Sequence[ParamInfo]) -> None:
+def warn_of_recurrent_layers(models: Models, infos: Sequence[ParamInfo], warnings: Warnings) -> None:
     ours = {id(info.param): info.param for info in infos if is_asynchronous(info.device) and info.param.requires_grad}
     modules = (module for root in models.roots(ours.values()) for module in root.modules()) if ours else ()
     if any(id(param) in ours for rnn in modules if isinstance(rnn, nn.RNNBase) for param in rnn.parameters()):
-        warn_caller(
+        warnings.once(
             "cuDNN wants the weights of an RNN, LSTM or GRU in one block, but this optimizer keeps them in its "
             "buckets. Results are right, but each forward copies them, and flatten_parameters() only adds a copy back "
             "in step(). To avoid that, give those weights to a torch.optim optimizer"

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 import fused_dist_adam
+from fused_dist_adam.errors import SharedError
 from tests.harness import HYPER, TINY_BUCKETS, Net, batch, new_model, rank
 from tests.ranks import Ranks
 
@@ -24,7 +25,7 @@ TIMEOUT = timedelta(seconds=20)
 
 pytestmark = pytest.mark.slow
 
-POLLING = ("wait_a_moment", "is_from_backend", "_free_inbox")
+POLLING = ("wait_a_moment", "is_from_backend", "_free_inbox", "release_if_overdue")
 
 
 @pytest.fixture(scope="module")
@@ -122,7 +123,7 @@ def sweep(options, folder):
                 where = "step"
                 job.step()
                 where = "nowhere"
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, SharedError):  # a peer that saves ends this rank's wait in backward
             pass
         (folder / f"{trial}-{rank()}").touch()
         try:

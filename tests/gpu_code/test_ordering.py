@@ -240,10 +240,11 @@ def test_a_wait_that_comes_after_the_read_shows_in_the_weights():
 
     def train(rank):
         model, optimizer = script.build()
-        weight = model.layers[2].weight.detach()  # a reference that attach() cannot see
+        weight = model.layers[2].weight
         script.backward(model, optimizer, script.batches(0, rank))
         script.update(model, optimizer)
-        early = weight.clone()
+        with torch._C.DisableTorchFunction():  # as an extension reads it
+            early = weight.clone()
         optimizer.param_sync()
         return early.isnan().any(), weight.isnan().any()
 

@@ -40,7 +40,7 @@ def notices(compiled="whole", eager_steps=0, wrap=False, **options):
     parts = [torch.compile(lambda x, part=part: part(x), backend="aot_eager") for part in parts]
     step(2)
     step(3)  # this compiles again
-    with mock.patch.object(discovery, "_instances", side_effect=AssertionError("a steady step searched the heap")):
+    with mock.patch.object(discovery, "instances", side_effect=AssertionError("a steady step searched the heap")):
         step(3)
     return counts
 

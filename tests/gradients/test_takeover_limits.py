@@ -20,9 +20,9 @@ def sharded(params, **options):
 
 class Cut(Net):
     def forward(self, x):
-        hidden = self.layers[1](self.layers[0](x))
-        cut = hidden.detach().requires_grad_()
-        return self.layers[3](self.layers[2](cut)).square().mean(), hidden, cut
+        self.hidden = self.layers[1](self.layers[0](x))  # as an output, DDP might tie it to the loss
+        self.cut = self.hidden.detach().requires_grad_()
+        return self.layers[3](self.layers[2](self.cut)).square().mean()
 
 
 @pytest.mark.parametrize("find_unused", [False, True])
@@ -34,9 +34,8 @@ def test_one_forward_has_a_backward_for_the_head_and_another_for_the_trunk(ranks
             wrapper = DDP(model, find_unused_parameters=find_unused and kind is sharded)
             optimizers = kind(model.layers[2:].parameters()), torch.optim.SGD(model.layers[:2].parameters(), lr=0.1)
             for step in range(3):
-                loss, hidden, cut = wrapper(batch(step))
-                loss.backward()
-                hidden.backward(cut.grad)
+                wrapper(batch(step)).backward()
+                model.hidden.backward(model.cut.grad)
                 norm = nn.utils.clip_grad_norm_(model.parameters(), 0.05)
                 for optimizer in optimizers:
                     optimizer.step()

@@ -196,7 +196,7 @@ def test_adapters_over_a_frozen_base_of_any_kind_train_and_resume(ranks, world, 
     def script():
         ours = Ours(new_model(lambda: Lora(kind), seed=rank()), nn.Module.parameters, {"grad_mode": mode})
         reference = Reference(new_model(lambda: Lora(kind)), nn.Module.parameters, {})
-        reference.model.parameters = reference.model.layers.parameters
+        reference.model._ddp_params_and_buffers_to_ignore = ["base"]
         for run in ours, reference:
             train(run, 2)
             run.optimizer.load_state_dict(run.optimizer.state_dict())

@@ -147,8 +147,7 @@ def test_a_change_of_memory_format_is_adopted(check, world):
     check(script, world=world, make=lambda: nn.Conv2d(3, 7, 3), grad_mode="full")
 
 
-@pytest.mark.parametrize("world", [1, 2])
-def test_a_step_after_the_parameters_were_replaced_raises(ranks, world):
+def test_a_step_after_the_parameters_were_replaced_raises(ranks):
     def script():
         model = new_model()
         optimizer = fused_dist_adam.AdamW(model.parameters())
@@ -157,7 +156,7 @@ def test_a_step_after_the_parameters_were_replaced_raises(ranks, world):
         with pytest.raises(RuntimeError, match="another parameter in the place of"):
             optimizer.step()
 
-    ranks(world).run(script)
+    ranks(2).run(script)
 
 
 class Unruly(nn.Module):

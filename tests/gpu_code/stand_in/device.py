@@ -33,7 +33,8 @@ class Device:
         data_ptr, upload, upload_once = torch.Tensor.data_ptr, gpu.upload, fused._upload_once
 
         def expose(tensor):
-            address = data_ptr(tensor)
+            with torch._C.DisableTorchFunctionSubclass():  # which would take this for an unknown method
+                address = data_ptr(tensor)
             self._exposed[address, tensor.nbytes] = weakref.ref(tensor.untyped_storage())
             return address
 
