@@ -43,6 +43,7 @@ class Subject:
     def _train(self, set_up: str, layers: int, width: int) -> tuple[dict[str, int], tuple[int, int]]:
         kind, passes, holds_back, is_wrapped = SET_UPS[set_up]
         like: dict[str, Any] = {"device": self._device, "dtype": torch.bfloat16}
+        torch.manual_seed(0)  # or a rank keeps the values that the broadcast overwrites, until the first backward
         model: nn.Module = nn.Sequential(*(nn.Linear(width, width, bias=False, **like) for _ in range(layers)))
         if is_wrapped:
             model = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
