@@ -14,13 +14,16 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 UNPACK := $(PIP) --no-deps --ignore-requires-python --upgrade --target
 NEW_MEGATRON ?= 0.19.2 0.21.0
 PYTEST := $(BIN)/python -m pytest --numprocesses $(WORKERS)
-QUICK := -m "not (compiled or framework or network or slow)"
+QUICK := -m "not (compiled or framework or network or slow)" --one-case
 # A host's pip configuration may cap torch below the release that is to be tested.
 UNCAPPED := PIP_CONSTRAINT=/dev/null
 # $(call EXTEND,NEW,OLD) makes an environment that falls back on the packages of another.
 EXTEND = $(PYTHON) -m venv $(1) && \
 	$(2)/bin/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
 	> "$$($(1)/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
+
+# Containers often set it, and then each of the tests' many processes compiles its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 # Where setup.py would find no nvcc, the tests get NVIDIA's from PyPI.
 ifeq ($(CUDA_HOME)$(shell command -v nvcc 2> /dev/null)$(wildcard /usr/local/cuda/bin/nvcc),)

@@ -48,11 +48,18 @@ def batch_of(test_id):
     return len(BATCHES), test_id.partition("::")[0]
 
 
+def pytest_addoption(parser):
+    parser.addoption("--one-case", action="store_true", help="run only the last case of each parametrized test")
+
+
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    if lacking := [item for item in items if not all(system.has(*need.args) for need in item.iter_markers("needs"))]:
-        config.hook.pytest_deselected(items=lacking)
-        items[:] = [item for item in items if item not in lacking]
+    kept = [item for item in items if all(system.has(*need.args) for need in item.iter_markers("needs"))]
+    if config.option.one_case:
+        kept = list({item.nodeid.partition("[")[0]: item for item in kept}.values())
+    if left_out := set(items) - set(kept):
+        config.hook.pytest_deselected(items=list(left_out))
+        items[:] = kept
     if hasattr(config, "workerinput"):  # in a worker of a parallel run
         items.sort(key=lambda item: batch_of(item.nodeid))
 

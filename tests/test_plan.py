@@ -65,6 +65,7 @@ def test_memory_and_traffic_are_those_of_the_real_optimizer(ranks, precision, si
 
 
 @pytest.mark.parametrize(("transport", "backend"), [("shared", "gloo"), ("gloo", "gloo"), ("native", "nccl")])
+@pytest.mark.slow
 def test_buffers_are_those_of_the_real_optimizer(ranks, transport, backend):
     numel = default_bucket_bytes(torch.device("cpu"), 2) // 4
     results = ranks(2).run(count_one_step, 5, numel, "fp32", 2, env={"FUSED_DIST_ADAM_TRANSPORT": transport})
@@ -113,6 +114,7 @@ def test_recommendation(world, budget, size):
 
 
 @pytest.mark.parametrize("world", [1, 2])
+@pytest.mark.slow
 def test_8_bit_and_offloaded_state_are_those_of_the_real_optimizer(ranks, world):
     def count(precision, setup):
         params = [torch.nn.Parameter(torch.ones(4096, dtype=DTYPES[precision]))]

@@ -59,6 +59,7 @@ def test_edits_match_torch_in_one_process():
 
 
 @pytest.mark.parametrize(("size", "shards"), [(2, 1), (2, 2), (4, 2)])
+@pytest.mark.slow
 def test_edits_match_torch(ranks, size, shards):
     ranks(size).run(edits_match_torch, distributed_size=shards)
 

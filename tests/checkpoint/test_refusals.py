@@ -115,6 +115,7 @@ def test_ranks_that_read_different_checkpoints_or_none_raise(ranks):
     ranks(2).run(script)
 
 
+@pytest.mark.slow
 def test_a_call_on_rank_0_alone_warns_then_raises_and_the_job_can_go_on(ranks):
     def script():
         model, optimizer = trained(distributed_size=2, checkpoint_timeout=BRIEFLY)

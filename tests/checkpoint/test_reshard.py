@@ -90,6 +90,7 @@ def test_parameters_in_another_order_are_found_by_name(from_four):
             assert torch.equal(optimizer.state[param]["exp_avg"], saved["optimizer"]["state"][index]["exp_avg"])
 
 
+@pytest.mark.slow
 def test_master_weight_modes_read_each_other(ranks, tmp_path):
     def script():
         modes = ("remainders", "bf16 with a copy", "bf16 alone")

@@ -41,6 +41,7 @@ def test_three_steps_and_three_more_equal_six_in_one_process(precision, tmp_path
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.slow
 def test_three_steps_and_three_more_equal_six_on_two_ranks(ranks, precision, tmp_path):
     ranks(2).run(resume, precision, tmp_path)
 

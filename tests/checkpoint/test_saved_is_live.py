@@ -246,6 +246,7 @@ def refill(optimizer):
 
 @pytest.mark.parametrize("format", ENCODED)
 @pytest.mark.parametrize("world", [1, 2])
+@pytest.mark.slow
 def test_moving_encoded_state_keeps_its_bits(ranks, world, format):
     def script():
         run = build(format, 1)

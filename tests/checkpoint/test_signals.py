@@ -53,6 +53,7 @@ def places(optimizer):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_handler_saves_a_whole_step_and_training_goes_on(ranks, where, options, steps):
     def script():
         saved = []

@@ -85,6 +85,7 @@ def test_it_resumes_at_any_tensor_parallel_size(ranks, folder, tensor_parallel):
     ranks(4).run(script)
 
 
+@pytest.mark.slow
 def test_torchs_dtensor_state_loads_and_a_fault_on_one_rank_reaches_the_whole_mesh(ranks):
     def script():
         mesh = mesh_of(2)

@@ -91,6 +91,7 @@ def test_optimizers_share_their_groups(ranks):
 
 
 @pytest.mark.parametrize("fails", [False, True], ids=["unpaired", "timed out"])
+@pytest.mark.slow
 def test_a_new_optimizer_trains_after_the_ranks_fell_out_of_step_on_the_shared_group(fails):
     def script():
         group = build()._engine.topology.whole_group
@@ -105,6 +106,7 @@ def test_a_new_optimizer_trains_after_the_ranks_fell_out_of_step_on_the_shared_g
     on_fresh_ranks(2, script)
 
 
+@pytest.mark.slow
 def test_a_timeout_that_is_raised_later_on_the_world_reaches_our_groups():
     def script():
         set_timeout, weight = dist.distributed_c10d._set_pg_timeout, nn.Parameter(torch.ones(8))
@@ -163,6 +165,7 @@ def test_each_of_torchs_nccl_backends_counts_as_nccl(monkeypatch, name):
     assert [torch_private.backend_for(mock.Mock(), torch.device(kind)) for kind in ("cpu", "cuda")] == ["gloo", "nccl"]
 
 
+@pytest.mark.slow
 def test_on_nccl_each_large_collective_of_training_has_run_at_its_real_size_before():
     job = Job(2)
 

@@ -17,6 +17,7 @@ NATIVE = {"FUSED_DIST_ADAM_TRANSPORT": "native"}
 
 
 @given(st.integers(1, 600))
+@pytest.mark.slow
 def test_a_maximum_along_each_axis_in_turn_reaches_all_ranks(count):
     ranks = [3 * index + 1 for index in range(count)]
     lines = {rank: hosts.axes(ranks, position) for position, rank in enumerate(ranks)}
@@ -39,6 +40,7 @@ def as_beside_nccl(patch):
     patch.setattr(hosts, "carries_host_memory", lambda group: False)
 
 
+@pytest.mark.slow
 def test_ranks_skip_layers_over_a_grid_of_gloo_groups(ranks):
     def script():
         with pytest.MonkeyPatch.context() as patch:

@@ -47,6 +47,7 @@ def test_every_rank_launches_the_same_sequence(seed, ranks, late, depth, bucket_
     assert all(calls == first for calls in others)
 
 
+@pytest.mark.slow
 def test_orders_that_cross_would_block(monkeypatch):
     monkeypatch.setattr(native, "sequencer_for", lambda device, backend: None)
     with pytest.raises(Misuse, match="which another rank does not call"):

@@ -145,6 +145,7 @@ def test_on_nccl_the_watch_keeps_no_tensor_alive():
     assert Job(2).run(script) == [True, True]
 
 
+@pytest.mark.slow
 def test_a_wait_on_a_gloo_group_that_torch_does_not_know_is_reported(ranks):
     def script():
         group = dist.new_group()

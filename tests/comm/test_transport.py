@@ -197,6 +197,7 @@ def test_only_a_rank_that_blocks_is_sent_a_message(ranks, patience):
     assert bool(sum(ranks(3).run(run))) == (patience == 0)
 
 
+@pytest.mark.slow
 def test_a_peer_that_never_comes_times_out(ranks):
     def run():
         transport = opened("shared", dist.new_group(timeout=timedelta(seconds=3)))

@@ -152,6 +152,7 @@ def test_groups_that_form_no_grid(ranks):
     ranks(4).run(script)
 
 
+@pytest.mark.slow
 def test_a_size_inside_a_subgroup_needs_the_helper():
     def script():
         group = dist.new_group([0, 1, 3, 4])
@@ -176,6 +177,7 @@ def test_a_size_inside_a_subgroup_needs_the_helper():
 
 
 @pytest.mark.parametrize("transport", ["shared", "gloo"])
+@pytest.mark.slow
 def test_the_others_raise_when_a_rank_is_killed_mid_step(tmp_path, transport):
     def script():
         ours = compare(train)

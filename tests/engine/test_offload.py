@@ -95,6 +95,7 @@ def test_training_agrees_with_torch(check, offload_state):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_device_holds_only_the_weights_and_the_run_goes_on_with_the_same_bits(ranks, world, options):
     options = {"width": 256, "bucket_cap_mb": 0.25} | options
 
@@ -211,6 +212,7 @@ def test_between_two_microbatches_the_state_leaves_and_the_gradients_stay(ranks,
     ranks(2).run(both)
 
 
+@pytest.mark.slow
 def test_on_the_shared_transport_only_the_weights_stay(ranks):
     def script():
         run = Run(width=256, bucket_cap_mb=0.25).train(2)
@@ -241,6 +243,7 @@ def test_gradients_that_the_model_has_zeroed_are_freed(ranks):
     ranks(2).run(script)
 
 
+@pytest.mark.slow
 def test_offloading_in_or_after_a_failed_backward_is_refused_until_zero_grad(ranks):
     def script():
         run = Run().train()
@@ -260,6 +263,7 @@ def test_offloading_in_or_after_a_failed_backward_is_refused_until_zero_grad(ran
 
 
 @pytest.mark.parametrize("offload_state", [False, True])
+@pytest.mark.slow
 def test_sharded_checkpoints_pass_through_the_host(ranks, tmp_path, offload_state):
     def script():
         with Bus().connected():
@@ -307,6 +311,7 @@ def test_a_moment_that_the_script_holds_follows_the_state():
 
 
 @pytest.mark.parametrize("world", [1, 2])
+@pytest.mark.slow
 def test_a_trainer_that_moves_the_state_to_the_device_leaves_it_on_the_host(ranks, world):
     def script():
         run = Run(offload_state=True).train()

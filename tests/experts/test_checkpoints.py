@@ -124,6 +124,7 @@ def test_each_expert_resumes_on_fewer_replicas(ranks, tmp_path, names):
     ranks(2).run(resume, ranks(4).run(begin))
 
 
+@pytest.mark.slow
 def test_experts_with_8_bit_state_and_master_weights_resume_bitwise(ranks, tmp_path):
     def script():
         first, *others = runs = [build(kind=AdamW8bit, dtype=torch.bfloat16) for _ in range(3)]
@@ -139,6 +140,7 @@ def test_experts_with_8_bit_state_and_master_weights_resume_bitwise(ranks, tmp_p
     ranks(4).run(script)
 
 
+@pytest.mark.slow
 def test_each_ranks_own_file_of_torchs_adamw_loads_and_rank_0s_on_all_does_not(ranks):
     def script():
         whole, theirs = reference(1)
@@ -194,6 +196,7 @@ def test_experts_that_cannot_be_joined_need_names_of_their_own(ranks, tmp_path):
     ranks(2).run(script)
 
 
+@pytest.mark.slow
 def test_dtensor_experts_resume_on_another_mesh(ranks, tmp_path):
     def start(expert_ranks):
         mesh, whole = mesh_of(world() // expert_ranks, expert_ranks), torch.ones(5, 7, 11)
@@ -236,6 +239,7 @@ def test_dtensor_experts_resume_on_another_mesh(ranks, tmp_path):
 
 
 @pytest.mark.parametrize("advice", ["names", "keys"])
+@pytest.mark.slow
 def test_saving_the_models_experts_under_one_name_raises_and_the_advice_works(ranks, tmp_path, advice):
     def script():
         model, _optimizer = train(*build(), range(1))

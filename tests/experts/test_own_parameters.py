@@ -98,6 +98,7 @@ def test_weights_that_were_loaded_after_the_optimizer_are_not_taken_back(ranks):
 
 
 @pytest.mark.parametrize("wrap", [False, True])
+@pytest.mark.slow
 def test_a_clip_that_differs_between_the_ranks_raises_and_its_advice_works(ranks, wrap):
     def script():
         model = ignoring(with_own_layers())
@@ -156,6 +157,7 @@ def test_an_input_that_each_rank_optimizes_beside_a_wrapper_needs_a_process_grou
     ranks(2).run(script)
 
 
+@pytest.mark.slow
 def test_a_loose_parameter_beside_a_wrapper_is_averaged_once_the_script_says_so(ranks):
     def script():
         wrapper, temperature = DDP(new_model()), nn.Parameter(torch.ones(()))

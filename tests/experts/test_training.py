@@ -98,6 +98,7 @@ def test_experts_train_as_in_one_process(ranks, expert_ranks, transport, options
 
 
 @pytest.mark.parametrize("how", ["added later", "rebuilt", "wrapper first", "wrapper later", "on a mesh"])
+@pytest.mark.slow
 def test_other_ways_to_build_it(ranks, how):
     def script():
         mesh = mesh_of(2, 2)
@@ -180,6 +181,7 @@ def test_an_overflow_in_one_expert_skips_the_step_on_all_ranks(ranks):
     ranks(4).run(script)
 
 
+@pytest.mark.slow
 def test_all_ranks_launch_in_one_order_beside_the_all_to_alls(ranks):
     def script():
         mesh = mesh_of(2, 2)

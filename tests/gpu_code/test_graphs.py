@@ -148,6 +148,7 @@ def test_ranks_that_come_to_disagree_in_a_replay_stop():
     Job(2).run(train)
 
 
+@pytest.mark.slow
 def test_a_group_is_added_only_once_the_graph_is_deleted_and_a_new_capture_trains_it():
     def train(replays):
         weights = [torch.ones(3, requires_grad=True) for _ in range(2)]

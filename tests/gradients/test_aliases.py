@@ -90,6 +90,7 @@ def test_autograd_may_reuse_the_memory_once_the_gradient_is_reduced(check, mode,
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.slow
 def test_a_gradient_that_fills_its_messages_is_sent_from_where_it_lies_unless_it_is_aliased(ranks, dtype):
     def script():
         sent, results = [], []

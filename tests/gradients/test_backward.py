@@ -61,6 +61,7 @@ def test_a_skipped_branch(check, mode, skips):
 
 
 @pytest.mark.parametrize("zero", [True, False])
+@pytest.mark.slow
 def test_a_branch_that_rests_is_not_sent_until_it_wakes(ranks, mode, zero):
     def script(run):
         norms, log, counts = [], [], []
@@ -248,6 +249,7 @@ def test_stepping_on_what_a_failed_backward_left_is_refused(ranks):
 
 @pytest.mark.parametrize("ranks_in_job", [1, 2])
 @pytest.mark.parametrize("static", [False, True])
+@pytest.mark.slow
 def test_a_group_added_mid_run(check, mode, ranks_in_job, static):
     def script(run):
         run.model.layers[2:].requires_grad_(False)
@@ -284,6 +286,7 @@ def test_frozen_weights_get_no_state(ranks):
     ranks(2).run(script)
 
 
+@pytest.mark.slow
 def test_five_optimizers_built_and_dropped_leave_nothing(ranks, mode):
     def script():
         model, remains = new_model(), []
@@ -309,6 +312,7 @@ def test_five_optimizers_built_and_dropped_leave_nothing(ranks, mode):
     ranks(2).run(script)
 
 
+@pytest.mark.slow
 def test_an_older_optimizer_of_the_same_parameters_refuses_to_step(ranks):
     def script():
         model = new_model()

@@ -18,6 +18,7 @@ from tests.harness import HYPER, TINY_BUCKETS, assert_replicas_equal, assert_sam
     [{}, {"gradient_as_bucket_view": True}, {"find_unused_parameters": True}, {"static_graph": True}],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_wrapper_reduces_once_and_state_is_sharded(ranks, wrapped_first, options):
     def script():
         model = new_model()
@@ -43,6 +44,7 @@ def test_the_wrapper_reduces_once_and_state_is_sharded(ranks, wrapped_first, opt
     ranks(2).run(script)
 
 
+@pytest.mark.slow
 def test_a_wrapper_over_a_subgroup_needs_process_group(ranks):
     def script():
         group, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
@@ -66,6 +68,7 @@ def test_a_wrapper_over_a_subgroup_needs_process_group(ranks):
 
 
 @pytest.mark.parametrize("kind", ["outside", "unfrozen"])
+@pytest.mark.slow
 def test_parameters_that_the_wrapper_does_not_reduce_are_refused(ranks, kind):
     def script():
         model, outside = new_model(), nn.ParameterList([extra := nn.Parameter(torch.ones(()))])
@@ -96,6 +99,7 @@ def test_gradients_that_nothing_has_reduced_are_refused(ranks, how):
     ranks(2).run(script)
 
 
+@pytest.mark.slow
 def test_a_dry_run_on_one_rank_leaves_gradients_to_the_wrapper(ranks):
     def script():
         wrapper = DDP(new_model())
@@ -123,6 +127,7 @@ def test_a_wrapper_that_comes_after_the_first_backward_is_refused(ranks):
     ranks(2).run(script)
 
 
+@pytest.mark.slow
 def test_join_and_contradicting_options_are_refused(ranks):
     def script():
         wrapper = DDP(new_model())

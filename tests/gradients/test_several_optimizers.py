@@ -111,6 +111,7 @@ def test_a_gradient_that_waits_for_its_step_outlasts_the_other_optimizers_backwa
     ranks(2).run(lambda: compare(script, grad_mode=mode) and None)
 
 
+@pytest.mark.slow
 def test_an_optimizer_that_one_rank_has_collected_and_another_not_yet(ranks, mode):
     def script(model, optimizers, backward):
         lingering = []
@@ -243,6 +244,7 @@ def test_a_backward_that_raises_leaves_the_finished_gradients_of_another_optimiz
     ranks(2).run(lambda: compare(script, grad_mode=mode) and None)
 
 
+@pytest.mark.slow
 def test_an_optimizer_that_only_a_reentrant_checkpoint_reaches_and_only_now_and_then(ranks, mode):
     def script(model, optimizers, backward):
         for step in range(6):

@@ -77,6 +77,7 @@ def test_an_ordinary_loop_is_steady_from_its_second_step_and_the_log_says_what_w
     [lambda grad, spare: grad, lambda grad, spare: grad.detach(), lambda grad, spare: setattr(spare, "grad", grad)],
     ids=["the handle", "an alias", "as another tensor's gradient"],
 )
+@pytest.mark.slow
 def test_a_handle_is_used_again_unless_the_script_has_kept_it(ranks, keep):
     def script():
         run = Ours(new_model(), nn.Module.parameters, {})
@@ -118,6 +119,7 @@ def test_a_gradient_that_is_late_on_one_rank_leaves_the_others_share_in_the_sum(
     check(lambda run: train(run, 4, loss=loss), grad_mode=mode)
 
 
+@pytest.mark.slow
 def test_500_groups_need_about_as_many_collectives_as_2(ranks):
     def collectives(count):
         params = list(new_model(lambda: Net(width=4, depth=250)).parameters())

@@ -253,6 +253,7 @@ def test_a_compiled_wrapper(ranks):
 
 
 @pytest.mark.parametrize("wrapped_first", [True, False])
+@pytest.mark.slow
 def test_what_only_the_wrappers_reducer_can_do_is_refused_by_name(ranks, wrapped_first):
     def hooked(model):
         wrapper = DDP(model)

@@ -221,6 +221,7 @@ def test_the_whole_of_an_unusual_model_is_found(ranks, kind):
 
 
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_one_rank_exports_a_model_that_has_buffers(ranks):
     def script():
         model = new_model(Scaled)
@@ -236,6 +237,7 @@ def test_one_rank_exports_a_model_that_has_buffers(ranks):
     ranks(2).run(script, timeout=60)
 
 
+@pytest.mark.slow
 def test_a_module_around_the_model_on_one_rank_raises_and_the_advice_works(ranks):
     def script():
         model = new_model(WithCodebook)

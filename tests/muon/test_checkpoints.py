@@ -39,6 +39,7 @@ def steps(run, indices):
 
 
 @pytest.mark.parametrize("sharded", [False, True], ids=["whole", "dcp"])
+@pytest.mark.slow
 def test_state_saved_on_four_ranks_resumes_bitwise_on_two_and_on_one(ranks, tmp_path, sharded):
     def outcome(run):
         return run.weights(), run.momenta()
@@ -87,6 +88,7 @@ def test_a_run_moves_from_torchs_muon_to_ours_and_back(ranks):
     ranks(2).run(script)
 
 
+@pytest.mark.slow
 def test_the_states_of_torchs_two_optimizers_join_as_the_docs_say(ranks):
     def script():
         theirs, ours = train(Torchs(), range(2)), Ours()
@@ -102,6 +104,7 @@ def test_the_states_of_torchs_two_optimizers_join_as_the_docs_say(ranks):
 
 
 @pytest.mark.parametrize("flatten", [False, True])
+@pytest.mark.slow
 def test_torchs_checkpoint_helpers(ranks, flatten):
     def script():
         first, second, options = steps(Ours(), [0]), Ours(), StateDictOptions(flatten_optimizer_state_dict=flatten)

@@ -52,6 +52,7 @@ def test_every_matrix_has_one_owner_and_no_wave_outgrows_its_bound(shapes, shard
         assert max(held.values()) <= 2 * replicas * bound
 
 
+@pytest.mark.slow
 def test_a_bf16_parameter_takes_2_plus_10_over_n_bytes_and_the_buffers_do_not_grow_with_depth(ranks):
     def report(layers):
         descend(optimizer := Muon(params := new_params(LAYER * layers, torch.bfloat16), **BUCKETS), params, [0])
@@ -64,6 +65,7 @@ def test_a_bf16_parameter_takes_2_plus_10_over_n_bytes_and_the_buffers_do_not_gr
 
 
 @pytest.mark.parametrize("world", [2, 4])
+@pytest.mark.slow
 def test_it_sends_at_most_1_1_over_n_more_than_adamw(ranks, world):
     def sent(kind):
         optimizer = kind(params := new_params(LAYER * 4, torch.bfloat16), **BUCKETS)

@@ -40,6 +40,7 @@ def step(params, optimizer, index):
 
 
 @pytest.mark.parametrize(("slices", "of_group"), [(2, {}), (2, {"distributed_size": 1}), (4, {})])
+@pytest.mark.slow
 def test_they_train_as_in_one_process_and_enter_the_norm_once(ranks, slices, of_group):
     def script():
         params, optimizer = build(slices, **of_group)
@@ -62,6 +63,7 @@ def test_they_train_as_in_one_process_and_enter_the_norm_once(ranks, slices, of_
     ranks(4).run(script)
 
 
+@pytest.mark.slow
 def test_their_momentum_is_in_the_checkpoint(ranks):
     def script():
         (params, optimizer), (others, resumed) = build(2), build(2, distributed_size=1)
@@ -76,6 +78,7 @@ def test_their_momentum_is_in_the_checkpoint(ranks):
     ranks(4).run(script)
 
 
+@pytest.mark.slow
 def test_a_matrix_that_ddp_ignores_is_each_ranks_own(ranks):
     def script():
         model, (theirs,) = nn.ParameterList(new_params([SHARED, EXPERT])), new_params([SHARED, EXPERT])[1:]

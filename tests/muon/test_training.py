@@ -63,11 +63,13 @@ def test_it_trains_as_torchs_muon_and_adamw_do_under_ddp(ranks, world):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_each_way_to_shard_and_reduce_gives_the_same_training(ranks, world, options):
     ranks(world).run(lambda: assert_same_training(train(Ours(**options)), train(Torchs())))
 
 
 @pytest.mark.parametrize("transport", ["gloo", "native"])
+@pytest.mark.slow
 def test_on_each_transport(ranks, transport):
     env = {"FUSED_DIST_ADAM_TRANSPORT": transport}
     ranks(3).run(lambda: assert_same_training(train(Ours()), train(Torchs())), env=env)
@@ -113,6 +115,7 @@ def test_equal_gradients_give_the_bits_of_one_process(ranks, world, size, dtype)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.slow
 def test_a_16_bit_model_keeps_updates_that_its_weights_cannot_hold(ranks, dtype):
     def script():
         ours, theirs = new_params(SHAPES, dtype), new_params(SHAPES)
@@ -127,6 +130,7 @@ def test_a_16_bit_model_keeps_updates_that_its_weights_cannot_hold(ranks, dtype)
 
 
 @pytest.mark.parametrize("options", [{"dtype": BF16}, {"param_sync_dtype": BF16}], ids=str)
+@pytest.mark.slow
 def test_narrow_momentum_and_narrow_gathers(ranks, options):
     def script():
         ours, theirs = new_params(SHAPES), new_params(SHAPES)
@@ -141,10 +145,12 @@ def test_narrow_momentum_and_narrow_gathers(ranks, options):
 
 
 @pytest.mark.parametrize("no_sync", [True, False])
+@pytest.mark.slow
 def test_accumulation_orthogonalizes_the_whole_reduced_sum_once(ranks, no_sync):
     ranks(2).run(lambda: assert_same_training(*(train(run, micro=3, no_sync=no_sync) for run in (Ours(), Torchs()))))
 
 
+@pytest.mark.slow
 def test_a_matrix_without_a_gradient_stays_as_it_is(ranks):
     def skip(step):
         return step == 1 or (step == 2 and rank() == 0)
@@ -153,6 +159,7 @@ def test_a_matrix_without_a_gradient_stays_as_it_is(ranks):
 
 
 @pytest.mark.parametrize("capturable", [False, True], ids=["the host skips", "the device skips"])
+@pytest.mark.slow
 def test_an_fp16_overflow_on_one_rank_skips_the_step_and_spares_the_momentum(ranks, capturable):
     def run(steps):
         ours = Ours(FP16, capturable=capturable)
@@ -177,6 +184,7 @@ def test_an_fp16_overflow_on_one_rank_skips_the_step_and_spares_the_momentum(ran
 
 @pytest.mark.parametrize("dtype", [torch.float32, BF16], ids=str)
 @pytest.mark.parametrize("option", ["offload_state", "overlap_param_sync"])
+@pytest.mark.slow
 def test_offloading_and_gather_overlap_change_no_bit(ranks, option, dtype):
     def script():
         plain, ours = train(Ours(dtype)), train(Ours(dtype, **{option: True}))
@@ -188,6 +196,7 @@ def test_offloading_and_gather_overlap_change_no_bit(ranks, option, dtype):
     ranks(3).run(script)
 
 
+@pytest.mark.slow
 def test_one_rank_alone_may_offload_and_that_frees_the_waves_buffers(ranks):
     def script():
         ours = train(Ours(BF16), [0])
@@ -224,6 +233,7 @@ def test_each_matrix_is_orthogonalized_on_one_rank_of_all_replicas(ranks):
     assert ranks(4).run(script) == [2] * 4
 
 
+@pytest.mark.slow
 def test_muon_stands_beside_our_adamw_under_one_clip(ranks):
     def script():
         ours = Ours.__new__(Ours)

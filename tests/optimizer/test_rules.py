@@ -71,6 +71,7 @@ def train(model, optimizers, steps, rank=0, world=1):
 @pytest.mark.parametrize(
     ("sharded", "options"), [(False, {}), (True, {"bucket_cap_mb": 0.001}), (False, {"offload_state": True})]
 )
+@pytest.mark.slow
 def test_a_group_with_another_rule_trains_as_torch_does_and_resumes(ranks, tmp_path, sharded, options):
     def script():
         with registered():

@@ -172,6 +172,7 @@ def test_phases_and_buckets_have_profiler_ranges(ranks):
     assert phases <= ranks(2).run(script)[0]
 
 
+@pytest.mark.slow
 def test_importing_the_package_loads_no_framework():
     frameworks = "transformers", "accelerate", "lightning", "megatron", "nemo", "triton"
     code = f"import sys, fused_dist_adam; print([name for name in {frameworks} if name in sys.modules])"

@@ -47,6 +47,7 @@ def test_text_for_numbers_and_dtypes(ranks):
 
 @pytest.mark.filterwarnings("ignore:offload_state=True saves no memory")
 @pytest.mark.parametrize("cap", [1e308, 10**400, 1e-308], ids=["1e308", "10**400", "1e-308"])
+@pytest.mark.slow
 def test_any_positive_bucket_size_trains(ranks, cap):
     def script():
         assert_identical(run({"bucket_cap_mb": cap, "offload_state": True}, {}, {}, {}), run({}, {}, {}, {}))

@@ -15,6 +15,7 @@ sizes = st.one_of(st.integers(0, 300), st.integers(0, 10**6), st.sampled_from([2
 
 
 @given(st.lists(st.tuples(sizes, st.integers(0, 2)), max_size=12), st.sampled_from([1, 2, 3, 7, 768]), st.data())
+@pytest.mark.slow
 def test_each_element_has_exactly_one_owner(params, shards, data):
     total = sum(numel for numel, _ in params)
     capacity = data.draw(st.integers(max(1, total // 16), max(1, 2 * total)))
@@ -62,6 +63,7 @@ def train_tensors(run):
 
 
 @pytest.mark.parametrize("ranks_in_job", [1, 3])
+@pytest.mark.slow
 def test_empty_and_scalar_tensors_anywhere_in_a_list(check, mode, ranks_in_job):
     for first in range(3):  # between them, every place holds each kind
         shapes = [[(0, 4), (), (index + 1,)][(index + first) % 3] for index in range(100)]

@@ -38,6 +38,7 @@ def pairs(model, other):
 
 @pytest.mark.parametrize("world", [1, 2])
 @pytest.mark.parametrize(("dtype", "options"), MASTER_MODES, ids=str)
+@pytest.mark.slow
 def test_edited_weights_survive_a_step_at_lr_zero(ranks, world, dtype, options):
     def script():
         for edit in EDITS.values():
