@@ -4,7 +4,7 @@ Note [Moved weights]
 --------------------
 Kernels and gathers work on `info.weight`, in a bucket that no script can reach. The parameter sees that memory through
 a storage object of its own. But a parameter moves there only if nothing else uses the memory that it has: no tensor
-such as one of an earlier `model.state_dict()`, no array, no other process and no CUDA graph. Otherwise it is *mirrored*:
+such as one of an earlier `model.state_dict()`, no array, other process or CUDA graph. Otherwise it is *mirrored*:
 it stays where it is, and is copied into the bucket before each update and out of it afterwards. Each step looks again,
 and moves it in once it can. Each rank decides for itself, since the collectives see only the buckets.
 
