@@ -180,7 +180,7 @@ def _match(state: Mapping[str, Any], saved_groups: Groups, groups: Groups, infos
             matched = _bare_names(infos)
             if len(saved_names) == len(keys):
                 _by_name(infos, saved_names, matched, may_reorder=False)
-        elif names and are_names and sorted(map(_bare, keys)) == sorted(map(_bare, names)):
+        elif names and are_names and sorted(map(bare_name, keys)) == sorted(map(bare_name, names)):
             matched = _by_name(infos, keys, matched)
         elif names and len(saved_names) == len(keys):
             # Torch's helpers, whose keys are the model's own names, reorder "params" and leave "param_names".
@@ -197,9 +197,9 @@ def _match(state: Mapping[str, Any], saved_groups: Groups, groups: Groups, infos
 def _by_name(
     infos: Sequence[ParamInfo], saved_names: Sequence[str], keys: list[str], may_reorder: bool = True
 ) -> list[str]:
-    ours, theirs = [_bare(info.name) for info in infos], [_bare(name) for name in saved_names]
+    ours, theirs = [bare_name(info.name) for info in infos], [bare_name(name) for name in saved_names]
     # The rank that saved may have held another slice, under another name.
-    aliases = {_bare(each.given): _bare(info.name) for info in infos for each in info.slice_names}
+    aliases = {bare_name(each.given): bare_name(info.name) for info in infos for each in info.slice_names}
     theirs = [name if name in own else aliases.get(name, name) for own in [set(ours)] for name in theirs]
     key_of = dict(zip(theirs, keys, strict=True))
     if ours == theirs:
@@ -213,7 +213,7 @@ def _by_name(
     return [key_of[name] for name in ours]
 
 
-def _bare(name: str | None) -> str:
+def bare_name(name: str | None) -> str:
     return ".".join(part for part in str(name).split(".") if part not in _WRAPPERS)
 
 
@@ -226,7 +226,7 @@ def _names(infos: Sequence[ParamInfo]) -> list[str]:
 def _bare_names(infos: Sequence[ParamInfo]) -> list[str]:
     """Without what wrappers add, if they are still distinct then, since `dcp.load` matches keys literally."""
     names = _names(infos)
-    bare = [_bare(name) for name in names]
+    bare = [bare_name(name) for name in names]
     return bare if len(set(bare) - {""}) == len(names) else names
 
 

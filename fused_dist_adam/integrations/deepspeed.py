@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..checkpoint.foreign import CONVERT_DEEPSPEED
-from ..checkpoint.schema import _bare
+from ..checkpoint.schema import bare_name
 from ..state.formats import MASTER
 
 __all__ = ["read_state_dict"]
@@ -40,9 +40,9 @@ def read_state_dict(folder: str | os.PathLike[str], model: nn.Module, optimizer:
     for listed in map(_read, folder.glob("*model_states.pt")):
         group_of |= {name: flat_groups[index] for index, shapes in enumerate(listed["param_shapes"]) for name in shapes}
         frozen.update(listed.get("frozen_param_shapes") or ())
-    their_name = {_bare(name): name for name in (*frozen, *group_of)}  # either run may have wrapped some layers
+    their_name = {bare_name(name): name for name in (*frozen, *group_of)}  # either run may have wrapped some layers
     names = {
-        id(param): name if name in group_of or name in frozen else their_name.get(_bare(name), name)
+        id(param): name if name in group_of or name in frozen else their_name.get(bare_name(name), name)
         for name, param in model.named_parameters()
     }
     state: dict[int, dict[str, Any]] = {}
