@@ -57,16 +57,19 @@ class StandIn:
             return bool(self._awaited)
         return any(param.requires_grad for param in self._awaited.values())
 
+    @property
+    def allows_unused(self) -> bool:
+        """Whether a real reducer would finish without the parameters that a backward does not reach."""
+        return (wrapper := self._wrapper()) is None or wrapper.find_unused_parameters or wrapper.static_graph
+
     def note_gradients(self, params: Iterable[Tensor]) -> None:
         for param in params if self._awaited else ():
             self._awaited.pop(id(param), None)
         self._tell_heirs()
 
     def note_step(self) -> None:
-        """A wrapper that may have unused parameters does not wait for those."""
-        wrapper, self.is_accumulating = self._wrapper(), False
-        allows_unused = wrapper is None or wrapper.find_unused_parameters or wrapper.static_graph
-        if allows_unused and len(self._awaited) < len(self._parameters):
+        self.is_accumulating = False
+        if self.allows_unused and len(self._awaited) < len(self._parameters):
             self._awaited = {}
         self._tell_heirs()
 

@@ -88,6 +88,10 @@ class Takeover(Watcher):
     def before_backward(self) -> None:
         self._has_left_local = self.has_wrapper and self._owner.wants_sync and not self.expects_backward
 
+    def partners(self) -> Iterable[Domain]:
+        heirs = (heir for stand_in in self._stand_ins if stand_in.allows_unused for heir in stand_in.live_heirs())
+        return [cast("Takeover", heir)._domain for heir in heirs]
+
     def after_backward(self, reached: Callable[[], Iterable[Tensor]]) -> None:
         for stand_in in self._stand_ins:
             stand_in.note_gradients(reached())

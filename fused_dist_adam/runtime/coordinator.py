@@ -52,6 +52,10 @@ class Watcher:
     def before_backward(self) -> None:
         """A backward pass, or one inside it, has brought the first gradient that this optimizer is to reduce."""
 
+    def partners(self) -> Iterable[Domain]:
+        """Those of other optimizers whose held-back gradients a backward reduces even if it reaches only this one."""
+        return ()
+
     def after_backward(self, reached: Callable[[], Iterable[Tensor]]) -> None:
         """A backward has been reduced, which gave gradients to these parameters on some rank."""
 

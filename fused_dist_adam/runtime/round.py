@@ -291,6 +291,9 @@ class Rounds:
                     member.note_foreign_collectives()
             if self._is_reentrant or waiter.was_nested:
                 self._were_reentrant |= arrived
+            if passed_by := [each for each in self.members if each and each.held_back and each not in self._arrived]:
+                partners = [domain for each in self._arrived for own in each.watchers for domain in own.partners()]
+                self._arrived += [each for each in passed_by if each.syncing and each.domain in partners]
             self._finish(Phase.CLOSING, ends_backward=True)
 
     def _finish(self, phase: Phase, ends_backward: bool = False) -> None:

@@ -90,6 +90,29 @@ def test_each_rank_fine_tunes_the_bare_module(ranks, shard_accumulation):
     assert not torch.equal(*ranks(2).run(script))
 
 
+@pytest.mark.parametrize("reaching", [(0, 1), (1,)], ids=["all ranks", "one rank"])
+@pytest.mark.parametrize(("early", "last"), [([0, 2], [1]), ([1, 2], [0])], ids=["older", "newer"])
+def test_only_a_microbatch_under_no_sync_reaches_one_of_two_optimizers(ranks, reaching, early, last):
+    def script():
+        results = []
+        for kind in (lambda params: torch.optim.AdamW(params, **HYPER), sharded):
+            model = new_model()
+            wrapper = DDP(model, find_unused_parameters=True)
+            optimizers = [kind(layer.parameters()) for layer in model.layers[:2]]
+            optimizers.insert(0, torch.optim.SGD(model.layers[2].parameters(), lr=0.1))
+            for step in range(3):
+                with wrapper.no_sync():
+                    wrapper(batch(step), early if rank() in reaching else last).backward()
+                wrapper(batch(step + 3), last).backward()
+                for optimizer in optimizers:
+                    optimizer.step()
+                    optimizer.zero_grad()
+            results.append(list(model.parameters()))
+        torch.testing.assert_close(*results)
+
+    ranks(2).run(script, timeout=60)
+
+
 def test_one_rank_skips_all_parameters_of_one_of_two_optimizers(ranks):
     def script():
         results = []

@@ -136,6 +136,7 @@ def test_random_scripts_match_ddp(ranks, scripts):
         synced = True
 
         def everywhere(self, *args, **kwargs):
+            print(self.world, args, kwargs)  # a failure on the ranks is reported without hypothesis's notes
             ranks(self.world).run(play, *args, **kwargs)
 
         @initialize(

@@ -213,6 +213,7 @@ def test_drawn_actions_match_torch(ranks):
         saved_layers = None
 
         def everywhere(self, *args):
+            print(self.transport, self.world, args)  # a failure on the ranks is reported without hypothesis's notes
             ranks(self.world).run(play, *args, env={"FUSED_DIST_ADAM_TRANSPORT": self.transport}, timeout=20)
 
         @initialize(
