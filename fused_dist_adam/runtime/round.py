@@ -318,13 +318,14 @@ class Rounds:
         """Returns the optimizers that got gradients on some rank, and were not in the round."""
         included = self._begin(self._arrived) if self._included is None else self._included
         lineup, members = self._lineup, self.members
-        for member in included:
-            member.held_back = member.held_back and self.has_failed
         self.streams.follow()
         rest, was_planned = lineup.planner.finish()
         self._launch([(bucket, True) for bucket in rest])
         logger.debug("round %d %s", self.count, "followed its plan" if was_planned else "had no plan that fitted")
         agreed = self._finish_dynamic() if lineup.static is None else self._finish_static(*lineup.static)
+        # `held_back` decides on collectives, so a failure leaves it set only if all ranks have heard of that.
+        for member in included if agreed is not None or lineup.static is not None else ():
+            member.held_back = False
         if agreed is None:
             return []
         reached = agreed.reached or agreed.used  # a round that began only after its backward has seen no arrivals

@@ -320,3 +320,12 @@ def test_a_gradient_that_one_rank_held_back_and_zeroed_is_zero_on_all(ranks, gra
     start = ("start", {"grad_mode": grad_mode, "bucket_cap_mb": 1 / 4096})
     for action in [start, *first_layer * idle_steps, *held_back, *first_layer * 2, ("verify",)]:
         ranks(2).run(play, *action, timeout=60)
+
+
+@pytest.mark.parametrize("grad_mode", ["sharded", "full"])
+def test_a_step_after_the_last_microbatch_failed_on_one_rank_and_all_zeroed(ranks, grad_mode):
+    backward = ("backward", ([0], [1, 0]))
+    failure = [(*backward, False), ("interrupt", [0, 1], False), ("step",)]
+    start = ("start", {"grad_mode": grad_mode, "bucket_cap_mb": 1})
+    for action in [start, *failure, (*backward, True), ("step",), *failure, (*backward, True), ("step",), ("verify",)]:
+        ranks(2).run(play, *action, timeout=60)
