@@ -78,6 +78,10 @@ class RestOfModel(Watcher):
         """A wrapper does the job."""
         self.companions, self._buffers, self.was_surveyed = [], [], False
 
+    def may_include(self, params: set[int]) -> bool:
+        """Whether any parameter with these ids may be in the model."""
+        return self._has_list or not params.isdisjoint((*map(id, self.companions), *self._domain.row_of))
+
     def review_buffers(self) -> None:
         """Call this when the script may have marked more of the model as its rank's own."""
         member = self._reference()

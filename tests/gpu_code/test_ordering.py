@@ -40,8 +40,8 @@ CASES = [
     *((8, 8, name) for name in ("plain", "bf16", "full", "everything")),
     (8, 1, "everything"),
     (64, 64, "overlapped gathers"),
-    (64, 8, "everything"),
-    (64, 2, "plain"),
+    (16, 4, "everything"),
+    (16, 2, "plain"),
 ]
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("branches")]

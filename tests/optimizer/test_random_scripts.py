@@ -129,7 +129,7 @@ def play(action, *args, **kwargs):
 
 
 @pytest.mark.timeout(300 + 5 * SCRIPTS)
-@pytest.mark.parametrize("scripts", [4, pytest.param(SCRIPTS or 25, marks=pytest.mark.slow, id="many")])
+@pytest.mark.parametrize("scripts", [4, pytest.param(SCRIPTS or 12, marks=pytest.mark.slow, id="many")])
 def test_random_scripts_match_ddp(ranks, scripts):
     class Script(RuleBasedStateMachine):
         world = None

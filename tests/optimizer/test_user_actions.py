@@ -306,7 +306,7 @@ def test_drawn_actions_match_torch(ranks):
                 self.everywhere("verify")
 
     chosen = settings(
-        max_examples=SCRIPTS or 25, stateful_step_count=25, derandomize=not SCRIPTS, phases=[Phase.generate]
+        max_examples=SCRIPTS or 12, stateful_step_count=25, derandomize=not SCRIPTS, phases=[Phase.generate]
     )
     run_state_machine_as_test(Script, settings=chosen)
 

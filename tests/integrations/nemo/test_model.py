@@ -22,9 +22,9 @@ def fit(*args, **kwargs):
     from tests.integrations.nemo.model import fit
 
     model = fit(*args, **kwargs)
-    return model.state_dict(), torch.cat(
-        [state["exp_avg"].to_local().flatten() for state in model._optimizer.state.values()]
-    )
+    moments = [state["exp_avg"] for state in model._optimizer.state.values()]
+    parts = [each.to_local() if hasattr(each, "to_local") else each for each in moments]  # torch's are plain
+    return model.state_dict(), torch.cat([part.flatten() for part in parts])
 
 
 @pytest.fixture(scope="module")
