@@ -48,13 +48,22 @@ def borrowed(storages: Iterable[UntypedStorage]) -> list[UntypedStorage]:
     """
     found = [each for each in storages if each.device.type == "cpu" and not each.resizable()]
     found = [each for each in found if "_share_cuda_" not in vars(each)]  # not from `with_own_storage`
+    if new := [each for each in found if "_is_mapped" not in vars(each)]:  # each step asks about a mirrored weight
+        mappings = _private_file_mappings()
+        for each in new:
+            address = each.data_ptr()
+            vars(each)["_is_mapped"] = any(address in mapping for mapping in mappings)
+    return [each for each in found if not vars(each)["_is_mapped"]]
+
+
+def _private_file_mappings() -> list[range]:
+    mappings = []
     with contextlib.suppress(OSError):  # Linux only
-        for line in Path("/proc/self/maps").read_bytes().splitlines() if found else ():
+        for line in Path("/proc/self/maps").read_bytes().splitlines():
             span, access, _, _, inode, *_ = line.split()
             if access == b"rw-p" and inode != b"0":
-                start, stop = (int(address, 16) for address in span.split(b"-"))
-                found = [each for each in found if not start <= each.data_ptr() < stop]
-    return found
+                mappings.append(range(*(int(address, 16) for address in span.split(b"-"))))
+    return mappings
 
 
 def _start_noting_cuda_ipc() -> None:
