@@ -68,10 +68,10 @@ class Problem(enum.Enum):
         "8-bit state cannot hold the moments that {} was given: an exp_avg is over 100 times the root of its "
         "exp_avg_sq, which would round its neighbours' to zero. Where you zero exp_avg_sq, zero exp_avg too, and first"
     )
-    LOST_EDIT = (
-        "a tensor in optimizer.state of {} had to be copied, since its shape, dtype or device did not fit, and the "
-        "script has since edited the original memory. Assign the values that the state should hold to "
-        "optimizer.state again, and from then on edit the tensors that you find there"
+    STILL_SHARED = (
+        "a tensor in optimizer.state of {} had to be copied, since its shape, dtype or device did not fit, but the "
+        "script holds another tensor on its memory, which would not follow the training. Put a clone() into "
+        "optimizer.state, and from then on read and edit the tensors that you find there"
     )
     UNREDUCED_BY_DDP = (
         "{} got a gradient that DistributedDataParallel does not reduce, so the ranks would drift apart. Wrap the "
@@ -141,6 +141,11 @@ class Problem(enum.Enum):
     UNEVEN_BUFFERS = (
         "the model's buffers have different shapes on the ranks, so they cannot get the first rank's values. Pass "
         "broadcast_buffers=False"
+    )
+    UNSHARED_BUFFERS = (
+        "the ranks ran their first forward on different values of the model's buffers, since they were too far apart "
+        "for a broadcast. Call torch.distributed.barrier() after one rank has changed a buffer, and try the model on "
+        "one rank only under torch.no_grad()"
     )
     FROZEN_EXPERT = (
         "a frozen weight differs between the ranks, in a module that trains only experts, so it may be an expert's "

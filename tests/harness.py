@@ -3,6 +3,7 @@
 import copy
 import logging
 from contextlib import contextmanager, nullcontext
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -38,6 +39,11 @@ def logged(level=logging.DEBUG):
     finally:
         logger.removeHandler(handler)
         logger.setLevel(logging.NOTSET)
+
+
+def impatient(script):
+    """The script gives up its optional waits after a tenth of a second."""
+    return lambda: mock.patch("fused_dist_adam.comm.waits.SHORT_WHILE", 0.1)(script)()
 
 
 class Net(nn.Module):

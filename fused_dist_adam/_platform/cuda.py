@@ -22,6 +22,14 @@ def is_asynchronous(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def has_room(device: torch.device, nbytes: int) -> bool:
+    """Whether a GPU has this much that is free, or that torch's allocator holds unused. A CPU is taken to have it."""
+    if device.type != "cuda":
+        return True
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + unused >= nbytes
+
+
 def selected(device: torch.device | None) -> AbstractContextManager[object]:
     """Make a GPU the current one, which is where launches go. A script need not have called `set_device`."""
     return torch.cuda.device(device) if device is not None and device.type == "cuda" else nullcontext()

@@ -79,7 +79,8 @@ def _entries(module: nn.Module, name: str) -> list[Any]:
 
 def reentrant_checkpoint_exists() -> bool:
     """Torch's, Megatron's and DeepSpeed's reentrant checkpoints all leave a node with that word in its name."""
-    return bool(live_nodes(lambda kind: "Checkpoint" in kind.__name__))
+    kinds = [kind for kind in _subclasses(BackwardCFunction) if "Checkpoint" in kind.__name__]
+    return bool(instances(list(itertools.compress(kinds, has_instances(kinds)))))
 
 
 def pipeline_stage_modules() -> list[nn.Module]:
@@ -98,16 +99,6 @@ def has_instances(kinds: list[type[BackwardCFunction]]) -> list[bool]:
     """Each node refers to its class, so the count of references tells without a search of the heap."""
     unused, *counts = map(sys.getrefcount, [_NeverApplied._backward_cls, *kinds])
     return [count - 1 != unused for count in counts]  # `kinds` holds one
-
-
-def live_nodes(is_wanted: Callable[[type[BackwardCFunction]], bool]) -> list[BackwardCFunction]:
-    """Those of Python's autograd functions, by their class. It searches the heap only if there are any."""
-    kinds = [
-        kind
-        for kind in _subclasses(BackwardCFunction)
-        if getattr(kind, "_forward_cls", _NeverApplied) is not _NeverApplied
-    ]
-    return instances(list(filter(is_wanted, itertools.compress(kinds, has_instances(kinds)))))
 
 
 class CompiledNodes:

@@ -53,6 +53,11 @@ def name_of(group: ProcessGroup) -> str:
     return dist.distributed_c10d._world.pg_names.get(group, "")
 
 
+def is_fake(group: ProcessGroup) -> bool:
+    """Whether it has torch's backend for dry runs, whose other ranks do not exist."""
+    return dist.distributed_c10d._world.pg_map.get(group, ("",))[0] == "fake"
+
+
 def options_of(group: ProcessGroup) -> Any:
     """The backend's own object, whose `_timeout` shows later changes too. `None` if the backend has no options."""
     return next((backend.options for backend in _backends_with_options(group)), None)

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.join import Joinable
 from torch.nn.parallel import DistributedDataParallel
 
-from . import checkpoint_calls, discovery, foreign_collectives
+from . import checkpoint_calls, discovery
 from . import torch_private as private
 
 TESTED = "2.11 to 2.16"
@@ -108,7 +108,6 @@ def _optimizers() -> None:
 
 def _autograd() -> None:
     from torch._dynamo import compiled_autograd
-    from torch.nn.modules._functions import SyncBatchNorm
     from torch.utils.checkpoint import CheckpointFunction
 
     class Probe(torch.autograd.Function):
@@ -116,14 +115,12 @@ def _autograd() -> None:
         backward = staticmethod(lambda ctx, grad: grad)
 
     used, unused = (torch.zeros(1, requires_grad=True) for _ in range(2))
-    loss, elsewhere, accumulates, order = Probe.apply(used), Probe.apply(unused), list[bool](), list[str]()
+    loss, accumulates, order = Probe.apply(used), list[bool](), list[str]()
 
     def on_gradient(param: Tensor) -> None:
         _expect(private.in_backward(), "the id of a backward pass")
         _expect(private.is_accumulating(used) and not private.is_accumulating(unused), "the current autograd node")
         _expect(private.will_get_gradients([used, unused]) == [True, False], "_will_engine_execute_node")
-        reached = [private.is_in_this_backward(each.grad_fn) for each in (loss, elsewhere)]
-        _expect(reached == [True, False], "_will_engine_execute_node")
         private.at_end_of_backward(lambda: order.append("end"))
         order.append("hook")
 
@@ -135,10 +132,6 @@ def _autograd() -> None:
     _expect(order == ["hook", "end"] and not private.in_backward(), "callbacks at the end of backward")
     _expect(accumulates == [False, True], "_will_engine_execute_node under autograd.grad")
     _expect(discovery.has_instances([Probe._backward_cls]) == [True], "the classes of autograd nodes")
-    _expect(
-        foreign_collectives.names_one(getattr(SyncBatchNorm._backward_cls, "_forward_cls", None)),
-        "SyncBatchNorm's node",
-    )
     _expect("Checkpoint" in CheckpointFunction._backward_cls.__name__, "the name of a reentrant checkpoint's node")
     attrgetter("in_compiled_autograd_region")(compiled_autograd)
 

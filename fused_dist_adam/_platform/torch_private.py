@@ -118,13 +118,6 @@ def will_get_gradients(params: Sequence[Tensor]) -> list[bool]:
     return [node is not None and will_run(node) for node, _ in probe.next_functions]
 
 
-def is_in_this_backward(node: Any) -> bool:
-    try:
-        return torch._C._will_engine_execute_node(node)
-    except RuntimeError:  # its graph has been freed
-        return False
-
-
 def will_accumulate(param: Tensor) -> bool:
     """In a hook of `param`: whether this is `backward`, and not `torch.autograd.grad`, which leaves `.grad` alone."""
     try:
@@ -136,10 +129,6 @@ def will_accumulate(param: Tensor) -> bool:
 def post_accumulate_hooks(param: Tensor) -> dict[int, Callable[..., Any]]:
     """Torch's own table, which shows hooks that are registered later too."""
     return param._post_accumulate_grad_hooks or {}
-
-
-def hook_tables(param: Tensor) -> list[dict[int, Callable[..., Any]]]:
-    return [param._backward_hooks or {}, post_accumulate_hooks(param)]
 
 
 def in_compiled_autograd() -> bool:

@@ -24,7 +24,7 @@ from .._platform import torch_private
 from .._platform.cuda import selected
 from ..errors import logger
 from .notes import Notes, notes_on
-from .pending import Blocking, Message, call_blocking, is_from_backend, raise_explained
+from .pending import Blocking, Enqueued, Message, call_blocking, is_from_backend, raise_explained
 from .pending import Pending as Pending
 
 _T = TypeVar("_T")
@@ -117,7 +117,7 @@ def _launched(work: Any, tensor: Tensor, operation: str, label: str, group: Proc
     notes.operation = operation
     if (progress := notes.progress) is not None:
         progress.latest = progress.position, torch_private.backward_id() != -1, operation, label
-    return work
+    return Enqueued(work)
 
 
 def _between_two(

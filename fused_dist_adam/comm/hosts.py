@@ -12,7 +12,7 @@ Where gloo cannot connect, the numbers go through the GPUs after all, and the ho
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
 import numpy as np
@@ -27,6 +27,7 @@ from . import collectives
 from .notes import CAUSES, START_OF_STEP, follow, summary
 from .pending import blocks_host
 from .topology import Topology
+from .waits import Wait
 
 GRAD_SYNC = "grad_sync()"
 
@@ -57,10 +58,15 @@ class Hosts:
 
     def maximum(self, values: np.ndarray, label: str) -> None:
         """Replace each of `values` by the largest that any rank has."""
+        for wait in self.maximum_in_steps(values, label):
+            wait()
+
+    def maximum_in_steps(self, values: np.ndarray, label: str) -> Iterator[Wait]:
+        """As `maximum`, for a caller that makes the waits itself."""
         host = _as_tensor(values)
         sent = host if self._device is _CPU else host.to(self._device)
         for group in self.groups:
-            collectives.all_reduce(sent, dist.ReduceOp.MAX, group, label).wait()
+            yield collectives.all_reduce(sent, dist.ReduceOp.MAX, group, label).wait
         if sent is not host:
             host.copy_(sent.cpu())
 

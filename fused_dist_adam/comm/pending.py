@@ -13,6 +13,7 @@ These become an `Errand`: another thread makes the blocking call, once, and the 
 from __future__ import annotations
 
 import atexit
+import functools
 import os
 import threading
 import time
@@ -29,6 +30,7 @@ from torch.distributed import ProcessGroup, Work
 from .._platform import process_groups, torch_private
 from .._platform.signals import HeldSignals
 from .notes import CAUSES, Stall, notes_on, progress_on, waiting
+from .waits import Deadline, Wait, done
 
 MOMENT = timedelta(seconds=0.1)  # for which a signal handler may be delayed
 _UNUSED_TAG = 0x0AD9FFFF
@@ -100,14 +102,25 @@ def _serve(inbox: SimpleQueue[Errand]) -> None:
 class Pending(Protocol):
     """An operation in flight. Its tensors must be left alone until `wait` has returned.
 
-    On a GPU it is torch's own `Work`, which keeps those tensors alive. So drop it after the wait.
+    It keeps those tensors alive, so drop it after the wait.
     """
 
-    def wait(self) -> None:
-        """On a GPU this orders the current stream after the operation, and does not block the host.
+    def wait(self, deadline: Deadline | None = None, /) -> None:
+        """It may be called again, also after an exception has left it."""
 
-        It may be called again, also after an exception has left it.
-        """
+
+class Enqueued:
+    """A collective on a GPU. Its wait orders the current stream after it, and does not block the host."""
+
+    __slots__ = ("work",)
+
+    def __init__(self, work: Work) -> None:
+        self.work = work
+
+    def wait(self, deadline: Deadline | None = None, /) -> None:
+        if deadline is not None:
+            deadline.poll(self.work.is_completed)
+        self.work.wait()
 
 
 class Blocking:
@@ -119,8 +132,8 @@ class Blocking:
         self._errand = Errand(work.wait) if operation == "reduce-scatter" else None
         self._has_ended = False
 
-    def wait(self) -> None:
-        _block(self._errand or self, self.operation, self.label, self.group)
+    def wait(self, deadline: Deadline | None = None, /) -> None:
+        _block(self._errand or self, self.operation, self.label, self.group, deadline)
 
     def wait_a_moment(self) -> bool:
         """As `Errand.wait_a_moment`."""
@@ -139,17 +152,17 @@ class Blocking:
 class Message(Blocking):
     """A send or a receive of gloo."""
 
-    def wait(self) -> None:
+    def wait(self, deadline: Deadline | None = None, /) -> None:
         self._errand = self._errand or _errand_for([self])
-        _block(self._errand, self.operation, self.label, self.group)
+        _block(self._errand, self.operation, self.label, self.group, deadline)
 
 
-def wait_for_all(messages: Sequence[Message]) -> Callable[[], None]:
+def wait_for_all(messages: Sequence[Message]) -> Wait:
     """One wait in place of theirs, for sends and receives on one group. It wakes the other thread only once."""
     if not messages:
-        return lambda: None
+        return done
     errand, label, group = _errand_for(messages), messages[0].label, messages[0].group
-    return lambda: _block(errand, "send and receive", label, group)
+    return functools.partial(_block, errand, "send and receive", label, group)
 
 
 def _errand_for(messages: Sequence[Message]) -> Errand:
@@ -184,7 +197,9 @@ def raise_explained(error: BaseException, operation: str, label: str, group: Pro
         _raise_explained(error, stall, group)
 
 
-def _block(waiter: Blocking | Errand, operation: str, label: str, group: ProcessGroup) -> None:
+def _block(
+    waiter: Blocking | Errand, operation: str, label: str, group: ProcessGroup, deadline: Deadline | None = None
+) -> None:
     _unfinished[waiter] = group
     if waiter.wait_a_moment() and waiter.failure is None:
         _unfinished.pop(waiter, None)
@@ -192,6 +207,8 @@ def _block(waiter: Blocking | Errand, operation: str, label: str, group: Process
     with noted(operation, label, group) as stall:
         while not waiter.wait_a_moment():
             HeldSignals.release_if_overdue()
+            if deadline is not None:
+                deadline.check()
         _unfinished.pop(waiter, None)
         if waiter.failure is not None:
             _raise_explained(waiter.failure, stall, group)

@@ -13,24 +13,14 @@ from __future__ import annotations
 import functools
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import torch
 
-Wait = Callable[[], None]  # completes an operation; called exactly once
+from .pending import MOMENT
+from .waits import Deadline, Wait, done
+
 _BLOCKING_BACKENDS = ("gloo", "mpi", "ucc")  # on a CPU their waits block the thread
-
-
-def done() -> None:
-    """The `Wait` of an operation that needs none."""
-
-
-def one_by_one(*waits: Callable[[], object]) -> Wait:
-    def finish() -> None:
-        for wait in waits:
-            wait()
-
-    return finish
 
 
 class Sequencer:
@@ -53,7 +43,13 @@ class _OnStream(Sequencer):
         with torch.cuda.stream(self._stream):
             job()
         finished = self._stream.record_event()
-        return lambda: torch.cuda.current_stream(self._device).wait_event(finished)
+
+        def finish(deadline: Deadline | None = None, /) -> None:
+            if deadline is not None:
+                deadline.poll(finished.query)
+            torch.cuda.current_stream(self._device).wait_event(finished)
+
+        return finish
 
 
 class _OnThread(Sequencer):
@@ -63,7 +59,14 @@ class _OnThread(Sequencer):
         self._thread = ThreadPoolExecutor(1, "fused_dist_adam")
 
     def run(self, job: Callable[[], None]) -> Wait:
-        return self._thread.submit(job).result
+        future = self._thread.submit(job)
+
+        def finish(deadline: Deadline | None = None, /) -> None:
+            while deadline is not None and not wait([future], MOMENT.total_seconds()).done:
+                deadline.check()
+            future.result()
+
+        return finish
 
 
 @functools.cache

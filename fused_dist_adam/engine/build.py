@@ -107,7 +107,7 @@ def build(recipe: Recipe, user: object, get_groups: Callable[[], Groups]) -> Eng
     _warm_up(domain)
     if is_distributed:
         watched = [group for home in domain.homes for group in home.topology.all_groups]
-        stalls.watch(domain, watched, device, everyone.gather_objects(dist.get_rank()), domain.name)
+        stalls.watch(domain, watched, everyone.gather_objects(dist.get_rank()), domain.name)
     return engine
 
 
@@ -197,7 +197,6 @@ def _admit(engine: Engine, infos: list[ParamInfo], survey: Survey | None, place:
     if domain.options.overlap_param_sync:
         for model in domain.models.named(params):
             engine.overlap.add(model)
-    engine.router.note_own_hooks()
     if logger.isEnabledFor(logging.INFO):
         _log_decisions(domain)
 

@@ -71,7 +71,7 @@ class Lifecycle:
         if is_outdated or starts_late or self.resizing.needs_new_engine:
             self._rebuild()
             return 0
-        return problem or self.follow_state()
+        return problem or self.follow_state() or (engine.domain.state.check_originals_are_gone() if may_move else 0)
 
     def follow_fully_shard(self) -> None:
         """Start afresh if FSDP2's parameters were put into `param_groups` before the first step. It sends nothing."""

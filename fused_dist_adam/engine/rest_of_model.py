@@ -85,9 +85,13 @@ class RestOfModel(Watcher):
     def review_buffers(self) -> None:
         """Call this when the script may have marked more of the model as its rank's own."""
         member = self._reference()
-        for buffers in self._buffers:
+        for number, buffers in enumerate(self._buffers):
             if (root := buffers.root()) is not None and member is not None:
-                buffers.serve(member, self._left_alone([root]))
+                buffers.serve(member, number, self._left_alone([root]))
+
+    def before_backward(self) -> None:
+        for buffers in self._buffers if self._member.syncing else ():
+            buffers.before_backward()
 
     def after_round(self) -> None:
         if any(buffers.is_outdated for buffers in self._buffers):

@@ -29,11 +29,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store
 
-from .._platform import process_groups, torch_private
+from .._platform import process_groups
 from ..comm.notes import CAUSES, Progress, Stall, not_waiting, notes_on, summary, waiting
 from ..comm.poll import Poll
 from ..errors import logger
@@ -314,12 +313,12 @@ class _Watchdog:
 _watchdog = _Watchdog()
 
 
-def watch(owner: object, groups: Sequence[ProcessGroup], device: torch.device, ranks: Sequence[int], name: str) -> None:
-    """Report stalls on `groups`, which carry tensors of `device`, for as long as `owner` lives.
+def watch(owner: object, groups: Sequence[ProcessGroup], ranks: Sequence[int], name: str) -> None:
+    """Report stalls on `groups` for as long as `owner` lives.
 
     All `ranks` pass one `name`, new to the store. Owners that share a group share a watch.
     """
-    if len(ranks) > 1 and torch_private.backend_for(groups[0], device) != "fake":  # whose peers do not exist
+    if len(ranks) > 1 and not process_groups.is_fake(groups[0]):
         _watchdog.add(owner, groups, ranks, name)
 
 

@@ -312,7 +312,6 @@ class ShardedOptimizer(Optimizer):
         self._checkpoints = Checkpoints(self._lifecycle)
         schema.mark(self.param_groups)
         self.register_state_dict_post_hook(schema.save_extras, prepend=True)  # before the script's hooks
-        self._engine.router.note_own_hooks()
         if recipe.options.capturable:  # GradScaler then leaves the skip to the device; Lightning then refuses to clip
             self._step_supports_amp_scaling = True
 

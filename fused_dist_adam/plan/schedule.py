@@ -87,7 +87,8 @@ class Schedule:
         A rank that skips a branch launches that branch's buckets at once, long before its peers. If it then waited for
         them, it might never reach a collective that they need first, such as SyncBatchNorm's. So it must not wait for a
         bucket that lacked a gradient. A rank may also sit in such a collective before its first gradient, where the
-        peers must not wait for it. Only `never_wait` covers that, at the cost of memory.
+        peers must not wait for it. Only `never_wait` covers that, at the cost of memory. It is set once the model
+        is known to have collectives; until then, see Note [Waits that can be given up] in runtime/pipeline.py.
         """
         may_wait = not self.never_wait
         while (leader := self._next_leader()) != _NOTHING and self._is_full(leader, can_arrive):

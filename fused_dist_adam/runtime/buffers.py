@@ -11,6 +11,7 @@ values. It is put off until the next round, or at most until the optimizers have
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections.abc import Collection, Sized
@@ -19,12 +20,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._platform import module_calls, torch_private
-from ..comm.broadcast import as_bytes, first_ranks_values, plain_parts
+from .._platform import module_calls, process_groups, torch_private
+from ..comm.broadcast import first_ranks_values, plain_parts
 from ..errors import Problem, error_for
 from .coordinator import Member
-
-_LABEL = "the first rank's buffers"
+from .first_forwards import LABEL, FirstForwards
 
 _Slot = tuple[dict[str, Tensor | None], str]  # a table and a name, since a forward may replace a buffer
 
@@ -45,19 +45,19 @@ class Buffers:
         self._is_due = True  # false after a forward under `no_sync`, as in DDP
         self._round: object = None  # after which they were last broadcast
         self._versions: list[tuple[int, int]] = []
-        self._at_start: list[Tensor] | None = None  # copies of the read ones, until the first round
+        self._first_forwards: FirstForwards | None = None  # until the first round
 
     @property
     def is_outdated(self) -> bool:
         """Whether the model has gained or lost buffers or modules since `serve`."""
         return self._structure != self._structure_now()
 
-    def serve(self, member: Member, own: Collection[int]) -> None:
-        """Leave out the buffers whose ids are in `own`."""
+    def serve(self, member: Member, number: int, own: Collection[int]) -> None:
+        """This is that `number` among the member's models. Leave out the buffers whose ids are in `own`."""
         root = self.root()
         assert root is not None
         modules = list(root.modules())
-        self._slots, self._read_slots = [], []
+        self._slots, self._read_slots[:] = [], []
         tables, children = [*map(torch_private.buffer_table, modules)], [*map(torch_private.child_table, modules)]
         self._tables, self._children = [*tables, *children], list(filter(None, children))
         self._structure = self._structure_now()
@@ -67,15 +67,23 @@ class Buffers:
             self._read_slots += slots if may_read_buffers(module) else []
         if member not in self._live_members():
             self._members.append(weakref.ref(member))
-            self._is_due, self._at_start = True, [part.clone() for part in _parts(self._read_slots)]
+            self._is_due = True
+            if not process_groups.is_fake(member.domain.topology.groups[0]):
+                self._first_forwards = FirstForwards(member.domain, number, functools.partial(_parts, self._read_slots))
         self._listen()
+
+    def before_backward(self) -> None:
+        if self._read_slots and self._first_forwards is not None:
+            self._first_forwards.before_backward()
 
     def after_round(self, member: Member) -> None:
         assert member.rounds is not None
         if self._slots and self._round != (round := (member.rounds.position, member.rounds.count)):
-            self._round, self._is_due, self._at_start = round, True, None
+            first, self._round, self._is_due, self._first_forwards = self._first_forwards, round, True, None
             self._listen()
             self._broadcast(member, self._slots, is_certain=True, may_put_off=True)
+            if first is not None and not first.have_agreed(member.domain):
+                raise error_for(Problem.UNSHARED_BUFFERS.code(), ())
 
     def after_step(self, member: Member) -> None:
         if self._put_off:
@@ -101,17 +109,10 @@ class Buffers:
         if (member := next((each for each in reversed(self._live_members()) if each.is_active), None)) is None:
             return
         is_due, self._is_due = self._is_due and not member.held_back, member.syncing
-        # A script may try its new model on one rank, so before the first round only a change is a reason.
-        if is_due and (self._at_start is None or self._have_changed(self._at_start)):
-            # A broadcast would queue behind the gathers that this forward is to overlap.
+        if is_due and self._first_forwards is not None:
+            self._first_forwards.before_forward(lambda: self._broadcast(member, self._slots, is_certain=True))
+        elif is_due:  # a broadcast would queue behind the gathers that this forward is to overlap
             self._broadcast(member, self._slots, is_certain=not member.domain.options.gathers_overlap_forward)
-
-    def _have_changed(self, copies: list[Tensor]) -> bool:
-        now = _parts(self._read_slots)
-        if [(part.shape, part.dtype, part.device) for part in now] != [(c.shape, c.dtype, c.device) for c in copies]:
-            self._at_start = [part.clone() for part in now]  # the model has been converted
-            return False
-        return not all(torch.equal(as_bytes(part), as_bytes(copy)) for part, copy in zip(now, copies, strict=True))
 
     def _broadcast(self, member: Member, slots: list[_Slot], is_certain: bool, may_put_off: bool = False) -> None:
         """Unless it `is_certain`, only if a buffer has a new version on some rank."""
@@ -123,18 +124,18 @@ class Buffers:
             sizes = hash(tuple((part.itemsize, *part.shape) for part in parts)) % 2**30
             steps = len(self._live_members()) if may_put_off and _any_is_in_use(slots) else 0
             numbers = np.array([sizes, -sizes, is_needed, steps], np.int32)
-            domain.hosts.maximum(numbers, _LABEL)
+            domain.hosts.maximum(numbers, LABEL)
             if numbers[0] != -numbers[1]:
                 raise error_for(Problem.UNEVEN_BUFFERS.code(), ())
             is_needed = bool(numbers[2])
             if numbers[3]:
                 in_use = np.array([_any_is_in_use([slot]) for slot in slots], np.int32)
-                domain.hosts.maximum(in_use, _LABEL)
+                domain.hosts.maximum(in_use, LABEL)
                 put_off, parts = [*itertools.compress(slots, in_use)], _parts([*itertools.compress(slots, 1 - in_use)])
                 self._steps_left = self._steps_left if self._put_off else int(numbers[3])
         self._versions, self._put_off = [] if put_off else versions, put_off
         with torch.no_grad():
-            for batch in first_ranks_values(domain.topology, parts if is_needed else (), _LABEL):
+            for batch in first_ranks_values(domain.topology, parts if is_needed else (), LABEL):
                 if domain.topology.rank:
                     with torch.inference_mode():  # which may write to any tensor
                         torch._foreach_copy_([part for part, _ in batch], [theirs for _, theirs in batch])

@@ -24,7 +24,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from .._platform import foreign_collectives, process_groups, torch_private
+from .._platform import process_groups, torch_private
 from .._platform.torch_private import backward_id
 from ..comm.hosts import GRAD_SYNC
 from ..comm.pending import blocks_host
@@ -89,7 +89,6 @@ class Member(abc.ABC):
         self._companions: WholeGradients | None = None
         self._foreign_groups: tuple[int, list[dist.ProcessGroup]] = 0, []  # with the number of all, when listed
         self._hooks, self._companion_hooks = Hooks(), Hooks()
-        self._hooks_before = 0
         self._backward: int | None = None  # the latest that has brought a gradient
         self._receiver: Gradients | None = None  # of that one's gradients
         self._may_be_reentrant: bool | None = None
@@ -240,17 +239,9 @@ class Member(abc.ABC):
         """Those of them that it does not leave to a newer optimizer that has merely found them in its model."""
         return self.reduced_parameters()
 
-    def note_own_hooks(self) -> None:
-        """Any hook that is registered from now on may be the model's, and may communicate."""
-        self._hooks_before = foreign_collectives.hooks_so_far()
-
-    def inspect_model(self) -> bool:
-        """Call it in backward. It sets `model_communicates`, and returns whether backward may be reentrant."""
+    def may_be_reentrant(self) -> bool:
+        """Call it in backward."""
         if self._may_be_reentrant is None:
-            # In a part of the job, the collectives are mostly those of tensor parallelism, among other ranks.
-            is_part, params = len(self.domain.ranks) < dist.get_world_size(), self.reduced_parameters()
-            if foreign_collectives.are_likely(params, self._hooks_before, only_sync_batch_norm=is_part):
-                self.note_foreign_collectives()
             self._may_be_reentrant = self.domain.models.may_be_reentrant()
         return self._may_be_reentrant
 

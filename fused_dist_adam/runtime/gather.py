@@ -20,7 +20,7 @@ from torch import Tensor
 
 from .._platform import torch_private
 from .._platform.cuda import SharedWaits
-from ..comm.transport import Wait
+from ..comm.waits import Wait, followed_by
 from ..domain import Domain
 from ..errors import Problem
 from ..state.placement import Bucket, Gather
@@ -139,8 +139,7 @@ class Gathers:
         own = wire.view(topology.shards, -1)[topology.shard_rank].copy_(message.own)
         gathered = transport.gather(wire, own, bucket.name)
 
-        def wait() -> None:
-            gathered()
+        def widen() -> None:
             if updated is None:
                 message.weights.copy_(wire)
             else:
@@ -149,4 +148,4 @@ class Gathers:
                     weights.copy_(torch.where(updated[row], wire[offset : offset + length], weights))
             transport.pool.give_back(buffer)
 
-        return wait
+        return followed_by(gathered, widen)

@@ -129,6 +129,7 @@ class Lineup:
             reducer.first_row, reducer.sent, reducer.was_in_a_round = first_row, Sent(), True
             first_row += len(reducer.domain.infos)
         self.add_new_buckets()
+        self.pipeline.has_given_up = False
         self.schedule.begin()
         self.planner.begin(None, may_plan=False)
 

@@ -25,19 +25,20 @@ import itertools
 import threading
 import weakref
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
-from .._platform import torch_private
-from .._platform.cuda import StreamOrder, is_asynchronous, selected
+from .._platform import process_groups, torch_private
+from .._platform.cuda import StreamOrder, has_room, is_asynchronous, is_capturing, selected
+from ..comm.waits import Deadline, Overdue, Wait, one_by_one, short_while
 from ..errors import RESTART, Problem, SharedError, error_for, is_out_of_memory, logger
 from ..plan.planned import Launches
 from .exchange import Agreed, Report, exchange
 from .hooks import Waiter, at_end_of_backward
-from .pipeline import Pipeline
+from .pipeline import Patience, Pipeline
 from .reducer import Lineup
 
 if TYPE_CHECKING:
@@ -80,7 +81,11 @@ class Rounds:
         self._arrived: list[Member] = []  # those that its backward has given gradients to reduce, on this rank
         self._came_with: dict[int, set[int]] = {}  # the positions in `_arrived` last time, by the first of them
         self._due: deque[tuple[int, bool]] = deque()  # released by the schedule, and not yet in the pipeline
+        self._starting: Wait | None = None  # step 1, while the other ranks have yet to answer
+        self._patience: Patience | None = None  # of the waits inside this backward
+        self._seconds = short_while(self._topology.groups)
         self._foreign_count = 0  # of the model's own collectives, when the round was opened
+        self._has_seen_foreign = False  # in this round
         self._backward = -1  # the one that opened the round
         self._waiter: weakref.ref[Waiter] | None = None
         self._releasing: threading.Thread | None = None
@@ -182,23 +187,28 @@ class Rounds:
 
     def _open(self, first: Member) -> None:
         self._foreign_count = first.count_foreign_collectives()
-        self._is_reentrant = first.inspect_model() or first.position in self._were_reentrant
+        self._is_reentrant = first.may_be_reentrant() or first.position in self._were_reentrant
         overlaps = not first.must_wait_its_turn(self._is_reentrant)
         # Agreeing on the optimizers blocks the host. On a CPU a peer may meanwhile sit in a collective of the model.
         is_safe = is_asynchronous(self._device) or not first.model_communicates
         may_block = overlaps and is_safe and first.domain.options.overlap_grad_sync
         if len(self.members) == 1 or may_block:
             reached = [each for each in self.members if each is first or (each and self._will_reach(each, first))]
-            self._begin([each for each in reached if each and each.syncing], reached)
+            starting = one_by_one(self._line_up([each for each in reached if each and each.syncing], reached))
+            if is_asynchronous(self._device) and self.count:
+                starting()
+            elif not Patience(self._seconds, False, self._has_room).outlasts(starting):
+                self._starting = starting
         waiter = Waiter(self._end, self.position)
         at_end_of_backward(waiter)
         self._waiter, self._backward = weakref.ref(waiter), torch_private.backward_id()
         self._enter(Phase.OPEN)
         if self._included:
             for member in self._included:
-                self._is_reentrant |= member.inspect_model()
+                self._is_reentrant |= member.may_be_reentrant()
             schedule = self._lineup.schedule
-            schedule.never_wait = not self._is_static and any(member.model_communicates for member in self._included)
+            schedule.never_wait = any(member.model_communicates for member in self._included)
+            self._patience = Patience(self._seconds, self._must_watch_device(), self._has_room)
             # Autograd cannot tell which parameters a reentrant checkpoint will reach.
             schedule.counts_arrivals = self._is_reentrant or self._lineup.static is not None
             self._lineup.planner.begin(self._reaches if overlaps else None, may_plan=first.domain.steady.enabled)
@@ -212,10 +222,23 @@ class Rounds:
             return self._is_reentrant and member.position in self._came_with[first.position]
         return member.chosen is None and any(param.requires_grad for param in params)
 
-    def _begin(self, wanted: Sequence[Member | None], reached: Sequence[Member | None] = ()) -> list[Member]:
+    def _must_watch_device(self) -> bool:
+        """See Note [Waits that can be given up] in pipeline.py."""
+        is_new = self._lineup.ordered != len(self._lineup.buckets)
+        return is_new and not (is_capturing(self._device) or process_groups.is_fake(self._topology.groups[0]))
+
+    def _has_room(self) -> bool:
+        infos = [info for member in self.members if member for each in member.reducers() for info in each.domain.infos]
+        return has_room(self._device, sum(i.numel * i.wire_dtype.itemsize for i in infos if i.param.requires_grad))
+
+    def _begin(self, wanted: Sequence[Member | None]) -> None:
+        for wait in self._line_up(wanted, ()):
+            wait()
+
+    def _line_up(self, wanted: Sequence[Member | None], reached: Sequence[Member | None]) -> Iterator[Wait]:
         """Start a round for the optimizers that any rank has `wanted`. The others that it has `reached` hold back."""
         lineups = dict(self._lineups)  # see `leave`
-        agreed = wanted if len(self.members) == 1 else self._agree_on_members(wanted, reached)
+        agreed = wanted if len(self.members) == 1 else (yield from self._agree_on_members(wanted, reached))
         included = [member for member in agreed if member is not None and member.reducers()]
         key = tuple(member.position for member in included)
         reducers = [reducer for member in included for reducer in member.reducers()]
@@ -225,19 +248,26 @@ class Rounds:
                 self._lineups[key] = lineups[key]
         lineups[key].begin()
         self._lineup, self._included = lineups[key], included
-        return included
 
-    def _agree_on_members(self, wanted: Sequence[Member | None], reached: Sequence[Member | None]) -> list[Member]:
+    def _agree_on_members(
+        self, wanted: Sequence[Member | None], reached: Sequence[Member | None]
+    ) -> Generator[Wait, None, list[Member]]:
         members = self.members
         flags = np.zeros((len(members), 4), np.int32)
         for row, each in zip(flags, members, strict=True):
             refuses = each in reached and each not in wanted
             row[:] = (1, 0, 0, 0) if each is None else (0, each in wanted, refuses, each.held_back or refuses)
-        try:
-            self._hosts.maximum(flags.reshape(-1), "the start of backward")
-        except BaseException:
-            self._stop(Phase.BROKEN)
-            raise
+        exchanged = one_by_one(self._hosts.maximum_in_steps(flags.reshape(-1), "the start of backward"))
+
+        def wait(deadline: Deadline | None = None, /) -> None:
+            try:
+                exchanged(deadline)
+            except BaseException as error:
+                if type(error) is not Overdue:
+                    self._stop(Phase.BROKEN)
+                raise
+
+        yield wait
         is_gone, is_wanted, is_refused, is_held_back = flags.T.astype(bool)
         self.members = list(itertools.compress(self.members, ~is_gone))
         if (is_wanted & is_refused & ~is_gone).any():
@@ -274,21 +304,23 @@ class Rounds:
         reducer, bucket = lineup.buckets[number]
         transfers = reducer.send(bucket, not (again or lineup.schedule.wide_rounds[number]))
         self._due.popleft()
-        lineup.pipeline.add(transfers, reducer.domain.transport.spreads_launches, may_wait)
+        lineup.pipeline.add(transfers, reducer.domain.transport.spreads_launches, may_wait, self._patience)
 
     def _drain(self) -> None:
         self._lineup.pipeline.drain()
         for reducer in self._lineup.reducers:
             reducer.drain()
+            for home in reducer.domain.homes if self.pipeline.has_given_up else ():
+                home.transport.pool.release()
 
     # The end of a round
 
     def _end(self, waiter: Waiter) -> None:
         if waiter is self._live_waiter() and self._phase is Phase.OPEN:
             arrived = self._came_with[self._arrived[0].position] = {member.position for member in self._arrived}
-            if self._arrived[0].count_foreign_collectives() != self._foreign_count:
-                for member in self._arrived:
-                    member.note_foreign_collectives()
+            self._has_seen_foreign = self._model_has_communicated()
+            for member in self._arrived if self._has_seen_foreign else ():
+                member.note_foreign_collectives()
             if self._is_reentrant or waiter.was_nested:
                 self._were_reentrant |= arrived
             if passed_by := [each for each in self.members if each and each.held_back and each not in self._arrived]:
@@ -296,8 +328,17 @@ class Rounds:
                 self._arrived += [each for each in passed_by if each.syncing and each.domain in partners]
             self._finish(Phase.CLOSING, ends_backward=True)
 
+    def _model_has_communicated(self) -> bool:
+        """In this backward. `static_graph` keeps its bound on memory until that has failed."""
+        has_given_up = self.pipeline.has_given_up
+        if has_given_up and not torch_private.collectives_launched(self._topology.groups[0]):
+            return True  # this backend does not count
+        has_launched = self._arrived[0].count_foreign_collectives() != self._foreign_count
+        return has_launched and (has_given_up or not self._is_static)
+
     def _finish(self, phase: Phase, ends_backward: bool = False) -> None:
         self._enter(phase)
+        self._patience = None
         with torch_private.profiled("finish round"), torch.no_grad():
             try:
                 missed = self._reduce_the_rest(ends_backward)
@@ -316,8 +357,12 @@ class Rounds:
 
     def _reduce_the_rest(self, ends_backward: bool) -> list[Member]:
         """Returns the optimizers that got gradients on some rank, and were not in the round."""
-        included = self._begin(self._arrived) if self._included is None else self._included
-        lineup, members = self._lineup, self.members
+        if (starting := self._starting) is not None:
+            self._starting = None
+            starting()
+        elif self._included is None:
+            self._begin(self._arrived)
+        lineup, members, included = self._lineup, self.members, self._included or []
         self.streams.follow()
         rest, was_planned = lineup.planner.finish()
         self._launch([(bucket, True) for bucket in rest])
@@ -330,6 +375,8 @@ class Rounds:
             return []
         reached = agreed.reached or agreed.used  # a round that began only after its backward has seen no arrivals
         for member in included:
+            if agreed.model_communicates:
+                member.note_foreign_collectives()
             if ends_backward and not was_planned:
                 member.domain.steady.left_for("another order of gradients")
             for watcher in member.watchers:
@@ -389,7 +436,8 @@ class Rounds:
         lineup, sent = self._lineup, self._lineup.sent()
         problem = max([0, *(Problem.shifted(each.domain.take_problem(), each.first_row) for each in lineup.reducers)])
         missed = [each in self._arrived and each not in (self._included or ()) for each in self.members]
-        mine = Report(self.has_failed, problem, missed, sent.used, lineup.schedule.arrivals, late, sent.wide, kept)
+        rows = sent.used, lineup.schedule.arrivals, late, sent.wide, kept
+        mine = Report(self.has_failed, problem, self._has_seen_foreign, missed, *rows)
         agreed = exchange(self._hosts, len(lineup.infos), mine)
         if agreed.problem or not agreed.late:  # otherwise this backward has a second exchange
             self._topology.count_backward()
@@ -413,6 +461,7 @@ class Rounds:
 
     def _close(self) -> None:
         self.streams.reset()
+        self._has_seen_foreign = False
         self._lineup, self._included, self._arrived = _NOBODY, None, []
         self._enter(Phase.IDLE)
 

@@ -20,7 +20,8 @@ from torch import Tensor
 from .._platform import glibc, torch_private
 from .._platform.cuda import is_capturing
 from ..comm import collectives
-from ..comm.transport import Buffer, Grads, Wait, done
+from ..comm.transport import Buffer, Grads
+from ..comm.waits import Deadline, Wait, done
 from ..domain import Domain
 from ..gradients.aliases import Watched, report_edits
 from ..state.param_info import ParamInfo
@@ -122,7 +123,7 @@ class Shards:
 
     def drain(self) -> None:
         while self.between_replicas:
-            self.between_replicas.popleft().finish_between_replicas()
+            self.between_replicas[0].finish_between_replicas(None)
         while self._first_sums:
             part = self.of_param(self._first_sums.pop())
             part.copy_(part.bfloat16())
@@ -165,7 +166,7 @@ class Reduction:
         self._bucket, self._message, self._shard = bucket, message, shard
         self._has_replicas = self._topology.replica_group is not None
         self._buffer: Buffer | None = None  # where the sum lands, if it is to be added to the shard, or rounded
-        self._wait: Wait = done
+        self._wait: Wait | None = None
         self._replica_wait: Wait = done
         (first, *others), numel = message.contents.regions, message.contents.numel
         self.may_be_in_place = self._transport.sends_in_place and not others and first.numel == numel
@@ -191,9 +192,25 @@ class Reduction:
         if not transport.reads_late:
             self._check_watched()
 
-    def finish(self) -> None:
-        wait, self._wait = self._wait, done  # it refers to this reduction, and to the gradients
-        wait()
+    def finish(self, deadline: Deadline | None) -> None:
+        if self._wait is not None:
+            self._wait(deadline)
+            self._wait = None  # it refers to this reduction, and to the gradients
+            self._let_go()
+        while self._buffer is not None and len(self._between_replicas) > self.domain.options.pipeline_size:
+            self._between_replicas[0].finish_between_replicas(deadline)  # each holds a buffer
+
+    def finish_between_replicas(self, deadline: Deadline | None) -> None:
+        """This is the oldest of those that wait for their replicas."""
+        self._replica_wait(deadline)
+        self._replica_wait = done  # it holds its tensors
+        self._between_replicas.popleft()
+        if (narrowed := self._sent_to_replicas()) is not self._total:
+            self._total.copy_(narrowed.clone())
+        self._release_buffer()
+
+    def _let_go(self) -> None:
+        """The sum over the shard group has arrived."""
         if self._rounds.streams.is_gpu:  # gradients that were sent in place must outlast this stream's wait
             self._rounds.streams.protect(self.grads)
         self.grads = ()
@@ -203,15 +220,6 @@ class Reduction:
             self._release_buffer()
         if self._has_replicas:
             self._between_replicas.append(self)
-            while self._buffer is not None and len(self._between_replicas) > self.domain.options.pipeline_size:
-                self._between_replicas.popleft().finish_between_replicas()  # each holds a buffer
-
-    def finish_between_replicas(self) -> None:
-        wait, self._replica_wait = self._replica_wait, done  # it holds its tensors
-        wait()
-        if (narrowed := self._sent_to_replicas()) is not self._total:
-            self._total.copy_(narrowed.clone())
-        self._release_buffer()
 
     def _after_scatter(self) -> None:
         """See Note [One order across groups] in comm/sequencer.py."""

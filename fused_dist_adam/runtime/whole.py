@@ -14,6 +14,7 @@ costs no traffic.
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -25,7 +26,8 @@ from torch import Tensor
 
 from .._platform import torch_private
 from ..comm import collectives
-from ..comm.transport import Contents, Region, Wait, done, fill
+from ..comm.transport import Contents, Region, fill
+from ..comm.waits import Deadline, Wait, done, one_by_one
 from ..domain import Domain
 from ..errors import Problem
 from ..gradients.aliases import Watched, is_slice, report_edits, watch
@@ -105,9 +107,9 @@ class _AllReduce:
         self._wait = _start_all_reduce(bucket.home, flat, bucket.name)
         bucket.in_flight += 1
 
-    def finish(self) -> None:
+    def finish(self, deadline: Deadline | None) -> None:
+        self._wait(deadline)
         self._bucket.in_flight -= 1
-        self._wait()
         self._owner.deliver(self._bucket, self._parts)
         self._owner.domain.transport.pool.give_back(self._buffer)
 
@@ -328,14 +330,7 @@ def _start_all_reduce(home: Home, flat: Tensor, label: str) -> Wait:
     topology, sequencer = home.topology, home.transport.sequencer
     if not topology.groups:
         return done
-    first, *others = topology.groups
-    if others and sequencer is not None:
+    if len(topology.groups) > 1 and sequencer is not None:
         return sequencer.run(lambda: topology.all_reduce(flat, dist.ReduceOp.SUM, label))
-    pending = collectives.all_reduce(flat, dist.ReduceOp.SUM, first, label)
-
-    def wait() -> None:
-        pending.wait()
-        for group in others:
-            collectives.all_reduce(flat, dist.ReduceOp.SUM, group, label).wait()
-
-    return wait
+    steps = (collectives.all_reduce(flat, dist.ReduceOp.SUM, group, label).wait for group in topology.groups)
+    return one_by_one(itertools.chain([next(steps)], steps))  # the first is launched now

@@ -7,20 +7,22 @@ same memory; see Note [Saved is live] in tensors.py. The script may edit those i
 But it may also replace one, point its `.data` elsewhere, or resize its storage. Torch would go on with whatever the
 entry then holds, so `adopt` makes that our memory, or copies it where it does not fit, and the tables are built again.
 No step runs before that check. Either way the script's tensor object becomes the one that shows the state, so that it
-stays current, as it would under torch.
+stays current, as it would under torch. Other tensors on memory that was copied cannot, so they stop the next step.
 """
 
 from __future__ import annotations
 
 import functools
+import gc
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
-from .._platform import fsdp, torch_private
+from .._platform import torch_private
 from .._platform.storage_views import has_memory, with_own_storage
 from ..errors import Problem, Warnings
 from ..steady import Guard, unbound
@@ -28,33 +30,13 @@ from .encoded import Encoded
 from .formats import ENCODED_KEYS, StateFormat, Unrepresentable
 from .memory import StateMemory
 from .param_info import ParamInfo
+from .shown import Refused, Shown, can_point_at, hand_over, is_same_view, is_shaped, owned_values, presented, storage_of
 from .table import Activity, Entry, Mirrors, Table, peek
-from .tensors import Decoded, Expired, StatePart, StateTensor, decoded
+from .tensors import Decoded
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-_REPLACED = "this DTensor was copied into the optimizer's state; use the one that optimizer.state holds now"
 
 Fields = dict[str, Tensor | None]  # None stands for the value before the first step
-
-
-class _Shown:
-    """A tensor of `optimizer.state`, and where it lay when it was put there."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
-        self.local = torch_private.local_tensor(tensor)
-        self._place = _place_of(self.local)
-        self._first_version = self._version()
-
-    def edits(self) -> int:
-        """How often it has been edited in place since."""
-        return self._version() - self._first_version
-
-    def _version(self) -> int:
-        return 0 if self.local.is_inference() else self.tensor._version + self.local._version
-
-    def has_left(self) -> bool:
-        return _place_of(self.local) != self._place or not has_memory(self.local)
 
 
 class State:
@@ -75,10 +57,9 @@ class State:
         self._on_edit = weakref.WeakMethod(self._follow_memory)
         self._keys: dict[int, tuple[str, ...]] = {}  # of each row's values
         self._away: set[int] = set()  # rows with an encoded value that the script has moved off the device
-        # By row and key, the script's memory that we had to copy and that it still uses, with its count of edits then.
-        self._copied: dict[tuple[int, str], tuple[Tensor, int]] = {}
+        self._copied: dict[tuple[int, str], StorageWeakRef] = {}  # by row and key, the script's memory that did not fit
         self._earlier_edits = 0  # of tensors that have since been shown anew
-        self._shown: dict[int, dict[str, _Shown]] = {}  # by row and key
+        self._shown: dict[int, dict[str, Shown]] = {}  # by row and key
         self._seen: tuple[list[Tensor], list[tuple[int, int]], Guard] | None = None  # what `has_moved` compares with
         self.steps = torch.zeros(0, dtype=torch.float32, device=device)
         self.table = Table(self._activity)  # this is `optimizer.state`
@@ -89,7 +70,7 @@ class State:
         self.steps = torch.cat([self.steps, self.steps.new_zeros(len(self._infos) - len(self.steps))])
         for row, shown in self._shown.items():
             shown["step"].tensor.data = self._step_view(row)
-            shown["step"] = _Shown(shown["step"].tensor)
+            shown["step"] = Shown(shown["step"].tensor)
         self._seen = None
 
     def allocate(self, info: ParamInfo, moments: tuple[str, ...]) -> None:
@@ -129,12 +110,14 @@ class State:
     def was_edited(self, table: Mapping[Tensor, Any]) -> bool:
         """Whether the script has made an edit that has not reached the state's memory by itself."""
         self._mirrors.pull()
-        for place, (original, version) in list(self._copied.items()):
-            if original._version != version:
-                return True
-            if torch_private.is_alone_on_its_storage(original):
-                del self._copied[place]
         return self._activity.was_edited or table is not self.table
+
+    def check_originals_are_gone(self) -> int:
+        """Returns a problem's code if the script still uses memory that torch would update, and that we copied."""
+        if not all(original.expired() for original in self._copied.values()):
+            gc.collect()
+        self._copied = {place: original for place, original in self._copied.items() if not original.expired()}
+        return next((Problem.STILL_SHARED.code(row) for row, _ in self._copied), 0)
 
     def edits(self) -> tuple[int, list[int]]:
         """A value that changes when the script edits a moment or a master weight of `optimizer.state` in place.
@@ -146,7 +129,7 @@ class State:
             field.view(_INTEGERS[field.itemsize])
             for info in self._infos
             for key, field in info.state.items()
-            if _is_shaped(info) and info.formats.holding(key).is_plain
+            if is_shaped(info) and info.formats.holding(key).is_plain
         ]
         count = self._earlier_edits + sum(map(_edits, self._shown.values()))
         return count, [int(field.sum(dtype=field.dtype)) for field in fields]
@@ -204,8 +187,8 @@ class State:
             fields = []
             for info, entry in entries:
                 try:
-                    fields.append(self._fields(info, entry, taken, from_script))
-                except _Refused as refusal:
+                    fields.append(self._fields(info, entry, taken))
+                except Refused as refusal:
                     return refusal.args[0].code(info.row)
                 except Unrepresentable:
                     return Problem.BAD_CODES.code(info.row)
@@ -213,8 +196,7 @@ class State:
             if from_script:
                 for info, entry in entries:
                     self._detach_removed(info, entry)
-            else:
-                self._copied.clear()
+            own = {storage_of(field) for info, _ in entries for field in info.state.values()}
             for (info, _), new in zip(entries, fields, strict=True):
                 self._install(info, new)
             for row, count in counts:
@@ -227,6 +209,7 @@ class State:
                 ours = self._show(info, entry, claimed)
                 if from_script and ours is not entry:
                     self._mirrors.note(info.row, entry, ours)
+            self._copied = {place: each for place, each in self._copied.items() if from_script and each not in own}
         return 0
 
     def _stayed(self, info: ParamInfo, entry: Mapping[str, Any], key: str) -> bool:
@@ -242,7 +225,7 @@ class State:
 
     def _is_direct(self, info: ParamInfo, format: StateFormat) -> bool:
         """Whether the script sees the format's memory itself. A DTensor could not be kept on the host."""
-        return format.is_plain and not (self._stays_on_host and _is_shaped(info) and info.is_dtensor)
+        return format.is_plain and not (self._stays_on_host and is_shaped(info) and info.is_dtensor)
 
     def _detach_removed(self, info: ParamInfo, entry: Mapping[str, Any]) -> None:
         """Give a copy to each tensor that the script has removed from the entry, if we keep writing its memory."""
@@ -252,33 +235,27 @@ class State:
 
     def _point_count_at_ours(self, info: ParamInfo, step: object, claimed: set[int]) -> None:
         view = self._step_view(info.row)
-        if type(step) is Tensor and id(step) not in claimed and _can_point_at(step, view):
+        if type(step) is Tensor and id(step) not in claimed and can_point_at(step, view):
             step.data = view
         claimed.add(id(step))
 
-    def _fields(
-        self, info: ParamInfo, entry: Mapping[str, Any], taken: set[tuple[torch.device, int]], from_script: bool
-    ) -> Fields:
+    def _fields(self, info: ParamInfo, entry: Mapping[str, Any], taken: set[tuple[torch.device, int]]) -> Fields:
         """Tensors that hold the entry's values. They are the entry's own memory, if that fits and is not `taken`."""
         if any(key in entry for key in ENCODED_KEYS):
-            raise _Refused(Problem.BAD_STATE)
-        for key in self._keys[info.row]:
-            original, version = self._copied.get((info.row, key), (None, 0))
-            if from_script and original is not None and original._version != version and self._stayed(info, entry, key):
-                raise _Refused(Problem.LOST_EDIT)
+            raise Refused(Problem.BAD_STATE)
         fields: Fields = {}
         for format, keys, names in self._by_format(info):
             given = [key for key in keys if key in entry]
             if self._is_direct(info, format) or not given:
                 fields |= dict.fromkeys(names)
-                fields |= {key: self._usable(info, key, _owned_values(info, entry[key]), taken) for key in given}
+                fields |= {key: self._usable(info, key, owned_values(info, entry[key]), taken) for key in given}
             elif all(self._stayed(info, entry, key) and not self._shown[info.row][key].has_left() for key in keys):
                 fields |= {name: info.state[name] for name in names}
             else:
                 new = {name: self._new_field(info, name) for name in names}
                 for name, field in new.items():
                     _reset(info, name, field)
-                Encoded(info, format, new).write({key: _owned_values(info, entry[key]) for key in given})
+                Encoded(info, format, new).write({key: owned_values(info, entry[key]) for key in given})
                 fields |= new
         return fields
 
@@ -326,19 +303,19 @@ class State:
         step, view = previous.get("step"), self._step_view(info.row)
         if isinstance(step, Tensor) and self._stayed(info, previous, "step"):
             step.data = view
-        shown = {"step": _Shown(step if isinstance(step, Tensor) and _is_same_view(step, view) else view)}
+        shown = {"step": Shown(step if isinstance(step, Tensor) and is_same_view(step, view) else view)}
         for key, tensor in self._for_the_script(info):
             given = previous.get(key)
             if self._stayed(info, previous, key):
-                tensor = _hand_over(given, tensor)[0]
+                tensor = hand_over(given, tensor)[0]
             else:
                 self._copied.pop((info.row, key), None)
                 if claimed is not None and isinstance(given, Tensor) and id(given) not in claimed:
                     claimed.add(id(given))
-                    tensor, original = _hand_over(given, tensor)
+                    tensor, original = hand_over(given, tensor)
                     if original is not None:
-                        self._copied[info.row, key] = original, original._version
-            shown[key] = _Shown(tensor)
+                        self._copied[info.row, key] = original
+            shown[key] = Shown(tensor)
         is_ours = isinstance(previous, Entry) and previous.activity is self._activity  # the script may hold this dict
         entry = previous if isinstance(previous, Entry) and is_ours else Entry(self._activity)
         items = {key: value for key, value in previous.items() if key not in info.own_keys}
@@ -353,10 +330,10 @@ class State:
 
     def _for_the_script(self, info: ParamInfo) -> Iterator[tuple[str, Tensor]]:
         staying = {"staying": self._warnings} if self._stays_on_host else {}
-        shape = info.param.shape if _is_shaped(info) else (info.owned,)
+        shape = info.param.shape if is_shaped(info) else (info.owned,)
         for format, keys, names in self._by_format(info):
             if self._is_direct(info, format):
-                yield from ((key, _presented(info, info.state[key], **staying)) for key in keys)
+                yield from ((key, presented(info, info.state[key], **staying)) for key in keys)
                 continue
             encoded = Encoded(info, format, {name: info.state[name] for name in names})
             for key in keys:
@@ -398,91 +375,16 @@ class State:
             self._adopt([(info, entry)], from_script=True)  # the next step reports any problem
 
 
-class _Refused(Exception):
-    """Carries a `Problem` out of `State._fields`."""
-
-
-def _edits(shown: Mapping[str, _Shown]) -> int:
+def _edits(shown: Mapping[str, Shown]) -> int:
     return sum(each.edits() for key, each in shown.items() if key != "step")
 
 
-def _is_shaped(info: ParamInfo) -> bool:
-    """Whether this rank updates all that it has of the parameter, so that `optimizer.state` can show that shape."""
-    return info.home.topology.shards == 1
-
-
-def _elements(info: ParamInfo) -> object:
-    """Two parts for which this is equal hold the same elements of their parameters."""
-    return info.shape, tuple(info.order), tuple((fragment.start, fragment.stop) for fragment in info.fragments)
-
-
-def _presented(info: ParamInfo, flat: Tensor, **attributes: Any) -> Tensor:
-    """A tensor for the script on the memory of `flat`, which has this rank's elements of a value."""
-    if not _is_shaped(info):
-        return StatePart.on(flat, elements=_elements(info), **attributes)
-    if info.is_dtensor:
-        return fsdp.spread_like(info.param, info.unflatten(flat).data)
-    return StateTensor.on(info.unflatten(flat), **attributes)
-
-
-def _owned_values(info: ParamInfo, value: Any) -> Tensor:
-    """The reverse of `_presented`. It also takes the whole value, of which it returns this rank's elements."""
-    if not isinstance(value, Tensor):
-        raise _Refused(Problem.BAD_STATE)
-    if not has_memory(torch_private.local_tensor(value)):
-        raise _Refused(Problem.FREED)
-    value, param = decoded(value), info.param
-    if torch_private.is_dtensor(value) and value.placements != getattr(param, "placements", None):
-        raise _Refused(Problem.BAD_STATE)
-    if isinstance(value, StatePart) and value.elements != _elements(info):
-        raise _Refused(Problem.BAD_STATE)
-    local = value.to_local() if isinstance(value, StateTensor) else torch_private.local_tensor(value).detach()
-    if local.shape == (info.owned,):
-        return local
-    if local.shape != info.shape:
-        raise _Refused(Problem.BAD_STATE)
-    return info.flatten(local) if info.owned == info.numel else info.owned_part(info.flatten(local))
-
-
 def _read(info: ParamInfo, encoded: Encoded, key: str) -> Tensor:
-    return _presented(info, encoded.read(key))
+    return presented(info, encoded.read(key))
 
 
 def _write(info: ParamInfo, encoded: Encoded, key: str, value: Tensor) -> None:
-    encoded.write({key: _owned_values(info, value)})
-
-
-def _hand_over(theirs: Any, ours: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Make a tensor object that the script may hold show what `ours` does.
-
-    Returns the object to show, and the script's memory if an edit of that could still be meant for the state.
-    """
-    local = torch_private.local_tensor(theirs)
-    with torch_private.as_plain_tensors():
-        is_live = local.numel() > 0 and _is_same_view(local, torch_private.local_tensor(ours))
-        if type(theirs) is type(ours) and is_live:
-            vars(theirs).update(vars(ours))
-            return theirs, None
-        is_shared = local.numel() > 0 and not (is_live or isinstance(theirs, Decoded) or local.is_inference())
-        original = local.detach() if is_shared and type(local).__torch_dispatch__ is Tensor.__torch_dispatch__ else None
-        is_simple = type(theirs) is Tensor or isinstance(theirs, StateTensor) or torch_private.is_dtensor(theirs)
-        if is_simple and not theirs.requires_grad:
-            try:
-                torch.utils.swap_tensors(theirs, ours)
-                return theirs, original
-            except RuntimeError:  # it has views, say
-                pass
-        if type(theirs) is type(ours) and isinstance(theirs, StateTensor):
-            theirs.data = ours
-            vars(theirs).update(vars(ours))
-            return theirs, None
-    if is_simple and torch_private.is_dtensor(theirs) and local.numel() > 0 and not (is_live or theirs.requires_grad):
-        Expired.put_into(theirs, _REPLACED)
-    return ours, original
-
-
-def _place_of(tensor: Tensor) -> object:
-    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+    encoded.write({key: owned_values(info, value)})
 
 
 def _has_zero_moments(info: ParamInfo) -> bool:
@@ -492,15 +394,6 @@ def _has_zero_moments(info: ParamInfo) -> bool:
 
 def _extents(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:
     return [(tensor.data_ptr(), tensor.untyped_storage().nbytes()) for tensor in tensors]
-
-
-def _can_point_at(tensor: Tensor, view: Tensor) -> bool:
-    alike = (tensor.dtype, tensor.shape, tensor.device) == (view.dtype, view.shape, view.device)
-    return alike and not (tensor.requires_grad or tensor.is_inference())
-
-
-def _is_same_view(first: Tensor, second: Tensor) -> bool:
-    return not torch_private.is_dtensor(first) and _place_of(first) == _place_of(second)
 
 
 def _length(info: ParamInfo, key: str) -> int:

@@ -101,33 +101,3 @@ def test_a_frozen_model_is_checked_and_its_dropped_wrapper_is_not_used(ranks):
         assert "sharded" in repr(biases[0].grad)
 
     ranks(2).run(script)
-
-
-class SyncBatchNorm(torch.autograd.Function):
-    """It stands for torch's, which runs only on a GPU."""
-
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, grad):
-        torch.distributed.all_reduce(grad := grad.clone())
-        return grad
-
-
-@pytest.mark.parametrize("where", ["our graph", "our hook", "our hidden hook", "another graph"])
-def test_only_a_collective_in_our_own_backward_lifts_the_memory_bound(ranks, where):
-    def script():
-        model = new_model()
-        _other_graph = SyncBatchNorm.apply(torch.ones(1, requires_grad=True))
-        if where == "our hook":
-            model.layers[0].bias.register_hook(lambda grad: torch.distributed.barrier())
-        elif where == "our hidden hook":  # it is known only once it has run
-            model.layers[0].bias.register_hook(lambda grad, wait=torch.distributed.barrier: wait())
-        optimizer = AdamW(model.parameters(), grad_mode="sharded")
-        loss = model(batch(0))
-        (SyncBatchNorm.apply(loss) if where == "our graph" else loss).mul(2).backward()
-        return optimizer._engine.router.model_communicates
-
-    assert ranks(2).run(script) == [where.startswith("our")] * 2

@@ -7,11 +7,15 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
+from torch import nn
 
-from fused_dist_adam.comm import collectives
+from fused_dist_adam import AdamW
+from fused_dist_adam.comm import collectives, waits
 from fused_dist_adam.comm.transport.base import Pool
 from fused_dist_adam.engine import build
 from fused_dist_adam.runtime.shards import Shards
+from tests.gradients.test_collectives import crossed
+from tests.harness import TINY_BUCKETS, batch
 
 from .stand_in.nccl import Job, Misuse
 from .stand_in.stream import gpu_branches
@@ -105,6 +109,26 @@ def test_reductions_start_during_backward_and_forward_starts_before_the_last_gat
         assert seen["first layer's backward"] == ["reduce_scatter sum"] * 2  # pipeline_size
 
 
+@pytest.mark.parametrize("mode", ["sharded", "full"])
+def test_no_stream_waits_for_a_rank_that_is_in_a_collective_of_the_model(mode, monkeypatch):
+    """The stand-in's wait cannot be given up, as a stream's cannot. So the first backward has to look before it."""
+
+    def train(rank):
+        model = nn.ModuleDict({"layers": nn.ModuleList(nn.Linear(13, 13) for _ in range(12))})
+        optimizer = AdamW(model.parameters(), **TINY_BUCKETS, grad_mode=mode, model=model)
+        for step in range(3):
+            crossed(model, batch(step)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return weights(model)
+
+    monkeypatch.setattr(waits, "SHORT_WHILE", 0.3)
+    assert torch.equal(*Job(2, timeout=5).run(train))
+    monkeypatch.setattr(waits.Deadline, "poll", lambda *arguments: None)
+    with pytest.raises(Misuse, match="another rank does not call"):
+        Job(2, timeout=1).run(train)
+
+
 @pytest.mark.parametrize("mistake", ["lr", "tensor lr", "zeroed", "assigned"])
 def test_a_mistake_on_one_rank_skips_the_step_on_all_and_raises(mistake):
     """What only the GPUs know, the hosts learn a step later, and until then the collectives must still pair up."""
@@ -191,7 +215,7 @@ def test_objects_travel_through_the_parameters_gpu_without_set_device(monkeypatc
 
 
 class _Forgotten:
-    def wait(self):
+    def wait(self, deadline=None):
         pass
 
 

@@ -1,7 +1,9 @@
 """Other collectives in backward, while the ranks take different paths through the model."""
 
 import contextlib
+import time
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fused_dist_adam
-from tests.harness import HYPER, TINY_BUCKETS, Net, batch, compare, logged, new_model, rank, train, world
+from tests.harness import HYPER, TINY_BUCKETS, Net, batch, compare, impatient, logged, new_model, rank, train, world
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +34,7 @@ class MeanOverRanks(torch.autograd.Function):
 @pytest.mark.parametrize("transport", ["shared", "gloo", "native"])
 @pytest.mark.parametrize("size", [2, 4])
 @pytest.mark.parametrize("before", [True, False])
-def test_a_collective_in_backward_while_one_rank_skips_a_branch(check, mode, transport, size, before):
+def test_a_collective_in_backward_while_one_rank_skips_a_branch(ranks, mode, transport, size, before):
     def loss(run, step):
         x = run.model.layers[0](batch(step))
         x = MeanOverRanks.apply(x) if before else x
@@ -41,8 +43,97 @@ def test_a_collective_in_backward_while_one_rank_skips_a_branch(check, mode, tra
         x = x if before else MeanOverRanks.apply(x)
         return run.model.layers[-1](x).square().mean()
 
-    options = {"distributed_size": size, "grad_mode": mode, "env": {"FUSED_DIST_ADAM_TRANSPORT": transport}}
-    check(lambda run: train(run, loss=loss), world=4, make=lambda: Net(depth=10), **options)
+    def script():
+        compare(lambda run: train(run, loss=loss), lambda: Net(depth=10), distributed_size=size, grad_mode=mode)
+
+    ranks(4).run(impatient(script), env={"FUSED_DIST_ADAM_TRANSPORT": transport})
+
+
+def crossed(model, x, communicates=True):
+    """Odd and even ranks run the halves of the model in different orders, with a collective between them."""
+    first, second = (model.layers[:6], model.layers[6:])[:: 1 if rank() % 2 else -1]
+    x = nn.Sequential(*first)(x)
+    return nn.Sequential(*second)(MeanOverRanks.apply(x) if communicates else x).square().mean()
+
+
+@pytest.mark.parametrize("transport", ["shared", "gloo", "native"])
+@pytest.mark.parametrize(("size", "start", "static"), [(4, 0, False), (2, 0, True), (2, 2, False)])
+def test_ranks_run_layers_in_different_orders_around_a_collective(ranks, mode, transport, size, start, static):
+    """It first runs in step `start`, where it costs one wait that is given up. Later steps know of it."""
+
+    def steps(run):
+        for step in range(start + 2):
+            for microbatch in range(1 if static else 2):
+                with logged() as lines:
+                    run.backward(crossed(run.model, batch(2 * step + microbatch), step >= start))
+                assert step <= start or not any("gave up" in line for line in lines)
+            run.optimizer.step()
+            run.optimizer.zero_grad()
+
+    def script():
+        compare(steps, lambda: Net(depth=12), distributed_size=size, grad_mode=mode, static_graph=static)
+
+    ranks(4).run(impatient(script), env={"FUSED_DIST_ADAM_TRANSPORT": transport}, timeout=60)
+
+
+def test_one_rank_enters_a_collective_before_the_first_gradient_of_two_optimizers(ranks):
+    def script():
+        results = []
+        for kind, options in ((torch.optim.AdamW, {}), (fused_dist_adam.AdamW, TINY_BUCKETS)):
+            model = new_model()
+            optimizers = [kind(half.parameters(), **HYPER, **options) for half in (model.layers[:2], model.layers[2:])]
+            for step in range(3):
+                x = batch(step).requires_grad_()
+                (MeanOverRanks.apply(model(x)) if rank() else late_mean(model, x)).backward()
+                for param in () if options else model.parameters():
+                    dist.all_reduce(param.grad.div_(2))
+                for optimizer in optimizers:
+                    optimizer.step()
+                    optimizer.zero_grad()
+            results.append([*model.parameters()])
+        torch.testing.assert_close(*results)
+
+    def late_mean(model, x):
+        return model(x * MeanOverRanks.apply(torch.ones((), requires_grad=True)))
+
+    ranks(2).run(impatient(script), timeout=60)
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_a_slow_rank_costs_memory_for_one_backward_and_only_where_there_is_room(ranks, has_room):
+    def steps(run):
+        train(run, 2)
+        if not hasattr(run.optimizer, "memory_report"):
+            return train(run, 1) + train(run, 1)
+        before = run.optimizer.memory_report()["buffers"]
+        time.sleep(0.6 * rank())
+        with logged() as lines, mock.patch("fused_dist_adam.runtime.round.has_room", lambda *arguments: has_room):
+            norms = train(run, 1)
+        assert any("gave up" in line for line in lines) == (has_room and rank() == 0)
+        assert not any("collectives of its own" in line for line in lines)
+        assert run.optimizer.memory_report()["buffers"] <= before
+        return norms + train(run, 1)
+
+    def script():
+        compare(steps, lambda: Net(depth=12))
+
+    ranks(2).run(impatient(script), env={"FUSED_DIST_ADAM_TRANSPORT": "native"})
+
+
+@pytest.mark.parametrize("where", ["backward", "forward"])
+def test_only_a_collective_in_backward_lifts_the_memory_bound(ranks, where):
+    def script():
+        model = new_model()
+        optimizer = fused_dist_adam.AdamW(model.parameters())
+        x = batch(0).requires_grad_()
+        with logged() as lines:
+            loss = model(MeanOverRanks.apply(x) if where == "backward" else x)
+            dist.barrier()
+            loss.backward()
+        optimizer.step()
+        return any("collectives of its own" in line for line in lines)
+
+    assert ranks(2).run(script) == [where == "backward"] * 2
 
 
 def test_two_optimizers_on_one_model_while_one_rank_skips_layers(ranks):
@@ -159,4 +250,4 @@ def test_sync_batch_norm_beside_a_long_branch_that_one_rank_skips(ranks, mode, t
     def script():
         compare(lambda run: train(run, loss=loss), make, grad_mode=mode)
 
-    ranks(2).run(script, env={"FUSED_DIST_ADAM_TRANSPORT": transport}, timeout=60)
+    ranks(2).run(impatient(script), env={"FUSED_DIST_ADAM_TRANSPORT": transport}, timeout=60)

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import time
 
 import pytest
 import torch
@@ -10,8 +11,17 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from fused_dist_adam import AdamW
-from tests.gradients.test_collectives import MeanOverRanks
-from tests.harness import HYPER, TINY_BUCKETS, Net, WithCodebook, assert_replicas_equal, batch, new_model, rank
+from tests.harness import (
+    HYPER,
+    TINY_BUCKETS,
+    Net,
+    WithCodebook,
+    assert_replicas_equal,
+    batch,
+    impatient,
+    new_model,
+    rank,
+)
 
 
 def matches_ddp(script, make=Net, own=lambda model: model.parameters(), ddp=(), **options):
@@ -270,6 +280,62 @@ def test_one_rank_may_try_the_model_and_it_can_be_copied_and_compiled(ranks):
     assert torch.equal(*ranks(2).run(script))
 
 
+@pytest.mark.parametrize("who", [0, 1])
+@pytest.mark.parametrize("how", ["never", "in place"])
+def test_one_rank_fills_a_buffer_before_the_first_forward(ranks, who, how):
+    def script(model, forward, optimizer, no_sync):
+        if rank() == who:
+            model.codebook.fill_(3)
+        usual(model, lambda x: forward(x) + forward(2 * x), optimizer, None)
+
+    ranks(2).run(lambda: matches_ddp(script, lambda: WithCodebook(how)), timeout=20)
+
+
+@pytest.mark.parametrize("late", [0, 1])
+def test_a_rank_is_late_for_the_first_of_two_forwards_that_change_a_buffer(ranks, late):
+    def script(model, forward, optimizer, no_sync):
+        if rank() == 0 == late:
+            model.codebook.fill_(3)
+        time.sleep(0.3 * (rank() == late))
+        usual(model, lambda x: forward(x) + forward(2 * x), optimizer, None)
+
+    ranks(2).run(impatient(lambda: matches_ddp(script, WithCodebook)), timeout=20)
+
+
+def test_the_first_rank_tries_the_model_while_the_others_wait_for_it(ranks):
+    def script(model, forward, optimizer, no_sync):
+        store = dist.distributed_c10d._get_default_store()
+        for _ in range(0 if rank() else 3):
+            model(batch(0))
+        dist.barrier()
+        usual(model, forward, optimizer, None)
+        return "buffers/" in " ".join(store.list_keys())
+
+    ranks(2).run(impatient(lambda: matches_ddp(script, lambda: WithCodebook("never"))), timeout=20)
+
+
+@pytest.mark.parametrize("mistake", ["a late fill", "a try"])
+def test_first_forwards_that_read_different_buffers_raise_and_the_advice_works(ranks, mistake):
+    def script(model, forward, optimizer, no_sync, follows_advice=True):
+        if mistake == "a late fill" and rank():
+            time.sleep(0.5)
+            model.codebook.fill_(3)
+        elif mistake == "a try" and not rank():
+            with torch.set_grad_enabled(not follows_advice):
+                model(batch(0))
+        if follows_advice or mistake == "a try":
+            dist.barrier()
+        usual(model, forward, optimizer, None)
+
+    def without_advice():
+        model = new_model(WithCodebook)
+        with pytest.raises(RuntimeError, match=r"barrier\(\).*no_grad\(\)"):
+            script(model, model, AdamW(model.parameters()), None, follows_advice=False)
+
+    ranks(2).run(impatient(without_advice), timeout=20)
+    ranks(2).run(lambda: matches_ddp(script, WithCodebook), timeout=20)
+
+
 def test_buffers_that_differ_in_shape_raise_and_the_advice_works(ranks):
     def script():
         model = new_model(WithCodebook)
@@ -331,29 +397,6 @@ def test_a_wrapper_that_is_dropped_before_training_leaves_its_job(ranks):
         return model.codebook
 
     assert torch.equal(*ranks(2).run(script))
-
-
-def mean_over_ranks(grad):
-    dist.all_reduce(total := grad / 2)
-    return total
-
-
-@pytest.mark.parametrize("transport", ["shared", "native"])
-@pytest.mark.parametrize("through", ["function", "hook"])
-def test_ranks_run_layers_in_different_orders_around_a_collective(ranks, mode, transport, through):
-    class Crossed(Net):
-        def forward(self, x):
-            first, second = (self.layers[:6], self.layers[6:])[:: 1 if rank() else -1]
-            x = nn.Sequential(*first)(x)
-            if through == "hook":
-                x.register_hook(lambda grad: mean_over_ranks(grad))
-            return nn.Sequential(*second)(x if through == "hook" else MeanOverRanks.apply(x)).square().mean()
-
-    def script():
-        ddp = {"process_group": dist.new_group()}
-        matches_ddp(usual, lambda: Crossed(depth=12), ddp=ddp, grad_mode=mode)
-
-    ranks(2).run(script, env={"FUSED_DIST_ADAM_TRANSPORT": transport}, timeout=60)
 
 
 @pytest.mark.parametrize("wrap", [False, True])

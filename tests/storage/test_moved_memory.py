@@ -419,19 +419,27 @@ def test_what_the_script_holds_across_a_step_acts_as_in_torch(check, habit, worl
     check(script, world, capturable=stays_put)
 
 
-def test_an_edit_of_a_buffer_from_which_the_state_had_to_be_copied_is_refused(ranks):
-    def script():
-        run = compare(train)
-        param, buffer = run.model.layers[0].weight, torch.ones(2, 13, 13, dtype=torch.float64)
-        run.optimizer.state[param]["exp_avg"] = buffer[0]
-        train(run, 2)
-        buffer.zero_()
-        with pytest.raises(RuntimeError, match="edited the original memory"):
-            train(run, 1)
-        run.optimizer.state[param]["exp_avg"] = buffer[0].clone()
+@pytest.mark.parametrize("fix", ["clone", "drop"])
+def test_a_view_of_a_buffer_that_would_go_stale_is_refused_and_the_advice_works(check, fix):
+    def script(run):
+        train(run)
+        state, buffer = run.optimizer.state[run.model.layers[0].weight], torch.ones(2, 13, 13)
+        state["exp_avg"], state["exp_avg_sq"] = buffer
+        run.backward(run.model(batch(0)))
+        if isinstance(run.optimizer, fused_dist_adam.AdamW):
+            held = buffer if rank() else None
+            del buffer
+            with pytest.raises(RuntimeError, match=r"Put a clone\(\)"):
+                run.optimizer.step()
+            if fix == "clone":
+                state["exp_avg"], state["exp_avg_sq"] = (torch.ones(2, 13, 13)[0].clone() for _ in range(2))
+            else:
+                del held
         run.optimizer.step()
+        run.optimizer.zero_grad()
+        return train(run, 2)
 
-    ranks(2).run(script)
+    check(script, 2)
 
 
 def test_the_part_of_another_rank_or_parameter_is_refused(ranks):

@@ -9,14 +9,14 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ..._platform import torch_private
-from ..sequencer import Wait, done
 from ..topology import Topology
+from ..waits import Wait, done
 from .base import Buffer, Contents, Grads, Region, Then, Transport, fill
 from .direct import DirectTransport
 from .native import NativeTransport
 from .shared import SharedTransport, Unshareable, share, this_host
 
-__all__ = ["Buffer", "Contents", "Grads", "Region", "Transport", "Wait", "done", "fill", "open_transport"]
+__all__ = ["Buffer", "Contents", "Grads", "Region", "Transport", "fill", "open_transport"]
 
 _VARIABLE = "FUSED_DIST_ADAM_TRANSPORT"
 _CHOICES = ("auto", "shared", "gloo", "native")

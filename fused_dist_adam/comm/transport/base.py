@@ -17,7 +17,8 @@ from torch import Tensor
 from ..._platform import glibc
 from ..._platform.cuda import is_capturing
 from ...kernels.torch_backend import TorchBackend
-from ..sequencer import Sequencer, Wait, done
+from ..sequencer import Sequencer
+from ..waits import Wait, done
 
 Grads = Sequence[Tensor | None]  # one for each region, with its shape and strides; None stands for zeros
 Then = Callable[[], None]  # see `Transport.reduce`

@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 
 from .. import collectives
 from ..pending import wait_for_all
-from ..sequencer import Wait, done, one_by_one
+from ..waits import Wait, done, followed_by
 from .base import Contents, Grads, Pool, Then, Transport
 
 _FIRST_TAG = 0x0ADA0000  # far from the small tags that scripts use
@@ -36,7 +36,7 @@ class DirectTransport(Transport):
         self._host = self.pool if device.type == "cpu" else Pool(torch.device("cpu"))  # gloo sends host memory only
 
     def reduce(self, contents: Contents, grads: Grads, wire: torch.dtype, shard: Tensor, then: Then = done) -> Wait:
-        return one_by_one(self._reduce_with(self._peers, contents, grads, wire, shard), then)
+        return followed_by(self._reduce_with(self._peers, contents, grads, wire, shard), then)
 
     def gather(self, whole: Tensor, own: Tensor, label: str) -> Wait:
         return self._gather_with(self._peers, whole, label)
@@ -55,16 +55,14 @@ class DirectTransport(Transport):
             contents.pack(grads, peer * numel, part)
             pending.append(collectives.send(part, peer, tag, group, label))
         contents.pack(grads, group.rank() * numel, shard)
-        arrived = wait_for_all(pending)
 
-        def wait() -> None:
-            arrived()
+        def add_up() -> None:
             for part in inbox:
                 shard.add_(part.to(shard.device))
             for buffer in buffers:
                 self._host.give_back(buffer)
 
-        return wait
+        return followed_by(wait_for_all(pending), add_up)
 
     def _gather_with(self, peers: Sequence[int], whole: Tensor, label: str) -> Wait:
         group, tag, host = self._group, self._gather_tag, whole.cpu()
@@ -72,10 +70,4 @@ class DirectTransport(Transport):
         pending = [collectives.receive(shards[peer], peer, tag, group, label) for peer in peers]
         pending += [collectives.send(shards[group.rank()], peer, tag, group, label) for peer in peers]
         arrived = wait_for_all(pending)
-
-        def wait() -> None:
-            arrived()
-            if host is not whole:
-                whole.copy_(host)
-
-        return wait
+        return arrived if host is whole else followed_by(arrived, lambda: whole.copy_(host))

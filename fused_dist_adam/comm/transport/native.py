@@ -10,7 +10,8 @@ from torch.distributed import ProcessGroup
 
 from ..._platform import torch_private
 from .. import collectives
-from ..sequencer import Wait, done, one_by_one, sequencer_for
+from ..sequencer import sequencer_for
+from ..waits import Wait, done, followed_by
 from .base import Buffer, Contents, Grads, Then, Transport, fill
 
 COALESCING_BACKENDS = {"nccl", "gloo"}
@@ -62,18 +63,11 @@ class NativeTransport(Transport):
         if self.sequencer is None:
             finish, last = self._start(outgoing, incoming, shard, label), then
         else:
-            finish = self.sequencer.run(lambda: one_by_one(self._start(outgoing, incoming, shard, label), then)())
+            finish = self.sequencer.run(lambda: followed_by(self._start(outgoing, incoming, shard, label), then)())
             last = done
-        if buffer is None and last is done:
-            return finish
-
-        def wait() -> None:
-            finish()
-            if buffer is not None:
-                self.pool.give_back(buffer)
-            last()
-
-        return wait
+        if buffer is not None:
+            return followed_by(finish, functools.partial(self.pool.give_back, buffer), last)
+        return finish if last is done else followed_by(finish, last)
 
     def _start(self, outgoing: Tensor, incoming: Tensor, shard: Tensor, label: str) -> Wait:
         group = self._group
@@ -82,6 +76,6 @@ class NativeTransport(Transport):
         if outgoing.itemsize < shard.itemsize and self.sums_at_owner:
             # This rank adds up its shard in the shard's dtype, in the gloo transport's order, and so to the same bits.
             add_up = self.prepare_sum(incoming.view(group.size(), -1), group.rank(), shard)
-            return one_by_one(collectives.all_to_all(incoming, outgoing, group, label).wait, add_up)
+            return followed_by(collectives.all_to_all(incoming, outgoing, group, label).wait, add_up)
         summing = collectives.reduce_scatter(incoming, outgoing, group, label)  # in the wire's dtype
-        return one_by_one(summing.wait, functools.partial(shard.copy_, incoming))
+        return followed_by(summing.wait, functools.partial(shard.copy_, incoming))

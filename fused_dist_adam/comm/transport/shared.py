@@ -16,13 +16,14 @@ the owner's `/proc/PID/fd`, which the kernel allows only to the same user. Pages
 from __future__ import annotations
 
 import ctypes
+import functools
 import mmap
 import os
 import secrets
 import socket
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -34,8 +35,8 @@ from torch.distributed import ProcessGroup
 from ..._platform import glibc
 from ...kernels.native import cpu_extension
 from .. import collectives
-from ..sequencer import Wait, done, one_by_one
 from ..topology import Topology
+from ..waits import Deadline, Overdue, Wait, done, followed_by, one_by_one
 from . import streaming
 from .base import Contents, Grads, Then
 from .direct import DirectTransport, new_tag
@@ -164,12 +165,12 @@ class Signals:
         """This does not block. It returns the message that wakes the peer, if one was needed."""
         return collectives.send(_byte(), peer, self._tag, self._group, label) if self._to[peer].add(1) < 0 else None
 
-    def take(self, peer: int, label: str) -> None:
+    def take(self, peer: int, label: str) -> Iterator[Wait]:
         counter, deadline = self._from[peer], time.monotonic() + _PATIENCE
         while not counter.value and time.monotonic() < deadline:
             os.sched_yield()
         if not counter.add(-1):
-            collectives.receive(_byte(), peer, self._tag, self._group, label).wait()
+            yield collectives.receive(_byte(), peer, self._tag, self._group, label).wait
             counter.add(0)  # orders our reads after the peer's writes, whatever gloo does
 
 
@@ -223,7 +224,7 @@ class SharedTransport(DirectTransport):
     def reduce(self, contents: Contents, grads: Grads, wire: torch.dtype, shard: Tensor, then: Then = done) -> Wait:
         nbytes = shard.numel() * wire.itemsize
         if not 0 < nbytes * len(self._near) <= TRAY_BYTES:
-            return one_by_one(self._queue(super().reduce(contents, grads, wire, shard)), then)
+            return followed_by(self._queue(super().reduce(contents, grads, wire, shard)), then)
         # Adding this rank's own part to the first neighbour's, rather than copying it first, spares a pass.
         fused = not self._far and wire == shard.dtype
         own = list(contents.within(grads, self._rank * shard.numel(), shard.numel())) if fused else []
@@ -241,7 +242,7 @@ class SharedTransport(DirectTransport):
 
         near = self._post(nbytes, write, read, contents.label, alike=False)
         far = done if fused else self._reduce_with(self._far, contents, grads, wire, shard)
-        return one_by_one(self._queue(far, near), then)
+        return followed_by(self._queue(far, near), then)
 
     def gather(self, whole: Tensor, own: Tensor, label: str) -> Wait:
         shards = whole.view(torch.uint8).view(self._group.size(), -1)
@@ -255,7 +256,8 @@ class SharedTransport(DirectTransport):
             label=label,
             alike=True,
         )
-        return one_by_one(self._gather_with(self._far, whole, label), self._queue(near))  # the network can overlap more
+        far = self._gather_with(self._far, whole, label)  # it is not queued, since the network can overlap more
+        return one_by_one([far, self._queue(near)])
 
     def buffer_bytes(self) -> int:
         return super().buffer_bytes() + sum(self._touched)
@@ -294,19 +296,19 @@ class SharedTransport(DirectTransport):
                 self._spills.append((operation, spill))
             wakings.append(self._signals.give(peer, label))
 
-        def receive() -> None:
+        def receive() -> Iterator[Wait]:
             for peer in self._near:
-                self._signals.take(peer, label)
+                yield from self._signals.take(peer, label)
                 if (theirs := self._segments[peer].tray_of(operation)) is not None:
                     read(peer, part(theirs, peer, self._rank))
                 else:
                     spilled = glibc.lasting_zeros(nbytes, torch.uint8, self.device)
-                    collectives.receive(spilled, peer, self._spill_tag, self._group, label).wait()
+                    yield collectives.receive(spilled, peer, self._spill_tag, self._group, label).wait
                     read(peer, spilled)
             for waking in filter(None, wakings):
-                waking.wait()
+                yield waking.wait
 
-        return receive
+        return one_by_one(receive())
 
     def _read_by_all(self) -> int:
         """The last operation that every neighbour has finished."""
@@ -325,19 +327,22 @@ class SharedTransport(DirectTransport):
         return None
 
     def _queue(self, *waits: Wait) -> Wait:
-        self._unfinished.append(one_by_one(*waits))
-        count = self._started
-        return lambda: self._finish(count)
+        self._unfinished.append(one_by_one(waits))
+        return functools.partial(self._finish, self._started)
 
-    def _finish(self, count: int) -> None:
+    def _finish(self, count: int, deadline: Deadline | None = None) -> None:
         """Finish the first `count` operations. They finish in order, so that one number tells which trays are free."""
         while self._finished < count:
-            operation, self._unfinished[0] = self._unfinished[0], _failed  # gloo may hang on a second wait
-            operation()
+            operation, self._unfinished[0] = self._unfinished[0], _failed  # unless it is only overdue
+            try:
+                operation(deadline)
+            except Overdue:
+                self._unfinished[0] = operation
+                raise
             self._unfinished.popleft()
             self._finished += 1
             self._segments[self._rank].finished.add(1)
 
 
-def _failed() -> None:
+def _failed(deadline: Deadline | None = None, /) -> None:
     raise RuntimeError("an earlier exchange with the other ranks failed or was interrupted; restart the job")

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fused_dist_adam._platform import torch_private
-from fused_dist_adam.comm import hosts
+from fused_dist_adam.comm import hosts, poll, waits
 from fused_dist_adam.comm.transport import native
 
 from .stream import enqueue
@@ -75,7 +75,7 @@ class Job:
                 self._turn.release()
 
         clock = mock.Mock(wraps=time, sleep=self.sleep)
-        with _threads_as_ranks(), mock.patch("fused_dist_adam.comm.poll.time", clock):
+        with _threads_as_ranks(), mock.patch.object(poll, "time", clock), mock.patch.object(waits, "time", clock):
             threads = [threading.Thread(target=serve, args=(rank,), daemon=True) for rank in range(self.size)]
             for thread in threads:
                 thread.start()
@@ -135,6 +135,9 @@ class _Work:
     def wait(self):
         enqueue(self._finish)
         return True
+
+    def is_completed(self):
+        return self._meeting.ready.is_set()
 
     def _describe(self, operation, source):
         """What must be the same on all ranks."""

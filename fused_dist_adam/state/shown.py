@@ -1,0 +1,125 @@
+"""Between a flat value of the state and the tensor that a script sees. See Note [Shown state] in state.py."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from .._platform import fsdp, torch_private
+from .._platform.storage_views import has_memory
+from ..errors import Problem
+from .param_info import ParamInfo
+from .tensors import Decoded, Expired, StatePart, StateTensor, decoded
+
+_REPLACED = "this DTensor was copied into the optimizer's state; use the one that optimizer.state holds now"
+
+
+class Refused(Exception):
+    """Carries the `Problem` with a value that the script has given."""
+
+
+class Shown:
+    """A tensor of `optimizer.state`, and where it lay when it was put there."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+        self.local = torch_private.local_tensor(tensor)
+        self._place = _place_of(self.local)
+        self._first_version = self._version()
+
+    def edits(self) -> int:
+        """How often it has been edited in place since."""
+        return self._version() - self._first_version
+
+    def _version(self) -> int:
+        return 0 if self.local.is_inference() else self.tensor._version + self.local._version
+
+    def has_left(self) -> bool:
+        return _place_of(self.local) != self._place or not has_memory(self.local)
+
+
+def is_shaped(info: ParamInfo) -> bool:
+    """Whether this rank updates all that it has of the parameter, so that `optimizer.state` can show that shape."""
+    return info.home.topology.shards == 1
+
+
+def _elements(info: ParamInfo) -> object:
+    """Two parts for which this is equal hold the same elements of their parameters."""
+    return info.shape, tuple(info.order), tuple((fragment.start, fragment.stop) for fragment in info.fragments)
+
+
+def presented(info: ParamInfo, flat: Tensor, **attributes: Any) -> Tensor:
+    """A tensor for the script on the memory of `flat`, which has this rank's elements of a value."""
+    if not is_shaped(info):
+        return StatePart.on(flat, elements=_elements(info), **attributes)
+    if info.is_dtensor:
+        return fsdp.spread_like(info.param, info.unflatten(flat).data)
+    return StateTensor.on(info.unflatten(flat), **attributes)
+
+
+def owned_values(info: ParamInfo, value: Any) -> Tensor:
+    """The reverse of `presented`. It also takes the whole value, of which it returns this rank's elements."""
+    if not isinstance(value, Tensor):
+        raise Refused(Problem.BAD_STATE)
+    if not has_memory(torch_private.local_tensor(value)):
+        raise Refused(Problem.FREED)
+    value, param = decoded(value), info.param
+    if torch_private.is_dtensor(value) and value.placements != getattr(param, "placements", None):
+        raise Refused(Problem.BAD_STATE)
+    if isinstance(value, StatePart) and value.elements != _elements(info):
+        raise Refused(Problem.BAD_STATE)
+    local = value.to_local() if isinstance(value, StateTensor) else torch_private.local_tensor(value).detach()
+    if local.shape == (info.owned,):
+        return local
+    if local.shape != info.shape:
+        raise Refused(Problem.BAD_STATE)
+    return info.flatten(local) if info.owned == info.numel else info.owned_part(info.flatten(local))
+
+
+def hand_over(theirs: Any, ours: Tensor) -> tuple[Tensor, StorageWeakRef | None]:
+    """Make a tensor object that the script may hold show what `ours` does.
+
+    Returns the object to show, and the script's memory if that is no longer the state's.
+    """
+    local = torch_private.local_tensor(theirs)
+    with torch_private.as_plain_tensors():
+        is_live = local.numel() > 0 and is_same_view(local, torch_private.local_tensor(ours))
+        if type(theirs) is type(ours) and is_live:
+            vars(theirs).update(vars(ours))
+            return theirs, None
+        has_values = not isinstance(theirs, Decoded) and type(local).__torch_dispatch__ is Tensor.__torch_dispatch__
+        original = storage_of(local) if has_values and local.numel() > 0 and not is_live else None
+        is_simple = type(theirs) is Tensor or isinstance(theirs, StateTensor) or torch_private.is_dtensor(theirs)
+        if is_simple and not theirs.requires_grad:
+            try:
+                torch.utils.swap_tensors(theirs, ours)
+                return theirs, original
+            except RuntimeError:  # it has views, say
+                pass
+        if type(theirs) is type(ours) and isinstance(theirs, StateTensor):
+            theirs.data = ours
+            vars(theirs).update(vars(ours))
+            return theirs, None
+    if is_simple and torch_private.is_dtensor(theirs) and local.numel() > 0 and not (is_live or theirs.requires_grad):
+        Expired.put_into(theirs, _REPLACED)
+    return ours, original
+
+
+def storage_of(tensor: Tensor) -> StorageWeakRef:
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def _place_of(tensor: Tensor) -> object:
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def can_point_at(tensor: Tensor, view: Tensor) -> bool:
+    alike = (tensor.dtype, tensor.shape, tensor.device) == (view.dtype, view.shape, view.device)
+    return alike and not (tensor.requires_grad or tensor.is_inference())
+
+
+def is_same_view(first: Tensor, second: Tensor) -> bool:
+    return not torch_private.is_dtensor(first) and _place_of(first) == _place_of(second)
