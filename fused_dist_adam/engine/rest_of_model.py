@@ -6,6 +6,7 @@ Note [Companions]). Of several optimizers on one model, the newest has those com
 
 from __future__ import annotations
 
+import functools
 import gc
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
@@ -39,6 +40,7 @@ class RestOfModel(Watcher):
         self._reference = weakref.ref(member)
         self._domain = member.domain
         self._has_list = has_list
+        self._left_alone = functools.partial(_left_alone, member.domain.ranks, member.domain.ranks_were_given)
         self._buffers: list[Buffers] = []
 
     def survey(self, params: Sequence[Tensor], together: bool) -> Survey:
@@ -70,32 +72,25 @@ class RestOfModel(Watcher):
             new = [tensor for tensor in survey.tensors.values() if id(tensor) not in known]
             equalize.equalize(self._domain.topology, new, may_be_taken_back)
         self.companions, self.was_surveyed = survey.companions, True
-        if self._domain.options.broadcast_buffers:
+        if self._domain.options.broadcast_buffers and (member := self._reference()) is not None:
             self._buffers = [self._buffers_of(root) for root in survey.roots]
-            self.review_buffers()
+            for number, buffers in enumerate(self._buffers):
+                buffers.serve(member, number, self._left_alone)
 
     def stop(self) -> None:
         """A wrapper does the job."""
         self.companions, self._buffers, self.was_surveyed = [], [], False
 
-    def may_include(self, params: set[int]) -> bool:
-        """Whether any parameter with these ids may be in the model."""
-        return self._has_list or not params.isdisjoint((*map(id, self.companions), *self._domain.row_of))
-
     def review_buffers(self) -> None:
         """Call this when the script may have marked more of the model as its rank's own."""
-        member = self._reference()
-        for number, buffers in enumerate(self._buffers):
-            if (root := buffers.root()) is not None and member is not None:
-                buffers.serve(member, number, self._left_alone([root]))
+        for buffers in self._buffers:
+            buffers.outdate()
 
     def before_backward(self) -> None:
         for buffers in self._buffers if self._member.syncing else ():
             buffers.before_backward()
 
     def after_round(self) -> None:
-        if any(buffers.is_outdated for buffers in self._buffers):
-            self.review_buffers()
         for buffers in self._buffers:
             buffers.after_round(self._member)
 
@@ -133,10 +128,6 @@ class RestOfModel(Watcher):
         kept = {name: tensor for key, (name, tensor) in named.items() if key not in taken}
         return roots, kept, {name for key, (name, _) in named.items() if key in taken}
 
-    def _left_alone(self, roots: Sequence[nn.Module]) -> set[int]:
-        domain = self._domain
-        return holders.not_shared(roots, (), domain.ranks, domain.ranks_were_given) | _wrapped_tensors()
-
     def _may_be_trained(self, param: Tensor) -> bool:
         """A frozen parameter is a companion too, if it could be unfrozen and averaged. It costs no traffic."""
         if param.requires_grad:
@@ -150,6 +141,10 @@ class RestOfModel(Watcher):
         ranks = self._domain.ranks
         known = (each for rest in rests for each in rest._buffers if each.root() is root and each.ranks == ranks)
         return next(known, None) or Buffers(root, ranks)
+
+
+def _left_alone(ranks: Sequence[int], were_given: bool, roots: Sequence[nn.Module]) -> set[int]:
+    return holders.not_shared(roots, (), ranks, were_given) | _wrapped_tensors()
 
 
 def _reads_any(root: nn.Module, buffers: Iterable[Tensor]) -> bool:

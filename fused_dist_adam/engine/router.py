@@ -105,8 +105,7 @@ class Router(Member):
             for param in (*self._rest.companions, *listed):
                 if id(param) in taken:
                     self.given_up[id(param)] = newer.position
-            if self._rest.may_include(taken):  # looking at an unrelated model would wait for its gathers
-                self._rest.review_buffers()
+            self._rest.review_buffers()
 
     def insisted_parameters(self) -> list[Tensor]:
         found = set(map(id, self._rest.companions))

@@ -14,7 +14,7 @@ from __future__ import annotations
 import functools
 import itertools
 import weakref
-from collections.abc import Collection, Sized
+from collections.abc import Callable, Collection, Sized
 
 import numpy as np
 import torch
@@ -47,30 +47,19 @@ class Buffers:
         self._versions: list[tuple[int, int]] = []
         self._first_forwards: FirstForwards | None = None  # until the first round
 
-    @property
-    def is_outdated(self) -> bool:
-        """Whether the model has gained or lost buffers or modules since `serve`."""
-        return self._structure != self._structure_now()
-
-    def serve(self, member: Member, number: int, own: Collection[int]) -> None:
-        """This is that `number` among the member's models. Leave out the buffers whose ids are in `own`."""
-        root = self.root()
-        assert root is not None
-        modules = list(root.modules())
-        self._slots, self._read_slots[:] = [], []
-        tables, children = [*map(torch_private.buffer_table, modules)], [*map(torch_private.child_table, modules)]
-        self._tables, self._children = [*tables, *children], list(filter(None, children))
-        self._structure = self._structure_now()
-        for module, table in zip(modules, tables, strict=True):
-            slots = [(table, name) for name, buffer in table.items() if id(buffer) not in own]
-            self._slots += slots
-            self._read_slots += slots if may_read_buffers(module) else []
+    def serve(self, member: Member, number: int, find_own: Callable[[list[nn.Module]], Collection[int]]) -> None:
+        """This is that `number` among the member's models. `find_own` gives the ids of the buffers to leave out."""
+        self._find_own = find_own
+        self._list()
         if member not in self._live_members():
             self._members.append(weakref.ref(member))
             self._is_due = True
             if not process_groups.is_fake(member.domain.topology.groups[0]):
                 self._first_forwards = FirstForwards(member.domain, number, functools.partial(_parts, self._read_slots))
-        self._listen()
+
+    def outdate(self) -> None:
+        """List them again before their next use. To look at the model now would wait for its gathers."""
+        self._structure = None
 
     def before_backward(self) -> None:
         if self._read_slots and self._first_forwards is not None:
@@ -78,6 +67,8 @@ class Buffers:
 
     def after_round(self, member: Member) -> None:
         assert member.rounds is not None
+        if self._structure != self._structure_now():
+            self._list()
         if self._slots and self._round != (round := (member.rounds.position, member.rounds.count)):
             first, self._round, self._is_due, self._first_forwards = self._first_forwards, round, True, None
             self._listen()
@@ -94,6 +85,20 @@ class Buffers:
     def _live_members(self) -> list[Member]:
         return [member for reference in self._members if (member := reference()) is not None]
 
+    def _list(self) -> None:
+        if (root := self.root()) is None:
+            return
+        modules, own = list(root.modules()), self._find_own([root])
+        self._slots, self._read_slots[:] = [], []
+        tables, children = [*map(torch_private.buffer_table, modules)], [*map(torch_private.child_table, modules)]
+        self._tables, self._children = [*tables, *children], list(filter(None, children))
+        self._structure = self._structure_now()
+        for module, table in zip(modules, tables, strict=True):
+            slots = [(table, name) for name, buffer in table.items() if id(buffer) not in own]
+            self._slots += slots
+            self._read_slots += slots if may_read_buffers(module) else []
+        self._listen()
+
     def _structure_now(self) -> object:
         """No Python code runs for each module that has no children."""
         children = itertools.chain.from_iterable([table.values() for table in self._children])
@@ -104,6 +109,8 @@ class Buffers:
             module_calls.listen(root, self._before_forward)
 
     def _before_forward(self, root: nn.Module) -> None:
+        if self._structure is None:
+            self._list()
         if not (self._read_slots and root.training and torch.is_grad_enabled()) or torch_private.in_backward():
             return
         if (member := next((each for each in reversed(self._live_members()) if each.is_active), None)) is None:
