@@ -76,6 +76,7 @@ class ShardedOptimizer(Optimizer):
         router.reclaim()
         gradients = router.so_far()
         gradients.before_zeroing()
+        router.note_zeroing()  # also on a rank that has never had a gradient
         if set_to_none and not is_profiling():  # torch's loop also reads each gradient, and opens a profiler range
             with as_plain_tensors():  # see Note [Early uses] in runtime/gather.py
                 for group in self.param_groups:

@@ -304,7 +304,6 @@ class ShardedGradients(Reducer):
 
     def before_zeroing(self) -> None:
         self.rounds.recover()
-        self.member.note_zeroing()
         if self._local is not None:
             self._local.before_zeroing()
 

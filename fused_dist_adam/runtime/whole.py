@@ -312,7 +312,6 @@ class WholeGradients(Reducer, PlainGradients):
         if self.member.held_back:
             for row, record in enumerate(self._records):
                 record.was_zeroed_unsent = self.has_local(row)
-        self.member.note_zeroing()
 
     def after_zeroing(self) -> None:
         self._accept_edits()

@@ -91,6 +91,19 @@ def test_two_of_ours_and_sgd_share_a_model_and_one_rank_skips_all_of_one(ranks):
     ranks(2).run(lambda: matches_ddp(script, own=lambda model: model.layers[0].parameters()))
 
 
+def test_held_back_gradients_that_only_one_rank_has_are_zeroed(ranks):
+    def script(model, forward, optimizer, no_sync):
+        second = type(optimizer)(model.layers[3].parameters(), **HYPER)
+        with no_sync(), getattr(second, "no_sync", no_sync)():
+            forward(batch(0), [0, 3] if rank() else [0]).backward()
+        forward(batch(1), [0]).backward()
+        optimizer.zero_grad()
+        second.zero_grad()
+        usual(model, forward, optimizer, None)
+
+    ranks(2).run(lambda: matches_ddp(script, WithCodebook, lambda model: model.layers[:3].parameters()), timeout=20)
+
+
 def test_an_empty_also_reduce_leaves_other_trainable_parameters_alone(ranks):
     def script():
         model = new_model(seed=rank())

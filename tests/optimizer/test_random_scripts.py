@@ -4,6 +4,8 @@
 """
 
 import copy
+import functools
+import itertools
 import os
 import sys
 import types
@@ -11,6 +13,7 @@ from contextlib import ExitStack
 
 import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
@@ -25,6 +28,7 @@ from tests.harness import (
     assert_same_training,
     batch,
     decay_groups,
+    impatient,
     new_model,
     rank,
     with_own_layer,
@@ -67,13 +71,16 @@ class Pair:
     def shared(self, model, first=0, last=4):
         return nn.ModuleList(model.layers[at] for at in range(first, last) if not (self.own and at == OWN))
 
-    def backward(self, orders, sync):
+    def backward(self, orders, sync, communicates):
         self.batches += 1
         order = [0, OWN] if self.own and set(orders[rank()]) == {OWN} else orders[rank()]  # or DDP itself would hang
         for module, syncers in ((self.forward, self.syncers), (self.reference, [self.reference])):
             with ExitStack() as stack:
                 for syncer in () if sync else syncers:
                     stack.enter_context(syncer.no_sync())
+                calls = itertools.count(rank() % len(order), -1)  # each rank has it behind another layer
+                for layer in getattr(module, "module", module).layers if communicates else ():
+                    stack.enter_context(layer.register_forward_hook(functools.partial(put_collective, calls)))
                 module(batch(self.batches), order).backward()
 
     def zero(self, layer, set_to_none):
@@ -118,10 +125,16 @@ class Pair:
                 assert_same_training(self.model, ours, self.reference, theirs, 1e-4, self.shared(self.model))
 
 
+def put_collective(calls, layer, args, output):
+    if next(calls) == 0:
+        output.register_hook(lambda grad: dist.barrier(sys.modules["_kept_between_calls"].group))
+
+
 def play(action, *args, **kwargs):
     kept = sys.modules.setdefault("_kept_between_calls", types.ModuleType("kept"))
     if action == "start":
-        kept.pair = Pair(*args, **kwargs)
+        kept.group = vars(kept).get("group") or dist.new_group()  # DDP's own collectives use the world's
+        kept.pair = impatient(lambda: Pair(*args, **kwargs))()
     elif action == "end":
         vars(kept).pop("pair").verify()
     else:
@@ -157,14 +170,15 @@ def test_random_scripts_match_ddp(ranks, scripts):
         @rule(
             orders=st.lists(st.lists(layers, min_size=1, max_size=4), min_size=MOST_RANKS, max_size=MOST_RANKS),
             sync=st.booleans(),
+            communicates=st.sampled_from([False, False, True]),
         )
-        def backward(self, orders, sync):
-            self.everywhere("backward", orders, sync)
+        def backward(self, orders, sync, communicates):
+            self.everywhere("backward", orders, sync, communicates)
             self.synced = sync
 
         @rule(order=st.lists(layers, min_size=1, max_size=4), step=st.booleans())
         def backward_alike(self, order, step):
-            self.backward([order] * MOST_RANKS, sync=True)
+            self.backward([order] * MOST_RANKS, sync=True, communicates=False)
             if step:
                 self.step(clip=False)
 
@@ -189,7 +203,6 @@ def test_random_scripts_match_ddp(ranks, scripts):
         @precondition(lambda self: self.synced)
         @rule(editor=st.sampled_from([None, 0, 1]))
         def edit_buffer(self, editor):
-            self.backward_alike([0], step=False)  # before the first round, an edit has to be the same on all ranks
             self.everywhere("edit_buffer", editor)
 
         @precondition(lambda self: self.synced)
