@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 
 from .._platform import discovery, torch_private
 from ..comm.broadcast import plain_parts
+from ..domain import Domain
 from ..options import FLOAT_DTYPES
 from ..runtime.buffers import Buffers, may_read_buffers
 from ..runtime.coordinator import Member, Watcher, members
@@ -41,6 +42,8 @@ class RestOfModel(Watcher):
         self._domain = member.domain
         self._has_list = has_list
         self._left_alone = functools.partial(_left_alone, member.domain.ranks, member.domain.ranks_were_given)
+        self._roots: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._was_held_with_all = False  # in the latest backward under `no_sync`
         self._buffers: list[Buffers] = []
 
     def survey(self, params: Sequence[Tensor], together: bool) -> Survey:
@@ -71,7 +74,7 @@ class RestOfModel(Watcher):
             known = set(map(id, self.companions))
             new = [tensor for tensor in survey.tensors.values() if id(tensor) not in known]
             equalize.equalize(self._domain.topology, new, may_be_taken_back)
-        self.companions, self.was_surveyed = survey.companions, True
+        self.companions, self._roots, self.was_surveyed = survey.companions, weakref.WeakSet(survey.roots), True
         if self._domain.options.broadcast_buffers and (member := self._reference()) is not None:
             self._buffers = [self._buffers_of(root) for root in survey.roots]
             for number, buffers in enumerate(self._buffers):
@@ -79,7 +82,7 @@ class RestOfModel(Watcher):
 
     def stop(self) -> None:
         """A wrapper does the job."""
-        self.companions, self._buffers, self.was_surveyed = [], [], False
+        self.companions, self._roots, self._buffers, self.was_surveyed = [], weakref.WeakSet(), [], False
 
     def review_buffers(self) -> None:
         """Call this when the script may have marked more of the model as its rank's own."""
@@ -89,6 +92,12 @@ class RestOfModel(Watcher):
     def before_backward(self) -> None:
         for buffers in self._buffers if self._member.syncing else ():
             buffers.before_backward()
+        if not self._member.syncing:
+            self._was_held_with_all = not any(rest._member.syncing for rest in self._on_this_model())
+
+    def partners(self) -> Iterable[Domain]:
+        """To enter the `no_sync` of all optimizers of a model stands for entering that of its one wrapper."""
+        return [rest._domain for rest in self._on_this_model() if rest._was_held_with_all]
 
     def after_round(self) -> None:
         for buffers in self._buffers:
@@ -136,11 +145,17 @@ class RestOfModel(Watcher):
         is_plain = type(data) in (Tensor, nn.Parameter) and data.layout == torch.strided and not data.is_inference()
         return is_plain and data.dtype in FLOAT_DTYPES and data.device == self._domain.device and 0 not in data.stride()
 
+    def _on_this_model(self) -> Iterator[RestOfModel]:
+        return (rest for rest in _all_rests() if not rest._roots.isdisjoint(self._roots))
+
     def _buffers_of(self, root: nn.Module) -> Buffers:
-        rests = (each for member in members() for each in member.watchers if isinstance(each, RestOfModel))
-        ranks = self._domain.ranks
+        rests, ranks = _all_rests(), self._domain.ranks
         known = (each for rest in rests for each in rest._buffers if each.root() is root and each.ranks == ranks)
         return next(known, None) or Buffers(root, ranks)
+
+
+def _all_rests() -> Iterator[RestOfModel]:
+    return (each for member in members() for each in member.watchers if isinstance(each, RestOfModel))
 
 
 def _left_alone(ranks: Sequence[int], were_given: bool, roots: Sequence[nn.Module]) -> set[int]:

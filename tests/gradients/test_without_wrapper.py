@@ -3,6 +3,7 @@
 import copy
 import pickle
 import time
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -91,15 +92,20 @@ def test_two_of_ours_and_sgd_share_a_model_and_one_rank_skips_all_of_one(ranks):
     ranks(2).run(lambda: matches_ddp(script, own=lambda model: model.layers[0].parameters()))
 
 
-def test_held_back_gradients_that_only_one_rank_has_are_zeroed(ranks):
+@pytest.mark.parametrize("then", ["reduced by the other's backward", "zeroed"])
+def test_one_rank_alone_holds_back_gradients_of_a_second_optimizer(ranks, mode, then):
     def script(model, forward, optimizer, no_sync):
-        second = type(optimizer)(model.layers[3].parameters(), **HYPER)
+        options = {"grad_mode": mode} if isinstance(optimizer, AdamW) else {}
+        second = type(optimizer)(model.layers[3].parameters(), **HYPER, **options)
         with no_sync(), getattr(second, "no_sync", no_sync)():
             forward(batch(0), [0, 3] if rank() else [0]).backward()
-        forward(batch(1), [0]).backward()
+        with getattr(second, "no_sync", nullcontext)() if then == "zeroed" else nullcontext():
+            forward(batch(1), [0]).backward()
+        norm = None if then == "zeroed" else nn.utils.clip_grad_norm_(model.parameters(), 0.05)
         optimizer.zero_grad()
         second.zero_grad()
         usual(model, forward, optimizer, None)
+        return norm
 
     ranks(2).run(lambda: matches_ddp(script, WithCodebook, lambda model: model.layers[:3].parameters()), timeout=20)
 
