@@ -72,7 +72,14 @@ class Pipeline:
         for _ in range(self._backlog.add(len(transfers), may_wait)):
             self._start_next(may_wait, patience)
 
-    def finish_oldest(self, deadline: Deadline | None = None) -> None:
+    def drain(self) -> None:
+        while self.queued:
+            self._start_next(True, None)
+        self._backlog.reset()
+        while self.in_flight:
+            self._finish_oldest()
+
+    def _finish_oldest(self, deadline: Deadline | None = None) -> None:
         oldest = self.in_flight.popleft()
         try:
             oldest.finish(deadline)
@@ -80,18 +87,11 @@ class Pipeline:
             self.in_flight.appendleft(oldest)
             raise
 
-    def drain(self) -> None:
-        while self.queued:
-            self._start_next(True, None)
-        self._backlog.reset()
-        while self.in_flight:
-            self.finish_oldest()
-
     def _start_next(self, may_wait: bool, patience: Patience | None) -> None:
         while may_wait and len(self.in_flight) >= self._depth and not (patience and self.has_given_up):
             if patience is None:
-                self.finish_oldest()
+                self._finish_oldest()
             else:
-                self.has_given_up = not patience.outlasts(self.finish_oldest)
+                self.has_given_up = not patience.outlasts(self._finish_oldest)
         self.queued[0].start()
         self.in_flight.append(self.queued.popleft())

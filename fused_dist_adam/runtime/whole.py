@@ -18,7 +18,7 @@ import itertools
 import weakref
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 import torch.distributed as dist
@@ -68,6 +68,7 @@ class _Record:
     reduced: weakref.ref[Tensor] | None = None  # the `.grad` that is known to be equal on all ranks
     unclaimed: Tensor | None = None  # the result, while this rank has no `.grad` and does not know whether others had
     is_new: bool = False  # autograd has made `.grad` in this round, perhaps from memory that it still uses
+    is_late: bool = False  # `.grad` holds only what came after the launch of its bucket, which is in flight
     was_zeroed_unsent: bool = False  # so the other ranks may not know that there is a gradient
     watched: Watched | None = None  # see Note [Aliased gradients]
 
@@ -158,11 +159,13 @@ class WholeGradients(Reducer, PlainGradients):
             self.rounds.arrived(self.first_row + row)
 
     def _prepare_to_accumulate(self, record: _Record) -> None:
-        """A reduction that is in flight would later overwrite what autograd adds."""
+        """A reduction that is in flight would overwrite what autograd adds, and to wait for it could deadlock."""
         row, param = record.info.row, record.info.param
         self._streams.follow()
-        while record.bucket is not None and record.bucket.in_flight:
-            self.rounds.pipeline.finish_oldest()
+        if record.bucket is not None and record.bucket.in_flight:
+            if not record.is_late:
+                param.grad, record.is_late = None, True
+            return
         if record.unclaimed is not None:
             self._install(record, record.unclaimed)
         if row in self._clipped:
@@ -217,7 +220,9 @@ class WholeGradients(Reducer, PlainGradients):
             info, grad = record.info, record.info.param.grad
             if self._is_left_alone(info):
                 continue
-            if grad is None:
+            if record.is_late:
+                self._add_late_gradient(record, result.clone())
+            elif grad is None:
                 record.unclaimed = result.clone()
             elif info.is_dtensor or grad.requires_grad or (info.inner_name and type(grad) is not Tensor):
                 self._install(record, result.clone())
@@ -240,7 +245,7 @@ class WholeGradients(Reducer, PlainGradients):
     def spoil(self) -> None:
         """Some gradients are local and some reduced, which a further mean or sum puts right."""
         for record in self._records:
-            record.unclaimed = record.watched = None
+            record.unclaimed, record.watched, record.is_late = None, None, False
         self._awaits_step = False
 
     def _contribution(self, record: _Record) -> Tensor | None:
@@ -269,6 +274,17 @@ class WholeGradients(Reducer, PlainGradients):
         info, param = record.info, record.info.param
         param.grad = grad = info.as_gradient(info.flatten(result).to(param.grad_dtype or param.dtype))
         record.reduced, record.unclaimed = weakref.ref(grad), None
+
+    def _add_late_gradient(self, record: _Record, result: Tensor) -> None:
+        """As if autograd had found the result in `.grad`."""
+        late, record.is_late = record.info.param.grad, False
+        self._stop_watching(record)
+        self._install(record, result)
+        self._prepare_to_accumulate(record)
+        if late is not None:
+            self._streams.protect([late])
+            cast(Tensor, record.info.param.grad).add_(late)
+        record.reduced, record.is_new = None, False
 
     def _stop_watching(self, record: _Record) -> None:
         if record.watched is not None:

@@ -76,6 +76,26 @@ def test_ranks_run_layers_in_different_orders_around_a_collective(ranks, mode, t
     ranks(4).run(impatient(script), env={"FUSED_DIST_ADAM_TRANSPORT": transport}, timeout=60)
 
 
+@pytest.mark.parametrize("average", [True, False])
+def test_late_gradients_of_reentrant_checkpoints_while_a_peer_is_in_a_collective(ranks, mode, average):
+    """The checkpoints begin in the third step, and use a layer twice, so the buckets have gone without them."""
+
+    def loss(run, step):
+        x = run.model.layers[0](batch(step))
+        x = x if rank() else MeanOverRanks.apply(x)
+        for layer in (run.model.layers[at] for at in (1, 1, 2)):
+            x = checkpoint(layer, x, use_reentrant=True) if step > 1 else layer(x)
+        x = run.model.layers[3](x)
+        is_summed = not average and hasattr(run.optimizer, "no_sync")
+        return (MeanOverRanks.apply(x) if rank() else x).square().mean() / (2 if is_summed else 1)
+
+    def script():
+        kind = {} if average else {"average_grad_sync": False}
+        compare(lambda run: train(run, 4, loss=loss), grad_mode=mode, **kind)
+
+    ranks(2).run(impatient(script), timeout=20)
+
+
 def test_one_rank_enters_a_collective_before_the_first_gradient_of_two_optimizers(ranks):
     def script():
         results = []
