@@ -72,11 +72,12 @@ def owned_values(info: ParamInfo, value: Any) -> Tensor:
     if isinstance(value, StatePart) and value.elements != _elements(info):
         raise Refused(Problem.BAD_STATE)
     local = value.to_local() if isinstance(value, StateTensor) else torch_private.local_tensor(value).detach()
-    if local.shape == (info.owned,):
-        return local
-    if local.shape != info.shape:
+    if local.shape == info.shape and not (isinstance(value, StatePart) and local.shape == (info.owned,)):
+        # Some ranks have to copy their part, so all do, and the script meets the same rule wherever the shards are cut.
+        return info.flatten(local) if is_shaped(info) else info.owned_part(info.flatten(local))
+    if local.shape != (info.owned,):
         raise Refused(Problem.BAD_STATE)
-    return info.flatten(local) if info.owned == info.numel else info.owned_part(info.flatten(local))
+    return local
 
 
 def hand_over(theirs: Any, ours: Tensor) -> tuple[Tensor, StorageWeakRef | None]:
@@ -86,12 +87,13 @@ def hand_over(theirs: Any, ours: Tensor) -> tuple[Tensor, StorageWeakRef | None]
     """
     local = torch_private.local_tensor(theirs)
     with torch_private.as_plain_tensors():
-        is_live = local.numel() > 0 and is_same_view(local, torch_private.local_tensor(ours))
+        is_live = local.numel() > 0 and is_same_view(local, kept := torch_private.local_tensor(ours))
         if type(theirs) is type(ours) and is_live:
             vars(theirs).update(vars(ours))
             return theirs, None
         has_values = not isinstance(theirs, Decoded) and type(local).__torch_dispatch__ is Tensor.__torch_dispatch__
-        original = storage_of(local) if has_values and local.numel() > 0 and not is_live else None
+        was_copied = has_values and local.numel() > 0 and local.data_ptr() != kept.data_ptr()
+        original = storage_of(local) if was_copied else None
         is_simple = type(theirs) is Tensor or isinstance(theirs, StateTensor) or torch_private.is_dtensor(theirs)
         if is_simple and not theirs.requires_grad:
             try:
@@ -102,7 +104,7 @@ def hand_over(theirs: Any, ours: Tensor) -> tuple[Tensor, StorageWeakRef | None]
         if type(theirs) is type(ours) and isinstance(theirs, StateTensor):
             theirs.data = ours
             vars(theirs).update(vars(ours))
-            return theirs, None
+            return theirs, original
     if is_simple and torch_private.is_dtensor(theirs) and local.numel() > 0 and not (is_live or theirs.requires_grad):
         Expired.put_into(theirs, _REPLACED)
     return ours, original
@@ -114,11 +116,6 @@ def storage_of(tensor: Tensor) -> StorageWeakRef:
 
 def _place_of(tensor: Tensor) -> object:
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-
-
-def can_point_at(tensor: Tensor, view: Tensor) -> bool:
-    alike = (tensor.dtype, tensor.shape, tensor.device) == (view.dtype, view.shape, view.device)
-    return alike and not (tensor.requires_grad or tensor.is_inference())
 
 
 def is_same_view(first: Tensor, second: Tensor) -> bool:

@@ -30,7 +30,7 @@ from .encoded import Encoded
 from .formats import ENCODED_KEYS, StateFormat, Unrepresentable
 from .memory import StateMemory
 from .param_info import ParamInfo
-from .shown import Refused, Shown, can_point_at, hand_over, is_same_view, is_shaped, owned_values, presented, storage_of
+from .shown import Refused, Shown, hand_over, is_shaped, owned_values, presented, storage_of
 from .table import Activity, Entry, Mirrors, Table, peek
 from .tensors import Decoded
 
@@ -204,8 +204,6 @@ class State:
                     self.steps[row] = count
             claimed = {id(entry[key]) for info, entry in entries for key in entry if self._stayed(info, entry, key)}
             for info, entry in entries:
-                if from_script:
-                    self._point_count_at_ours(info, entry.get("step"), claimed)
                 ours = self._show(info, entry, claimed)
                 if from_script and ours is not entry:
                     self._mirrors.note(info.row, entry, ours)
@@ -232,12 +230,6 @@ class State:
         for key, shown in self._shown[info.row].items():
             if entry.get(key) is not shown.tensor and (key == "step" or self._fixed_addresses) and not shown.has_left():
                 shown.local.data = shown.local.clone()
-
-    def _point_count_at_ours(self, info: ParamInfo, step: object, claimed: set[int]) -> None:
-        view = self._step_view(info.row)
-        if type(step) is Tensor and id(step) not in claimed and can_point_at(step, view):
-            step.data = view
-        claimed.add(id(step))
 
     def _fields(self, info: ParamInfo, entry: Mapping[str, Any], taken: set[tuple[torch.device, int]]) -> Fields:
         """Tensors that hold the entry's values. They are the entry's own memory, if that fits and is not `taken`."""
@@ -300,21 +292,19 @@ class State:
         `claimed` are the ids of the script's tensors that already show another value. Without it, none is taken over.
         """
         self._earlier_edits += _edits(self._shown.get(info.row, {}))
-        step, view = previous.get("step"), self._step_view(info.row)
-        if isinstance(step, Tensor) and self._stayed(info, previous, "step"):
-            step.data = view
-        shown = {"step": Shown(step if isinstance(step, Tensor) and is_same_view(step, view) else view)}
+        shown = {}
         for key, tensor in self._for_the_script(info):
-            given = previous.get(key)
-            if self._stayed(info, previous, key):
-                tensor = hand_over(given, tensor)[0]
-            else:
+            given, original = previous.get(key), None
+            has_stayed = self._stayed(info, previous, key)
+            if not has_stayed or self._shown[info.row][key].has_left():
                 self._copied.pop((info.row, key), None)
-                if claimed is not None and isinstance(given, Tensor) and id(given) not in claimed:
-                    claimed.add(id(given))
-                    tensor, original = hand_over(given, tensor)
-                    if original is not None:
-                        self._copied[info.row, key] = original
+            if has_stayed:
+                tensor, original = hand_over(given, tensor)
+            elif claimed is not None and isinstance(given, Tensor) and id(given) not in claimed:
+                claimed.add(id(given))
+                tensor, original = hand_over(given, tensor)
+            if original is not None and claimed is not None:
+                self._copied[info.row, key] = original
             shown[key] = Shown(tensor)
         is_ours = isinstance(previous, Entry) and previous.activity is self._activity  # the script may hold this dict
         entry = previous if isinstance(previous, Entry) and is_ours else Entry(self._activity)
@@ -329,6 +319,7 @@ class State:
         return entry
 
     def _for_the_script(self, info: ParamInfo) -> Iterator[tuple[str, Tensor]]:
+        yield "step", self._step_view(info.row)
         staying = {"staying": self._warnings} if self._stays_on_host else {}
         shape = info.param.shape if is_shaped(info) else (info.owned,)
         for format, keys, names in self._by_format(info):

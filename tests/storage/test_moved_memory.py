@@ -442,6 +442,39 @@ def test_a_view_of_a_buffer_that_would_go_stale_is_refused_and_the_advice_works(
     check(script, 2)
 
 
+@pytest.mark.parametrize("how", ["data", "set_", "a step count"])
+def test_other_ways_to_share_memory_that_would_go_stale_are_refused(ranks, how):
+    def script():
+        run = compare(train)
+        state, held = run.optimizer.state[run.model.layers[0].weight], torch.ones(13, 13)
+        if how == "data":
+            state["exp_avg"].data = held
+        elif how == "set_":
+            state["exp_avg"].set_(held)
+        else:
+            state["step"] = held[0, 0]
+        with pytest.raises(RuntimeError, match=r"Put a clone\(\)"):
+            train(run, 1)
+
+    ranks(2).run(script)
+
+
+@pytest.mark.parametrize("bucket_cap_mb", [1 / 1024, 1])
+def test_whole_values_that_the_script_does_not_hold_are_taken(check, bucket_cap_mb):
+    def script(run):
+        train(run)
+        for param in run.model.parameters():
+            run.optimizer.state[param]["exp_avg"], run.optimizer.state[param]["exp_avg_sq"] = torch.ones(
+                2, *param.shape
+            )
+            run.optimizer.state[param]["step"] = count = torch.tensor(5)
+        norms = train(run, 1)
+        count.zero_()
+        return norms + train(run, 1)
+
+    check(script, 2, bucket_cap_mb=bucket_cap_mb)
+
+
 def test_the_part_of_another_rank_or_parameter_is_refused(ranks):
     def script():
         first, second = params = [torch.nn.Parameter(torch.ones(shape)) for shape in ((16, 32), (32, 16))]
