@@ -2,8 +2,9 @@
 
 DDP broadcasts them at the start of each forward, so a rank that evaluates alone has to go round the wrapper. Without a
 wrapper there is no way round. So they are broadcast when a backward has been reduced, where all ranks take part anyway.
-That is enough for the statistics of normalization layers, which training does not read. A model with other buffers also
-broadcasts before each forward that trains, in case they have changed since.
+That is enough for the statistics of normalization layers, which they do not read in training mode. A model that reads
+buffers also broadcasts before each forward that trains, in case they have changed since. That is one with gradients, in
+training mode or in the mode of the latest backward.
 
 A buffer that a later backward has yet to read, as that of a GAN's generator after the discriminator's, must keep its
 values. It is put off until the next round, or at most until the optimizers have stepped.
@@ -24,7 +25,7 @@ from .._platform import module_calls, process_groups, torch_private
 from ..comm.broadcast import first_ranks_values, plain_parts
 from ..errors import Problem, error_for
 from .coordinator import Member
-from .first_forwards import LABEL, FirstForwards
+from .first_forwards import LABEL, FirstForwards, fingerprint
 
 _Slot = tuple[dict[str, Tensor | None], str]  # a table and a name, since a forward may replace a buffer
 
@@ -39,13 +40,15 @@ class Buffers:
         self._children: list[dict[str, nn.Module | None]] = []  # of those that have any
         self._structure: object = None  # when the slots were listed
         self._slots: list[_Slot] = []
-        self._read_slots: list[_Slot] = []  # those that training may read
+        self._read_slots: list[_Slot] = []  # those that any forward may read
+        self._norms: list[tuple[nn.Module, list[_Slot]]] = []  # these read theirs only under `eval()`
+        self._trains_in_eval = False
         self._put_off: list[_Slot] = []
         self._steps_left = 0  # until those are broadcast anyway
         self._is_due = True  # false after a forward under `no_sync`, as in DDP
         self._round: object = None  # after which they were last broadcast
         self._versions: list[tuple[int, int]] = []
-        self._first_forwards: FirstForwards | None = None  # until the first round
+        self._first_forwards: list[FirstForwards] = []  # under `eval()` and `train()`, until the first round
 
     def serve(self, member: Member, number: int, find_own: Callable[[list[nn.Module]], Collection[int]]) -> None:
         """This is that `number` among the member's models. `find_own` gives the ids of the buffers to leave out."""
@@ -55,25 +58,28 @@ class Buffers:
             self._members.append(weakref.ref(member))
             self._is_due = True
             if not process_groups.is_fake(member.domain.topology.groups[0]):
-                self._first_forwards = FirstForwards(member.domain, number, functools.partial(_parts, self._read_slots))
+                at_start = fingerprint(_parts(self._read_now()))
+                self._first_forwards = [FirstForwards(member.domain, f"{number}/{mode}", at_start) for mode in (0, 1)]
 
     def outdate(self) -> None:
         """List them again before their next use. To look at the model now would wait for its gathers."""
         self._structure = None
 
     def before_backward(self) -> None:
-        if self._read_slots and self._first_forwards is not None:
-            self._first_forwards.before_backward()
+        for each in self._first_forwards:
+            each.before_backward()
 
     def after_round(self, member: Member) -> None:
         assert member.rounds is not None
         if self._structure != self._structure_now():
             self._list()
         if self._slots and self._round != (round := (member.rounds.position, member.rounds.count)):
-            first, self._round, self._is_due, self._first_forwards = self._first_forwards, round, True, None
+            first, self._round, self._is_due, self._first_forwards = self._first_forwards, round, True, []
+            self._trains_in_eval = (root := self.root()) is not None and not root.training
             self._listen()
             self._broadcast(member, self._slots, is_certain=True, may_put_off=True)
-            if first is not None and not first.have_agreed(member.domain):
+            have_agreed = [each.finish(member.domain) for each in first]
+            if first and not have_agreed[not self._trains_in_eval]:
                 raise error_for(Problem.UNSHARED_BUFFERS.code(), ())
 
     def after_step(self, member: Member) -> None:
@@ -89,14 +95,17 @@ class Buffers:
         if (root := self.root()) is None:
             return
         modules, own = list(root.modules()), self._find_own([root])
-        self._slots, self._read_slots[:] = [], []
+        self._slots, self._read_slots, self._norms = [], [], []
         tables, children = [*map(torch_private.buffer_table, modules)], [*map(torch_private.child_table, modules)]
         self._tables, self._children = [*tables, *children], list(filter(None, children))
         self._structure = self._structure_now()
         for module, table in zip(modules, tables, strict=True):
             slots = [(table, name) for name, buffer in table.items() if id(buffer) not in own]
             self._slots += slots
-            self._read_slots += slots if may_read_buffers(module) else []
+            if may_read_buffers(module):
+                self._read_slots += slots
+            elif slots:
+                self._norms.append((module, slots))
         self._listen()
 
     def _structure_now(self) -> object:
@@ -105,19 +114,25 @@ class Buffers:
         return sum(map(len, self._tables)), list(map(id, children))
 
     def _listen(self) -> None:
-        if self._read_slots and (root := self.root()) is not None:
+        if self._slots and (root := self.root()) is not None:
             module_calls.listen(root, self._before_forward)
 
+    def _read_now(self) -> list[_Slot]:
+        return self._read_slots + [slot for norm, slots in self._norms if not norm.training for slot in slots]
+
     def _before_forward(self, root: nn.Module) -> None:
+        may_train = root.training or self._trains_in_eval or self._first_forwards
+        if not (may_train and torch.is_grad_enabled()) or torch_private.in_backward():
+            return
         if self._structure is None:
             self._list()
-        if not (self._read_slots and root.training and torch.is_grad_enabled()) or torch_private.in_backward():
-            return
-        if (member := next((each for each in reversed(self._live_members()) if each.is_active), None)) is None:
+        member = next((each for each in reversed(self._live_members()) if each.is_active), None)
+        if member is None or not (read := self._read_now()):
             return
         is_due, self._is_due = self._is_due and not member.held_back, member.syncing
-        if is_due and self._first_forwards is not None:
-            self._first_forwards.before_forward(lambda: self._broadcast(member, self._slots, is_certain=True))
+        if is_due and self._first_forwards:
+            broadcast = functools.partial(self._broadcast, member, self._slots, is_certain=True)
+            self._first_forwards[root.training].before_forward(_parts(read), broadcast)
         elif is_due:  # a broadcast would queue behind the gathers that this forward is to overlap
             self._broadcast(member, self._slots, is_certain=not member.domain.options.gathers_overlap_forward)
 
@@ -130,11 +145,11 @@ class Buffers:
         if domain.hosts.can_exchange:
             sizes = hash(tuple((part.itemsize, *part.shape) for part in parts)) % 2**30
             steps = len(self._live_members()) if may_put_off and _any_is_in_use(slots) else 0
-            numbers = np.array([sizes, -sizes, is_needed, steps], np.int32)
+            numbers = np.array([sizes, -sizes, is_needed, steps, not self._trains_in_eval], np.int32)
             domain.hosts.maximum(numbers, LABEL)
             if numbers[0] != -numbers[1]:
                 raise error_for(Problem.UNEVEN_BUFFERS.code(), ())
-            is_needed = bool(numbers[2])
+            is_needed, self._trains_in_eval = bool(numbers[2]), not numbers[4]
             if numbers[3]:
                 in_use = np.array([_any_is_in_use([slot]) for slot in slots], np.int32)
                 domain.hosts.maximum(in_use, LABEL)

@@ -310,6 +310,38 @@ def test_one_rank_fills_a_buffer_before_the_first_forward(ranks, who, how):
     ranks(2).run(lambda: matches_ddp(script, lambda: WithCodebook(how)), timeout=20)
 
 
+@pytest.mark.parametrize("frozen", ["the model", "its norm"])
+def test_one_rank_edits_statistics_that_training_reads_under_eval(ranks, frozen):
+    def make():
+        return nn.Sequential(nn.BatchNorm1d(13), Net())
+
+    def script(model, forward, optimizer, no_sync):
+        (model if frozen == "the model" else model[0]).eval()
+        for _ in range(2):
+            if not rank():
+                model[0].running_mean.add_(1)
+            usual(model, forward, optimizer, None)
+
+    ranks(2).run(lambda: matches_ddp(script, make), timeout=20)
+
+
+@pytest.mark.parametrize("before", ["a forward on all", "a try on one", "an evaluation on one"])
+def test_buffers_are_filled_after_earlier_forwards(ranks, before):
+    def script(model, forward, optimizer, no_sync):
+        if before == "a forward on all":
+            forward(batch(9))
+        elif not rank():
+            model.train(before == "a try on one")(batch(9))
+            model.train()
+        dist.barrier()
+        if not rank() or before == "a try on one":
+            model.codebook.fill_(3)
+            time.sleep(0.05)
+        usual(model, forward, optimizer, None)
+
+    ranks(2).run(impatient(lambda: matches_ddp(script, lambda: WithCodebook("never"))), timeout=20)
+
+
 @pytest.mark.parametrize("late", [0, 1])
 def test_a_rank_is_late_for_the_first_of_two_forwards_that_change_a_buffer(ranks, late):
     def script(model, forward, optimizer, no_sync):
