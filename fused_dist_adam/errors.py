@@ -147,6 +147,10 @@ class Problem(enum.Enum):
         "for a broadcast. Call torch.distributed.barrier() after one rank has changed a buffer, and try the model on "
         "one rank only under torch.no_grad()"
     )
+    UNEVEN_MODES = (
+        "some ranks train under eval() and others do not, so they could not agree on buffers that have changed. Call "
+        "model.train() on all ranks after one has evaluated"
+    )
     FROZEN_EXPERT = (
         "a frozen weight differs between the ranks, in a module that trains only experts, so it may be an expert's "
         "own. Pass the frozen weights to the optimizer too: an expert's in the experts' group, shared ones in another"

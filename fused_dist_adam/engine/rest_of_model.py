@@ -91,7 +91,7 @@ class RestOfModel(Watcher):
 
     def before_backward(self) -> None:
         for buffers in self._buffers if self._member.syncing else ():
-            buffers.before_backward()
+            buffers.before_backward(self._member)
         if not self._member.syncing:
             self._was_held_with_all = not any(rest._member.syncing for rest in self._on_this_model())
 

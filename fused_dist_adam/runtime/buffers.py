@@ -4,7 +4,8 @@ DDP broadcasts them at the start of each forward, so a rank that evaluates alone
 wrapper there is no way round. So they are broadcast when a backward has been reduced, where all ranks take part anyway.
 That is enough for the statistics of normalization layers, which they do not read in training mode. A model that reads
 buffers also broadcasts before each forward that trains, in case they have changed since. That is one with gradients, in
-training mode or in the mode of the latest backward.
+training mode or in the mode of the latest backward. A rank that a script has left under `eval()` learns only from its
+backward that it was training, and then joins the broadcasts that the others are waiting in.
 
 A buffer that a later backward has yet to read, as that of a GAN's generator after the discriminator's, must keep its
 values. It is put off until the next round, or at most until the optimizers have stepped.
@@ -12,10 +13,12 @@ values. It is put off until the next round, or at most until the optimizers have
 
 from __future__ import annotations
 
+import enum
 import functools
 import itertools
 import weakref
 from collections.abc import Callable, Collection, Sized
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +31,28 @@ from .coordinator import Member
 from .first_forwards import LABEL, FirstForwards, fingerprint
 
 _Slot = tuple[dict[str, Tensor | None], str]  # a table and a name, since a forward may replace a buffer
+
+
+class _Moment(enum.Enum):
+    BEFORE_FIRST_FORWARD = enum.auto()
+    BEFORE_FORWARD = enum.auto()
+    AFTER_FORWARD = enum.auto()  # of a rank under `eval()`
+    AFTER_ROUND = enum.auto()
+    AFTER_STEP = enum.auto()
+
+
+class _Facts(NamedTuple):
+    """What the ranks tell each other before a broadcast. Each learns the largest that any has."""
+
+    sizes: int  # a hash
+    minus_sizes: int
+    is_needed: int
+    is_late: int
+    is_on_time: int
+    has_changed: int  # since the last broadcast, on a rank where that would make a late one wrong
+    steps: int  # by which buffers that are in use are put off
+    is_training: int  # as opposed to `eval()`
+    forwards: int
 
 
 class Buffers:
@@ -43,6 +68,8 @@ class Buffers:
         self._read_slots: list[_Slot] = []  # those that any forward may read
         self._norms: list[tuple[nn.Module, list[_Slot]]] = []  # these read theirs only under `eval()`
         self._trains_in_eval = False
+        self._forwards = self._skipped = 0  # since the last round: those with a broadcast, and later ones without
+        self._usual_forwards = 0  # with a broadcast, before the last round, on the rank that had most
         self._put_off: list[_Slot] = []
         self._steps_left = 0  # until those are broadcast anyway
         self._is_due = True  # false after a forward under `no_sync`, as in DDP
@@ -65,9 +92,12 @@ class Buffers:
         """List them again before their next use. To look at the model now would wait for its gathers."""
         self._structure = None
 
-    def before_backward(self) -> None:
+    def before_backward(self, member: Member) -> None:
         for each in self._first_forwards:
             each.before_backward()
+        owed, self._skipped = 0 if self._forwards or self._first_forwards else self._skipped, 0
+        for _ in range(min(owed, self._usual_forwards)):
+            self._broadcast(member, self._slots, _Moment.AFTER_FORWARD)
 
     def after_round(self, member: Member) -> None:
         assert member.rounds is not None
@@ -77,7 +107,8 @@ class Buffers:
             first, self._round, self._is_due, self._first_forwards = self._first_forwards, round, True, []
             self._trains_in_eval = (root := self.root()) is not None and not root.training
             self._listen()
-            self._broadcast(member, self._slots, is_certain=True, may_put_off=True)
+            self._broadcast(member, self._slots, _Moment.AFTER_ROUND)
+            self._forwards = self._skipped = 0
             have_agreed = [each.finish(member.domain) for each in first]
             if first and not have_agreed[not self._trains_in_eval]:
                 raise error_for(Problem.UNSHARED_BUFFERS.code(), ())
@@ -86,7 +117,7 @@ class Buffers:
         if self._put_off:
             self._steps_left -= 1
             if self._steps_left <= 0:
-                self._broadcast(member, self._put_off, is_certain=True)
+                self._broadcast(member, self._put_off, _Moment.AFTER_STEP)
 
     def _live_members(self) -> list[Member]:
         return [member for reference in self._members if (member := reference()) is not None]
@@ -121,43 +152,59 @@ class Buffers:
         return self._read_slots + [slot for norm, slots in self._norms if not norm.training for slot in slots]
 
     def _before_forward(self, root: nn.Module) -> None:
-        may_train = root.training or self._trains_in_eval or self._first_forwards
-        if not (may_train and torch.is_grad_enabled()) or torch_private.in_backward():
+        if not torch.is_grad_enabled() or torch_private.in_backward():
             return
         if self._structure is None:
             self._list()
         member = next((each for each in reversed(self._live_members()) if each.is_active), None)
-        if member is None or not (read := self._read_now()):
+        may_train = root.training or self._trains_in_eval or self._first_forwards
+        if member is None or not (may_train and (read := self._read_now())):
+            self._skipped += 1
             return
         is_due, self._is_due = self._is_due and not member.held_back, member.syncing
+        self._forwards, self._skipped = self._forwards + is_due, 0
         if is_due and self._first_forwards:
-            broadcast = functools.partial(self._broadcast, member, self._slots, is_certain=True)
+            broadcast = functools.partial(self._broadcast, member, self._slots, _Moment.BEFORE_FIRST_FORWARD)
             self._first_forwards[root.training].before_forward(_parts(read), broadcast)
-        elif is_due:  # a broadcast would queue behind the gathers that this forward is to overlap
-            self._broadcast(member, self._slots, is_certain=not member.domain.options.gathers_overlap_forward)
+        elif is_due:
+            self._broadcast(member, self._slots, _Moment.BEFORE_FORWARD)
 
-    def _broadcast(self, member: Member, slots: list[_Slot], is_certain: bool, may_put_off: bool = False) -> None:
-        """Unless it `is_certain`, only if a buffer has a new version on some rank."""
+    def _broadcast(self, member: Member, slots: list[_Slot], moment: _Moment) -> None:
         domain, put_off = member.domain, list[_Slot]()
         parts = _parts(slots)
         versions = [(id(each), 0 if each.is_inference() else each._version) for each in _buffers(slots)]
-        is_needed = is_certain or versions != self._versions
+        has_changed, is_late = versions != self._versions, moment is _Moment.AFTER_FORWARD
+        # Before a forward, a broadcast would queue behind the gathers that it is to overlap.
+        is_certain = moment is not _Moment.BEFORE_FORWARD or not domain.options.gathers_overlap_forward
+        sizes = hash(tuple((part.itemsize, *part.shape) for part in parts)) % 2**30
+        facts = _Facts(
+            sizes=sizes,
+            minus_sizes=-sizes,
+            is_needed=(is_certain or has_changed) and not is_late,
+            is_late=is_late,
+            is_on_time=not is_late,
+            has_changed=has_changed and (is_late or domain.topology.rank == 0),
+            steps=len(self._live_members()) if moment is _Moment.AFTER_ROUND and _any_is_in_use(slots) else 0,
+            is_training=not self._trains_in_eval,
+            forwards=self._forwards,
+        )
         if domain.hosts.can_exchange:
-            sizes = hash(tuple((part.itemsize, *part.shape) for part in parts)) % 2**30
-            steps = len(self._live_members()) if may_put_off and _any_is_in_use(slots) else 0
-            numbers = np.array([sizes, -sizes, is_needed, steps, not self._trains_in_eval], np.int32)
-            domain.hosts.maximum(numbers, LABEL)
-            if numbers[0] != -numbers[1]:
+            domain.hosts.maximum(numbers := np.array(facts, np.int32), LABEL)
+            facts = _Facts(*numbers.tolist())
+            if facts.sizes != -facts.minus_sizes:
                 raise error_for(Problem.UNEVEN_BUFFERS.code(), ())
-            is_needed, self._trains_in_eval = bool(numbers[2]), not numbers[4]
-            if numbers[3]:
+            if facts.is_late and facts.is_on_time and facts.has_changed:
+                raise error_for(Problem.UNEVEN_MODES.code(), ())
+            if moment is _Moment.AFTER_ROUND:
+                self._trains_in_eval, self._usual_forwards = not facts.is_training, facts.forwards
+            if facts.steps:
                 in_use = np.array([_any_is_in_use([slot]) for slot in slots], np.int32)
                 domain.hosts.maximum(in_use, LABEL)
                 put_off, parts = [*itertools.compress(slots, in_use)], _parts([*itertools.compress(slots, 1 - in_use)])
-                self._steps_left = self._steps_left if self._put_off else int(numbers[3])
+                self._steps_left = self._steps_left if self._put_off else facts.steps
         self._versions, self._put_off = [] if put_off else versions, put_off
         with torch.no_grad():
-            for batch in first_ranks_values(domain.topology, parts if is_needed else (), LABEL):
+            for batch in first_ranks_values(domain.topology, parts if facts.is_needed else (), LABEL):
                 if domain.topology.rank:
                     with torch.inference_mode():  # which may write to any tensor
                         torch._foreach_copy_([part for part, _ in batch], [theirs for _, theirs in batch])

@@ -325,6 +325,45 @@ def test_one_rank_edits_statistics_that_training_reads_under_eval(ranks, frozen)
     ranks(2).run(lambda: matches_ddp(script, make), timeout=20)
 
 
+@pytest.mark.parametrize("who", [[0], [1], [0, 1]], ids=str)
+@pytest.mark.parametrize("passes", ["one", "two forwards", "accumulated"])
+def test_ranks_evaluate_alone_and_stay_under_eval(ranks, who, passes):
+    def script(model, forward, optimizer, no_sync):
+        for step in range(5):
+            if step == 2 and rank() in who:
+                model.eval()(batch(9))
+            if step == 4:
+                model.train()
+            if passes == "accumulated":
+                with no_sync():
+                    forward(batch(step + 10)).backward()
+            (forward(batch(step)) + (forward(batch(step + 10)) if passes == "two forwards" else 0)).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def make():
+        model = WithCodebook("never")
+        model.norm = nn.Identity()
+        return model
+
+    ranks(2).run(lambda: matches_ddp(script, make), timeout=40)
+
+
+def test_a_buffer_that_changes_while_one_rank_stays_under_eval_raises_and_the_advice_works(ranks):
+    def script():
+        model = new_model(WithCodebook)
+        optimizer = AdamW(model.parameters())
+        usual(model, model, optimizer, None)
+        model.eval() if rank() else model.codebook.fill_(3)
+        with pytest.raises(RuntimeError, match=r"Call model\.train\(\) on all"):
+            usual(model, model, optimizer, None)
+        optimizer.zero_grad()
+        usual(model.train(), model, optimizer, None)
+        assert_replicas_equal(model)
+
+    ranks(2).run(script, timeout=40)
+
+
 @pytest.mark.parametrize("before", ["a forward on all", "a try on one", "an evaluation on one"])
 def test_buffers_are_filled_after_earlier_forwards(ranks, before):
     def script(model, forward, optimizer, no_sync):
