@@ -37,8 +37,9 @@ _T = TypeVar("_T")
 WARN_AFTER = timedelta(seconds=30)
 _SLOW = 1.0  # seconds
 _SAVING_ALONE = (
-    ". To save from one rank, first call optimizer.consolidate_state_dict() on all; under Hugging Face's Trainer, use "
-    "fused_dist_adam.integrations.huggingface. To log the lr, read optimizer.param_groups, which needs no other rank"
+    ". To save from one rank, first call optimizer.consolidate_state_dict() on all, and again after any step or edit "
+    "of the state; under Hugging Face's Trainer, use fused_dist_adam.integrations.huggingface. To log the lr, read "
+    "optimizer.param_groups, which needs no other rank"
 )
 
 

@@ -144,7 +144,11 @@ def _state_of(saved: Mapping[str, Any]) -> tuple[dict[str, Any], dict[Any, Any]]
     if "format" not in saved:
         listed = {str(key) for group in groups for key in group["params"]}
         extras = {key: value for key, value in state.items() if _is_extra(key, value, listed)}
-        return {str(key): entry for key, entry in state.items() if key not in extras}, extras
+        entries: dict[str, Any] = {}
+        for key in (key for key in state if key not in extras):
+            # `dcp.load` fills the tensors under 0 in place, and puts other values under a new key "0".
+            entries[str(key)] = {**entries[str(key)], **state[key]} if str(key) in entries else state[key]
+        return entries, extras
     if "step" not in state:
         raise ValueError('the checkpoint is in Apex\'s format 2, but its state has no "step"')
     return {str(key): _from_apex(entry, state["step"]) for key, entry in state.items() if key != "step"}, {}

@@ -154,6 +154,8 @@ def _check_across(
         holders.check_keys(groups, ranks)
         ddp.check_groups(models.wrappers(info.param for info in infos), ranks)
         wanted = holders.decide(infos, groups, recipe.arguments, models, ranks)
+        if options.grad_mode == "full":
+            holders.check_no_experts(infos, wanted, ranks)
         if options.grad_mode == "auto" and any(each and each.is_reduced for each in wanted):
             check_takeover_of(
                 models, [param for group in groups for param in group["params"]], options.average_grad_sync

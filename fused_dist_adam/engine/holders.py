@@ -100,13 +100,23 @@ def decide(
     return found
 
 
+def check_no_experts(infos: Sequence[ParamInfo], wanted: Sequence[Holders | None], ranks: Collection[int]) -> None:
+    for info, each in zip(infos, wanted, strict=True):
+        if each and each.is_reduced and each.topology.size < len(ranks):
+            raise ValueError(
+                f'{info.label} differs between the ranks, so with grad_mode="full" each would find another norm or '
+                "overflow in its plain .grad. Drop that option, and read elements with optimizer.full_grad(param)"
+            )
+
+
 def check_data_parallel(infos: Sequence[ParamInfo], models: Models) -> None:
     """Rule 3."""
     if found := next(_model_parallel(infos, models), None):
         raise ValueError(
             f"{found[0].label} {found[1]}, so the ranks may hold different values of it. Pass the ranks that hold the "
-            'same as process_group, to the constructor or as the "process_group" of its parameter group: a group of '
-            "this rank alone keeps it local, and torch.distributed.group.WORLD averages it over all"
+            "same as process_group to an optimizer of its own: a group of this rank alone keeps it local, and "
+            "torch.distributed.group.WORLD averages it over all. For an expert, whose gradient is divided by the "
+            'number of all ranks, pass them as the "process_group" of its parameter group'
         )
 
 

@@ -252,7 +252,7 @@ class Router(Member):
         if any(home.is_reduced for home in self.domain.other_homes.values()):
             raise RuntimeError(
                 "another optimizer is about to step this one's parameters, but DistributedDataParallel cannot take "
-                'back the reduction of experts. Pass grad_mode="full", and drop the wrapper'
+                "back the reduction of experts. Give each parameter to only one optimizer"
             )
         self.sync_for_step(gradients)
         infos = [info for info in infos if info.home.is_reduced]

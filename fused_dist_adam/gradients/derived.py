@@ -51,7 +51,8 @@ def refuse(what: str) -> NoReturn:
         "squares, largest magnitude, checks for any NaN or inf, scaling by a scalar and zeroing do work. Read the "
         'elements with optimizer.full_grad(param), or pass grad_mode="full" to get plain .grad tensors. (With '
         'DistributedDataParallel, use grad_mode="auto" and wrap the model before the first backward, or pass '
-        'grad_mode="external". Before to_empty() or a move to the meta device, call zero_grad().)'
+        'grad_mode="external". Before to_empty() or a move to the meta device, call zero_grad(). To go on with '
+        "another optimizer, delete this one, and wrap the model in DistributedDataParallel.)"
     )
 
 

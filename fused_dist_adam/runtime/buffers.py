@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import inspect
 import itertools
 import weakref
 from collections.abc import Callable, Collection, Sized
@@ -30,6 +31,7 @@ from ..errors import Problem, error_for
 from .coordinator import Member
 from .first_forwards import LABEL, FirstForwards, fingerprint
 
+_IN_FORWARD = f"{LABEL}, in a forward that a rank may run alone only under no_grad()"
 _Slot = tuple[dict[str, Tensor | None], str]  # a table and a name, since a forward may replace a buffer
 
 
@@ -189,7 +191,8 @@ class Buffers:
             forwards=self._forwards,
         )
         if domain.hosts.can_exchange:
-            domain.hosts.maximum(numbers := np.array(facts, np.int32), LABEL)
+            label = _IN_FORWARD if moment is _Moment.BEFORE_FORWARD else LABEL
+            domain.hosts.maximum(numbers := np.array(facts, np.int32), label)
             facts = _Facts(*numbers.tolist())
             if facts.sizes != -facts.minus_sizes:
                 raise error_for(Problem.UNEVEN_BUFFERS.code(), ())
@@ -211,8 +214,10 @@ class Buffers:
 
 
 def may_read_buffers(module: nn.Module) -> bool:
-    """In training, and not counting those of its children."""
-    return not hasattr(module, "track_running_stats")
+    """In training mode, and not counting those of its children. Torch's own normalization layers do not."""
+    if not hasattr(module, "track_running_stats"):
+        return True
+    return not inspect.getattr_static(type(module), "forward").__module__.startswith("torch.")
 
 
 def _any_is_in_use(slots: list[_Slot]) -> bool:

@@ -1,7 +1,7 @@
 """ZeRO-1: gradients are all-reduced during backward, and stay ordinary tensors that a script may edit.
 
 A gradient that is partly reduced and partly local can simply be averaged again. A sum cannot: so before one is added
-to, all ranks but the first drop their copy. A slice is divided by more ranks than hold it, so it is first scaled up.
+to, all ranks but the first drop their copy.
 
 Note [Companions]
 -----------------
@@ -170,8 +170,8 @@ class WholeGradients(Reducer, PlainGradients):
             self._install(record, record.unclaimed)
         if row in self._clipped:
             self.apply_clip()
-        if param.grad is not None and not self.has_local(row) and (weight := self._weight_of_result(record)) != 1:
-            param.grad.mul_(weight) if weight else param.grad.zero_()
+        if param.grad is not None and not self.has_local(row) and not self._sends_results_again(record):
+            param.grad.zero_()
 
     # For the round
 
@@ -237,7 +237,7 @@ class WholeGradients(Reducer, PlainGradients):
 
     def conclude(self, used: Collection[int]) -> None:
         for record in self._records:
-            if record.unclaimed is not None and record.info.row in used and record.info.row not in self.unused_slices:
+            if record.unclaimed is not None and record.info.row in used:
                 self._install(record, record.unclaimed)
             record.unclaimed, record.is_new = None, False
         self._awaits_step = not self.domain.is_of_companions
@@ -302,14 +302,12 @@ class WholeGradients(Reducer, PlainGradients):
     def _is_left_alone(self, info: ParamInfo) -> bool:
         return id(info.param) in self.member.given_up if self.domain.is_of_companions else not info.home.is_reduced
 
-    def _weight_of_result(self, record: _Record) -> float:
-        """What a reduced gradient has to be multiplied by, so that a further reduction leaves it as it is."""
-        home = record.info.home
-        return home.count if self.domain.options.average_grad_sync else float(home.topology.rank == 0)
+    def _sends_results_again(self, record: _Record) -> bool:
+        """Whether this rank does, so that a further reduction leaves a reduced gradient as it is."""
+        return self.domain.options.average_grad_sync or record.info.home.topology.rank == 0
 
     def _sent_again(self, record: _Record, result: Tensor | None) -> Tensor | None:
-        weight = self._weight_of_result(record)
-        return None if result is None or not weight else result if weight == 1 else result * weight
+        return result if self._sends_results_again(record) else None
 
     # For the optimizer
 

@@ -225,3 +225,17 @@ def test_a_save_straight_after_an_overlapped_step_has_the_new_weights(ranks):
         assert_identical(optimizer.state_dict(), expected["optimizer"])
 
     ranks(2).run(script)
+
+
+def test_a_number_in_the_entry_of_an_unnamed_parameter_is_loaded(ranks, tmp_path):
+    def script():
+        model, optimizer = trained()
+        optimizer.state[next(model.parameters())]["resets"] = 3
+        dcp.save(optimizer.state_dict(sharded=True), checkpoint_id=tmp_path)
+        other, resumed = build()
+        resumed.state[next(other.parameters())]["resets"] = 0
+        dcp.load(state := resumed.state_dict(sharded=True), checkpoint_id=tmp_path)
+        resumed.load_state_dict(state)
+        assert_identical(resumed.state_dict(), optimizer.state_dict())
+
+    ranks(2).run(script)

@@ -76,9 +76,9 @@ def torchs_clip(model):
     [
         (2, "shared", {}, {}),
         (2, "native", {"distributed_size": 2, "overlap_param_sync": True}, {"distributed_size": 1}),
-        (2, "gloo", {"grad_mode": "full"}, {}),
+        (2, "gloo", {}, {}),
         (4, "native", {}, {}),
-        (4, "shared", {"grad_mode": "full", "overlap_grad_sync": False}, {}),
+        (4, "shared", {"overlap_grad_sync": False}, {}),
         (1, "gloo", {}, {"distributed_size": 2}),
     ],
 )
@@ -91,10 +91,22 @@ def test_experts_train_as_in_one_process(ranks, expert_ranks, transport, options
         groups[1] |= of_group
         optimizer = AdamW(groups, **HYPER, **BUCKETS, **options, model=model)
         assert "process_group" in groups[1] and not {"process_group", "distributed_size"} & {*optimizer.param_groups[1]}
-        clip = functools.partial(optimizer.clip_grad_norm, 0.5) if "grad_mode" in options else torchs_clip(model)
+        clip = functools.partial(optimizer.clip_grad_norm, 0.5) if transport == "gloo" else torchs_clip(model)
         train_beside_one_process(mesh, model, [optimizer], clip, microbatches=microbatches, syncer=optimizer)
 
     ranks(4).run(script, env={"FUSED_DIST_ADAM_TRANSPORT": transport})
+
+
+def test_plain_gradients_are_refused_for_experts(ranks):
+    def script():
+        mesh = mesh_of(2, 2)
+        model = moe.new_model(mesh.get_group("ep"))
+        with pytest.raises(ValueError, match=r"another norm or overflow.*Drop that option"):
+            AdamW(moe.parameter_groups(model, mesh.get_group("dp")), grad_mode="full")
+        optimizer = AdamW(moe.parameter_groups(model, mesh.get_group("dp")), **HYPER)
+        train_beside_one_process(mesh, model, [optimizer], torchs_clip(model))
+
+    ranks(4).run(script)
 
 
 @pytest.mark.parametrize("how", ["added later", "rebuilt", "wrapper first", "wrapper later", "on a mesh"])

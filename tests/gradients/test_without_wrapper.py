@@ -325,6 +325,18 @@ def test_one_rank_edits_statistics_that_training_reads_under_eval(ranks, frozen)
     ranks(2).run(lambda: matches_ddp(script, make), timeout=20)
 
 
+class Renormalized(nn.BatchNorm1d):
+    def forward(self, x):
+        return self.running_mean.clone() + super().forward(x)
+
+
+def test_a_norm_layer_of_the_script_may_read_its_statistics_in_training(ranks):
+    def script(model, forward, optimizer, no_sync):
+        usual(model, lambda x: forward(x) + forward(2 * x), optimizer, None)
+
+    ranks(2).run(lambda: matches_ddp(script, lambda: nn.Sequential(Renormalized(13, affine=False), Net())))
+
+
 @pytest.mark.parametrize("who", [[0], [1], [0, 1]], ids=str)
 @pytest.mark.parametrize("passes", ["one", "two forwards", "accumulated"])
 def test_ranks_evaluate_alone_and_stay_under_eval(ranks, who, passes):
