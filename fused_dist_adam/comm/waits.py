@@ -41,8 +41,8 @@ class Wait(Protocol):
 
 
 def short_while(groups: Iterable[ProcessGroup]) -> float:
-    """The seconds after which a rank gives up a wait that it can do without. No peer times out meanwhile."""
-    return min([SHORT_WHILE, *(process_groups.timeout_of(group).total_seconds() / 4 for group in groups)])
+    """The seconds after which a rank gives up a wait that it can do without. No stall is reported meanwhile."""
+    return min([SHORT_WHILE, *(process_groups.timeout_of(group).total_seconds() / 16 for group in groups)])
 
 
 def done(deadline: Deadline | None = None, /) -> None:

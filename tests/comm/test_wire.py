@@ -161,10 +161,10 @@ def exposed_share(shrink=128):
         launches[pending := scatter(shard, whole, *rest)] = computed[0], whole.nbytes
         return pending
 
-    def noted_wait(pending):
+    def noted_wait(pending, *deadline):
         if pending in launches and launches[pending][0] == computed[0]:
             exposed.append(launches[pending][1])
-        wait(pending)
+        wait(pending, *deadline)
 
     for step in range(2):
         with pytest.MonkeyPatch.context() as patch:

@@ -71,7 +71,6 @@ CHANGES = [
     ("torch.autograd.Variable._execution_engine", "without callbacks", "end of backward"),
     ("torch.Tensor.register_post_accumulate_grad_hook", ignored, "tensor's hooks"),
     ("sys.getrefcount", lambda kind: 1 if "NeverApplied" in kind.__name__ else 2, "classes of autograd nodes"),
-    ("torch.nn.modules._functions.SyncBatchNorm._backward_cls", object, "SyncBatchNorm's node"),
     ("torch.utils.checkpoint.CheckpointFunction._backward_cls", object, "reentrant checkpoint's node"),
     ("torch._dynamo.compiled_autograd.in_compiled_autograd_region", GONE, "in_compiled_autograd_region"),
     ("torch._C._distributed_c10d.AllToAllOptions", GONE, "AllToAllOptions"),
