@@ -41,9 +41,9 @@ def logged(level=logging.DEBUG):
         logger.setLevel(logging.NOTSET)
 
 
-def impatient(script):
-    """The script gives up its optional waits after a tenth of a second."""
-    return lambda: mock.patch("fused_dist_adam.comm.waits.SHORT_WHILE", 0.1)(script)()
+def impatient(script, seconds=0.1):
+    """The script gives up its optional waits that soon."""
+    return lambda: mock.patch("fused_dist_adam.comm.waits.SHORT_WHILE", seconds)(script)()
 
 
 class Net(nn.Module):

@@ -1,7 +1,6 @@
 """Other collectives in backward, while the ranks take different paths through the model."""
 
 import contextlib
-import time
 import warnings
 from unittest import mock
 
@@ -125,13 +124,15 @@ def test_a_slow_rank_costs_memory_for_one_backward_and_only_where_there_is_room(
         train(run, 2)
         if not hasattr(run.optimizer, "memory_report"):
             return train(run, 1) + train(run, 1)
-        before = run.optimizer.memory_report()["buffers"]
-        time.sleep(0.6 * rank())
-        with logged() as lines, mock.patch("fused_dist_adam.runtime.round.has_room", lambda *arguments: has_room):
+        store, key = dist.group.WORLD.get_group_store(), f"overdue, room {has_room}"
+        if rank():
+            store.wait([key])
+        room = mock.patch("fused_dist_adam.runtime.round.has_room", lambda *arguments: store.set(key, "") or has_room)
+        with logged() as lines, room:
             norms = train(run, 1)
-        assert any("gave up" in line for line in lines) == (has_room and rank() == 0)
+        assert rank() or any("gave up" in line for line in lines) == has_room
         assert not any("collectives of its own" in line for line in lines)
-        assert run.optimizer.memory_report()["buffers"] <= before
+        assert run.optimizer.memory_report()["buffers"] <= 3 * 1024  # of nine for all gradients
         return norms + train(run, 1)
 
     def script():

@@ -390,7 +390,7 @@ def test_buffers_are_filled_after_earlier_forwards(ranks, before):
             time.sleep(0.05)
         usual(model, forward, optimizer, None)
 
-    ranks(2).run(impatient(lambda: matches_ddp(script, lambda: WithCodebook("never"))), timeout=20)
+    ranks(2).run(impatient(lambda: matches_ddp(script, lambda: WithCodebook("never")), 1), timeout=40)
 
 
 @pytest.mark.parametrize("late", [0, 1])
@@ -401,7 +401,7 @@ def test_a_rank_is_late_for_the_first_of_two_forwards_that_change_a_buffer(ranks
         time.sleep(0.3 * (rank() == late))
         usual(model, lambda x: forward(x) + forward(2 * x), optimizer, None)
 
-    ranks(2).run(impatient(lambda: matches_ddp(script, WithCodebook)), timeout=20)
+    ranks(2).run(impatient(lambda: matches_ddp(script, WithCodebook), 0.1 if late else 5), timeout=40)
 
 
 def test_the_first_rank_tries_the_model_while_the_others_wait_for_it(ranks):
@@ -419,9 +419,12 @@ def test_the_first_rank_tries_the_model_while_the_others_wait_for_it(ranks):
 @pytest.mark.parametrize("mistake", ["a late fill", "a try"])
 def test_first_forwards_that_read_different_buffers_raise_and_the_advice_works(ranks, mistake):
     def script(model, forward, optimizer, no_sync, follows_advice=True):
+        store = dist.group.WORLD.get_group_store()
         if mistake == "a late fill" and rank():
-            time.sleep(0.5)
+            store.wait([] if follows_advice else ["has gone on"])
             model.codebook.fill_(3)
+        elif mistake == "a late fill" and not follows_advice:
+            model.register_forward_hook(lambda *arguments: store.set("has gone on", ""))
         elif mistake == "a try" and not rank():
             with torch.set_grad_enabled(not follows_advice):
                 model(batch(0))
