@@ -27,7 +27,7 @@ from . import collectives
 from .notes import CAUSES, START_OF_STEP, follow, summary
 from .pending import blocks_host
 from .topology import Topology
-from .waits import Wait
+from .waits import Wait, one_by_one
 
 GRAD_SYNC = "grad_sync()"
 
@@ -58,11 +58,13 @@ class Hosts:
 
     def maximum(self, values: np.ndarray, label: str) -> None:
         """Replace each of `values` by the largest that any rank has."""
-        for wait in self.maximum_in_steps(values, label):
-            wait()
+        self.maximum_later(values, label)()
 
-    def maximum_in_steps(self, values: np.ndarray, label: str) -> Iterator[Wait]:
-        """As `maximum`, for a caller that makes the waits itself."""
+    def maximum_later(self, values: np.ndarray, label: str) -> Wait:
+        """As `maximum`, once the result is called. That can be given up, and taken up again."""
+        return one_by_one(self._along_each_axis(values, label))
+
+    def _along_each_axis(self, values: np.ndarray, label: str) -> Iterator[Wait]:
         host = _as_tensor(values)
         sent = host if self._device is _CPU else host.to(self._device)
         for group in self.groups:

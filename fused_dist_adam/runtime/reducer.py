@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import abc
-import itertools
 import weakref
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from ..gradients.base import Gradients
 from ..plan.planned import Planner
 from ..plan.schedule import Schedule
-from .exchange import END_OF_BACKWARD, Agreed
+from .exchange import Agreed
 from .pipeline import Pipeline, Transfer
 
 if TYPE_CHECKING:
@@ -50,7 +47,6 @@ class Reducer(Gradients):
         self.in_round = False  # whether a round is running that reduces this domain
         self.was_in_a_round = False
         self.sent = Sent()
-        self.unused_slices: set[int] = set()  # rows without a gradient on any rank of their home, in the last round
 
     def sync(self, assigned: bool = False) -> None:
         self.member.sync(assigned)
@@ -88,12 +84,7 @@ class Reducer(Gradients):
 
     def find_unused_slices(self) -> None:
         """An expert that got no tokens has no gradient, whatever other slices have. It is collective."""
-        self.unused_slices = set()
-        for home, rows in self.domain.rows_of_slices.items():
-            if home.is_reduced and home.hosts is not None:
-                used = np.array([row in self.sent.used for row in rows], np.int32)
-                home.hosts.maximum(used, END_OF_BACKWARD)
-                self.unused_slices.update(itertools.compress(rows, used == 0))
+        return
 
     @abc.abstractmethod
     def conclude(self, used: Collection[int]) -> None:

@@ -232,8 +232,7 @@ class Rounds:
         return has_room(self._device, sum(i.numel * i.wire_dtype.itemsize for i in infos if i.param.requires_grad))
 
     def _begin(self, wanted: Sequence[Member | None]) -> None:
-        for wait in self._line_up(wanted, ()):
-            wait()
+        one_by_one(self._line_up(wanted, ()))()
 
     def _line_up(self, wanted: Sequence[Member | None], reached: Sequence[Member | None]) -> Iterator[Wait]:
         """Start a round for the optimizers that any rank has `wanted`. The others that it has `reached` hold back."""
@@ -257,7 +256,7 @@ class Rounds:
         for row, each in zip(flags, members, strict=True):
             refuses = each in reached and each not in wanted
             row[:] = (1, 0, 0, 0) if each is None else (0, each in wanted, refuses, each.held_back or refuses)
-        exchanged = one_by_one(self._hosts.maximum_in_steps(flags.reshape(-1), "the start of backward"))
+        exchanged = self._hosts.maximum_later(flags.reshape(-1), "the start of backward")
 
         def wait(deadline: Deadline | None = None, /) -> None:
             try:

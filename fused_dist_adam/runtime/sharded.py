@@ -13,10 +13,12 @@ gradient counts as late: its bucket is reduced again, in fp32. Under `static_gra
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Sequence
 from operator import attrgetter, is_
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -35,6 +37,7 @@ from ..plan.layout import Fragment
 from ..state.param_info import ParamInfo
 from ..state.placement import Bucket
 from . import nested
+from .exchange import END_OF_BACKWARD
 from .pipeline import Transfer
 from .reducer import Reducer
 from .shards import Shards
@@ -69,6 +72,7 @@ class ShardedGradients(Reducer):
         self._routes: dict[Bucket, _Route] = {}
         self._listed: list[GradRecord] = []  # the latest argument of `rows_if_reduced`
         self._local: PlainGradients | None = None  # of the parameters that DDP is told to ignore, if there are any
+        self._unused_slices: set[int] = set()  # rows without a gradient on any rank of their home, in the last round
         self._idle: set[int] = set()  # slices that have a handle only for the norm of the other slices
         self._was_scaled = False  # since the last round
         self.extend()
@@ -179,17 +183,25 @@ class ShardedGradients(Reducer):
         self.domain.keep_for_graph(self._statistics, self._means)
         self._statistics.copy_(statistics)
 
+    def find_unused_slices(self) -> None:
+        self._unused_slices = set()
+        for home, rows in self.domain.rows_of_slices.items():
+            if home.is_reduced and home.hosts is not None:
+                used = np.array([row in self.sent.used for row in rows], np.int32)
+                home.hosts.maximum(used, END_OF_BACKWARD)
+                self._unused_slices.update(itertools.compress(rows, used == 0))
+
     def conclude(self, used: Collection[int]) -> None:
         still_apply = tuple([record.was_rescaled for record in self._records])
         for factors in (self._scaling, self.clip_factors):
             factors.reset(keep=self._masks.of(still_apply) if any(still_apply) else None)
-        self._idle &= self.unused_slices
+        self._idle &= self._unused_slices
         self._was_scaled = any(still_apply)
         for record in self._records:
             if record.state is not REDUCED:
                 if record.state not in WITH_HANDLE and record.row in used:
                     record.give_handle()
-                    self._idle |= self.unused_slices & {record.row}
+                    self._idle |= self._unused_slices & {record.row}
                 record.end_round()
 
     def spoil(self) -> None:

@@ -87,7 +87,7 @@ def hand_over(theirs: Any, ours: Tensor) -> tuple[Tensor, StorageWeakRef | None]
     """
     local = torch_private.local_tensor(theirs)
     with torch_private.as_plain_tensors():
-        is_live = local.numel() > 0 and is_same_view(local, kept := torch_private.local_tensor(ours))
+        is_live = local.numel() > 0 and _is_same_view(local, kept := torch_private.local_tensor(ours))
         if type(theirs) is type(ours) and is_live:
             vars(theirs).update(vars(ours))
             return theirs, None
@@ -118,5 +118,5 @@ def _place_of(tensor: Tensor) -> object:
     return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
 
 
-def is_same_view(first: Tensor, second: Tensor) -> bool:
+def _is_same_view(first: Tensor, second: Tensor) -> bool:
     return not torch_private.is_dtensor(first) and _place_of(first) == _place_of(second)
