@@ -8,6 +8,7 @@ import sys
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
+from traceback import walk_stack
 
 import pytest
 import torch
@@ -53,8 +54,9 @@ def ctrl_c_at(line, peer_has_stopped=lambda: False):
                 stop()
         return trace
 
-    def tick(*_):
-        if count[0] - seen[0] < 3 and peer_has_stopped():
+    def tick(_, frame):
+        is_waiting = count[0] == seen[0] or any(each.f_code.co_name in POLLING for each, _ in walk_stack(frame))
+        if is_waiting and peer_has_stopped():
             stop()
         seen[0] = count[0]
 
