@@ -56,6 +56,17 @@ def borrowed(storages: Iterable[UntypedStorage]) -> list[UntypedStorage]:
     return [each for each in found if not vars(each)["_is_mapped"]]
 
 
+def is_foreign(tensor: Tensor) -> bool:
+    """Like `borrowed`, without the false alarm for `torch.load`. It must not be asked of memory that kernels write."""
+    if not borrowed([tensor.untyped_storage()]):
+        return False
+    try:
+        torch._lazy_clone(tensor)  # which copies on write, and so takes only memory that torch alone owns
+    except RuntimeError:
+        return True
+    return False
+
+
 def _private_file_mappings() -> list[range]:
     mappings = []
     with contextlib.suppress(OSError):  # Linux only

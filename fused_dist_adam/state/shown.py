@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from .._platform import fsdp, torch_private
-from .._platform.storage_views import has_memory
+from .._platform.storage_views import has_memory, is_foreign
 from ..errors import Problem
 from .param_info import ParamInfo
 from .tensors import Decoded, Expired, StatePart, StateTensor, decoded
@@ -19,6 +19,13 @@ _REPLACED = "this DTensor was copied into the optimizer's state; use the one tha
 
 class Refused(Exception):
     """Carries the `Problem` with a value that the script has given."""
+
+
+class _Foreign(StorageWeakRef):
+    """Memory such as a NumPy array's. Nothing tells whether the script still holds its owner."""
+
+    def expired(self) -> bool:
+        return False
 
 
 class Shown:
@@ -93,7 +100,9 @@ def hand_over(theirs: Any, ours: Tensor) -> tuple[Tensor, StorageWeakRef | None]
             return theirs, None
         has_values = not isinstance(theirs, Decoded) and type(local).__torch_dispatch__ is Tensor.__torch_dispatch__
         was_copied = has_values and local.numel() > 0 and local.data_ptr() != kept.data_ptr()
-        original = storage_of(local) if was_copied else None
+        original = None
+        if was_copied:
+            original = _Foreign(local.untyped_storage()) if is_foreign(local) else storage_of(local)
         is_simple = type(theirs) is Tensor or isinstance(theirs, StateTensor) or torch_private.is_dtensor(theirs)
         if is_simple and not theirs.requires_grad:
             try:

@@ -7,6 +7,7 @@ import weakref
 from collections import defaultdict
 from datetime import timedelta
 
+import numpy as np
 import pytest
 import torch
 
@@ -457,6 +458,25 @@ def test_other_ways_to_share_memory_that_would_go_stale_are_refused(ranks, how):
             train(run, 1)
 
     ranks(2).run(script)
+
+
+@pytest.mark.parametrize("source", ["numpy", "torch.load"])
+def test_a_numpy_array_behind_the_state_is_refused_and_the_advice_works_but_a_loaded_tensor_is_taken(check, source):
+    def script(run):
+        train(run)
+        state, array, file = run.optimizer.state[run.model.layers[0].weight], np.ones((13, 13), "f"), io.BytesIO()
+        torch.save(torch.ones(13, 13), file)
+        state["exp_avg"] = torch.from_numpy(array) if source == "numpy" else torch.load(io.BytesIO(file.getvalue()))
+        run.backward(run.model(batch(0)))
+        if isinstance(run.optimizer, fused_dist_adam.AdamW) and source == "numpy":
+            with pytest.raises(RuntimeError, match=r"NumPy array.*Put a clone\(\)"):
+                run.optimizer.step()
+            state["exp_avg"] = torch.from_numpy(array).clone()
+        run.optimizer.step()
+        run.optimizer.zero_grad()
+        return train(run, 2)
+
+    check(script, 2)
 
 
 @pytest.mark.parametrize("bucket_cap_mb", [1 / 1024, 1])
