@@ -70,8 +70,8 @@ class Problem(enum.Enum):
     )
     STILL_SHARED = (
         "a tensor in optimizer.state of {} had to be copied, since its shape, dtype or device did not fit, but the "
-        "script holds another tensor on its memory, which would not follow the training. Put a clone() into "
-        "optimizer.state, and from then on read and edit the tensors that you find there"
+        "script holds another tensor or a NumPy array on its memory, which would not follow the training. Put a "
+        "clone() into optimizer.state, and from then on read and edit the tensors that you find there"
     )
     UNREDUCED_BY_DDP = (
         "{} got a gradient that DistributedDataParallel does not reduce, so the ranks would drift apart. Wrap the "
@@ -143,13 +143,9 @@ class Problem(enum.Enum):
         "broadcast_buffers=False"
     )
     UNSHARED_BUFFERS = (
-        "the ranks ran their first forward on different values of the model's buffers, since they were too far apart "
-        "for a broadcast. Call torch.distributed.barrier() after one rank has changed a buffer, and try the model on "
-        "one rank only under torch.no_grad()"
-    )
-    UNEVEN_MODES = (
-        "some ranks train under eval() and others do not, so they could not agree on buffers that have changed. Call "
-        "model.train() on all ranks after one has evaluated"
+        "the ranks ran a forward on different values of the model's buffers, where DDP would have broadcast them. If "
+        "one rank changes a buffer, do so without .data, and then call torch.distributed.barrier(). Run the model on "
+        "one rank only under eval() and torch.no_grad(), and call model.train() after one has evaluated"
     )
     FROZEN_EXPERT = (
         "a frozen weight differs between the ranks, in a module that trains only experts, so it may be an expert's "

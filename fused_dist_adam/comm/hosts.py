@@ -12,6 +12,7 @@ Where gloo cannot connect, the numbers go through the GPUs after all, and the ho
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
@@ -35,21 +36,27 @@ _CALLS = (START_OF_STEP, GRAD_SYNC)
 _CHECK_IN_LENGTH = 32
 _WIDEST_AXIS = 8
 _TIME_TO_CONNECT = timedelta(seconds=30)
+_CANNOT_CONNECT = (
+    "gloo cannot connect the ranks, so the host waits for its GPU in each backward and each step, which is right but "
+    "slower. Set GLOO_SOCKET_IFNAME to an interface that joins the hosts. Gloo said, on "
+)
 _CPU = torch.device("cpu")
 _DTYPES = {np.dtype(np.int32): torch.int32, np.dtype(np.float64): torch.float64}
 
 
 class Hosts:
     def __init__(self, topology: Topology, name: str) -> None:
-        """It is collective. `name` is a hexadecimal number, the same on all ranks and new to the job's store."""
+        """It is collective. `name` is a hexadecimal number, the same on all ranks."""
         self.identity = int(name, 16)  # optimizers share their groups, so it tells the calls of two apart
         self.groups, self._device = topology.groups, _CPU
         self._lines: dict[ProcessGroup, list[int]] = {}
         if not all(map(carries_host_memory, self.groups)):
-            if (lines := _connect(topology, name)) is None:
+            self._lines, failure = connect(topology)
+            if failure:
                 self._device = topology.device or _CPU
+                warn_caller(_CANNOT_CONNECT + failure)
             else:
-                self._lines, self.groups = lines, list(lines)
+                self.groups = list(self._lines)
 
     @property
     def can_exchange(self) -> bool:
@@ -116,24 +123,20 @@ def axes(ranks: Sequence[int], position: int) -> list[list[int]]:
     return lines
 
 
-def _connect(topology: Topology, name: str) -> dict[ProcessGroup, list[int]] | None:
-    """Returns this rank's groups, each with its ranks; or None, unless all ranks could connect."""
+def connect(topology: Topology) -> tuple[dict[ProcessGroup, list[int]], str | None]:
+    """New gloo groups along this rank's axes, each with its ranks. If any rank cannot connect: none, and the reason."""
     me, like, groups, failure = dist.get_rank(), topology.groups[0], {}, None
+    ranks, names = zip(*topology.gather_objects((me, secrets.token_hex(8))), strict=True)
     try:
-        for line in axes(topology.gather_objects(me), topology.rank):
-            prefix = f"fused_dist_adam/{name}/hosts/{line[0]}-{line[1]}"
+        for line in axes(ranks, topology.rank):
+            prefix = f"fused_dist_adam/{names[0]}/hosts/{line[0]}-{line[1]}"
             group = torch_private.new_gloo_group(like, prefix, line.index(me), len(line), _TIME_TO_CONNECT)
             follow(group, like)
             groups[group] = line
     except RuntimeError as error:
         failure = f"rank {me}: {str(error).partition(chr(10))[0]}"
-    if failure := next(filter(None, topology.gather_objects(failure)), None):
-        warn_caller(
-            "gloo cannot connect the ranks, so the host waits for its GPU in each backward and each step, which is "
-            f"right but slower. Set GLOO_SOCKET_IFNAME to an interface that joins the hosts. Gloo said, on {failure}"
-        )
-        return None
-    return groups
+    failure = next(filter(None, topology.gather_objects(failure)), None)
+    return {} if failure else groups, failure
 
 
 def _as_tensor(values: np.ndarray) -> torch.Tensor:

@@ -128,30 +128,6 @@ class Arrivals:
             notes.attempt = attempt if highest >= notes.ticket else 0
 
 
-class Appointment:
-    """A barrier that is over for all ranks, also for those that come later, as soon as one gives it up."""
-
-    def __init__(self, store: Store, key: str) -> None:
-        """All ranks pass the same `key`, which no other appointment has."""
-        self._store = store
-        self._count, self._outcome = f"fused_dist_adam/{key}/count", f"fused_dist_adam/{key}/outcome"
-
-    def attend(self, size: int, timeout: timedelta) -> bool:
-        """Whether all `size` ranks came. Each gets the same answer."""
-        if self._store.add(self._count, 1) == size:
-            self._store.compare_set(self._outcome, "", "kept")
-        _wait_until(lambda: self._store.check([self._outcome]), timeout)
-        return not self.cancel()
-
-    def cancel(self) -> bool:
-        """Returns False if it is too late for that."""
-        return self._store.compare_set(self._outcome, "", "cancelled") == b"cancelled"
-
-    def delete(self) -> None:
-        for key in (self._count, self._outcome):
-            self._store.delete_key(key)
-
-
 def ask_whole_job(value: Any) -> list[Any]:
     """The different values that the job's ranks pass, as JSON returns them. It runs no collective."""
     world = dist.group.WORLD

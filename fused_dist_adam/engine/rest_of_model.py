@@ -21,7 +21,8 @@ from .._platform import discovery, torch_private
 from ..comm.broadcast import plain_parts
 from ..domain import Domain
 from ..options import FLOAT_DTYPES
-from ..runtime.buffers import Buffers, may_read_buffers
+from ..runtime.buffer_slots import may_read_buffers
+from ..runtime.buffers import Buffers
 from ..runtime.coordinator import Member, Watcher, members
 from . import equalize, holders, validate
 
@@ -77,8 +78,8 @@ class RestOfModel(Watcher):
         self.companions, self._roots, self.was_surveyed = survey.companions, weakref.WeakSet(survey.roots), True
         if self._domain.options.broadcast_buffers and (member := self._reference()) is not None:
             self._buffers = [self._buffers_of(root) for root in survey.roots]
-            for number, buffers in enumerate(self._buffers):
-                buffers.serve(member, number, self._left_alone)
+            for buffers in self._buffers:
+                buffers.serve(member, self._left_alone, together=may_be_taken_back is not None)
 
     def stop(self) -> None:
         """A wrapper does the job."""
@@ -91,7 +92,7 @@ class RestOfModel(Watcher):
 
     def before_backward(self) -> None:
         for buffers in self._buffers if self._member.syncing else ():
-            buffers.before_backward(self._member)
+            buffers.before_backward()
         if not self._member.syncing:
             self._was_held_with_all = not any(rest._member.syncing for rest in self._on_this_model())
 
@@ -105,7 +106,7 @@ class RestOfModel(Watcher):
 
     def after_step(self) -> None:
         for buffers in self._buffers:
-            buffers.after_step(self._member)
+            buffers.after_step()
 
     def begin_training(self) -> None:
         """From now on, the model relies on an optimizer of ours to stay equal on the ranks."""

@@ -1,24 +1,30 @@
 """Keeps a model's buffers equal to the first rank's, as DDP does.
 
-DDP broadcasts them at the start of each forward, so a rank that evaluates alone has to go round the wrapper. Without a
-wrapper there is no way round. So they are broadcast when a backward has been reduced, where all ranks take part anyway.
-That is enough for the statistics of normalization layers, which they do not read in training mode. A model that reads
-buffers also broadcasts before each forward that trains, in case they have changed since. That is one with gradients, in
-training mode or in the mode of the latest backward. A rank that a script has left under `eval()` learns only from its
-backward that it was training, and then joins the broadcasts that the others are waiting in.
+Note [Broadcasting buffers]
+---------------------------
+DDP broadcasts before a forward, unless the one before ran under `no_grad` or `no_sync`. A rank that runs a forward
+alone goes round the wrapper. Without a wrapper both calls look alike, so a forward counts as one through the wrapper if
+all ranks run it. They find that out at a `Rendezvous`, and broadcast if all come.
 
-A buffer that a later backward has yet to read, as that of a GAN's generator after the discriminator's, must keep its
-values. It is put off until the next round, or at most until the optimizers have stepped.
+A rank that waits in vain goes on. It then takes the first rank's values as of the last round, which are right unless
+that rank has changed them since. For this, each round ends with a broadcast into copies. The buffers themselves keep
+their rank's values until the next forward, as under DDP, where a script may sum them over the ranks in between.
+
+The next round checks that the ranks have read the same values wherever a broadcast was due (readings.py), and raises
+otherwise. So the length of a wait decides only between DDP's result and an error.
+
+Two kinds of buffer take their copies at once. One is the statistics of norm layers, which training does not read, so a
+model that has no others needs no rendezvous to train. The other is all buffers of a model whose forward we do not see.
+If a later backward has yet to read one of those, as that of a GAN's generator after the discriminator's, it is put off
+at most until the optimizers have stepped.
 """
 
 from __future__ import annotations
 
-import enum
-import functools
-import inspect
+import collections
 import itertools
 import weakref
-from collections.abc import Callable, Collection, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -26,35 +32,38 @@ import torch
 from torch import Tensor, nn
 
 from .._platform import module_calls, process_groups, torch_private
-from ..comm.broadcast import first_ranks_values, plain_parts
+from .._platform.cuda import is_capturing
+from ..comm.rendezvous import Patience, Rendezvous
+from ..comm.waits import short_while
+from ..domain import Domain
 from ..errors import Problem, error_for
+from .buffer_copies import LABEL, Copies
+from .buffer_slots import Slot, Slots, buffers_in, parts_in, versions_of
 from .coordinator import Member
-from .first_forwards import LABEL, FirstForwards, fingerprint
+from .readings import Checksum, Reading, Readings
 
-_IN_FORWARD = f"{LABEL}, in a forward that a rank may run alone only under no_grad()"
-_Slot = tuple[dict[str, Tensor | None], str]  # a table and a name, since a forward may replace a buffer
-
-
-class _Moment(enum.Enum):
-    BEFORE_FIRST_FORWARD = enum.auto()
-    BEFORE_FORWARD = enum.auto()
-    AFTER_FORWARD = enum.auto()  # of a rank under `eval()`
-    AFTER_ROUND = enum.auto()
-    AFTER_STEP = enum.auto()
+_LONG_WHILE = 6  # short whiles
+_TRAINING, _WITH_GRAD, _WITHOUT_GRAD = range(3)  # kinds of forward; the last is counted on for the model's mode
 
 
-class _Facts(NamedTuple):
-    """What the ranks tell each other before a broadcast. Each learns the largest that any has."""
+class _BeforeForward(NamedTuple):
+    """What the ranks tell each other. Each learns the largest that any has."""
 
+    kind: int
+    minus_kind: int
     sizes: int  # a hash
     minus_sizes: int
-    is_needed: int
-    is_late: int
-    is_on_time: int
-    has_changed: int  # since the last broadcast, on a rank where that would make a late one wrong
-    steps: int  # by which buffers that are in use are put off
-    is_training: int  # as opposed to `eval()`
-    forwards: int
+    is_due: int  # see `Buffers._vote`
+    needs_broadcast: int  # the copies will not do
+
+
+class _AfterRound(NamedTuple):
+    sizes: int
+    minus_sizes: int
+    rendezvous_count: int
+    has_no_rendezvous: int
+    is_in_eval: int  # the model, or one of its norm layers
+    is_due: int  # before the next forward
 
 
 class Buffers:
@@ -63,171 +72,206 @@ class Buffers:
     def __init__(self, root: nn.Module, ranks: Collection[int]) -> None:
         self.root, self.ranks = weakref.ref(root), ranks
         self._members: list[weakref.ref[Member]] = []
-        self._tables: list[Sized] = []  # of the buffers and the children of all modules
-        self._children: list[dict[str, nn.Module | None]] = []  # of those that have any
-        self._structure: object = None  # when the slots were listed
-        self._slots: list[_Slot] = []
-        self._read_slots: list[_Slot] = []  # those that any forward may read
-        self._norms: list[tuple[nn.Module, list[_Slot]]] = []  # these read theirs only under `eval()`
-        self._trains_in_eval = False
-        self._forwards = self._skipped = 0  # since the last round: those with a broadcast, and later ones without
-        self._usual_forwards = 0  # with a broadcast, before the last round, on the rank that had most
-        self._put_off: list[_Slot] = []
-        self._steps_left = 0  # until those are broadcast anyway
-        self._is_due = True  # false after a forward under `no_sync`, as in DDP
-        self._round: object = None  # after which they were last broadcast
-        self._versions: list[tuple[int, int]] = []
-        self._first_forwards: list[FirstForwards] = []  # under `eval()` and `train()`, until the first round
+        self._listed: Slots | None = None
+        self._rendezvous: Rendezvous | None = None
+        self._misses = collections.Counter[int]()  # rendezvous given up in a row, by the kind of forward
+        self._owes_finish = False
+        self._readings = Readings()
+        self._at_start: tuple[Checksum, Checksum] | None = None  # until the first round
+        self._copies = Copies()  # until the next forward
+        self._steps_left = 0  # until copies that were put off are taken anyway
+        self._round: object = None  # after which they were made
+        self._last_was_syncing = True  # the latest forward with gradients was outside `no_sync`
+        self._without_grad: set[bool] = set()  # `training`, in each forward since that one
+        self._forwards = 0  # since the last round
+        self._versions_read: object = None  # by the latest forward; a long evaluation needs only one reading
+        self._has_seen_forward = False  # with gradients, since the last round
+        self._trains_in_eval = self._any_rank_is_in_eval = False  # at the last round
 
-    def serve(self, member: Member, number: int, find_own: Callable[[list[nn.Module]], Collection[int]]) -> None:
-        """This is that `number` among the member's models. `find_own` gives the ids of the buffers to leave out."""
-        self._find_own = find_own
-        self._list()
+    def serve(self, member: Member, find_own: Callable[[list[nn.Module]], Collection[int]], together: bool) -> None:
+        """`find_own` gives the ids of the buffers to leave out. `together` makes it collective."""
+        self._find_own, self._listed = find_own, None
+        slots = self._slots()
         if member not in self._live_members():
             self._members.append(weakref.ref(member))
-            self._is_due = True
-            if not process_groups.is_fake(member.domain.topology.groups[0]):
-                at_start = fingerprint(_parts(self._read_now()))
-                self._first_forwards = [FirstForwards(member.domain, f"{number}/{mode}", at_start) for mode in (0, 1)]
+            self._last_was_syncing, self._without_grad, self._forwards = True, set(), 0
+            self._copies, self._readings = Copies(), Readings()
+            self._at_start = _checksums(slots, parts_in) if slots else None
+            self._rendezvous = _connect(member.domain) if slots and together else None
 
     def outdate(self) -> None:
         """List them again before their next use. To look at the model now would wait for its gathers."""
-        self._structure = None
+        self._listed = None
 
-    def before_backward(self, member: Member) -> None:
-        for each in self._first_forwards:
-            each.before_backward()
-        owed, self._skipped = 0 if self._forwards or self._first_forwards else self._skipped, 0
-        for _ in range(min(owed, self._usual_forwards)):
-            self._broadcast(member, self._slots, _Moment.AFTER_FORWARD)
+    def before_backward(self) -> None:
+        if self._owes_finish and self._rendezvous is not None:
+            self._rendezvous.finish()
+        self._owes_finish = False
 
     def after_round(self, member: Member) -> None:
         assert member.rounds is not None
-        if self._structure != self._structure_now():
-            self._list()
-        if self._slots and self._round != (round := (member.rounds.position, member.rounds.count)):
-            first, self._round, self._is_due, self._first_forwards = self._first_forwards, round, True, []
-            self._trains_in_eval = (root := self.root()) is not None and not root.training
-            self._listen()
-            self._broadcast(member, self._slots, _Moment.AFTER_ROUND)
-            self._forwards = self._skipped = 0
-            have_agreed = [each.finish(member.domain) for each in first]
-            if first and not have_agreed[not self._trains_in_eval]:
-                raise error_for(Problem.UNSHARED_BUFFERS.code(), ())
+        if self._listed is not None and self._listed.are_outdated:
+            self._listed = None
+        domain, root, round = member.domain, self.root(), (member.rounds.position, member.rounds.count)
+        if root is None or (slots := self._slots()) is None or round == self._round:
+            return
+        module_calls.listen(root, self._before_forward)
+        takes_all = not self._has_seen_forward or is_capturing(domain.device)  # a replay calls no Python
+        readings, self._readings, self._at_start = self._readings, Readings(), None
+        self._round, self._last_was_syncing, self._has_seen_forward = round, True, False
+        self._trains_in_eval, self._owes_finish = not root.training, False
+        self._misses.clear()
+        have_agreed = not domain.hosts.can_exchange or self._compare_notes(domain, slots, readings)
+        self._copies.receive(domain.topology, buffers_in(slots.statistics), later=buffers_in(slots.always_read))
+        if takes_all:
+            self._steps_left = self._steps_left or len(self._live_members())
+            self._take_unless_in_use(slots)
+        else:
+            self._steps_left = 0
+        if not have_agreed:
+            raise error_for(Problem.UNSHARED_BUFFERS.code(), ())
 
-    def after_step(self, member: Member) -> None:
-        if self._put_off:
+    def after_step(self) -> None:
+        if self._steps_left and self._listed is not None:
             self._steps_left -= 1
-            if self._steps_left <= 0:
-                self._broadcast(member, self._put_off, _Moment.AFTER_STEP)
+            self._take_unless_in_use(self._listed)
 
     def _live_members(self) -> list[Member]:
         return [member for reference in self._members if (member := reference()) is not None]
 
-    def _list(self) -> None:
-        if (root := self.root()) is None:
-            return
-        modules, own = list(root.modules()), self._find_own([root])
-        self._slots, self._read_slots, self._norms = [], [], []
-        tables, children = [*map(torch_private.buffer_table, modules)], [*map(torch_private.child_table, modules)]
-        self._tables, self._children = [*tables, *children], list(filter(None, children))
-        self._structure = self._structure_now()
-        for module, table in zip(modules, tables, strict=True):
-            slots = [(table, name) for name, buffer in table.items() if id(buffer) not in own]
-            self._slots += slots
-            if may_read_buffers(module):
-                self._read_slots += slots
-            elif slots:
-                self._norms.append((module, slots))
-        self._listen()
+    def _slots(self) -> Slots | None:
+        """None if there are no buffers."""
+        if self._listed is None and (root := self.root()) is not None:
+            self._listed = Slots(root, self._find_own([root]))
+            if self._listed.all:
+                module_calls.listen(root, self._before_forward)
+        return self._listed if self._listed is not None and self._listed.all else None
 
-    def _structure_now(self) -> object:
-        """No Python code runs for each module that has no children."""
-        children = itertools.chain.from_iterable([table.values() for table in self._children])
-        return sum(map(len, self._tables)), list(map(id, children))
-
-    def _listen(self) -> None:
-        if self._slots and (root := self.root()) is not None:
-            module_calls.listen(root, self._before_forward)
-
-    def _read_now(self) -> list[_Slot]:
-        return self._read_slots + [slot for norm, slots in self._norms if not norm.training for slot in slots]
+    def _compare_notes(self, domain: Domain, slots: Slots, readings: Readings) -> bool:
+        """Whether the forwards of this round have read what they should. It is collective."""
+        sizes, count = _hash_sizes(slots), self._rendezvous.count if self._rendezvous else 0
+        is_in_eval = self._trains_in_eval or bool(slots.statistics_read_now())
+        mine = _AfterRound(
+            sizes, -sizes, count, self._rendezvous is None, is_in_eval, self._vote(not self._without_grad)
+        )
+        domain.hosts.maximum(numbers := np.array([*mine, *readings.tally(self._trains_in_eval)], np.int32), LABEL)
+        facts, tally = _AfterRound(*numbers[: len(mine)].tolist()), numbers[len(mine) :].tolist()
+        self._any_rank_is_in_eval, self._forwards = bool(facts.is_in_eval), 0
+        self._without_grad = set() if facts.is_due % 2 else {False, True}
+        if self._rendezvous is None or facts.has_no_rendezvous:
+            self._rendezvous = _connect(domain)
+        else:
+            self._rendezvous.catch_up(facts.rendezvous_count)
+        _check_sizes(facts)
+        return readings.agree(domain.hosts, tally, self._trains_in_eval, LABEL)
 
     def _before_forward(self, root: nn.Module) -> None:
-        if not torch.is_grad_enabled() or torch_private.in_backward():
-            return
-        if self._structure is None:
-            self._list()
         member = next((each for each in reversed(self._live_members()) if each.is_active), None)
-        may_train = root.training or self._trains_in_eval or self._first_forwards
-        if member is None or not (may_train and (read := self._read_now())):
-            self._skipped += 1
+        if member is None or torch_private.in_backward() or (slots := self._slots()) is None:
             return
-        is_due, self._is_due = self._is_due and not member.held_back, member.syncing
-        self._forwards, self._skipped = self._forwards + is_due, 0
-        if is_due and self._first_forwards:
-            broadcast = functools.partial(self._broadcast, member, self._slots, _Moment.BEFORE_FIRST_FORWARD)
-            self._first_forwards[root.training].before_forward(_parts(read), broadcast)
-        elif is_due:
-            self._broadcast(member, self._slots, _Moment.BEFORE_FORWARD)
+        has_grad, is_training, without_grad = torch.is_grad_enabled(), root.training, self._without_grad
+        is_due = self._last_was_syncing and not without_grad
+        # The others are asked even if it is not due here: this rank may have run those without gradients alone.
+        asks = self._last_was_syncing and (has_grad or is_training not in without_grad)
+        if slots.always_read or self._any_rank_is_in_eval or slots.statistics_read_now():
+            with torch.no_grad():
+                shared = self._share(member.domain, slots, has_grad, is_training, is_due) if asks else (False, False)
+                versions = versions_of(buffers_in(slots.all))
+                if asks or (not has_grad and (is_training or versions != self._versions_read)):
+                    self._readings.all.append(Reading(_checksums(slots, parts_in), has_grad, is_training, *shared))
+                self._versions_read = versions
+        if has_grad:
+            self._last_was_syncing, self._has_seen_forward = member.syncing, True
+        self._without_grad, self._steps_left = set() if has_grad else without_grad | {is_training}, 0
+        self._forwards += 1
+        self._copies.drop()
 
-    def _broadcast(self, member: Member, slots: list[_Slot], moment: _Moment) -> None:
-        domain, put_off = member.domain, list[_Slot]()
-        parts = _parts(slots)
-        versions = [(id(each), 0 if each.is_inference() else each._version) for each in _buffers(slots)]
-        has_changed, is_late = versions != self._versions, moment is _Moment.AFTER_FORWARD
-        # Before a forward, a broadcast would queue behind the gathers that it is to overlap.
-        is_certain = moment is not _Moment.BEFORE_FORWARD or not domain.options.gathers_overlap_forward
-        sizes = hash(tuple((part.itemsize, *part.shape) for part in parts)) % 2**30
-        facts = _Facts(
-            sizes=sizes,
-            minus_sizes=-sizes,
-            is_needed=(is_certain or has_changed) and not is_late,
-            is_late=is_late,
-            is_on_time=not is_late,
-            has_changed=has_changed and (is_late or domain.topology.rank == 0),
-            steps=len(self._live_members()) if moment is _Moment.AFTER_ROUND and _any_is_in_use(slots) else 0,
-            is_training=not self._trains_in_eval,
-            forwards=self._forwards,
-        )
-        if domain.hosts.can_exchange:
-            label = _IN_FORWARD if moment is _Moment.BEFORE_FORWARD else LABEL
-            domain.hosts.maximum(numbers := np.array(facts, np.int32), label)
-            facts = _Facts(*numbers.tolist())
-            if facts.sizes != -facts.minus_sizes:
-                raise error_for(Problem.UNEVEN_BUFFERS.code(), ())
-            if facts.is_late and facts.is_on_time and facts.has_changed:
-                raise error_for(Problem.UNEVEN_MODES.code(), ())
-            if moment is _Moment.AFTER_ROUND:
-                self._trains_in_eval, self._usual_forwards = not facts.is_training, facts.forwards
-            if facts.steps:
-                in_use = np.array([_any_is_in_use([slot]) for slot in slots], np.int32)
-                domain.hosts.maximum(in_use, LABEL)
-                put_off, parts = [*itertools.compress(slots, in_use)], _parts([*itertools.compress(slots, 1 - in_use)])
-                self._steps_left = self._steps_left if self._put_off else facts.steps
-        self._versions, self._put_off = [] if put_off else versions, put_off
-        with torch.no_grad():
-            for batch in first_ranks_values(domain.topology, parts if facts.is_needed else (), LABEL):
-                if domain.topology.rank:
-                    with torch.inference_mode():  # which may write to any tensor
-                        torch._foreach_copy_([part for part, _ in batch], [theirs for _, theirs in batch])
+    def _share(
+        self, domain: Domain, slots: Slots, has_grad: bool, is_training: bool, is_due: bool
+    ) -> tuple[bool, bool]:
+        """Give the buffers the first rank's values if that is due. Returns that, and whether it took a broadcast."""
+        kind = _WITHOUT_GRAD + is_training
+        if has_grad:
+            kind = _TRAINING if is_training or self._trains_in_eval else _WITH_GRAD
+        # A broadcast would queue behind the gathers that this forward is to overlap.
+        do_copies_do = domain.options.gathers_overlap_forward and not is_capturing(domain.device)
+        do_copies_do = do_copies_do and self._copies.look_current(buffers_in(slots.all))
+        sizes, vote = _hash_sizes(slots), self._vote(is_due)
+        facts = self._meet(domain, slots, _BeforeForward(kind, -kind, sizes, -sizes, vote, not do_copies_do))
+        is_due = is_due if facts is None else bool(facts.is_due % 2)
+        is_broadcast = facts is not None and is_due and bool(facts.needs_broadcast)
+        if is_broadcast:
+            self._copies.receive(domain.topology, buffers_in(slots.all))
+        elif is_due and not is_capturing(domain.device):
+            self._copies.take(buffers_in(slots.always_read))
+        return is_due, is_broadcast
+
+    def _vote(self, is_due: bool) -> int:
+        """The lowest bit of the largest vote decides. It comes from a rank that has run no forward alone."""
+        return is_due - 2 * min(self._forwards, 2**29)
+
+    def _meet(self, domain: Domain, slots: Slots, mine: _BeforeForward) -> _BeforeForward | None:
+        """None unless all ranks have come with the same kind of forward. One that trains outwaits other kinds."""
+        if self._rendezvous is None:
+            return None
+        patience, self._owes_finish = Patience(self._limits(domain, slots, mine.kind)), True
+        while True:
+            have_all_come, numbers = self._rendezvous.attend(mine, patience)
+            facts = _BeforeForward(*numbers)
+            is_alike = facts.kind == -facts.minus_kind
+            if have_all_come and is_alike:
+                self._misses.clear()
+                _check_sizes(facts)
+                return facts
+            if is_alike or mine.kind != _TRAINING or patience.has_run_out:
+                self._misses[mine.kind] += patience.has_run_out
+                return None
+
+    def _limits(self, domain: Domain, slots: Slots, kind: int) -> Iterator[float]:
+        """A wait is long where a broadcast may well matter, and short where a rank is likely to be alone."""
+        groups, is_first = domain.topology.groups, domain.topology.rank == 0
+        longest = process_groups.timeout_of(groups[0]).total_seconds() / 4 * 0.5 ** self._misses[kind]
+        short = short_while(groups) * 0.5 ** self._misses[kind]
+        long = min(_LONG_WHILE * short, longest)
+        if kind == _TRAINING:
+            yield short if is_first else long
+        else:
+            yield short / 100 if is_first else short
+        if is_capturing(domain.device) or self._have_changed(slots):
+            # A rank seldom leaves the others in the middle of a step, or for a forward like theirs once they train.
+            is_surely_common = self._has_seen_forward or (kind == _TRAINING and not self._at_start)
+            yield longest if is_surely_common else long if kind == _TRAINING else short
+
+    def _have_changed(self, slots: Slots) -> bool:
+        """Whether they differ from what this rank has last read or received. It waits for a GPU."""
+
+        now = _checksums(slots, parts_in)
+        if self._readings.all:
+            pairs = zip(now, self._readings.all[-1].checksums, strict=True)
+            return any(each.value not in (None, before.value) for each, before in pairs)
+        received = self._at_start or _checksums(slots, lambda some: self._copies.values_of(buffers_in(some)))
+        return any(map(Checksum.is_edit_of, now, received))
+
+    def _take_unless_in_use(self, slots: Slots) -> None:
+        """A buffer is in use if a graph has saved it, or a view of it."""
+        buffers = buffers_in(slots.always_read)
+        free = [*itertools.filterfalse(torch_private.is_entangled, buffers)] if self._steps_left else buffers
+        self._copies.take(free)
+        self._steps_left *= len(free) < len(buffers)
 
 
-def may_read_buffers(module: nn.Module) -> bool:
-    """In training mode, and not counting those of its children. Torch's own normalization layers do not."""
-    if not hasattr(module, "track_running_stats"):
-        return True
-    return not inspect.getattr_static(type(module), "forward").__module__.startswith("torch.")
+def _connect(domain: Domain) -> Rendezvous:
+    return Rendezvous(domain.topology, len(_BeforeForward._fields), LABEL)
 
 
-def _any_is_in_use(slots: list[_Slot]) -> bool:
-    """By a graph that has saved it, or a view of it."""
-    return any(map(torch_private.is_entangled, _buffers(slots)))
+def _checksums(slots: Slots, parts_of: Callable[[Iterable[Slot]], list[Tensor]]) -> tuple[Checksum, Checksum]:
+    return Checksum(parts_of(slots.always_read)), Checksum(parts_of(slots.statistics_read_now()))
 
 
-def _buffers(slots: list[_Slot]) -> list[Tensor]:
-    return [buffer for table, name in slots if name in table and (buffer := table[name]) is not None]
+def _hash_sizes(slots: Slots) -> int:
+    return hash(tuple((part.itemsize, *part.shape) for part in parts_in(slots.all))) % 2**30
 
 
-def _parts(slots: list[_Slot]) -> list[Tensor]:
-    return [part for buffer in _buffers(slots) for part in plain_parts(buffer)]
+def _check_sizes(facts: _BeforeForward | _AfterRound) -> None:
+    if facts.sizes != -facts.minus_sizes:
+        raise error_for(Problem.UNEVEN_BUFFERS.code(), ())

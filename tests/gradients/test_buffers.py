@@ -251,13 +251,102 @@ def test_a_buffer_that_changes_while_one_rank_stays_under_eval_raises_and_the_ad
         optimizer = AdamW(model.parameters())
         usual(model, model, optimizer, None)
         model.eval() if rank() else model.codebook.fill_(3)
-        with pytest.raises(RuntimeError, match=r"Call model\.train\(\) on all"):
+        with pytest.raises(RuntimeError, match=r"model\.train\(\) after one"):
             usual(model, model, optimizer, None)
         optimizer.zero_grad()
         usual(model.train(), model, optimizer, None)
         assert_replicas_equal(model)
 
     ranks(2).run(script, timeout=40)
+
+
+class Gathering(WithCodebook):
+    """As a contrastive loss does, forward sums over the ranks while it trains."""
+
+    def forward(self, x, is_alone=False):
+        if not is_alone:
+            dist.all_reduce(total := x.clone())
+            x = x + total
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("who", [0, 1])
+def test_a_rank_stays_under_eval_in_a_model_that_has_collectives(ranks, who):
+    def script(model, forward, optimizer, no_sync):
+        usual(model, forward, optimizer, None)
+        if rank() == who:
+            model.eval()(batch(9), is_alone=True)
+        usual(model, forward, optimizer, None)
+
+    ranks(2).run(impatient(lambda: matches_ddp(script, lambda: Gathering("never"))), timeout=40)
+
+
+class Routed(Net):
+    """It counts its tokens, and the script balances it by the counts of all ranks."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("counts", torch.zeros(13))
+        self.register_buffer("bias", torch.zeros(13))
+
+    def forward(self, x):
+        self.counts += (x > 0).sum(0)
+        return super().forward(x + self.bias)
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("when", ["before the step", "after the step"])
+def test_the_script_sums_a_buffer_over_the_ranks_between_two_forwards(ranks, when, overlaps):
+    def script(model, forward, optimizer, no_sync):
+        def balance():
+            dist.all_reduce(model.counts)
+            model.bias.data -= 0.1 * (model.counts - model.counts.mean()).sign()
+
+        if overlaps and forward is model:
+            optimizer.attach(model)
+        for step in range(4):
+            forward(batch(step)).backward()
+            for action in (balance, optimizer.step) if when == "before the step" else (optimizer.step, balance):
+                action()
+            optimizer.zero_grad()
+        return model.counts
+
+    ranks(2).run(lambda: matches_ddp(script, Routed, overlap_param_sync=overlaps))
+
+
+@pytest.mark.parametrize("teacher", ["first", "last"])
+def test_the_model_is_its_own_teacher_under_no_grad(ranks, teacher):
+    def script(model, forward, optimizer, no_sync):
+        if not rank():
+            model.codebook.fill_(3)
+        for step in range(3):
+            losses = []
+            for has_grad in (False, True) if teacher == "first" else (True, False):
+                with torch.set_grad_enabled(has_grad):
+                    losses.append(forward(batch(step + 9 * has_grad)))
+            (losses[0] * losses[1]).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    ranks(2).run(lambda: matches_ddp(script, WithCodebook))
+
+
+def test_an_uneven_edit_through_data_under_overlapped_gathers_raises_and_the_advice_works(ranks):
+    def script(model, forward, optimizer, no_sync, follows_advice=True):
+        if forward is model:
+            optimizer.attach(model)
+        usual(model, forward, optimizer, None)
+        if not rank():
+            (model.codebook if follows_advice else model.codebook.data).fill_(3)
+        usual(model, forward, optimizer, None)
+
+    def without_advice():
+        model = new_model(WithCodebook)
+        with pytest.raises(RuntimeError, match=r"without \.data"):
+            script(model, model, AdamW(model.parameters(), overlap_param_sync=True), None, follows_advice=False)
+
+    ranks(2).run(without_advice)
+    ranks(2).run(lambda: matches_ddp(script, WithCodebook, overlap_param_sync=True))
 
 
 @pytest.mark.parametrize("before", ["a forward on all", "a try on one", "an evaluation on one"])
@@ -288,14 +377,14 @@ def test_a_rank_is_late_for_the_first_of_two_forwards_that_change_a_buffer(ranks
     ranks(2).run(impatient(lambda: matches_ddp(script, WithCodebook), 0.1 if late else 5), timeout=40)
 
 
-def test_the_first_rank_tries_the_model_while_the_others_wait_for_it(ranks):
+@pytest.mark.parametrize("who", [0, 1])
+def test_one_rank_tries_the_model_while_the_others_wait_for_it(ranks, who):
     def script(model, forward, optimizer, no_sync):
-        store = dist.distributed_c10d._get_default_store()
-        for _ in range(0 if rank() else 3):
-            model(batch(0))
-        dist.barrier()
-        usual(model, forward, optimizer, None)
-        return "buffers/" in " ".join(store.list_keys())
+        for _ in range(2):
+            for _ in range(3 * (rank() == who)):
+                model(batch(0))
+            dist.barrier()
+            usual(model, forward, optimizer, None)
 
     ranks(2).run(impatient(lambda: matches_ddp(script, lambda: WithCodebook("never"))), timeout=20)
 
@@ -311,7 +400,8 @@ def test_first_forwards_that_read_different_buffers_raise_and_the_advice_works(r
             model.register_forward_hook(lambda *arguments: store.set("has gone on", ""))
         elif mistake == "a try" and not rank():
             with torch.set_grad_enabled(not follows_advice):
-                model(batch(0))
+                model.train(not follows_advice)(batch(0))
+            model.train()
         if follows_advice or mistake == "a try":
             dist.barrier()
         usual(model, forward, optimizer, None)

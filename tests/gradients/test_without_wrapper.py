@@ -177,6 +177,7 @@ def test_a_wrapper_that_is_dropped_before_training_leaves_its_job(ranks):
         optimizer.register_step_pre_hook(lambda *args: sgd.step() or sgd.zero_grad())
         usual(model, model, optimizer, None)
         assert_replicas_equal(model)
+        model.eval()(batch(0))
         return model.codebook
 
     assert torch.equal(*ranks(2).run(script))

@@ -1,0 +1,112 @@
+"""A series of exchanges between the hosts, each of which a rank may stop waiting for, or never come to.
+
+An exchange takes two passes along the axes of Note [Between the hosts]. The first waits for all ranks. The second tells
+them whether one has left meanwhile, so either all of them count the exchange as held, or none does. A rank that leaves
+launches the rest of both passes at once, marked as absent, and waits for none of it. So the series has gloo groups of
+its own, on which collectives may stay unanswered for as long as the script likes.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+
+from .._platform import process_groups
+from . import collectives
+from .hosts import connect
+from .pending import Blocking, close_connections, noted
+from .topology import Topology
+
+_PRESENT, _ABSENT, _FINISHED = range(3)
+
+
+class Patience:
+    """How long to wait. `limits` are seconds from now, and each is asked for only when the one before has passed."""
+
+    def __init__(self, limits: Iterator[float]) -> None:
+        self._start, self._limits, self._limit = time.monotonic(), limits, 0.0
+        self.has_run_out = False
+
+    def lasts(self) -> bool:
+        while not self.has_run_out and time.monotonic() - self._start >= self._limit:
+            self._limit = next(self._limits, math.inf)
+            self.has_run_out = self._limit == math.inf
+        return not self.has_run_out
+
+
+class Rendezvous:
+    def __init__(self, topology: Topology, width: int, label: str) -> None:
+        """It is collective. Each exchange is of `width` numbers. If gloo cannot connect the ranks, none is held."""
+        self.count = 0  # of the exchanges that this rank has begun
+        self._groups = [] if process_groups.is_fake(topology.groups[0]) else [*connect(topology)[0]]
+        self._width, self._label = width, label
+        self._left: list[Blocking] = []  # collectives that this rank has not waited for
+        self._is_a_rank_finished = False
+        self._is_broken = not self._groups
+        weakref.finalize(self, _abort, self._left, os.getpid())
+
+    def attend(self, numbers: Sequence[int], patience: Patience) -> tuple[bool, Sequence[int]]:
+        """Returns whether all ranks came in time, and the largest of each number among those that it has heard."""
+        if self._is_a_rank_finished or self._is_broken or not self._collect(patience):
+            return False, numbers
+        presence, *largest = self._exchange([_PRESENT, *numbers], patience)
+        self._is_a_rank_finished = presence == _FINISHED
+        return presence == _PRESENT, largest
+
+    def finish(self) -> None:
+        """This rank has attended its last exchange for now, so the others need not wait for it in their next."""
+        if not (self._is_a_rank_finished or self._is_broken):
+            self._exchange([_FINISHED] + [0] * self._width, None)
+        self._is_a_rank_finished = False
+
+    def catch_up(self, count: int) -> None:
+        """All ranks call this, with the largest of their counts. Afterwards nothing is unanswered."""
+        while self.count < count and self._groups:
+            self._exchange([_ABSENT] + [0] * self._width, None)
+        self._collect(None)
+        self._is_a_rank_finished = False
+
+    def _exchange(self, values: list[int], patience: Patience | None) -> list[int]:
+        self.count += 1
+        for step, group in enumerate(2 * self._groups):
+            sent = torch.tensor(values, dtype=torch.int32, device="cpu")
+            pending = collectives.all_reduce(sent, dist.ReduceOp.MAX, group, self._label)
+            assert isinstance(pending, Blocking)
+            self._left.append(pending)
+            if values[0] == _PRESENT:
+                is_answered = self._collect(patience if step < len(self._groups) else None)
+                values = sent.tolist() if is_answered else [_ABSENT, *values[1:]]
+        return values
+
+    def _collect(self, patience: Patience | None) -> bool:
+        """Wait for what this rank has launched. A failure is no error: a peer may have ended its script."""
+        while self._left:
+            pending = self._left[0]
+            with noted(pending.operation, self._label, pending.group):
+                while not pending.work.is_completed():
+                    if patience is not None and not patience.lasts():
+                        return False
+                    pending.wait_a_moment()
+            self._is_broken |= not _has_succeeded(self._left.pop(0))
+        return not self._is_broken
+
+
+def _has_succeeded(pending: Blocking) -> bool:
+    while not pending.wait_a_moment():
+        pass
+    return pending.failure is None
+
+
+def _abort(left: list[Blocking], process: int) -> None:
+    """Else dropping their groups would last until the timeout. A forked child must leave the connections alone."""
+    if os.getpid() == process:
+        for group in {pending.group for pending in left if not pending.work.is_completed()}:
+            close_connections(group)
+        for pending in left:
+            _has_succeeded(pending)
