@@ -7,9 +7,9 @@ their layers in different orders, a peer may sit in one that this rank reaches o
 such a collective before it has run. So a wait inside backward has a deadline, after which the rest of that backward
 launches in the same order without waiting. Once a collective of the model has been seen, no later backward waits.
 
-A wait on a GPU is put into its stream, and cannot be taken back. So until the order of the buckets has been agreed, as
-in the first backward, the host watches each message arrive before it tells the stream to wait. Later it cannot afford
-to.
+A wait on a GPU is put into its stream, and cannot be taken back. So the host watches each message arrive before it
+tells the stream to wait, in a backward that may hold something new: the first, and one before which the script has run
+a new number of collectives, as when a layer that communicates is switched on. In the others it cannot afford to.
 
 A deadline may also pass because a peer is slow. That costs as much memory as DDP's buckets, for this one backward. A
 GPU without that much to spare, on which DDP could not run either, goes on waiting.

@@ -85,6 +85,7 @@ class Rounds:
         self._patience: Patience | None = None  # of the waits inside this backward
         self._seconds = short_while(self._topology.groups)
         self._foreign_count = 0  # of the model's own collectives, when the round was opened
+        self._foreign_gaps = {0}  # how many of those there have been from one round to the next
         self._has_seen_foreign = False  # in this round
         self._backward = -1  # the one that opened the round
         self._waiter: weakref.ref[Waiter] | None = None
@@ -186,7 +187,8 @@ class Rounds:
     # The start of a round
 
     def _open(self, first: Member) -> None:
-        self._foreign_count = first.count_foreign_collectives()
+        count = first.count_foreign_collectives()
+        gap, self._foreign_count = count - self._foreign_count, count
         self._is_reentrant = first.may_be_reentrant() or first.position in self._were_reentrant
         overlaps = not first.must_wait_its_turn(self._is_reentrant)
         # Agreeing on the optimizers blocks the host. On a CPU a peer may meanwhile sit in a collective of the model.
@@ -208,7 +210,7 @@ class Rounds:
                 self._is_reentrant |= member.may_be_reentrant()
             schedule = self._lineup.schedule
             schedule.never_wait = any(member.model_communicates for member in self._included)
-            self._patience = Patience(self._seconds, self._must_watch_device(), self._has_room)
+            self._patience = Patience(self._seconds, self._must_watch_device(gap), self._has_room)
             # Autograd cannot tell which parameters a reentrant checkpoint will reach.
             schedule.counts_arrivals = self._is_reentrant or self._lineup.static is not None
             self._lineup.planner.begin(self._reaches if overlaps else None, may_plan=first.domain.steady.enabled)
@@ -222,9 +224,10 @@ class Rounds:
             return self._is_reentrant and member.position in self._came_with[first.position]
         return member.chosen is None and any(param.requires_grad for param in params)
 
-    def _must_watch_device(self) -> bool:
+    def _must_watch_device(self, foreign_gap: int) -> bool:
         """See Note [Waits that can be given up] in pipeline.py."""
-        is_new = self._lineup.ordered != len(self._lineup.buckets)
+        is_new = self._lineup.ordered != len(self._lineup.buckets) or foreign_gap not in self._foreign_gaps
+        self._foreign_gaps.add(foreign_gap)
         return is_new and not (is_capturing(self._device) or process_groups.is_fake(self._topology.groups[0]))
 
     def _has_room(self) -> bool:

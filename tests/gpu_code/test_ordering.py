@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from fused_dist_adam import AdamW
+from fused_dist_adam._platform import torch_private
 from fused_dist_adam.comm import collectives, waits
 from fused_dist_adam.comm.transport.base import Pool
 from fused_dist_adam.engine import build
@@ -110,19 +111,24 @@ def test_reductions_start_during_backward_and_forward_starts_before_the_last_gat
 
 
 @pytest.mark.parametrize("mode", ["sharded", "full"])
-def test_no_stream_waits_for_a_rank_that_is_in_a_collective_of_the_model(mode, monkeypatch):
-    """The stand-in's wait cannot be given up, as a stream's cannot. So the first backward has to look before it."""
+@pytest.mark.parametrize("start", [0, 2])
+def test_no_stream_waits_for_a_rank_that_is_in_a_collective_of_the_model(mode, start, monkeypatch):
+    """The stand-in's wait cannot be given up, as a stream's cannot. So step `start` has to look before it."""
 
     def train(rank):
         model = nn.ModuleDict({"layers": nn.ModuleList(nn.Linear(13, 13) for _ in range(12))})
         optimizer = AdamW(model.parameters(), **TINY_BUCKETS, grad_mode=mode, model=model)
-        for step in range(3):
-            crossed(model, batch(step)).backward()
+        for step in range(start + 3):
+            if step >= start:
+                dist.all_reduce(torch.zeros(1))  # the forward half of the layer that communicates
+            crossed(model, batch(step), communicates=step >= start).backward()
             optimizer.step()
             optimizer.zero_grad()
         return weights(model)
 
     monkeypatch.setattr(waits, "SHORT_WHILE", 0.3)
+    if start:  # NCCL counts its collectives; the other cases cover a backend that does not
+        monkeypatch.setattr(torch_private, "collectives_launched", lambda group: getattr(group, "count", 0))
     assert torch.equal(*Job(2, timeout=5).run(train))
     monkeypatch.setattr(waits.Deadline, "poll", lambda *arguments: None)
     with pytest.raises(Misuse, match="another rank does not call"):
