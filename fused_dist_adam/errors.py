@@ -69,9 +69,9 @@ class Problem(enum.Enum):
         "exp_avg_sq, which would round its neighbours' to zero. Where you zero exp_avg_sq, zero exp_avg too, and first"
     )
     STILL_SHARED = (
-        "a tensor in optimizer.state of {} had to be copied, since its shape, dtype or device did not fit, but the "
-        "script holds another tensor or a NumPy array on its memory, which would not follow the training. Put a "
-        "clone() into optimizer.state, and from then on read and edit the tensors that you find there"
+        "a tensor in optimizer.state of {} had to be copied, since it was more than this rank's part, or had another "
+        "dtype or device. But another tensor or a NumPy array is on its memory, and would not follow the training. "
+        "Put a clone() into optimizer.state, and from then on read and edit the tensors that you find there"
     )
     UNREDUCED_BY_DDP = (
         "{} got a gradient that DistributedDataParallel does not reduce, so the ranks would drift apart. Wrap the "
@@ -143,9 +143,10 @@ class Problem(enum.Enum):
         "broadcast_buffers=False"
     )
     UNSHARED_BUFFERS = (
-        "the ranks ran a forward on different values of the model's buffers, where DDP would have broadcast them. If "
-        "one rank changes a buffer, do so without .data, and then call torch.distributed.barrier(). Run the model on "
-        "one rank only under eval() and torch.no_grad(), and call model.train() after one has evaluated"
+        "the ranks may have run a forward on different values of the model's buffers, where DDP would have broadcast "
+        "them. Where one rank changes a buffer or runs the model alone, call torch.distributed.barrier() before and "
+        "after, change it without .data, and leave the model in the others' mode. If evaluating changes buffers, give "
+        "all ranks equally many batches"
     )
     FROZEN_EXPERT = (
         "a frozen weight differs between the ranks, in a module that trains only experts, so it may be an expert's "

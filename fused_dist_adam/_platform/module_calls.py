@@ -8,6 +8,7 @@ that place where it inlines the module, as in a compiled function that calls it.
 from __future__ import annotations
 
 import inspect
+import os
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +25,7 @@ class _Call:
     def __init__(self, module: nn.Module) -> None:
         self.listeners: list[weakref.WeakMethod[Callable[[nn.Module], None]]] = []
         self._module, self._compiled = weakref.ref(module), vars(module).get(_PLACE)
+        self._process = os.getpid()  # a DataLoader's worker may call its copy of the module
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module: Any = self._module()
@@ -33,7 +35,7 @@ class _Call:
 
     @torch_private.never_compiled
     def _tell(self, module: nn.Module) -> None:
-        for reference in self.listeners if not torch._C._get_tracing_state() else ():
+        for reference in self.listeners if self._process == os.getpid() and not _is_traced() else ():
             if (listener := reference()) is not None:
                 listener(module)
 
@@ -42,6 +44,13 @@ class _Call:
 
 
 torch_private.start_no_graph_in(_Call.__call__)
+
+
+def _is_traced() -> bool:
+    """By `torch.jit`, `make_fx`, fake tensors or `torch.func`, which would take a listener's work along."""
+    keys = torch._C._TorchDispatchModeKey
+    tracers = torch._C._get_dispatch_mode(keys.PROXY), torch._C._get_dispatch_mode(keys.FAKE)
+    return any(tracers) or bool(torch._C._get_tracing_state()) or torch._C._are_functorch_transforms_active()
 
 
 def listen(module: nn.Module, listener: Callable[[nn.Module], None]) -> None:

@@ -182,6 +182,10 @@ def buffer_table(module: torch.nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def parameter_table(module: torch.nn.Module) -> dict[str, torch.nn.Parameter | None]:
+    return module._parameters
+
+
 def child_table(module: torch.nn.Module) -> dict[str, torch.nn.Module | None]:
     return module._modules
 

@@ -241,19 +241,14 @@ def _raise_explained(error: BaseException, stall: Stall, group: ProcessGroup) ->
     ) from error
 
 
-def close_connections(group: ProcessGroup) -> None:
-    """Make all that is pending on a gloo group fail. A receive that times out does that."""
-    for peer in range(group.size()):
-        if peer != group.rank():
-            with suppress(RuntimeError):
-                group.recv([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
-
-
 @atexit.register
 def _end_unfinished_waits() -> None:
-    """Else the exit would last until the group's timeout."""
+    """Else the exit would last until the group's timeout. A receive that times out closes the group's connections."""
     for group in set(_unfinished.values()):
-        close_connections(group)
+        for peer in range(group.size()):
+            if peer != group.rank():
+                with suppress(RuntimeError):
+                    group.recv([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
     deadline = time.monotonic() + 5
     while _running and time.monotonic() < deadline:  # a thread that returns from torch during shutdown aborts Python
         time.sleep(0.01)

@@ -8,8 +8,8 @@ its own, on which collectives may stay unanswered for as long as the script like
 
 from __future__ import annotations
 
+import ctypes
 import math
-import os
 import time
 import weakref
 from collections.abc import Iterator, Sequence
@@ -20,10 +20,15 @@ import torch.distributed as dist
 from .._platform import process_groups
 from . import collectives
 from .hosts import connect
-from .pending import Blocking, close_connections, noted
+from .pending import Blocking, noted
 from .topology import Topology
 
 _PRESENT, _ABSENT, _FINISHED = range(3)
+
+# To drop a group waits for its collectives, and gloo does not always fail them when a connection closes. So this list
+# keeps such groups, and the extra reference keeps Python from dropping them at exit.
+_unanswered: list[Blocking] = []
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(_unanswered))
 
 
 class Patience:
@@ -49,7 +54,7 @@ class Rendezvous:
         self._left: list[Blocking] = []  # collectives that this rank has not waited for
         self._is_a_rank_finished = False
         self._is_broken = not self._groups
-        weakref.finalize(self, _abort, self._left, os.getpid())
+        weakref.finalize(self, _leave_behind, self._left)
 
     def attend(self, numbers: Sequence[int], patience: Patience) -> tuple[bool, Sequence[int]]:
         """Returns whether all ranks came in time, and the largest of each number among those that it has heard."""
@@ -103,10 +108,5 @@ def _has_succeeded(pending: Blocking) -> bool:
     return pending.failure is None
 
 
-def _abort(left: list[Blocking], process: int) -> None:
-    """Else dropping their groups would last until the timeout. A forked child must leave the connections alone."""
-    if os.getpid() == process:
-        for group in {pending.group for pending in left if not pending.work.is_completed()}:
-            close_connections(group)
-        for pending in left:
-            _has_succeeded(pending)
+def _leave_behind(left: list[Blocking]) -> None:
+    _unanswered[:] = [pending for pending in (*_unanswered, *left) if not pending.work.is_completed()]

@@ -22,6 +22,12 @@ class Slots:
         self._tables: list[Sized] = [*tables, *children]
         self._children = list(filter(None, children))
         self._structure = self._structure_now()
+        weights = (
+            (table, name, weight)
+            for table in map(torch_private.parameter_table, modules)
+            for name, weight in table.items()
+        )
+        self._a_weight = next((each for each in weights if each[2] is not None and each[2].requires_grad), None)
         self.always_read: list[Slot] = []
         self._norms: list[tuple[nn.Module, list[Slot]]] = []
         for module, table in zip(modules, tables, strict=True):
@@ -35,7 +41,15 @@ class Slots:
 
     @property
     def are_outdated(self) -> bool:
-        return self._structure != self._structure_now()
+        return self._structure != self._structure_now() or self.are_lent
+
+    @property
+    def are_lent(self) -> bool:
+        """Whether the module holds other tensors for one call, as in `torch.func.functional_call`."""
+        if self._a_weight is None:
+            return False
+        table, name, weight = self._a_weight
+        return name in table and table[name] is not weight
 
     def statistics_read_now(self) -> list[Slot]:
         return [slot for norm, slots in self._norms if not norm.training for slot in slots]

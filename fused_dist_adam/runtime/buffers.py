@@ -4,7 +4,8 @@ Note [Broadcasting buffers]
 ---------------------------
 DDP broadcasts before a forward, unless the one before ran under `no_grad` or `no_sync`. A rank that runs a forward
 alone goes round the wrapper. Without a wrapper both calls look alike, so a forward counts as one through the wrapper if
-all ranks run it. They find that out at a `Rendezvous`, and broadcast if all come.
+all ranks run it, between the same two of the script's own collectives. They find that out at a `Rendezvous`, and
+broadcast if all come.
 
 A rank that waits in vain goes on. It then takes the first rank's values as of the last round, which are right unless
 that rank has changed them since. For this, each round ends with a broadcast into copies. The buffers themselves keep
@@ -29,10 +30,12 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from .._platform import module_calls, process_groups, torch_private
 from .._platform.cuda import is_capturing
+from ..comm import collectives
 from ..comm.rendezvous import Patience, Rendezvous
 from ..comm.waits import short_while
 from ..domain import Domain
@@ -43,17 +46,30 @@ from .coordinator import Member
 from .readings import Checksum, Reading, Readings
 
 _LONG_WHILE = 6  # short whiles
-_TRAINING, _WITH_GRAD, _WITHOUT_GRAD = range(3)  # kinds of forward; the last is counted on for the model's mode
+_MOST_READINGS = 1024  # bounds a script that runs forward for ever, and never backward
+# Kinds of forward, in the order in which a step has them. `_TRAINING` also stands for the mode of the latest backward.
+_EVALUATING, _EVALUATING_WITH_GRAD, _WITHOUT_GRAD, _TRAINING = range(_KINDS := 4)
+
+
+class _Occasion(NamedTuple):
+    """Forwards of two ranks can be one call of a wrapper only if they agree in this."""
+
+    collectives: int  # the script's own on all ranks since the last round, such as barriers
+    kind: int
+
+    @property
+    def number(self) -> int:
+        return _KINDS * (self.collectives % 2**28) + self.kind
 
 
 class _BeforeForward(NamedTuple):
     """What the ranks tell each other. Each learns the largest that any has."""
 
-    kind: int
-    minus_kind: int
+    occasion: int
+    minus_occasion: int
     sizes: int  # a hash
     minus_sizes: int
-    is_due: int  # see `Buffers._vote`
+    vote: int
     needs_broadcast: int  # the copies will not do
 
 
@@ -63,7 +79,7 @@ class _AfterRound(NamedTuple):
     rendezvous_count: int
     has_no_rendezvous: int
     is_in_eval: int  # the model, or one of its norm layers
-    is_due: int  # before the next forward
+    vote: int  # for the next forward
 
 
 class Buffers:
@@ -74,17 +90,19 @@ class Buffers:
         self._members: list[weakref.ref[Member]] = []
         self._listed: Slots | None = None
         self._rendezvous: Rendezvous | None = None
-        self._misses = collections.Counter[int]()  # rendezvous given up in a row, by the kind of forward
-        self._owes_finish = False
-        self._readings = Readings()
+        self._misses = collections.Counter[_Occasion]()  # rendezvous given up in a row
+        self._owes_finish = False  # the next backward is to tell the ranks that are still in a forward
+        self._readings: collections.deque[Reading] = collections.deque(maxlen=_MOST_READINGS)
         self._at_start: tuple[Checksum, Checksum] | None = None  # until the first round
         self._copies = Copies()  # until the next forward
         self._steps_left = 0  # until copies that were put off are taken anyway
         self._round: object = None  # after which they were made
-        self._last_was_syncing = True  # the latest forward with gradients was outside `no_sync`
-        self._without_grad: set[bool] = set()  # `training`, in each forward since that one
+        self._last_had_grad = True  # of the latest forward
+        self._may_be_due = True  # false if all ranks know that DDP would skip the next broadcast
+        self._asked_without_grad: set[_Occasion] = set()  # since the latest forward with gradients
+        self._collectives_at_round = 0
         self._forwards = 0  # since the last round
-        self._versions_read: object = None  # by the latest forward; a long evaluation needs only one reading
+        self._versions_noted: object = None
         self._has_seen_forward = False  # with gradients, since the last round
         self._trains_in_eval = self._any_rank_is_in_eval = False  # at the last round
 
@@ -94,10 +112,12 @@ class Buffers:
         slots = self._slots()
         if member not in self._live_members():
             self._members.append(weakref.ref(member))
-            self._last_was_syncing, self._without_grad, self._forwards = True, set(), 0
-            self._copies, self._readings = Copies(), Readings()
+            self._may_be_due, self._last_had_grad, self._asked_without_grad, self._forwards = True, True, set(), 0
+            self._copies.drop()
+            self._readings.clear()
             self._at_start = _checksums(slots, parts_in) if slots else None
             self._rendezvous = _connect(member.domain) if slots and together else None
+            self._collectives_at_round = _script_collectives()
 
     def outdate(self) -> None:
         """List them again before their next use. To look at the model now would wait for its gathers."""
@@ -117,12 +137,14 @@ class Buffers:
             return
         module_calls.listen(root, self._before_forward)
         takes_all = not self._has_seen_forward or is_capturing(domain.device)  # a replay calls no Python
-        readings, self._readings, self._at_start = self._readings, Readings(), None
-        self._round, self._last_was_syncing, self._has_seen_forward = round, True, False
-        self._trains_in_eval, self._owes_finish = not root.training, False
+        self._trains_in_eval, self._owes_finish, self._at_start = not root.training, False, None
+        readings = Readings([each._replace(occasion=self._to_compare(each.occasion)) for each in self._readings])
+        self._readings.clear()
+        self._round, self._may_be_due, self._has_seen_forward = round, True, False
         self._misses.clear()
         have_agreed = not domain.hosts.can_exchange or self._compare_notes(domain, slots, readings)
         self._copies.receive(domain.topology, buffers_in(slots.statistics), later=buffers_in(slots.always_read))
+        self._collectives_at_round = _script_collectives()
         if takes_all:
             self._steps_left = self._steps_left or len(self._live_members())
             self._take_unless_in_use(slots)
@@ -150,107 +172,126 @@ class Buffers:
     def _compare_notes(self, domain: Domain, slots: Slots, readings: Readings) -> bool:
         """Whether the forwards of this round have read what they should. It is collective."""
         sizes, count = _hash_sizes(slots), self._rendezvous.count if self._rendezvous else 0
-        is_in_eval = self._trains_in_eval or bool(slots.statistics_read_now())
-        mine = _AfterRound(
-            sizes, -sizes, count, self._rendezvous is None, is_in_eval, self._vote(not self._without_grad)
-        )
-        domain.hosts.maximum(numbers := np.array([*mine, *readings.tally(self._trains_in_eval)], np.int32), LABEL)
+        is_first, is_in_eval = domain.topology.rank == 0, self._trains_in_eval or bool(slots.statistics_read_now())
+        mine = _AfterRound(sizes, -sizes, count, self._rendezvous is None, is_in_eval, self._vote())
+        domain.hosts.maximum(numbers := np.array([*mine, *readings.tally(is_first)], np.int32), LABEL)
         facts, tally = _AfterRound(*numbers[: len(mine)].tolist()), numbers[len(mine) :].tolist()
         self._any_rank_is_in_eval, self._forwards = bool(facts.is_in_eval), 0
-        self._without_grad = set() if facts.is_due % 2 else {False, True}
+        self._may_be_due = self._last_had_grad = bool(facts.vote % 2)
+        self._asked_without_grad.clear()
         if self._rendezvous is None or facts.has_no_rendezvous:
             self._rendezvous = _connect(domain)
         else:
             self._rendezvous.catch_up(facts.rendezvous_count)
         _check_sizes(facts)
-        return readings.agree(domain.hosts, tally, self._trains_in_eval, LABEL)
+        return readings.agree(domain.hosts, tally, is_first, LABEL)
 
     def _before_forward(self, root: nn.Module) -> None:
         member = next((each for each in reversed(self._live_members()) if each.is_active), None)
-        if member is None or torch_private.in_backward() or (slots := self._slots()) is None:
+        if member is None or torch_private.in_backward() or (slots := self._slots()) is None or slots.are_lent:
             return
-        has_grad, is_training, without_grad = torch.is_grad_enabled(), root.training, self._without_grad
-        is_due = self._last_was_syncing and not without_grad
-        # The others are asked even if it is not due here: this rank may have run those without gradients alone.
-        asks = self._last_was_syncing and (has_grad or is_training not in without_grad)
+        has_grad, occasion = torch.is_grad_enabled(), self._occasion(root)
         if slots.always_read or self._any_rank_is_in_eval or slots.statistics_read_now():
             with torch.no_grad():
-                shared = self._share(member.domain, slots, has_grad, is_training, is_due) if asks else (False, False)
-                versions = versions_of(buffers_in(slots.all))
-                if asks or (not has_grad and (is_training or versions != self._versions_read)):
-                    self._readings.all.append(Reading(_checksums(slots, parts_in), has_grad, is_training, *shared))
-                self._versions_read = versions
+                # The others are asked even if nothing is due here: this rank may have run its last forwards alone.
+                if self._may_be_due and (has_grad or occasion not in self._asked_without_grad):
+                    self._share(member.domain, slots, occasion)
+                elif occasion in self._asked_without_grad:
+                    self._note(slots, occasion)
         if has_grad:
-            self._last_was_syncing, self._has_seen_forward = member.syncing, True
-        self._without_grad, self._steps_left = set() if has_grad else without_grad | {is_training}, 0
+            self._may_be_due, self._has_seen_forward = member.syncing, True
+            self._asked_without_grad.clear()
+        self._last_had_grad, self._owes_finish, self._steps_left = has_grad, True, 0
         self._forwards += 1
         self._copies.drop()
 
-    def _share(
-        self, domain: Domain, slots: Slots, has_grad: bool, is_training: bool, is_due: bool
-    ) -> tuple[bool, bool]:
-        """Give the buffers the first rank's values if that is due. Returns that, and whether it took a broadcast."""
-        kind = _WITHOUT_GRAD + is_training
-        if has_grad:
-            kind = _TRAINING if is_training or self._trains_in_eval else _WITH_GRAD
+    def _occasion(self, root: nn.Module) -> _Occasion:
+        kind = _WITHOUT_GRAD if root.training else _EVALUATING
+        if torch.is_grad_enabled():
+            kind = _TRAINING if root.training or self._trains_in_eval else _EVALUATING_WITH_GRAD
+        return _Occasion(_script_collectives() - self._collectives_at_round, kind)
+
+    def _share(self, domain: Domain, slots: Slots, occasion: _Occasion) -> None:
+        """Give the buffers the first rank's values, if that is due."""
         # A broadcast would queue behind the gathers that this forward is to overlap.
         do_copies_do = domain.options.gathers_overlap_forward and not is_capturing(domain.device)
         do_copies_do = do_copies_do and self._copies.look_current(buffers_in(slots.all))
-        sizes, vote = _hash_sizes(slots), self._vote(is_due)
-        facts = self._meet(domain, slots, _BeforeForward(kind, -kind, sizes, -sizes, vote, not do_copies_do))
-        is_due = is_due if facts is None else bool(facts.is_due % 2)
+        sizes, number = _hash_sizes(slots), occasion.number
+        mine = _BeforeForward(number, -number, sizes, -sizes, self._vote(), not do_copies_do)
+        facts = self._meet(domain, slots, occasion, mine)
+        is_due = self._last_had_grad if facts is None else bool(facts.vote % 2)
         is_broadcast = facts is not None and is_due and bool(facts.needs_broadcast)
         if is_broadcast:
             self._copies.receive(domain.topology, buffers_in(slots.all))
         elif is_due and not is_capturing(domain.device):
             self._copies.take(buffers_in(slots.always_read))
-        return is_due, is_broadcast
+        if occasion.kind in (_EVALUATING, _WITHOUT_GRAD):
+            self._asked_without_grad.add(occasion)
+            self._may_be_due = facts is None
+        self._versions_noted = None
+        self._note(slots, occasion, is_due, is_broadcast)
 
-    def _vote(self, is_due: bool) -> int:
-        """The lowest bit of the largest vote decides. It comes from a rank that has run no forward alone."""
-        return is_due - 2 * min(self._forwards, 2**29)
+    def _note(self, slots: Slots, occasion: _Occasion, is_due: bool = False, was_broadcast: bool = False) -> None:
+        """A long evaluation needs only one reading."""
+        versions = versions_of(buffers_in(slots.all))
+        if occasion.kind != _EVALUATING or versions != self._versions_noted:
+            self._readings.append(Reading(occasion.number, _checksums(slots, parts_in), is_due, was_broadcast))
+        self._versions_noted = versions
 
-    def _meet(self, domain: Domain, slots: Slots, mine: _BeforeForward) -> _BeforeForward | None:
-        """None unless all ranks have come with the same kind of forward. One that trains outwaits other kinds."""
+    def _to_compare(self, occasion: int) -> int:
+        """All forwards that may have been trained on are compared, even where the ranks differed in their mode."""
+        may_have_trained = (_TRAINING, _EVALUATING_WITH_GRAD) if self._trains_in_eval else (_TRAINING,)
+        return _TRAINING if occasion % _KINDS in may_have_trained else occasion
+
+    def _vote(self) -> int:
+        """On whether a broadcast is due: the lowest bit of the largest. That rank has run nothing alone."""
+        return self._last_had_grad - 2 * min(self._forwards, 2**29)
+
+    def _meet(self, domain: Domain, slots: Slots, occasion: _Occasion, mine: _BeforeForward) -> _BeforeForward | None:
+        """None unless all ranks have come on this occasion. Of two on different ones, the earlier is alone."""
         if self._rendezvous is None:
             return None
-        patience, self._owes_finish = Patience(self._limits(domain, slots, mine.kind)), True
+        patience = Patience(self._limits(domain, slots, occasion))
         while True:
             have_all_come, numbers = self._rendezvous.attend(mine, patience)
             facts = _BeforeForward(*numbers)
-            is_alike = facts.kind == -facts.minus_kind
+            is_alike = facts.occasion == -facts.minus_occasion
             if have_all_come and is_alike:
                 self._misses.clear()
                 _check_sizes(facts)
                 return facts
-            if is_alike or mine.kind != _TRAINING or patience.has_run_out:
-                self._misses[mine.kind] += patience.has_run_out
+            if is_alike or mine.occasion < facts.occasion or patience.has_run_out:
+                self._misses[occasion] += patience.has_run_out
                 return None
 
-    def _limits(self, domain: Domain, slots: Slots, kind: int) -> Iterator[float]:
+    def _limits(self, domain: Domain, slots: Slots, occasion: _Occasion) -> Iterator[float]:
         """A wait is long where a broadcast may well matter, and short where a rank is likely to be alone."""
         groups, is_first = domain.topology.groups, domain.topology.rank == 0
-        longest = process_groups.timeout_of(groups[0]).total_seconds() / 4 * 0.5 ** self._misses[kind]
-        short = short_while(groups) * 0.5 ** self._misses[kind]
+        longest = process_groups.timeout_of(groups[0]).total_seconds() / 4 * 0.5 ** self._misses[occasion]
+        short = short_while(groups) * 0.5 ** self._misses[occasion]
         long = min(_LONG_WHILE * short, longest)
-        if kind == _TRAINING:
-            yield short if is_first else long
+        if occasion.kind == _TRAINING:
+            usual, if_changed = (short if is_first else long), (long if self._at_start else longest)
         else:
-            yield short / 100 if is_first else short
+            is_brief = is_first and occasion.kind != _WITHOUT_GRAD
+            usual, if_changed = (short / 100 if is_brief else short), (short if is_first else long)
+        yield usual
         if is_capturing(domain.device) or self._have_changed(slots):
-            # A rank seldom leaves the others in the middle of a step, or for a forward like theirs once they train.
-            is_surely_common = self._has_seen_forward or (kind == _TRAINING and not self._at_start)
-            yield longest if is_surely_common else long if kind == _TRAINING else short
+            # In the middle of a step, a rank leaves the others only to evaluate, unless it is merely ahead of them.
+            is_ahead = self._misses[occasion._replace(kind=_TRAINING)]
+            is_in_a_step = self._has_seen_forward and (occasion.kind >= _WITHOUT_GRAD or is_ahead)
+            yield longest if is_in_a_step else if_changed
 
     def _have_changed(self, slots: Slots) -> bool:
         """Whether they differ from what this rank has last read or received. It waits for a GPU."""
-
         now = _checksums(slots, parts_in)
-        if self._readings.all:
-            pairs = zip(now, self._readings.all[-1].checksums, strict=True)
-            return any(each.value not in (None, before.value) for each, before in pairs)
-        received = self._at_start or _checksums(slots, lambda some: self._copies.values_of(buffers_in(some)))
-        return any(map(Checksum.is_edit_of, now, received))
+        if self._readings:
+            before = self._readings[-1].checksums
+        elif self._at_start:
+            return any(map(Checksum.is_edit_of, now, self._at_start))
+        else:
+            before = _checksums(slots, lambda some: self._copies.values_of(buffers_in(some)))
+        return any(each.value not in (None, earlier.value) for each, earlier in zip(now, before, strict=True))
 
     def _take_unless_in_use(self, slots: Slots) -> None:
         """A buffer is in use if a graph has saved it, or a view of it."""
@@ -262,6 +303,10 @@ class Buffers:
 
 def _connect(domain: Domain) -> Rendezvous:
     return Rendezvous(domain.topology, len(_BeforeForward._fields), LABEL)
+
+
+def _script_collectives() -> int:
+    return 0 if dist.group.WORLD is None else collectives.count_on(dist.group.WORLD)
 
 
 def _checksums(slots: Slots, parts_of: Callable[[Iterable[Slot]], list[Tensor]]) -> tuple[Checksum, Checksum]:

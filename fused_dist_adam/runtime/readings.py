@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import zlib
-from collections import deque
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,7 +22,6 @@ from ..comm.hosts import Hosts
 
 _COLUMNS = 251  # a prime, so that the same values in another order give other sums
 _NOTHING = -(2**30)  # is below all that the ranks compare
-_MOST_READINGS = 1024  # bounds a script that runs forward for ever, and never backward
 
 
 class Checksum:
@@ -52,47 +51,46 @@ class Checksum:
 class Reading(NamedTuple):
     """What one forward has read."""
 
+    occasion: int  # forwards of two ranks can be one call of a wrapper only if they agree in this
     checksums: tuple[Checksum, Checksum]  # of the buffers that it may read: norm layers' statistics come second
-    has_grad: bool
-    is_training: bool
     is_due: bool  # DDP would have broadcast; it also would if the forward before was this rank's alone
     was_broadcast: bool
 
 
 class Readings:
-    """Those since the last round."""
+    """Those since the last round.
 
-    def __init__(self) -> None:
-        self.all: deque[Reading] = deque(maxlen=_MOST_READINGS)
+    A rank with more of them on one occasion may have begun with forwards of its own, and a broadcast may then have
+    paired one of those with the others' forward. So they are matched from the last one back.
+    """
 
-    def tally(self, trains_in_eval: bool) -> list[int]:
+    def __init__(self, readings: Sequence[Reading]) -> None:
+        later = Counter[int]()
+        self._by_key: dict[int, Reading] = {}
+        for reading in reversed(readings):
+            self._by_key[hash((reading.occasion, later[reading.occasion])) % -_NOTHING] = reading
+            later[reading.occasion] += 1
+
+    def tally(self, is_first_rank: bool) -> list[int]:
         """What the ranks need to know of each other for `agree`."""
-        lengths = [*map(len, self._by_kind(trains_in_eval))]
-        has_gap = any(each.is_due and not each.was_broadcast for each in self.all)
-        return [has_gap, *lengths, *(-length for length in lengths)]
+        has_gap = any(each.is_due and not each.was_broadcast for each in self._by_key.values())
+        keys = hash(tuple(self._by_key)) % -_NOTHING
+        return [has_gap, keys, -keys, len(self._by_key) * is_first_rank]
 
-    def agree(self, hosts: Hosts, largest: Sequence[int], trains_in_eval: bool, label: str) -> bool:
-        """Whether all ranks have read what they would have under DDP, given the `largest` of all ranks' tallies.
-
-        A rank with more forwards of a kind than another began with some of its own, and a broadcast may have paired
-        one of those with the others' forward. So the last ones are compared. It is collective.
-        """
-        has_gap, most, fewest = largest[0], largest[1:4], [-minus_length for minus_length in largest[4:]]
-        lists = self._by_kind(trains_in_eval)
-        common = [reading for each, count in zip(lists, fewest, strict=True) for reading in each[len(each) - count :]]
-        if not common or (most == fewest and not has_gap):
+    def agree(self, hosts: Hosts, largest: Sequence[int], is_first_rank: bool, label: str) -> bool:
+        """Whether all ranks have read what they would have under DDP, given the `largest` of all ranks' tallies."""
+        has_gap, highest, minus_lowest, count = largest
+        keys, are_alike = np.array([*self._by_key], np.int32), highest == -minus_lowest
+        if not count or (are_alike and not has_gap):
             return True
-        rows = np.full((len(common), 2, 3), _NOTHING, np.int32)
-        for row, reading in zip(rows, common, strict=True):
-            for cell, checksum in zip(row, reading.checksums, strict=True):
-                if checksum.value is not None:
-                    cell[:] = reading.is_due, checksum.value, -checksum.value
+        if not are_alike:
+            hosts.maximum(keys := keys if is_first_rank else np.zeros(count, np.int32), label)
+        rows = np.full((count, 2, 4), _NOTHING, np.int32)
+        for row, reading in zip(rows, map(self._by_key.get, keys.tolist()), strict=True):
+            row[:, 0] = reading is None
+            for cell, checksum in zip(row, reading.checksums, strict=True) if reading else ():
+                if reading and checksum.value is not None:
+                    cell[1:] = reading.is_due, checksum.value, -checksum.value
         hosts.maximum(rows.reshape(-1), label)
-        return not any(is_due > 0 and high > -minus_low for is_due, high, minus_low in rows.reshape(-1, 3).tolist())
-
-    def _by_kind(self, trains_in_eval: bool) -> list[list[Reading]]:
-        """Forwards under `eval()`, forwards under `train()`, and apart from both, those that may be trained on."""
-        lists: list[list[Reading]] = [[], [], []]
-        for each in self.all:
-            lists[2 if each.has_grad and (each.is_training or trains_in_eval) else each.is_training].append(each)
-        return lists
+        is_absent, is_due, high, minus_low = rows.reshape(-1, 4).T
+        return not ((is_absent == 0) & (is_due > 0) & (high > -minus_low)).any()

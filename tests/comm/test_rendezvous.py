@@ -63,7 +63,7 @@ def test_either_side_may_drop_it_while_an_exchange_is_unanswered(ranks):
         if rank() == who_drops:
             del rendezvous
         dist.barrier()
-        return rank() != who_drops and rendezvous.attend([0], Patience(iter([1000])))[0]
+        return rank() != who_drops and rendezvous.attend([0], Patience(iter([0.2])))[0]
 
     for who_drops in (0, 1):
         assert ranks(2).run(script, who_drops, timeout=30) == [False, False]

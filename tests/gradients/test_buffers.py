@@ -1,16 +1,20 @@
 """Without a wrapper, the model's buffers follow the first rank's, as under DDP."""
 
 import copy
+import os
 import pickle
 import time
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from fused_dist_adam import AdamW
+from fused_dist_adam.comm.rendezvous import Rendezvous
 from tests.gradients.test_without_wrapper import matches_ddp, usual
 from tests.harness import (
     HYPER,
@@ -251,7 +255,7 @@ def test_a_buffer_that_changes_while_one_rank_stays_under_eval_raises_and_the_ad
         optimizer = AdamW(model.parameters())
         usual(model, model, optimizer, None)
         model.eval() if rank() else model.codebook.fill_(3)
-        with pytest.raises(RuntimeError, match=r"model\.train\(\) after one"):
+        with pytest.raises(RuntimeError, match="leave the model in the others' mode"):
             usual(model, model, optimizer, None)
         optimizer.zero_grad()
         usual(model.train(), model, optimizer, None)
@@ -389,30 +393,80 @@ def test_one_rank_tries_the_model_while_the_others_wait_for_it(ranks, who):
     ranks(2).run(impatient(lambda: matches_ddp(script, lambda: WithCodebook("never"))), timeout=20)
 
 
-@pytest.mark.parametrize("mistake", ["a late fill", "a try"])
-def test_first_forwards_that_read_different_buffers_raise_and_the_advice_works(ranks, mistake):
+@pytest.mark.parametrize("mistake", ["a late fill", "a try", "an evaluation of other values", "uneven batches"])
+def test_forwards_that_may_have_read_different_buffers_raise_and_the_advice_works(ranks, mistake):
     def script(model, forward, optimizer, no_sync, follows_advice=True):
-        store = dist.group.WORLD.get_group_store()
+        store, barrier = dist.group.WORLD.get_group_store(), dist.barrier if follows_advice else lambda: None
         if mistake == "a late fill" and rank():
             store.wait([] if follows_advice else ["has gone on"])
             model.codebook.fill_(3)
         elif mistake == "a late fill" and not follows_advice:
             model.register_forward_hook(lambda *arguments: store.set("has gone on", ""))
         elif mistake == "a try" and not rank():
-            with torch.set_grad_enabled(not follows_advice):
-                model.train(not follows_advice)(batch(0))
-            model.train()
-        if follows_advice or mistake == "a try":
-            dist.barrier()
+            model(batch(0))
+        elif mistake == "an evaluation of other values":
+            with torch.no_grad():
+                forward.eval()(batch(0))
+                barrier()
+                if not rank():
+                    own, model.codebook = model.codebook, model.codebook + 1
+                    model(batch(1))
+                    model.codebook = own
+            forward.train()
+        elif mistake == "uneven batches":
+            with torch.no_grad():
+                for step in range(2 if follows_advice else 1 + rank()):
+                    forward(batch(step))
+        barrier()
         usual(model, forward, optimizer, None)
 
     def without_advice():
         model = new_model(WithCodebook)
-        with pytest.raises(RuntimeError, match=r"barrier\(\).*no_grad\(\)"):
+        with pytest.raises(RuntimeError, match=r"barrier\(\) before and after.*equally many batches"):
             script(model, model, AdamW(model.parameters()), None, follows_advice=False)
 
     ranks(2).run(impatient(without_advice), timeout=20)
-    ranks(2).run(lambda: matches_ddp(script, WithCodebook), timeout=20)
+    ranks(2).run(impatient(lambda: matches_ddp(script, WithCodebook), 1), timeout=40)
+
+
+def test_all_ranks_validate_after_the_first_has_edited_a_buffer_and_evaluated_alone(ranks):
+    def script(model, forward, optimizer, no_sync):
+        usual(model, forward, optimizer, None)
+        with torch.no_grad():
+            if not rank():
+                model.codebook.mul_(2)
+                model.eval()(batch(0))
+            dist.barrier()
+            return forward.eval()(batch(1))
+
+    ranks(2).run(impatient(lambda: matches_ddp(script, WithCodebook), 1), timeout=40)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("how", ["jacrev", "make_fx", "functional_call", "a worker"])
+def test_a_call_that_is_not_the_models_own_forward_asks_no_other_rank(ranks, how):
+    def script():
+        model = new_model(lambda: WithCodebook("never")).eval()
+        optimizer = AdamW(model.parameters())
+        usual(model, model, optimizer, None)
+        with mock.patch.object(Rendezvous, "attend", side_effect=AssertionError):
+            if how == "jacrev":
+                torch.func.jacrev(model)(batch(0))
+            elif how == "make_fx":
+                assert "c10d" not in make_fx(model)(batch(0)).code
+            elif how == "functional_call":
+                torch.func.functional_call(model, copy.deepcopy(model.state_dict()), batch(0))
+            elif not (child := os.fork()):
+                try:
+                    os._exit(int(model(batch(0)).isnan()))
+                finally:
+                    os._exit(1)
+            else:
+                assert os.waitpid(child, 0)[1] == 0
+            with pytest.raises(AssertionError):
+                model(batch(0))
+
+    ranks(2).run(script, timeout=60)
 
 
 def test_buffers_that_differ_in_shape_raise_and_the_advice_works(ranks):

@@ -85,7 +85,7 @@ def compare(*script):
     try:
         actual = run(True, *script)
     except RuntimeError as error:
-        assert "ran a forward on different values of the model's buffers" in str(error)
+        assert "run a forward on different values of the model's buffers" in str(error)
         return True
     torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
     return False
