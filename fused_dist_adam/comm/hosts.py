@@ -72,7 +72,7 @@ class Hosts:
         return one_by_one(self._along_each_axis(values, label))
 
     def _along_each_axis(self, values: np.ndarray, label: str) -> Iterator[Wait]:
-        host = _as_tensor(values)
+        host = as_tensor(values)
         sent = host if self._device is _CPU else host.to(self._device)
         for group in self.groups:
             yield collectives.all_reduce(sent, dist.ReduceOp.MAX, group, label).wait
@@ -98,7 +98,7 @@ class Hosts:
 
     def _by_all_gather(self, group: ProcessGroup, mine: np.ndarray, call: str) -> np.ndarray:
         rows = np.empty((group.size(), len(mine)))
-        collectives.all_gather(_as_tensor(rows), _as_tensor(mine), group, call).wait()
+        collectives.all_gather(as_tensor(rows), as_tensor(mine), group, call).wait()
         calls = rows[:, 0].tolist()
         if len(set(calls)) > 1:
             ranks = self._lines.get(group) or dist.get_process_group_ranks(group)
@@ -139,5 +139,5 @@ def connect(topology: Topology) -> tuple[dict[ProcessGroup, list[int]], str | No
     return {} if failure else groups, failure
 
 
-def _as_tensor(values: np.ndarray) -> torch.Tensor:
+def as_tensor(values: np.ndarray) -> torch.Tensor:
     return torch.frombuffer(values, dtype=_DTYPES[values.dtype])

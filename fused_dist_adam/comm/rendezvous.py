@@ -14,12 +14,12 @@ import time
 import weakref
 from collections.abc import Iterator, Sequence
 
-import torch
+import numpy as np
 import torch.distributed as dist
 
 from .._platform import process_groups
 from . import collectives
-from .hosts import connect
+from .hosts import as_tensor, connect
 from .pending import Blocking, noted
 from .topology import Topology
 
@@ -80,8 +80,8 @@ class Rendezvous:
     def _exchange(self, values: list[int], patience: Patience | None) -> list[int]:
         self.count += 1
         for step, group in enumerate(2 * self._groups):
-            sent = torch.tensor(values, dtype=torch.int32, device="cpu")
-            pending = collectives.all_reduce(sent, dist.ReduceOp.MAX, group, self._label)
+            sent = np.array(values, np.int32)
+            pending = collectives.all_reduce(as_tensor(sent), dist.ReduceOp.MAX, group, self._label)
             assert isinstance(pending, Blocking)
             self._left.append(pending)
             if values[0] == _PRESENT:

@@ -51,7 +51,6 @@ class Checksum:
 class Reading(NamedTuple):
     """What one forward has read."""
 
-    occasion: int  # forwards of two ranks can be one call of a wrapper only if they agree in this
     checksums: tuple[Checksum, Checksum]  # of the buffers that it may read: norm layers' statistics come second
     is_due: bool  # DDP would have broadcast; it also would if the forward before was this rank's alone
     was_broadcast: bool
@@ -64,12 +63,13 @@ class Readings:
     paired one of those with the others' forward. So they are matched from the last one back.
     """
 
-    def __init__(self, readings: Sequence[Reading]) -> None:
+    def __init__(self, readings: Sequence[tuple[int, Reading]]) -> None:
+        """Each comes with the number of its occasion; see pairing.py."""
         later = Counter[int]()
         self._by_key: dict[int, Reading] = {}
-        for reading in reversed(readings):
-            self._by_key[hash((reading.occasion, later[reading.occasion])) % -_NOTHING] = reading
-            later[reading.occasion] += 1
+        for occasion, reading in reversed(readings):
+            self._by_key[hash((occasion, later[occasion])) % -_NOTHING] = reading
+            later[occasion] += 1
 
     def tally(self, is_first_rank: bool) -> list[int]:
         """What the ranks need to know of each other for `agree`."""

@@ -279,7 +279,7 @@ class _HostGroup(dist.ProcessGroup):
         with _disable_current_modes():
             result = _thread.job.result_of(_thread.job.join(work, self.count, source.clone()))
             target.copy_(result.view_as(target))
-        return SimpleNamespace(wait=lambda *timeout: True)
+        return SimpleNamespace(wait=lambda *timeout: True, is_completed=lambda: True)
 
 
 def _check_in_place(whole, part, rank):

@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from fused_dist_adam._platform import cuda, cuda_graphs
+from fused_dist_adam.comm import hosts, rendezvous
 from fused_dist_adam.kernels import native
 
 _aten = torch.ops.aten
@@ -114,6 +115,10 @@ class _Pinned(torch.Tensor):
     def __int__(self):
         return torch._C.TensorBase.tolist(self)[0]
 
+    def numpy(self):
+        with _disable_current_modes():
+            return torch._C.TensorBase.numpy(self)
+
 
 @contextlib.contextmanager
 def gpu_branches():
@@ -163,7 +168,8 @@ def gpu_branches():
             ),
             *map(noted, ("tolist", "numpy", "cpu")),
             *map(enqueued, ("launch_update", "launch_norm", "launch_sum")),
-            mock.patch.object(torch.Tensor, "is_cpu", False),
+            mock.patch.object(torch.Tensor, "is_cpu", property(lambda tensor: isinstance(tensor, _Pinned))),
+            mock.patch.object(rendezvous, "as_tensor", lambda values: hosts.as_tensor(values).as_subclass(_Pinned)),
         ):
             patches.enter_context(patch)
         yield
