@@ -131,13 +131,13 @@ class Buffers:
         if member is None or torch_private.in_backward() or (slots := self._slots()) is None or slots.are_lent:
             return
         occasion = self._pairing.occasion(root.training)
-        if slots.always_read or self._any_rank_is_in_eval or slots.statistics_read_now():
+        if reads := bool(slots.always_read or self._any_rank_is_in_eval or slots.statistics_read_now()):
             with torch.no_grad():
                 if self._pairing.must_ask(occasion):
                     self._note(slots, occasion, *self._share(member.domain, slots, occasion))
                 elif self._pairing.has_asked(occasion) and self._may_read_anew(slots, occasion):
                     self._note(slots, occasion, is_due=False, was_broadcast=False)
-        self._pairing.count(occasion, member.syncing)
+        self._pairing.count(occasion, member.syncing, reads)
         self._copies.drop()
         self._steps_left = 0
 

@@ -95,12 +95,13 @@ class Pairing:
             self._may_be_due = largest is None
         return (self._last_had_grad, None) if largest is None else (bool(largest[2] % 2), largest[_OWN_NUMBERS:])
 
-    def count(self, occasion: Occasion, is_syncing: bool) -> None:
+    def count(self, occasion: Occasion, is_syncing: bool, reads_buffers: bool) -> None:
         """Call this last for each forward."""
         if occasion.has_grad:
             self._may_be_due, self.has_seen_grad = is_syncing, True
             self._asked.clear()
-        self._last_had_grad, self._owes_finish = occasion.has_grad, True
+        self._last_had_grad = occasion.has_grad
+        self._owes_finish |= reads_buffers
         self._forwards += 1
 
     # Backward
