@@ -23,7 +23,7 @@ _PLACE = "_compiled_call_impl"
 
 class _Call:
     def __init__(self, module: nn.Module) -> None:
-        self.listeners: list[weakref.WeakMethod[Callable[[nn.Module], None]]] = []
+        self.listeners: list[tuple[int, weakref.WeakMethod[Callable[[nn.Module], None]]]] = []
         self._module, self._compiled = weakref.ref(module), vars(module).get(_PLACE)
         self._process = os.getpid()  # a DataLoader's worker may call its copy of the module
 
@@ -35,7 +35,7 @@ class _Call:
 
     @torch_private.never_compiled
     def _tell(self, module: nn.Module) -> None:
-        for reference in self.listeners if self._process == os.getpid() and not _is_traced() else ():
+        for _, reference in self.listeners if self._process == os.getpid() and not _is_traced() else ():
             if (listener := reference()) is not None:
                 listener(module)
 
@@ -53,11 +53,15 @@ def _is_traced() -> bool:
     return any(tracers) or bool(torch._C._get_tracing_state()) or torch._C._are_functorch_transforms_active()
 
 
-def listen(module: nn.Module, listener: Callable[[nn.Module], None]) -> None:
-    """`listener` is a bound method, and is held weakly. `module.compile()` ends this, so call it again and again."""
+def listen(module: nn.Module, listener: Callable[[nn.Module], None], order: int) -> None:
+    """`listener` is a bound method, and is held weakly. Those of a lower `order` are told first.
+
+    `module.compile()` ends this, so call it again and again.
+    """
     if not isinstance(call := vars(module).get(_PLACE), _Call):
         call = vars(module)[_PLACE] = _Call(module)
         if next(filter(inspect.get_annotations, type(module).__mro__)) is nn.Module:
             vars(module)["__annotations__"] = {"training": bool}  # `torch.jit.script` would fail on that of `_PLACE`
-    if all(reference() != listener for reference in call.listeners):
-        call.listeners = [*(each for each in call.listeners if each() is not None), weakref.WeakMethod(listener)]
+    if all(reference() != listener for _, reference in call.listeners):
+        alive = [each for each in call.listeners if each[1]() is not None]
+        call.listeners = sorted([*alive, (order, weakref.WeakMethod(listener))], key=lambda each: each[0])

@@ -77,9 +77,8 @@ class RestOfModel(Watcher):
             equalize.equalize(self._domain.topology, new, may_be_taken_back)
         self.companions, self._roots, self.was_surveyed = survey.companions, weakref.WeakSet(survey.roots), True
         if self._domain.options.broadcast_buffers and (member := self._reference()) is not None:
-            self._buffers = [self._buffers_of(root) for root in survey.roots]
-            for buffers in self._buffers:
-                buffers.serve(member, self._left_alone, together=may_be_taken_back is not None)
+            candidates, together = [*map(self._buffers_of, survey.roots)], may_be_taken_back is not None
+            self._buffers = [each for each in candidates if each.serve(member, self._left_alone, together)]
 
     def stop(self) -> None:
         """A wrapper does the job."""

@@ -56,16 +56,22 @@ class Buffers:
         self._steps_left = 0  # until copies that were put off are taken anyway
         self._any_rank_is_in_eval = False  # its model, or one of the norm layers, at the last round
 
-    def serve(self, member: Member, find_own: Callable[[list[nn.Module]], Collection[int]], together: bool) -> None:
-        """`find_own` gives the ids of the buffers to leave out. `together` makes it collective."""
+    def serve(self, member: Member, find_own: Callable[[list[nn.Module]], Collection[int]], together: bool) -> bool:
+        """`find_own` gives the ids of the buffers to leave out. `together` makes it collective.
+
+        Returns False if there are none. As under DDP, later ones then stay local: one rank alone might add them.
+        """
         self._find_own, self._listed = find_own, None
-        slots = self._slots()
+        if (slots := self._slots()) is None or not buffers_in(slots.all):
+            return False
         if member not in self._live_members():
-            self._pairing = Pairing(member.domain.topology, width=3, together=together and slots is not None)
+            self._pairing = Pairing(member.domain, width=3, together=together)
             self._members.append(weakref.ref(member))
-            self._at_start = _checksums(slots, parts_in) if slots else None
+            self._at_start = _checksums(slots, parts_in)
             self._copies.drop()
             self._readings.clear()
+        self._listen()
+        return True
 
     def outdate(self) -> None:
         """List them again before their next use. To look at the model now would wait for its gathers."""
@@ -81,7 +87,7 @@ class Buffers:
         domain, root, round = member.domain, self.root(), (member.rounds.position, member.rounds.count)
         if root is None or (slots := self._slots()) is None or round == self._round:
             return
-        module_calls.listen(root, self._before_forward)
+        self._listen()
         takes_all = not self._pairing.has_seen_grad or is_capturing(domain.device)  # a replay calls no Python
         self._round, self._at_start = round, None
         have_agreed = self._compare_notes(domain, slots, root.training)
@@ -101,12 +107,15 @@ class Buffers:
         return [member for reference in self._members if (member := reference()) is not None]
 
     def _slots(self) -> Slots | None:
-        """None if there are no buffers."""
+        """None if the model is gone."""
         if self._listed is None and (root := self.root()) is not None:
             self._listed = Slots(root, self._find_own([root]))
-            if self._listed.all:
-                module_calls.listen(root, self._before_forward)
-        return self._listed if self._listed is not None and self._listed.all else None
+        return self._listed
+
+    def _listen(self) -> None:
+        """The widest group goes first, so that a narrower one, as of experts, passes its values on."""
+        if (root := self.root()) is not None:
+            module_calls.listen(root, self._before_forward, order=-len(self.ranks))
 
     def _compare_notes(self, domain: Domain, slots: Slots, is_training: bool) -> bool:
         """Whether the forwards of this round have read what they should. It is collective."""

@@ -18,8 +18,8 @@ import torch.distributed as dist
 from .._platform import process_groups
 from ..comm import collectives
 from ..comm.rendezvous import Patience, Rendezvous
-from ..comm.topology import Topology
 from ..comm.waits import short_while
+from ..domain import Domain
 from .buffer_copies import LABEL
 
 _LONG_WHILE = 6  # short whiles
@@ -54,14 +54,15 @@ class Occasion(NamedTuple):
 
 
 class Pairing:
-    def __init__(self, topology: Topology, width: int, together: bool) -> None:
+    def __init__(self, domain: Domain, width: int, together: bool) -> None:
         """`ask` takes `width` numbers. `together` makes it collective; otherwise the next round connects."""
         self.has_seen_grad = False  # in a forward since the last round
         self._trains_in_eval = False  # in that round
-        self._topology, self._width = topology, _OWN_NUMBERS + width
-        self._rendezvous = Rendezvous(topology, self._width, LABEL) if together else None
+        self._topology, self._width = domain.topology, _OWN_NUMBERS + width
+        self._given_groups = domain.topology.groups if domain.ranks_were_given else []
+        self._rendezvous = Rendezvous(self._topology, self._width, LABEL) if together else None
         self._has_had_a_round = False
-        self._collectives_at_round = _script_collectives()
+        self._collectives_at_round = self._collectives()
         self._forwards = 0  # since the last round
         self._misses = Counter[Occasion]()  # rendezvous given up in a row
         self._owes_finish = False  # the next backward is to tell the ranks that are still in a forward
@@ -75,7 +76,7 @@ class Pairing:
         kind = Kind.WITHOUT_GRAD if is_training else Kind.EVALUATING
         if torch.is_grad_enabled():
             kind = Kind.TRAINING if is_training or self._trains_in_eval else Kind.EVALUATING_WITH_GRAD
-        return Occasion(_script_collectives() - self._collectives_at_round, kind)
+        return Occasion(self._collectives() - self._collectives_at_round, kind)
 
     def has_asked(self, occasion: Occasion) -> bool:
         return occasion in self._asked
@@ -103,6 +104,8 @@ class Pairing:
         self._last_had_grad = occasion.has_grad
         self._owes_finish |= reads_buffers
         self._forwards += 1
+        if self._given_groups:  # on which our own broadcast has counted
+            self._collectives_at_round = self._collectives() - occasion.collectives
 
     # Backward
 
@@ -123,7 +126,7 @@ class Pairing:
             self._rendezvous.catch_up(largest[1])
         self._may_be_due = self._last_had_grad = largest is None or bool(largest[2] % 2)
         self._trains_in_eval, self.has_seen_grad, self._has_had_a_round = not is_training, False, True
-        self._collectives_at_round, self._forwards, self._owes_finish = _script_collectives(), 0, False
+        self._collectives_at_round, self._forwards, self._owes_finish = self._collectives(), 0, False
         self._misses.clear()
         self._asked.clear()
 
@@ -152,14 +155,12 @@ class Pairing:
         if occasion.kind is Kind.TRAINING:
             usual, if_changed = (short if is_first else long), (longest if self._has_had_a_round else long)
         else:
-            is_brief = is_first and occasion.kind is not Kind.WITHOUT_GRAD
-            usual, if_changed = (short / 100 if is_brief else short), (short if is_first else long)
+            usual, if_changed = (short / 100 if is_first and occasion.kind < Kind.WITHOUT_GRAD else short), long
         yield usual
         if have_changed():
             # In the middle of a step, a rank leaves the others only to evaluate, unless it is merely ahead of them.
             is_ahead = self._misses[occasion._replace(kind=Kind.TRAINING)]
             yield longest if self.has_seen_grad and (occasion.kind >= Kind.WITHOUT_GRAD or is_ahead) else if_changed
 
-
-def _script_collectives() -> int:
-    return 0 if dist.group.WORLD is None else collectives.count_on(dist.group.WORLD)
+    def _collectives(self) -> int:
+        return sum(map(collectives.count_on, filter(None, {dist.group.WORLD, *self._given_groups})))

@@ -1,6 +1,7 @@
 """Without a wrapper, the model's buffers follow the first rank's, as under DDP."""
 
 import copy
+import functools
 import os
 import pickle
 import time
@@ -106,6 +107,7 @@ def test_a_gan_in_one_container_matches_a_wrapper_for_each_half(ranks, retain_gr
 def test_a_buffer_that_appears_in_mid_run_is_broadcast(ranks, new):
     def script():
         model = new_model()
+        model.register_buffer("first", torch.tensor(0))
         model.extra, optimizer = nn.Identity(), AdamW(model.parameters())
         usual(model, model, optimizer, None)
         if new == "module":
@@ -114,9 +116,37 @@ def test_a_buffer_that_appears_in_mid_run_is_broadcast(ranks, new):
         else:
             model.register_buffer("mask", torch.tensor(rank()))
         usual(model, model, optimizer, None)
-        assert [*model.buffers()] == [0]
+        assert [*model.buffers()] == [0, 0]
 
     ranks(2).run(script)
+
+
+def test_one_rank_gives_the_model_its_first_buffer(ranks):
+    def script(model, forward, optimizer, no_sync):
+        usual(model, forward, optimizer, None)
+        if not rank():
+            model.register_buffer("cache", torch.ones(2))
+        usual(model, forward, optimizer, None)
+
+    ranks(2).run(lambda: matches_ddp(script), timeout=20)
+
+
+def test_a_late_rank_gets_the_first_ranks_buffers_beside_an_older_optimizer_for_experts(ranks):
+    def script():
+        model, pair = new_model(WithCodebook), [dist.new_group(each) for each in ([0, 2], [1, 3])][rank() % 2]
+        experts = AdamW(model.layers[0].parameters(), process_group=pair, model=model)
+        optimizer = AdamW(model.layers[1:].parameters(), model=model)
+        optimizer.register_step_post_hook(lambda *arguments: experts.step() or experts.zero_grad())
+        usual(model, model, optimizer, None)
+        own, store = model.codebook.clone(), pair.get_group_store()
+        store.wait(["has gone on"] if rank() == 2 else [])
+        with torch.no_grad():
+            model.eval()(batch(0))
+        store.set("has gone on", "")
+        return own, model.codebook
+
+    results = ranks(4).run(impatient(script, 1), timeout=60)
+    assert all(torch.equal(read, results[0][0]) for _, read in results)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -426,20 +456,25 @@ def test_forwards_that_may_have_read_different_buffers_raise_and_the_advice_work
             script(model, model, AdamW(model.parameters()), None, follows_advice=False)
 
     ranks(2).run(impatient(without_advice), timeout=20)
-    ranks(2).run(impatient(lambda: matches_ddp(script, WithCodebook), 1), timeout=40)
+    ranks(2).run(impatient(lambda: matches_ddp(script, WithCodebook), 0.5), timeout=40)
 
 
-def test_all_ranks_validate_after_the_first_has_edited_a_buffer_and_evaluated_alone(ranks):
-    def script(model, forward, optimizer, no_sync):
+@pytest.mark.parametrize("is_given", [False, True])
+def test_all_ranks_validate_after_the_first_has_edited_a_buffer_and_evaluated_alone(ranks, is_given):
+    def script(group, model, forward, optimizer, no_sync):
         usual(model, forward, optimizer, None)
         with torch.no_grad():
             if not rank():
                 model.codebook.mul_(2)
                 model.eval()(batch(0))
-            dist.barrier()
+            dist.barrier(group)
             return forward.eval()(batch(1))
 
-    ranks(2).run(impatient(lambda: matches_ddp(script, WithCodebook), 1), timeout=40)
+    def run():
+        group = dist.new_group() if is_given else None
+        matches_ddp(functools.partial(script, group), WithCodebook, process_group=group)
+
+    ranks(2).run(impatient(run, 0.5), timeout=40)
 
 
 @pytest.mark.filterwarnings("ignore")
