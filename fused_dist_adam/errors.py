@@ -5,8 +5,12 @@ from __future__ import annotations
 import enum
 import inspect
 import logging
+import os
+import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from multiprocessing.util import Finalize
 from typing import Protocol
 
 import torch
@@ -205,3 +209,17 @@ class Warnings:
         if (key or message) not in self._given:
             self._given.add(key or message)
             warn_caller(message)
+
+
+def call_at_exit(function: Callable[..., object], *arguments: object) -> Finalize:
+    """After nearly all other clean-up. Unlike `atexit`, this also runs in a rank that was forked."""
+    return Finalize(None, function, arguments, exitpriority=-1000)
+
+
+def exit_with(error: object) -> None:
+    """Python ignores an exception at exit, so this ends the process itself, unless the script has failed anyway."""
+    if not hasattr(sys, "last_value"):
+        with suppress(OSError, ValueError):  # the script may have closed them
+            print(f"RuntimeError: fused_dist_adam: {error}", file=sys.stderr, flush=True)
+            sys.stdout.flush()
+        os._exit(1)

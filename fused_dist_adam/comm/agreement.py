@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import multiprocessing.util
-import os
 import sys
 import time
 from collections import deque
 from collections.abc import Sequence
-from contextlib import suppress
 
 import torch
 import torch.distributed as dist
@@ -16,7 +14,7 @@ from torch import Tensor
 
 from .._platform import torch_private
 from .._platform.cuda import download, is_asynchronous, is_capturing
-from ..errors import Labelled, Problem, error_for
+from ..errors import Labelled, Problem, call_at_exit, error_for, exit_with
 from .hosts import Hosts
 from .notes import START_OF_STEP
 from .topology import Topology
@@ -105,24 +103,16 @@ class Agreement:
             torch_private.assert_on_device(code == 0, _IN_A_REPLAY)
         else:
             self._arriving.append(download(code))
-            # Unlike `atexit`, this also runs in a rank that was forked. It outlives the optimizer, and holds no state.
-            self._at_exit = self._at_exit or multiprocessing.util.Finalize(
-                None, _fail_if_skipped, (self._arriving,), exitpriority=-1000
-            )
+            self._at_exit = self._at_exit or call_at_exit(_fail_if_skipped, self._arriving)
         return code[0] != 0
 
 
 def _fail_if_skipped(verdicts: _Verdicts) -> None:
-    """Python ignores an exception at exit, so this ends the process itself. Nearly all other clean-up has run."""
-    if hasattr(sys, "last_value"):  # the script has raised, so it fails anyway
+    if hasattr(sys, "last_value"):  # the script has raised, so its GPU may never answer
         return
     deadline = time.monotonic() + _WAIT_AT_EXIT
     for code, arrived in verdicts:
         while not (is_there := arrived.query()) and time.monotonic() < deadline:
             time.sleep(0.01)
         if is_there and int(code):
-            message = f"fused_dist_adam: all ranks skipped one of the last steps, because {error_for(int(code), ())}"
-            with suppress(OSError, ValueError):  # the script may have closed them
-                print(f"RuntimeError: {message}", file=sys.stderr, flush=True)
-                sys.stdout.flush()
-            os._exit(1)
+            exit_with(f"all ranks skipped one of the last steps, because {error_for(int(code), ())}")

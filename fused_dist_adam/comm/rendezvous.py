@@ -12,7 +12,7 @@ import ctypes
 import math
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch.distributed as dist
@@ -24,6 +24,7 @@ from .pending import Blocking, noted
 from .topology import Topology
 
 _PRESENT, _ABSENT, _FINISHED = range(3)
+_MOST_UNANSWERED = 64  # collectives; bounds a rank that goes on alone for ever
 
 # To drop a group waits for its collectives, and gloo does not always fail them when a connection closes. So this list
 # keeps such groups, and the extra reference keeps Python from dropping them at exit.
@@ -50,43 +51,55 @@ class Rendezvous:
         """It is collective. Each exchange is of `width` numbers. If gloo cannot connect the ranks, none is held."""
         self.count = 0  # of the exchanges that this rank has begun
         self._groups = [] if process_groups.is_fake(topology.groups[0]) else [*connect(topology)[0]]
-        self._width, self._label = width, label
+        self._nothing, self._label = [np.iinfo(np.int32).min] * width, label
         self._left: list[Blocking] = []  # collectives that this rank has not waited for
         self._is_a_rank_finished = False
         self._is_broken = not self._groups
         weakref.finalize(self, _leave_behind, self._left)
 
-    def attend(self, numbers: Sequence[int], patience: Patience) -> tuple[bool, Sequence[int]]:
-        """Returns whether all ranks came in time, and the largest of each number among those that it has heard."""
-        if self._is_a_rank_finished or self._is_broken or not self._collect(patience):
+    def attend(
+        self, numbers: Sequence[int], patience: Patience, parting: Callable[[], Sequence[int]] | None = None
+    ) -> tuple[bool, Sequence[int]]:
+        """Returns whether all ranks came in time, and the largest of each number among those that it has heard.
+
+        If this rank gives up, the ranks that come later hear what `parting` returns, in place of its last numbers.
+        """
+        is_backed_up = len(self._left) > _MOST_UNANSWERED
+        if self._is_a_rank_finished or self._is_broken or (is_backed_up and not self._collect(patience)):
             return False, numbers
-        presence, *largest = self._exchange([_PRESENT, *numbers], patience)
+        presence, *largest = self._exchange([_PRESENT, *numbers], patience, parting)
         self._is_a_rank_finished = presence == _FINISHED
         return presence == _PRESENT, largest
 
     def finish(self) -> None:
         """This rank has attended its last exchange for now, so the others need not wait for it in their next."""
         if not (self._is_a_rank_finished or self._is_broken):
-            self._exchange([_FINISHED] + [0] * self._width, None)
+            self._exchange([_FINISHED, *self._nothing], None)
         self._is_a_rank_finished = False
 
     def catch_up(self, count: int) -> None:
         """All ranks call this, with the largest of their counts. Afterwards nothing is unanswered."""
         while self.count < count and self._groups:
-            self._exchange([_ABSENT] + [0] * self._width, None)
+            self._exchange([_ABSENT, *self._nothing], None)
         self._collect(None)
         self._is_a_rank_finished = False
 
-    def _exchange(self, values: list[int], patience: Patience | None) -> list[int]:
+    def _exchange(
+        self, values: list[int], patience: Patience | None, parting: Callable[[], Sequence[int]] | None = None
+    ) -> list[int]:
         self.count += 1
         for step, group in enumerate(2 * self._groups):
             sent = np.array(values, np.int32)
             pending = collectives.all_reduce(as_tensor(sent), dist.ReduceOp.MAX, group, self._label)
             assert isinstance(pending, Blocking)
             self._left.append(pending)
-            if values[0] == _PRESENT:
-                is_answered = self._collect(patience if step < len(self._groups) else None)
-                values = sent.tolist() if is_answered else [_ABSENT, *values[1:]]
+            if values[0] != _PRESENT:
+                continue
+            if self._collect(patience if step < len(self._groups) else None):
+                values = sent.tolist()
+            else:
+                last = parting() if parting else ()
+                values = [_ABSENT, *values[1 : len(values) - len(last)], *last]
         return values
 
     def _collect(self, patience: Patience | None) -> bool:

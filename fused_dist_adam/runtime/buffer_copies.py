@@ -56,6 +56,12 @@ class Copies:
             self._copies[id(copy.buffer)] = copy._replace(own=())
         _write(pairs)
 
+    def overwrite(self, buffers: Iterable[Tensor]) -> None:
+        """As `take`, whatever this rank has done to them since."""
+        copies = [self._copies[id(each)] for each in buffers if id(each) in self._copies]
+        pairs = [pair for copy in copies for pair in zip(plain_parts(copy.buffer), copy.theirs, strict=False)]
+        _write([(part, theirs) for part, theirs in pairs if (part.shape, part.dtype) == (theirs.shape, theirs.dtype)])
+
     def values_of(self, buffers: Iterable[Tensor]) -> list[Tensor]:
         """The plain parts, of those that have a copy."""
         return [part for each in buffers if id(each) in self._copies for part in self._copies[id(each)].theirs]

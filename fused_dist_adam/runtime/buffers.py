@@ -9,7 +9,9 @@ unless that rank has changed them since. For this, each round ends with a broadc
 keep their rank's values until the next forward, as under DDP, where a script may sum them over the ranks in between.
 
 The next round checks that the ranks have read the same values wherever a broadcast was due (readings.py), and raises
-otherwise. So for the training, the length of a wait decides only between DDP's result and an error.
+otherwise. No round may follow, as after a last evaluation. So a rank that comes late also compares its values with
+those of the ranks that have gone on, and fails at exit. The length of a wait thus decides only between DDP's result and
+an error.
 
 Two kinds of buffer take their copies at once. One is the statistics of norm layers, which training does not read, so a
 model that has no others trains without waiting. The other is all buffers of a model whose forward we do not see. If a
@@ -23,6 +25,7 @@ import itertools
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
+from multiprocessing.util import Finalize
 
 import numpy as np
 import torch
@@ -31,12 +34,12 @@ from torch import Tensor, nn
 from .._platform import module_calls, torch_private
 from .._platform.cuda import is_capturing
 from ..domain import Domain
-from ..errors import Problem, error_for
+from ..errors import Problem, call_at_exit, error_for, exit_with
 from .buffer_copies import LABEL, Copies
 from .buffer_slots import Slot, Slots, buffers_in, parts_in, versions_of
 from .coordinator import Member
 from .pairing import Kind, Occasion, Pairing
-from .readings import Checksum, Reading, Readings
+from .readings import UNHEARD, Checksum, Reading, Readings, are_equal, extremes
 
 _MOST_READINGS = 1024  # bounds a script that runs forward for ever, and never backward
 
@@ -54,6 +57,8 @@ class Buffers:
         self._copies = Copies()  # until the next forward
         self._round: object = None  # after which they were made
         self._steps_left = 0  # until copies that were put off are taken anyway
+        self._has_news = False  # see `_have_changed`
+        self._at_exit: Finalize | None = None  # reports a forward that no round has checked
         self._any_rank_is_in_eval = False  # its model, or one of the norm layers, at the last round
 
     def serve(self, member: Member, find_own: Callable[[list[nn.Module]], Collection[int]], together: bool) -> bool:
@@ -65,7 +70,7 @@ class Buffers:
         if (slots := self._slots()) is None or not buffers_in(slots.all):
             return False
         if member not in self._live_members():
-            self._pairing = Pairing(member.domain, width=3, together=together)
+            self._pairing = Pairing(member.domain, width=3 + len(UNHEARD), together=together)
             self._members.append(weakref.ref(member))
             self._at_start = _checksums(slots, parts_in)
             self._copies.drop()
@@ -89,7 +94,10 @@ class Buffers:
             return
         self._listen()
         takes_all = not self._pairing.has_seen_grad or is_capturing(domain.device)  # a replay calls no Python
-        self._round, self._at_start = round, None
+        self._round, self._at_start, self._has_news = round, None, False
+        if self._at_exit is not None:
+            self._at_exit.cancel()
+            self._at_exit = None
         have_agreed = self._compare_notes(domain, slots, root.training)
         self._copies.receive(domain.topology, buffers_in(slots.statistics), later=buffers_in(slots.always_read))
         self._steps_left = (self._steps_left or len(self._live_members())) if takes_all else 0
@@ -155,16 +163,37 @@ class Buffers:
         is_captured, buffers = is_capturing(domain.device), buffers_in(slots.all)
         # A broadcast would queue behind the gathers that this forward is to overlap.
         do_copies_do = domain.options.gathers_overlap_forward and not is_captured and self._copies.look_current(buffers)
-        mine = [not do_copies_do, *_sizes(slots)]
-        is_due, largest = self._pairing.ask(occasion, mine, lambda: is_captured or self._have_changed(slots))
-        if largest is not None:
-            _check_sizes(largest[1:])
-        is_broadcast = is_due and largest is not None and bool(largest[0])
-        if is_broadcast:
+
+        def go_on_alone() -> list[int]:
+            """Returns the checksums of what this rank is going to read, which the ranks that come later hear."""
+            if self._pairing.is_due_here and not is_captured:
+                self._copies.take(buffers_in(slots.always_read))
+                return extremes(_checksums(slots, parts_in))
+            return UNHEARD
+
+        mine = [not do_copies_do, *_sizes(slots), *UNHEARD]
+        answer = self._pairing.ask(occasion, mine, lambda: is_captured or self._have_changed(slots), go_on_alone)
+        needs_broadcast, sizes, theirs = answer.numbers[0], answer.numbers[1:3], answer.numbers[3:]
+        if answer.have_all_come:
+            _check_sizes(sizes)
+        if is_broadcast := bool(answer.have_all_come and answer.is_due and needs_broadcast):
             self._copies.receive(domain.topology, buffers)
-        elif is_due and not is_captured:
+            self._has_news = False
+        elif answer.is_due and not is_captured:
             self._copies.take(buffers_in(slots.always_read))
-        return is_due, is_broadcast
+            if theirs != UNHEARD:
+                self._follow(domain, slots, theirs)
+        return answer.is_due, is_broadcast
+
+    def _follow(self, domain: Domain, slots: Slots, theirs: Sequence[int]) -> None:
+        """Read what the ranks that have gone on did, if that is the copies. It waits for a GPU."""
+        if domain.topology.rank and are_equal(theirs, extremes(self._checksums_of_copies(slots))):
+            self._copies.overwrite(buffers_in(slots.all))
+        if self._at_exit is None and not are_equal(theirs, extremes(_checksums(slots, parts_in))):
+            self._at_exit = call_at_exit(exit_with, error_for(Problem.UNSHARED_BUFFERS.code(), ()))
+
+    def _checksums_of_copies(self, slots: Slots) -> tuple[Checksum, Checksum]:
+        return _checksums(slots, lambda some: self._copies.values_of(buffers_in(some)))
 
     def _note(self, slots: Slots, occasion: Occasion, is_due: bool, was_broadcast: bool) -> None:
         self._readings.append((occasion, Reading(_checksums(slots, parts_in), is_due, was_broadcast)))
@@ -175,15 +204,16 @@ class Buffers:
         return occasion.kind is not Kind.EVALUATING or versions_of(buffers_in(slots.all)) != self._versions_read
 
     def _have_changed(self, slots: Slots) -> bool:
-        """Whether they differ from what this rank has last read or received. It waits for a GPU."""
+        """Whether they differ from what this rank has read or received since the last broadcast. It waits for a GPU."""
         now = _checksums(slots, parts_in)
         if self._readings:
             before = self._readings[-1][1].checksums
-        elif self._at_start:
-            return any(map(Checksum.is_edit_of, now, self._at_start))
         else:
-            before = _checksums(slots, lambda some: self._copies.values_of(buffers_in(some)))
-        return any(each.value not in (None, earlier.value) for each, earlier in zip(now, before, strict=True))
+            before = self._at_start or self._checksums_of_copies(slots)
+        is_first = self._at_start and not self._readings  # the script may have converted its new model
+        for each, earlier in zip(now, before, strict=True):
+            self._has_news |= each.is_edit_of(earlier) if is_first else each.value not in (None, earlier.value)
+        return self._has_news
 
     def _take_unless_in_use(self, slots: Slots) -> None:
         """A buffer is in use if a graph has saved it, or a view of it."""

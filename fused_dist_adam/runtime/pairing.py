@@ -53,11 +53,18 @@ class Occasion(NamedTuple):
         return Kind.TRAINING if may_have_trained else self.number
 
 
+class Answer(NamedTuple):
+    have_all_come: bool
+    is_due: bool  # a broadcast
+    numbers: Sequence[int]  # the largest among the ranks that this one has heard on its occasion
+
+
 class Pairing:
     def __init__(self, domain: Domain, width: int, together: bool) -> None:
         """`ask` takes `width` numbers. `together` makes it collective; otherwise the next round connects."""
         self.has_seen_grad = False  # in a forward since the last round
-        self._trains_in_eval = False  # in that round
+        self.is_due_here = True  # this rank's latest forward had gradients
+        self._trains_in_eval = False  # in the last round
         self._topology, self._width = domain.topology, _OWN_NUMBERS + width
         self._given_groups = domain.topology.groups if domain.ranks_were_given else []
         self._rendezvous = Rendezvous(self._topology, self._width, LABEL) if together else None
@@ -66,7 +73,6 @@ class Pairing:
         self._forwards = 0  # since the last round
         self._misses = Counter[Occasion]()  # rendezvous given up in a row
         self._owes_finish = False  # the next backward is to tell the ranks that are still in a forward
-        self._last_had_grad = True
         self._may_be_due = True  # false if all ranks know that DDP would skip the next broadcast
         self._asked: set[Occasion] = set()  # without gradients, since the latest forward with them
 
@@ -86,22 +92,27 @@ class Pairing:
         return self._may_be_due and occasion not in self._asked
 
     def ask(
-        self, occasion: Occasion, numbers: Sequence[int], have_changed: Callable[[], bool]
-    ) -> tuple[bool, Sequence[int] | None]:
-        """Returns whether a broadcast is due; and if all ranks have come, the largest of each of their `numbers`."""
+        self,
+        occasion: Occasion,
+        numbers: Sequence[int],
+        have_changed: Callable[[], bool],
+        parting: Callable[[], Sequence[int]],
+    ) -> Answer:
+        """For `parting`, see `Rendezvous.attend`."""
         mine = [occasion.number, -occasion.number, self._vote(), *numbers]
-        largest = self._meet(occasion, mine, Patience(self._limits(occasion, have_changed)))
+        have_all_come, largest = self._meet(mine, Patience(self._limits(occasion, have_changed)), parting, occasion)
         if not occasion.has_grad:
             self._asked.add(occasion)
-            self._may_be_due = largest is None
-        return (self._last_had_grad, None) if largest is None else (bool(largest[2] % 2), largest[_OWN_NUMBERS:])
+            self._may_be_due = not have_all_come
+        is_due = bool(largest[2] % 2) if have_all_come else self.is_due_here
+        return Answer(have_all_come, is_due, largest[_OWN_NUMBERS:])
 
     def count(self, occasion: Occasion, is_syncing: bool, reads_buffers: bool) -> None:
         """Call this last for each forward."""
         if occasion.has_grad:
             self._may_be_due, self.has_seen_grad = is_syncing, True
             self._asked.clear()
-        self._last_had_grad = occasion.has_grad
+        self.is_due_here = occasion.has_grad
         self._owes_finish |= reads_buffers
         self._forwards += 1
         if self._given_groups:  # on which our own broadcast has counted
@@ -124,7 +135,7 @@ class Pairing:
             self._rendezvous = Rendezvous(self._topology, self._width, LABEL)
         elif largest is not None and self._rendezvous is not None:
             self._rendezvous.catch_up(largest[1])
-        self._may_be_due = self._last_had_grad = largest is None or bool(largest[2] % 2)
+        self._may_be_due = self.is_due_here = largest is None or bool(largest[2] % 2)
         self._trains_in_eval, self.has_seen_grad, self._has_had_a_round = not is_training, False, True
         self._collectives_at_round, self._forwards, self._owes_finish = self._collectives(), 0, False
         self._misses.clear()
@@ -132,20 +143,22 @@ class Pairing:
 
     def _vote(self) -> int:
         """On whether a broadcast is due: the lowest bit of the largest. That rank has run nothing alone."""
-        return self._last_had_grad - 2 * min(self._forwards, 2**29)
+        return self.is_due_here - 2 * min(self._forwards, 2**29)
 
-    def _meet(self, occasion: Occasion, mine: list[int], patience: Patience) -> Sequence[int] | None:
+    def _meet(
+        self, mine: list[int], patience: Patience, parting: Callable[[], Sequence[int]], occasion: Occasion
+    ) -> tuple[bool, Sequence[int]]:
         """Of two ranks on different occasions, the earlier is alone, and the later goes on waiting."""
-        while self._rendezvous is not None:
-            have_all_come, largest = self._rendezvous.attend(mine, patience)
-            latest, earliest = largest[0], -largest[1]
-            if have_all_come and latest == earliest:
+        while self._rendezvous is not None and not patience.has_run_out:
+            have_all_come, largest = self._rendezvous.attend(mine, patience, parting)
+            self._misses[occasion] += patience.has_run_out
+            if have_all_come and largest[:2] == mine[:2]:
                 self._misses.clear()
-                return largest
-            if latest == earliest or occasion.number < latest or patience.has_run_out:
+            if largest[:2] == mine[:2]:
+                return have_all_come, largest
+            if largest[0] > occasion.number:
                 break
-        self._misses[occasion] += patience.has_run_out
-        return None
+        return False, mine
 
     def _limits(self, occasion: Occasion, have_changed: Callable[[], bool]) -> Iterator[float]:
         """A wait is long where a broadcast may well matter, and short where a rank is likely to be alone."""
@@ -155,7 +168,8 @@ class Pairing:
         if occasion.kind is Kind.TRAINING:
             usual, if_changed = (short if is_first else long), (longest if self._has_had_a_round else long)
         else:
-            usual, if_changed = (short / 100 if is_first and occasion.kind < Kind.WITHOUT_GRAD else short), long
+            do_copies_do = is_first and self._has_had_a_round and occasion.kind < Kind.WITHOUT_GRAD
+            usual, if_changed = (short / 100 if do_copies_do else short), long
         yield usual
         if have_changed():
             # In the middle of a step, a rank leaves the others only to evaluate, unless it is merely ahead of them.

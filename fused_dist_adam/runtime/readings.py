@@ -22,6 +22,7 @@ from ..comm.hosts import Hosts
 
 _COLUMNS = 251  # a prime, so that the same values in another order give other sums
 _NOTHING = -(2**30)  # is below all that the ranks compare
+UNHEARD = [_NOTHING] * 4  # in place of the `extremes` of a reading
 
 
 class Checksum:
@@ -46,6 +47,17 @@ class Checksum:
     def is_edit_of(self, other: Checksum) -> bool:
         """To convert a tensor is no edit."""
         return self._layout == other._layout and self.value != other.value
+
+
+def extremes(checksums: Sequence[Checksum]) -> list[int]:
+    """Each value and its negative, so that one maximum over the ranks gives the highest and the lowest."""
+    pairs = ((_NOTHING, _NOTHING) if each.value is None else (each.value, -each.value) for each in checksums)
+    return [number for pair in pairs for number in pair]
+
+
+def are_equal(*lists: Sequence[int]) -> bool:
+    """Whether these `extremes` are all of the same values."""
+    return bool((np.max(lists, 0).reshape(-1, 2).sum(1) <= 0).all())
 
 
 class Reading(NamedTuple):
@@ -85,12 +97,9 @@ class Readings:
             return True
         if not are_alike:
             hosts.maximum(keys := keys if is_first_rank else np.zeros(count, np.int32), label)
-        rows = np.full((count, 2, 4), _NOTHING, np.int32)
-        for row, reading in zip(rows, map(self._by_key.get, keys.tolist()), strict=True):
-            row[:, 0] = reading is None
-            for cell, checksum in zip(row, reading.checksums, strict=True) if reading else ():
-                if reading and checksum.value is not None:
-                    cell[1:] = reading.is_due, checksum.value, -checksum.value
-        hosts.maximum(rows.reshape(-1), label)
-        is_absent, is_due, high, minus_low = rows.reshape(-1, 4).T
-        return not ((is_absent == 0) & (is_due > 0) & (high > -minus_low)).any()
+        rows = [
+            [1, 0, *UNHEARD] if reading is None else [0, reading.is_due, *extremes(reading.checksums)]
+            for reading in map(self._by_key.get, keys.tolist())
+        ]
+        hosts.maximum((numbers := np.array(rows, np.int32)).reshape(-1), label)
+        return all(is_absent or not is_due or are_equal(values) for is_absent, is_due, *values in numbers.tolist())

@@ -27,6 +27,7 @@ from tests.harness import (
     new_model,
     rank,
 )
+from tests.ranks import _context
 
 
 @pytest.mark.parametrize("how", ["in place", "through data", "replaced"])
@@ -433,14 +434,14 @@ def test_forwards_that_may_have_read_different_buffers_raise_and_the_advice_work
         elif mistake == "a late fill" and not follows_advice:
             model.register_forward_hook(lambda *arguments: store.set("has gone on", ""))
         elif mistake == "a try" and not rank():
-            model(batch(0))
+            impatient(lambda: model(batch(0)))()
         elif mistake == "an evaluation of other values":
             with torch.no_grad():
                 forward.eval()(batch(0))
                 barrier()
                 if not rank():
                     own, model.codebook = model.codebook, model.codebook + 1
-                    model(batch(1))
+                    impatient(lambda: model(batch(1)))()
                     model.codebook = own
             forward.train()
         elif mistake == "uneven batches":
@@ -456,7 +457,7 @@ def test_forwards_that_may_have_read_different_buffers_raise_and_the_advice_work
             script(model, model, AdamW(model.parameters()), None, follows_advice=False)
 
     ranks(2).run(impatient(without_advice), timeout=20)
-    ranks(2).run(impatient(lambda: matches_ddp(script, WithCodebook), 0.5), timeout=40)
+    ranks(2).run(lambda: matches_ddp(script, WithCodebook), timeout=40)
 
 
 @pytest.mark.parametrize("is_given", [False, True])
@@ -466,7 +467,7 @@ def test_all_ranks_validate_after_the_first_has_edited_a_buffer_and_evaluated_al
         with torch.no_grad():
             if not rank():
                 model.codebook.mul_(2)
-                model.eval()(batch(0))
+                impatient(lambda: model.eval()(batch(0)))()
             dist.barrier(group)
             return forward.eval()(batch(1))
 
@@ -474,7 +475,7 @@ def test_all_ranks_validate_after_the_first_has_edited_a_buffer_and_evaluated_al
         group = dist.new_group() if is_given else None
         matches_ddp(functools.partial(script, group), WithCodebook, process_group=group)
 
-    ranks(2).run(impatient(run, 0.5), timeout=40)
+    ranks(2).run(run, timeout=40)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -502,6 +503,37 @@ def test_a_call_that_is_not_the_models_own_forward_asks_no_other_rank(ranks, how
                 model(batch(0))
 
     ranks(2).run(script, timeout=60)
+
+
+def _evaluate_last(number, folder, editors, is_late):
+    os.dup2(os.open(folder / f"log{number}", os.O_WRONLY | os.O_CREAT), 2)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=number, world_size=2)
+    model, store = new_model(lambda: WithCodebook("never")), dist.group.WORLD.get_group_store()
+    optimizer = AdamW(model.parameters())
+    usual(model, model, optimizer, None)
+    if number in editors:
+        model.codebook.add_(1)
+    store.wait(["has gone on"] if is_late else [])
+    with torch.no_grad():
+        impatient(lambda: model.eval()(batch(0)))()
+    store.set("has gone on", "")
+    dist.barrier()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("editors", "late", "statuses"), [([0], 0, [1, 0]), ([0], 1, [0, 1]), ([0, 1], 0, [0, 0]), ([1], 1, [0, 0])]
+)
+def test_a_last_evaluation_on_different_buffers_fails_the_late_rank_at_exit(tmp_path, editors, late, statuses):
+    processes = [_context.Process(target=_evaluate_last, args=(n, tmp_path, editors, n == late)) for n in range(2)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(90)
+        process.kill()
+    assert [process.exitcode for process in processes] == statuses
+    assert ("different values of the model's buffers" in (tmp_path / f"log{late}").read_text()) == any(statuses)
 
 
 def test_buffers_that_differ_in_shape_raise_and_the_advice_works(ranks):

@@ -24,7 +24,7 @@ SHORT_WHILE = 0.05
 ON_ALL = ["teacher", "validation", "edit", "edit by the first", "edit by the last", "sum", "barrier", "no_sync pass"]
 ON_ONE = ["sample", "evaluation", "evaluation with gradients", "try", "delay"]
 INSIDE_A_STEP = ["teacher", "validation", "second forward", "evaluation", "sample", "delay"]
-NEVER_REFUSED = {"teacher", "validation", "second forward", "no_sync pass", "barrier", "delay"}
+NEVER_REFUSED = {"teacher", "second forward", "no_sync pass", "barrier", "delay"}
 
 
 def steps_of(before, inside):
