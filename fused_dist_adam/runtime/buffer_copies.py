@@ -26,7 +26,7 @@ class Copies:
         self._copies: dict[int, _Copy] = {}  # by the id of the buffer
         self._versions: set[tuple[int, int]] = set()
 
-    def receive(self, topology: Topology, at_once: Sequence[Tensor], later: Sequence[Tensor] = ()) -> None:
+    def receive(self, topology: Topology, at_once: Sequence[Tensor], later: Sequence[Tensor]) -> None:
         """Give some buffers the first rank's values, and keep those for all. It is collective."""
         buffers = {id(each): each for each in (*at_once, *later)}
         parts = {key: plain_parts(each) for key, each in buffers.items()}
@@ -47,9 +47,9 @@ class Copies:
     def take(self, buffers: Iterable[Tensor]) -> None:
         """Give these the first rank's values, unless this rank has changed them since. The device compares them."""
         pairs = []
-        for copy in (self._copies[id(each)] for each in buffers if id(each) in self._copies):
+        for copy in self._of(buffers):
             for part, theirs, own in zip(plain_parts(copy.buffer), copy.theirs, copy.own, strict=False):
-                if (part.shape, part.dtype) == (theirs.shape, theirs.dtype):
+                if _fits(part, theirs):
                     now = as_bytes(part).to(own.device)
                     chosen = torch.where((now == own).all(), as_bytes(theirs), now)
                     pairs.append((part, chosen.view(part.dtype).view(part.shape)))
@@ -58,13 +58,13 @@ class Copies:
 
     def overwrite(self, buffers: Iterable[Tensor]) -> None:
         """As `take`, whatever this rank has done to them since."""
-        copies = [self._copies[id(each)] for each in buffers if id(each) in self._copies]
-        pairs = [pair for copy in copies for pair in zip(plain_parts(copy.buffer), copy.theirs, strict=False)]
-        _write([(part, theirs) for part, theirs in pairs if (part.shape, part.dtype) == (theirs.shape, theirs.dtype)])
+        copies = self._of(buffers)
+        pairs = (pair for copy in copies for pair in zip(plain_parts(copy.buffer), copy.theirs, strict=False))
+        _write([pair for pair in pairs if _fits(*pair)])
 
     def values_of(self, buffers: Iterable[Tensor]) -> list[Tensor]:
         """The plain parts, of those that have a copy."""
-        return [part for each in buffers if id(each) in self._copies for part in self._copies[id(each)].theirs]
+        return [part for copy in self._of(buffers) for part in copy.theirs]
 
     def look_current(self, buffers: Iterable[Tensor]) -> bool:
         """Whether these are the buffers that have copies, and no change since then shows in their versions."""
@@ -72,6 +72,20 @@ class Copies:
 
     def drop(self) -> None:
         self._copies, self._versions = {}, set()
+
+    def _of(self, buffers: Iterable[Tensor]) -> list[_Copy]:
+        return [self._copies[id(each)] for each in buffers if id(each) in self._copies]
+
+
+def broadcast(topology: Topology, buffers: Iterable[Tensor]) -> None:
+    """Give these the first rank's values, and keep no copies. It is collective."""
+    parts = [part for each in {id(each): each for each in buffers}.values() for part in plain_parts(each)]
+    for batch in first_ranks_values(topology, parts, LABEL):
+        _write(batch if topology.rank else ())
+
+
+def _fits(part: Tensor, theirs: Tensor) -> bool:
+    return (part.shape, part.dtype) == (theirs.shape, theirs.dtype)
 
 
 def _write(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:

@@ -35,7 +35,7 @@ from .._platform import module_calls, torch_private
 from .._platform.cuda import is_capturing
 from ..domain import Domain
 from ..errors import Problem, call_at_exit, error_for, exit_with
-from .buffer_copies import LABEL, Copies
+from .buffer_copies import LABEL, Copies, broadcast
 from .buffer_slots import Slot, Slots, buffers_in, parts_in, versions_of
 from .coordinator import Member
 from .pairing import Kind, Occasion, Pairing
@@ -177,7 +177,7 @@ class Buffers:
         if answer.have_all_come:
             _check_sizes(sizes)
         if is_broadcast := bool(answer.have_all_come and answer.is_due and needs_broadcast):
-            self._copies.receive(domain.topology, buffers)
+            broadcast(domain.topology, buffers)
             self._has_news = False
         elif answer.is_due and not is_captured:
             self._copies.take(buffers_in(slots.always_read))
