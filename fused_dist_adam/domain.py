@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from ._platform import cuda_graphs
-from ._platform.cuda import Uploads, is_capturing
+from ._platform import cuda_graphs, torch_private
+from ._platform.cuda import Uploads, is_asynchronous, is_capturing
 from .comm import mesh
 from .comm.hosts import Hosts
 from .comm.topology import Topology
@@ -71,6 +71,7 @@ class Domain:
         self.state = State(self.infos, device, fixed_addresses=options.capturable, on_host=options.offload_state)
         self.steady = SteadyPath()
         self.version = 0  # changes whenever what was bound to the parameters or their addresses has to be bound again
+        self.device_problem: Tensor | None = None  # an fp64 `[1]` with the code of one that only the GPU knows
         self._in_graphs: list[object] = []
         self._graphs: set[weakref.ref[Any]] = set()  # the CUDA graphs that use those
         self._indices = Uploads(torch.int64, device, keep=8)
@@ -107,6 +108,18 @@ class Domain:
     def report(self, problem: Problem, row: int) -> None:
         """All ranks will raise it at their next exchange: at the end of backward, or at the start of a step."""
         self._problem = self._problem or problem.code(row)
+
+    def report_if(self, problem: Problem, is_so: Tensor) -> None:
+        """As `report`, without waiting for a GPU to work out `is_so`; see `Agreement`. All ranks call it."""
+        if not is_asynchronous(self.device):
+            self._problem = self._problem or problem.code() * bool(is_so)
+        elif is_capturing(self.device):
+            message = f"fused_dist_adam: in a replay, {problem.value}. Run the same work eagerly just before a capture"
+            torch_private.assert_on_device(~is_so, message)
+        elif self.device_problem is None:
+            self.device_problem = is_so.to(torch.float64).reshape(1) * problem.code()
+        else:
+            self.device_problem.masked_fill_(is_so, problem.code())
 
     def take_problem(self) -> int:
         problem, self._problem = self._problem, 0

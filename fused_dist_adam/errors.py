@@ -150,7 +150,13 @@ class Problem(enum.Enum):
         "the ranks may have run a forward on different values of the model's buffers, where DDP would have broadcast "
         "them. Where one rank changes a buffer or runs the model alone, call torch.distributed.barrier() before and "
         "after, change it without .data, and leave the model in the others' mode. If evaluating changes buffers, give "
-        "all ranks equally many batches"
+        "all ranks equally many batches. If the script sums or edits buffers, do that before a rank runs it alone"
+    )
+    UNSEEN_FORWARD = (
+        "the model's buffers differ between the ranks, and were not broadcast before this forward, since the optimizer "
+        "did not see the model being called. Call model(x), not one of its methods. Compile the model itself, not a "
+        "function that calls it. If the script calls only parts of the model, list those in model=. If it drops a DDP "
+        "wrapper, build the optimizer afterwards. To keep each rank's own buffers, pass broadcast_buffers=False"
     )
     FROZEN_EXPERT = (
         "a frozen weight differs between the ranks, in a module that trains only experts, so it may be an expert's "

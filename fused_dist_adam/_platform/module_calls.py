@@ -39,6 +39,12 @@ class _Call:
             if (listener := reference()) is not None:
                 listener(module)
 
+    def __del__(self) -> None:
+        """`module.compile()` has taken the place, so go in front of its function."""
+        for order, reference in self.listeners:
+            if (module := self._module()) is not None and (listener := reference()) is not None:
+                listen(module, listener, order)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # for a module whose `__getstate__` does not leave it out
 
@@ -54,10 +60,7 @@ def _is_traced() -> bool:
 
 
 def listen(module: nn.Module, listener: Callable[[nn.Module], None], order: int) -> None:
-    """`listener` is a bound method, and is held weakly. Those of a lower `order` are told first.
-
-    `module.compile()` ends this, so call it again and again.
-    """
+    """`listener` is a bound method, and is held weakly. Those of a lower `order` are told first."""
     if not isinstance(call := vars(module).get(_PLACE), _Call):
         call = vars(module)[_PLACE] = _Call(module)
         if next(filter(inspect.get_annotations, type(module).__mro__)) is nn.Module:

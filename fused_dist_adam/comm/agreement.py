@@ -32,10 +32,10 @@ _IN_A_REPLAY = (
 class Agreement:
     """What the hosts know, they exchange among themselves, and all ranks raise at once.
 
-    Two things can be known only to a GPU: a hyperparameter that is a tensor there, and whether another party has really
-    reduced the gradients. Those are compared on the GPUs, which then all skip the update. The hosts hear of that
-    without waiting, and raise at the end of a later step, in a checkpoint call, or else when the process exits. A host
-    takes no part in the replay of a CUDA graph, so there the GPU asserts.
+    Some things can be known only to a GPU: a hyperparameter that is a tensor there, whether another party has really
+    reduced the gradients, and whether the model's buffers are equal. Those are compared on the GPUs, which then all
+    skip the update. The hosts hear of that without waiting, and raise at the end of a later step, in a checkpoint call,
+    or else when the process exits. A host takes no part in the replay of a CUDA graph, so there the GPU asserts.
     """
 
     def __init__(self, topology: Topology, hosts: Hosts, device: torch.device, infos: Sequence[Labelled]) -> None:
@@ -46,14 +46,18 @@ class Agreement:
         self._arriving: _Verdicts = deque()
         self._at_exit: multiprocessing.util.Finalize | None = None
 
-    def share(self, code: int, digest: int, device_digest: Tensor | None, sample: Tensor | None) -> Tensor | None:
-        """Raise if a rank has a problem's `code`, or if the digests differ, or the gradients' `sample` beyond rounding.
+    def share(
+        self, code: int, device_code: Tensor | None, digest: int, device_digest: Tensor | None, sample: Tensor | None
+    ) -> Tensor | None:
+        """Raise if a rank has a problem's code, or if the digests differ, or the gradients' `sample` beyond rounding.
 
-        Returns a 0-dim tensor that is true if the GPUs have found a difference, or `None` if they had none to look for.
+        Returns a 0-dim tensor that is true if the GPUs have found a problem, or `None` if they had none to look for.
         """
         on_device = is_asynchronous(self._device)
         # One maximum over the values and their negations gives both the highest and the lowest of each.
-        mine = [hash((self._hosts.identity, digest, device_digest is None, sample is None)) % 2**53]
+        mine = [
+            hash((self._hosts.identity, digest, device_code is None, device_digest is None, sample is None)) % 2**53
+        ]
         mine += [] if sample is None or on_device else sample.tolist()
         shared: Sequence[float] = [code, *mine, *(-value for value in mine)]
         if self._hosts.can_exchange:
@@ -65,9 +69,9 @@ class Agreement:
             self.raise_own(Problem.DISAGREE.code())
         if any(highest + negated_lowest > _ROUNDING * highest for highest, negated_lowest in pairs[1:]):
             self.raise_own(Problem.NOT_REDUCED.code())
-        if device_digest is None and (sample is None or not on_device):
+        if device_code is None and device_digest is None and (sample is None or not on_device):
             return None
-        return self._share_on_device(device_digest, sample)
+        return self._share_on_device(device_code, device_digest, sample)
 
     def raise_own(self, code: int) -> None:
         if code:
@@ -91,14 +95,17 @@ class Agreement:
                 return code
         return 0
 
-    def _share_on_device(self, digest: Tensor | None, sample: Tensor | None) -> Tensor:
-        mine = torch.cat([part for part in (digest, sample) if part is not None])
+    def _share_on_device(self, own_code: Tensor | None, digest: Tensor | None, sample: Tensor | None) -> Tensor:
+        mine = torch.cat([part for part in (sample, digest, own_code) if part is not None])
         values = torch.stack([mine, -mine])
         self._topology.all_reduce(values, dist.ReduceOp.MAX, START_OF_STEP)
-        spread, exact = values.sum(0), int(digest is not None)
-        code = (spread[exact:] > _ROUNDING * values[0, exact:]).any(0, keepdim=True) * Problem.NOT_REDUCED.code()
-        if exact:
-            code = torch.where(spread[:1] != 0, Problem.DISAGREE.code(), code)
+        spread, sampled = values.sum(0), 0 if sample is None else len(sample)
+        code = (spread[:sampled] > _ROUNDING * values[0, :sampled]).any(0, keepdim=True) * Problem.NOT_REDUCED.code()
+        if digest is not None:
+            code = torch.where(spread[sampled] != 0, Problem.DISAGREE.code(), code)
+        if own_code is not None:
+            code = code.maximum(values[0, -1].to(code.dtype))
+            own_code.zero_()
         if is_capturing(self._device):
             torch_private.assert_on_device(code == 0, _IN_A_REPLAY)
         else:

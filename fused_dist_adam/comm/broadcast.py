@@ -26,22 +26,36 @@ def as_bytes(tensor: Tensor) -> Tensor:
     )
 
 
+def widest_first(parts: Iterable[Tensor]) -> list[Tensor]:
+    """In this order of dtypes, each tensor starts aligned when they are joined."""
+    return sorted(parts, key=lambda part: -part.itemsize)
+
+
+def join(parts: Iterable[Tensor], device: torch.device | None) -> Tensor:
+    """A copy of the bytes of these plain tensors."""
+    return torch.cat([as_bytes(part).to(device) for part in parts])
+
+
+def split(joined: Tensor, parts: Sequence[Tensor]) -> list[Tensor]:
+    """Views of `joined` that look like these tensors."""
+    pieces = joined.split([part.nbytes for part in parts])
+    return [piece.view(part.dtype).view(part.shape) for part, piece in zip(parts, pieces, strict=True)]
+
+
 def first_ranks_values(
     topology: Topology, parts: Iterable[Tensor], label: str
 ) -> Iterator[list[tuple[Tensor, Tensor]]]:
     """Pair each of these plain tensors with the first rank's, a batch at a time. It is collective."""
     for batch in _batches(parts):
-        joined = torch.cat([as_bytes(part).to(topology.device) for part in batch])
-        topology.broadcast(joined, label)
-        pieces = joined.split([part.nbytes for part in batch])
-        yield [(part, piece.view(part.dtype).view(part.shape)) for part, piece in zip(batch, pieces, strict=True)]
+        topology.broadcast(joined := join(batch, topology.device), label)
+        yield list(zip(batch, split(joined, batch), strict=True))
 
 
 def _batches(parts: Iterable[Tensor]) -> Iterator[Sequence[Tensor]]:
-    """Small tensors travel together. The widest dtypes go first, so that each tensor starts aligned."""
+    """Small tensors travel together."""
     batch: list[Tensor] = []
     size = 0
-    for part in sorted(parts, key=lambda part: -part.itemsize):
+    for part in widest_first(parts):
         if batch and size + part.nbytes > _BATCH_BYTES:
             yield batch
             batch, size = [], 0

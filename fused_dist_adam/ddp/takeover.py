@@ -96,7 +96,7 @@ class Takeover(Watcher):
         for stand_in in self._stand_ins:
             stand_in.note_gradients(reached())
 
-    def after_round(self) -> None:
+    def after_round(self, reached: Callable[[], Iterable[Tensor]]) -> None:
         self._has_left_local = False
 
     def before_implied_sync(self) -> None:

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import functools
 import gc
+import inspect
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -20,11 +21,14 @@ from torch.optim import Optimizer
 from .._platform import discovery, torch_private
 from ..comm.broadcast import plain_parts
 from ..domain import Domain
+from ..models import unwrapped
 from ..options import FLOAT_DTYPES
 from ..runtime.buffer_slots import may_read_buffers
 from ..runtime.buffers import Buffers
 from ..runtime.coordinator import Member, Watcher, members
 from . import equalize, holders, validate
+
+_MOST_PARTS = 4  # each has its own connections and exchanges, which a container of layers would pay for every layer
 
 
 class Survey(NamedTuple):
@@ -77,8 +81,12 @@ class RestOfModel(Watcher):
             equalize.equalize(self._domain.topology, new, may_be_taken_back)
         self.companions, self._roots, self.was_surveyed = survey.companions, weakref.WeakSet(survey.roots), True
         if self._domain.options.broadcast_buffers and (member := self._reference()) is not None:
-            candidates, together = [*map(self._buffers_of, survey.roots)], may_be_taken_back is not None
-            self._buffers = [each for each in candidates if each.serve(member, self._left_alone, together)]
+            candidates = {self._buffers_of(part): root for root in survey.roots for part in _called_parts(root)}
+            self._buffers = [
+                each
+                for each, root in candidates.items()
+                if each.serve(member, root, self._left_alone, together=may_be_taken_back is not None)
+            ]
 
     def stop(self) -> None:
         """A wrapper does the job."""
@@ -99,13 +107,11 @@ class RestOfModel(Watcher):
         """To enter the `no_sync` of all optimizers of a model stands for entering that of its one wrapper."""
         return [rest._domain for rest in self._on_this_model() if rest._was_held_with_all]
 
-    def after_round(self) -> None:
+    def after_round(self, reached: Callable[[], Iterable[Tensor]]) -> None:
         for buffers in self._buffers:
-            buffers.after_round(self._member)
-
-    def after_step(self) -> None:
+            buffers.note_weights()
         for buffers in self._buffers:
-            buffers.after_step()
+            buffers.after_round(self._member, reached, self._buffers)
 
     def begin_training(self) -> None:
         """From now on, the model relies on an optimizer of ours to stay equal on the ranks."""
@@ -160,6 +166,14 @@ def _all_rests() -> Iterator[RestOfModel]:
 
 def _left_alone(ranks: Sequence[int], were_given: bool, roots: Sequence[nn.Module]) -> set[int]:
     return holders.not_shared(roots, (), ranks, were_given) | _wrapped_tensors()
+
+
+def _called_parts(root: nn.Module) -> list[nn.Module]:
+    """Those that a DDP script would wrap. A container with no forward, as around a GAN's halves, cannot be called."""
+    if inspect.getattr_static(root, "forward") is not nn.Module.forward or torch_private.buffer_table(root):
+        return [root]
+    parts = [part for part in unwrapped(root.children()) if next(part.buffers(), None) is not None]
+    return parts if len(parts) <= _MOST_PARTS else [root]
 
 
 def _reads_any(root: nn.Module, buffers: Iterable[Tensor]) -> bool:

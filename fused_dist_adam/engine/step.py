@@ -128,7 +128,7 @@ class Engine:
             sample = gradients.sample(ready, self.steps_taken)
             self.integrity.is_agreeing = self.integrity.is_exchanging = True
             try:
-                skip = self.agreement.share(problem, *digests, sample)
+                skip = self.agreement.share(problem, self.domain.device_problem, *digests, sample)
             except SharedError:
                 self._mark_as_whole()
                 raise

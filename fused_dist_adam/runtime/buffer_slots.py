@@ -22,12 +22,14 @@ class Slots:
         self._tables: list[Sized] = [*tables, *children]
         self._children = list(filter(None, children))
         self._structure = self._structure_now()
-        weights = (
+        weights = [
             (table, name, weight)
             for table in map(torch_private.parameter_table, modules)
             for name, weight in table.items()
-        )
-        self._a_weight = next((each for each in weights if each[2] is not None and each[2].requires_grad), None)
+            if weight is not None
+        ]
+        self.weights = {id(weight): weight for _, _, weight in weights}
+        self._a_weight = next((each for each in weights if each[2].requires_grad), None)
         self.always_read: list[Slot] = []
         self._norms: list[tuple[nn.Module, list[Slot]]] = []
         for module, table in zip(modules, tables, strict=True):
@@ -75,6 +77,7 @@ def parts_in(slots: Iterable[Slot]) -> list[Tensor]:
     return [part for buffer in buffers_in(slots) for part in plain_parts(buffer)]
 
 
-def versions_of(buffers: Iterable[Tensor]) -> list[tuple[int, int]]:
-    """It changes when one is replaced or written to, except through `.data` or by a collective."""
-    return [(id(each), 0 if each.is_inference() else each._version) for each in buffers]
+def versions_of(tensors: Iterable[Tensor]) -> dict[int, int]:
+    """By id. It changes when one is replaced or written to, except through `.data` or by a collective."""
+    with torch_private.as_plain_tensors():
+        return {id(each): 0 if each.is_inference() else each._version for each in tensors}

@@ -13,14 +13,17 @@ otherwise. No round may follow, as after a last evaluation. So a rank that comes
 those of the ranks that have gone on, and fails at exit. The length of a wait thus decides only between DDP's result and
 an error.
 
-Two kinds of buffer take their copies at once. One is the statistics of norm layers, which training does not read, so a
-model that has no others trains without waiting. The other is all buffers of a model whose forward we do not see. If a
-later backward has yet to read one of those, as that of a GAN's generator after the discriminator's, it is put off at
-most until the optimizers have stepped.
+Training does not read the statistics of norm layers. They just take their copies at the next forward, so a model that
+has no other buffers trains without waiting.
+
+If we do not see a forward (sightings.py), there is no right moment for a broadcast, since the script may sum or edit
+the buffers at any time. So those that it may have read must be equal anyway, or the step raises. The statistics then
+take their copies at once.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import weakref
 from collections import deque
@@ -36,12 +39,14 @@ from .._platform.cuda import is_capturing
 from ..domain import Domain
 from ..errors import Problem, call_at_exit, error_for, exit_with
 from .buffer_copies import LABEL, Copies, broadcast
-from .buffer_slots import Slot, Slots, buffers_in, parts_in, versions_of
+from .buffer_slots import Slots, buffers_in, parts_in, versions_of
 from .coordinator import Member
 from .pairing import Kind, Occasion, Pairing
 from .readings import UNHEARD, Checksum, Reading, Readings, are_equal, extremes
+from .sightings import Sightings
 
 _MOST_READINGS = 1024  # bounds a script that runs forward for ever, and never backward
+_NO_COPIES = Copies()
 
 
 class Buffers:
@@ -54,28 +59,31 @@ class Buffers:
         self._readings: deque[tuple[Occasion, Reading]] = deque(maxlen=_MOST_READINGS)  # since the last round
         self._versions_read: object = None  # by the latest of those
         self._at_start: tuple[Checksum, Checksum] | None = None  # until the first round
-        self._copies = Copies()  # until the next forward
+        self._copies = self._statistics = _NO_COPIES  # of the two kinds of buffer, until the next forward
         self._round: object = None  # after which they were made
-        self._steps_left = 0  # until copies that were put off are taken anyway
+        self._sightings = Sightings()
         self._has_news = False  # see `_have_changed`
         self._at_exit: Finalize | None = None  # reports a forward that no round has checked
         self._any_rank_is_in_eval = False  # its model, or one of the norm layers, at the last round
 
-    def serve(self, member: Member, find_own: Callable[[list[nn.Module]], Collection[int]], together: bool) -> bool:
-        """`find_own` gives the ids of the buffers to leave out. `together` makes it collective.
+    def serve(
+        self, member: Member, whole: nn.Module, find_own: Callable[[list[nn.Module]], Collection[int]], together: bool
+    ) -> bool:
+        """`find_own` gives the ids of the buffers to leave out, from the `whole` model. `together` makes it collective.
 
         Returns False if there are none. As under DDP, later ones then stay local: one rank alone might add them.
         """
-        self._find_own, self._listed = find_own, None
-        if (slots := self._slots()) is None or not buffers_in(slots.all):
+        self._whole, self._find_own, self._listed = weakref.ref(whole), find_own, None
+        if (root := self.root()) is None or (slots := self._slots()) is None or not buffers_in(slots.all):
             return False
         if member not in self._live_members():
             self._pairing = Pairing(member.domain, width=3 + len(UNHEARD), together=together)
             self._members.append(weakref.ref(member))
-            self._at_start = _checksums(slots, parts_in)
-            self._copies.drop()
+            self._at_start = _checksums(slots)
+            self._drop_copies()
             self._readings.clear()
-        self._listen()
+        # The widest group goes first, so that a narrower one, as of experts, passes its values on.
+        module_calls.listen(root, self._before_forward, order=-len(self.ranks))
         return True
 
     def outdate(self) -> None:
@@ -85,31 +93,42 @@ class Buffers:
     def before_backward(self) -> None:
         self._pairing.before_backward()
 
-    def after_round(self, member: Member) -> None:
+    def note_weights(self) -> None:
+        """Call this for all `siblings` before `after_round`."""
+        if (slots := self._slots()) is not None:
+            self._sightings.note_weights(slots.weights.values())
+
+    def after_round(self, member: Member, reached: Callable[[], Iterable[Tensor]], siblings: Iterable[Buffers]) -> None:
+        """`siblings` are those of all of the optimizer's modules."""
         assert member.rounds is not None
         if self._listed is not None and self._listed.are_outdated:
             self._listed = None
         domain, root, round = member.domain, self.root(), (member.rounds.position, member.rounds.count)
         if root is None or (slots := self._slots()) is None or round == self._round:
             return
-        self._listen()
-        takes_all = not self._pairing.has_seen_grad or is_capturing(domain.device)  # a replay calls no Python
         self._round, self._at_start, self._has_news = round, None, False
         if self._at_exit is not None:
             self._at_exit.cancel()
             self._at_exit = None
-        have_agreed = self._compare_notes(domain, slots, root.training)
-        self._copies.receive(domain.topology, buffers_in(slots.statistics), later=buffers_in(slots.always_read))
-        self._steps_left = (self._steps_left or len(self._live_members())) if takes_all else 0
-        if takes_all:
-            self._take_unless_in_use(slots)
+        trained, others = (each for each in reached() if id(each) in slots.weights), (s._sightings for s in siblings)
+        is_unseen = self._sightings.end_round(trained, others, root.training, is_capturing(domain.device))
+        have_agreed, is_unseen = self._compare_notes(domain, slots, root.training, is_unseen)
+        self._drop_copies()
+        self._copies = Copies(buffers_in(slots.always_read), domain.topology)
+        self._statistics = Copies(buffers_in(slots.statistics), domain.topology)
+        if is_unseen:
+            self._require_equal(domain, slots)
+            self._statistics.take(buffers_in(slots.statistics), even_if_changed=True)
         if not have_agreed:
             raise error_for(Problem.UNSHARED_BUFFERS.code(), ())
 
-    def after_step(self) -> None:
-        if self._steps_left and self._listed is not None:
-            self._steps_left -= 1
-            self._take_unless_in_use(self._listed)
+    def _require_equal(self, domain: Domain, slots: Slots) -> None:
+        """All ranks report alike, whatever mode each one's norm layers are in."""
+        if read := buffers_in(slots.always_read):
+            domain.report_if(Problem.UNSEEN_FORWARD, self._copies.differ_from(read, domain.device))
+        if self._any_rank_is_in_eval and slots.statistics:
+            frozen = buffers_in(slots.statistics_read_now())
+            domain.report_if(Problem.UNSEEN_FORWARD, self._statistics.differ_from(frozen, domain.device))
 
     def _live_members(self) -> list[Member]:
         return [member for reference in self._members if (member := reference()) is not None]
@@ -117,58 +136,60 @@ class Buffers:
     def _slots(self) -> Slots | None:
         """None if the model is gone."""
         if self._listed is None and (root := self.root()) is not None:
-            self._listed = Slots(root, self._find_own([root]))
+            self._listed = Slots(root, self._find_own([root if (whole := self._whole()) is None else whole]))
         return self._listed
 
-    def _listen(self) -> None:
-        """The widest group goes first, so that a narrower one, as of experts, passes its values on."""
-        if (root := self.root()) is not None:
-            module_calls.listen(root, self._before_forward, order=-len(self.ranks))
-
-    def _compare_notes(self, domain: Domain, slots: Slots, is_training: bool) -> bool:
-        """Whether the forwards of this round have read what they should. It is collective."""
+    def _compare_notes(self, domain: Domain, slots: Slots, is_training: bool, is_unseen: bool) -> tuple[bool, bool]:
+        """Whether the forwards of this round have read what they should, and whether any rank has missed one."""
         pairing, is_first = self._pairing, domain.topology.rank == 0
         readings = Readings([(occasion.to_compare(is_training), reading) for occasion, reading in self._readings])
         self._readings.clear()
         if not domain.hosts.can_exchange:
             pairing.after_round(None, is_training)
-            return True
+            return True, is_unseen
         is_in_eval = not is_training or bool(slots.statistics_read_now())
-        tallies = _sizes(slots), [is_in_eval], pairing.tally(), readings.tally(is_first)
+        tallies = _sizes(slots), [is_in_eval, is_unseen], pairing.tally(), readings.tally(is_first)
         domain.hosts.maximum(numbers := np.array([*itertools.chain(*tallies)], np.int32), LABEL)
         largest = iter(numbers.tolist())
-        sizes, in_eval, of_pairing, of_readings = ([*itertools.islice(largest, len(each))] for each in tallies)
-        self._any_rank_is_in_eval = any(in_eval)
+        sizes, flags, of_pairing, of_readings = ([*itertools.islice(largest, len(each))] for each in tallies)
+        self._any_rank_is_in_eval, is_unseen = map(bool, flags)
         pairing.after_round(of_pairing, is_training)
         _check_sizes(sizes)
-        return readings.agree(domain.hosts, of_readings, is_first, LABEL)
+        return readings.agree(domain.hosts, of_readings, is_first, LABEL), is_unseen
 
     def _before_forward(self, root: nn.Module) -> None:
         member = next((each for each in reversed(self._live_members()) if each.is_active), None)
         if member is None or torch_private.in_backward() or (slots := self._slots()) is None or slots.are_lent:
             return
         occasion = self._pairing.occasion(root.training)
-        if reads := bool(slots.always_read or self._any_rank_is_in_eval or slots.statistics_read_now()):
-            with torch.no_grad():
-                if self._pairing.must_ask(occasion):
-                    self._note(slots, occasion, *self._share(member.domain, slots, occasion))
-                elif self._pairing.has_asked(occasion) and self._may_read_anew(slots, occasion):
-                    self._note(slots, occasion, is_due=False, was_broadcast=False)
+        reads = bool(slots.always_read or self._any_rank_is_in_eval or slots.statistics_read_now())
+        is_captured, was_broadcast = is_capturing(member.domain.device), False
+        with torch.no_grad():
+            if not is_captured:
+                self._statistics.take(buffers_in(slots.statistics))
+            if reads and self._pairing.must_ask(occasion):
+                was_broadcast = self._share(member.domain, slots, occasion)
+            elif reads and self._pairing.has_asked(occasion) and self._may_read_anew(slots, occasion):
+                self._note(slots, occasion, is_due=False, was_broadcast=False)
         self._pairing.count(occasion, member.syncing, reads)
-        self._copies.drop()
-        self._steps_left = 0
+        self._sightings.note_forward(occasion.has_grad, is_captured and was_broadcast)
+        self._drop_copies()
 
-    def _share(self, domain: Domain, slots: Slots, occasion: Occasion) -> tuple[bool, bool]:
-        """Give the buffers the first rank's values if that is due. Returns that, and whether it took a broadcast."""
-        is_captured, buffers = is_capturing(domain.device), buffers_in(slots.all)
+    def _share(self, domain: Domain, slots: Slots, occasion: Occasion) -> bool:
+        """Give the buffers the first rank's values if that is due. Returns whether it took a broadcast."""
+        is_captured = is_capturing(domain.device)
+        read, statistics = buffers_in(slots.always_read), buffers_in(slots.statistics)
         # A broadcast would queue behind the gathers that this forward is to overlap.
-        do_copies_do = domain.options.gathers_overlap_forward and not is_captured and self._copies.look_current(buffers)
+        may_overlap = domain.options.gathers_overlap_forward and not is_captured
+        do_copies_do = may_overlap and self._copies.look_current(read) and self._statistics.look_current(statistics)
+        own = functools.cache(lambda: Checksum(parts_in(slots.always_read)))  # called before copies replace them
 
         def go_on_alone() -> list[int]:
             """Returns the checksums of what this rank is going to read, which the ranks that come later hear."""
             if self._pairing.is_due_here and not is_captured:
-                self._copies.take(buffers_in(slots.always_read))
-                return extremes(_checksums(slots, parts_in))
+                own()
+                self._copies.take(read)
+                return extremes(_checksums(slots))
             return UNHEARD
 
         mine = [not do_copies_do, *_sizes(slots), *UNHEARD]
@@ -176,27 +197,38 @@ class Buffers:
         needs_broadcast, sizes, theirs = answer.numbers[0], answer.numbers[1:3], answer.numbers[3:]
         if answer.have_all_come:
             _check_sizes(sizes)
+        replaced = None if answer.have_all_come else own()
         if is_broadcast := bool(answer.have_all_come and answer.is_due and needs_broadcast):
-            broadcast(domain.topology, buffers)
+            broadcast(domain.topology, [*read, *statistics])
             self._has_news = False
         elif answer.is_due and not is_captured:
-            self._copies.take(buffers_in(slots.always_read))
+            self._copies.take(read)
             if theirs != UNHEARD:
                 self._follow(domain, slots, theirs)
-        return answer.is_due, is_broadcast
+        self._note(slots, occasion, answer.is_due, is_broadcast, replaced)
+        return is_broadcast
 
     def _follow(self, domain: Domain, slots: Slots, theirs: Sequence[int]) -> None:
         """Read what the ranks that have gone on did, if that is the copies. It waits for a GPU."""
         if domain.topology.rank and are_equal(theirs, extremes(self._checksums_of_copies(slots))):
-            self._copies.overwrite(buffers_in(slots.all))
-        if self._at_exit is None and not are_equal(theirs, extremes(_checksums(slots, parts_in))):
+            self._copies.take(buffers_in(slots.always_read), even_if_changed=True)
+            self._statistics.take(buffers_in(slots.statistics), even_if_changed=True)
+        if self._at_exit is None and not are_equal(theirs, extremes(_checksums(slots))):
             self._at_exit = call_at_exit(exit_with, error_for(Problem.UNSHARED_BUFFERS.code(), ()))
 
     def _checksums_of_copies(self, slots: Slots) -> tuple[Checksum, Checksum]:
-        return _checksums(slots, lambda some: self._copies.values_of(buffers_in(some)))
+        return (
+            Checksum(self._copies.values_of(buffers_in(slots.always_read))),
+            Checksum(self._statistics.values_of(buffers_in(slots.statistics_read_now()))),
+        )
 
-    def _note(self, slots: Slots, occasion: Occasion, is_due: bool, was_broadcast: bool) -> None:
-        self._readings.append((occasion, Reading(_checksums(slots, parts_in), is_due, was_broadcast)))
+    def _drop_copies(self) -> None:
+        self._copies = self._statistics = _NO_COPIES
+
+    def _note(
+        self, slots: Slots, occasion: Occasion, is_due: bool, was_broadcast: bool, own: Checksum | None = None
+    ) -> None:
+        self._readings.append((occasion, Reading(_checksums(slots), is_due, was_broadcast, own)))
         self._versions_read = versions_of(buffers_in(slots.all))
 
     def _may_read_anew(self, slots: Slots, occasion: Occasion) -> bool:
@@ -205,7 +237,7 @@ class Buffers:
 
     def _have_changed(self, slots: Slots) -> bool:
         """Whether they differ from what this rank has read or received since the last broadcast. It waits for a GPU."""
-        now = _checksums(slots, parts_in)
+        now = _checksums(slots)
         if self._readings:
             before = self._readings[-1][1].checksums
         else:
@@ -215,16 +247,9 @@ class Buffers:
             self._has_news |= each.is_edit_of(earlier) if is_first else each.value not in (None, earlier.value)
         return self._has_news
 
-    def _take_unless_in_use(self, slots: Slots) -> None:
-        """A buffer is in use if a graph has saved it, or a view of it."""
-        buffers = buffers_in(slots.always_read)
-        free = [*itertools.filterfalse(torch_private.is_entangled, buffers)] if self._steps_left else buffers
-        self._copies.take(free)
-        self._steps_left *= len(free) < len(buffers)
 
-
-def _checksums(slots: Slots, parts_of: Callable[[Iterable[Slot]], list[Tensor]]) -> tuple[Checksum, Checksum]:
-    return Checksum(parts_of(slots.always_read)), Checksum(parts_of(slots.statistics_read_now()))
+def _checksums(slots: Slots) -> tuple[Checksum, Checksum]:
+    return Checksum(parts_in(slots.always_read)), Checksum(parts_in(slots.statistics_read_now()))
 
 
 def _sizes(slots: Slots) -> list[int]:

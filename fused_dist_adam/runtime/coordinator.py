@@ -59,8 +59,8 @@ class Watcher:
     def after_backward(self, reached: Callable[[], Iterable[Tensor]]) -> None:
         """A backward has been reduced, which gave gradients to these parameters on some rank."""
 
-    def after_round(self) -> None:
-        """Gradients have been reduced, in a backward or on request. All ranks are here."""
+    def after_round(self, reached: Callable[[], Iterable[Tensor]]) -> None:
+        """The gradients of these have been reduced, in a backward or on request. All ranks are here."""
 
     def before_implied_sync(self) -> None:
         """Gradients that `no_sync` held back are about to be reduced, and the script has not called `grad_sync()`."""

@@ -7,6 +7,7 @@ ranks must have read the same values anyway.
 from __future__ import annotations
 
 import functools
+import itertools
 import zlib
 from collections import Counter
 from collections.abc import Sequence
@@ -66,6 +67,7 @@ class Reading(NamedTuple):
     checksums: tuple[Checksum, Checksum]  # of the buffers that it may read: norm layers' statistics come second
     is_due: bool  # DDP would have broadcast; it also would if the forward before was this rank's alone
     was_broadcast: bool
+    own: Checksum | None = None  # of the former, before this rank gave up on the others and took its copies
 
 
 class Readings:
@@ -101,5 +103,19 @@ class Readings:
             [1, 0, *UNHEARD] if reading is None else [0, reading.is_due, *extremes(reading.checksums)]
             for reading in map(self._by_key.get, keys.tolist())
         ]
-        hosts.maximum((numbers := np.array(rows, np.int32)).reshape(-1), label)
-        return all(is_absent or not is_due or are_equal(values) for is_absent, is_due, *values in numbers.tolist())
+        numbers = np.array([self._may_have_spoiled_a_sum(set(keys.tolist())), *itertools.chain(*rows)], np.int32)
+        hosts.maximum(numbers, label)
+        rows = numbers[1:].reshape(count, -1).tolist()
+        return not numbers[0] and all(is_absent or not is_due or are_equal(sums) for is_absent, is_due, *sums in rows)
+
+    def _may_have_spoiled_a_sum(self, first_ranks_keys: set[int]) -> bool:
+        """A forward of this rank alone has replaced its values, and the script has changed the buffers after that."""
+        taken = None
+        for key, (checksums, _, _, own) in reversed(self._by_key.items()):
+            if key in first_ranks_keys:
+                if taken is not None and taken != checksums[0].value:
+                    return True
+                taken = None
+            elif own is not None and own.value != checksums[0].value:
+                taken = checksums[0].value
+        return False

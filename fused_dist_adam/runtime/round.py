@@ -375,7 +375,11 @@ class Rounds:
             member.held_back = False
         if agreed is None:
             return []
-        reached = agreed.reached or agreed.used  # a round that began only after its backward has seen no arrivals
+        rows = agreed.reached or agreed.used  # a round that began only after its backward has seen no arrivals
+
+        def reached() -> Iterator[torch.Tensor]:
+            return (lineup.infos[row].param for row in rows)
+
         for member in included:
             if agreed.model_communicates:
                 member.note_foreign_collectives()
@@ -383,8 +387,8 @@ class Rounds:
                 member.domain.steady.left_for("another order of gradients")
             for watcher in member.watchers:
                 if ends_backward:
-                    watcher.after_backward(lambda: (lineup.infos[row].param for row in reached))
-                watcher.after_round()
+                    watcher.after_backward(reached)
+                watcher.after_round(reached)
         return list(filter(None, itertools.compress(members, agreed.missed)))
 
     def _finish_static(self, used_here: set[int], agreed: Agreed) -> Agreed | None:

@@ -1,5 +1,7 @@
 """A model whose forward reads and changes a buffer, on the branches for a GPU."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -58,6 +60,40 @@ def test_the_host_waits_at_most_for_a_checksum_from_before_the_forward(overlaps)
         return model.weight.detach()
 
     torch.testing.assert_close(Job(2).run(train), Job(2).run(by_hand))
+
+
+@pytest.mark.parametrize("changes", [False, True])
+def test_the_gpu_alone_checks_the_buffers_of_a_forward_that_is_not_seen(changes):
+    def train(rank):
+        model, x = Centred(), batch(0) if changes else batch(0, of=0)
+        optimizer = AdamW(model.parameters(), **HYPER, model=model)
+        step(model, optimizer, x)
+        before = model.weight.detach().clone()
+        with Stream() as stream:
+            step(model.forward, optimizer, x)
+        assert stream.syncs == [] and torch.equal(model.weight, before) == changes
+        with pytest.raises(RuntimeError, match=r"skipped an earlier step.*did not see") if changes else nullcontext():
+            step(model, optimizer, x)
+        step(model, optimizer, x)
+
+    Job(2).run(train)
+
+
+@pytest.mark.parametrize("follows_advice", [False, True])
+def test_a_captured_step_that_lacks_the_broadcast_asserts(follows_advice):
+    def train(rank):
+        model, x = Centred(), batch(0)
+        optimizer = AdamW(model.parameters(), **HYPER, model=model, capturable=True)
+        step(model, optimizer, x)
+        with torch.no_grad():
+            model(x)
+        if follows_advice:
+            step(model, optimizer, x)
+        with Graph():
+            step(model, optimizer, x)
+
+    with nullcontext() if follows_advice else pytest.raises(RuntimeError, match=r"not broadcast.*same work eagerly"):
+        Job(2).run(train)
 
 
 def test_replays_of_a_captured_step_broadcast_too():

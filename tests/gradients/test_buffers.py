@@ -4,12 +4,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel as DDP
 
 from fused_dist_adam import AdamW
 from tests.gradients.test_without_wrapper import matches_ddp, usual
 from tests.harness import (
-    HYPER,
     Net,
     WithCodebook,
     assert_replicas_equal,
@@ -47,19 +45,19 @@ def test_forward_reads_a_buffer_that_it_updates(ranks, how, loop):
 
 
 @pytest.mark.parametrize("how", ["wrapped", "in place"])
-def test_a_compiled_model_reads_a_buffer_that_each_rank_edits_after_the_step(ranks, how):
+def test_a_compiled_model_reads_a_buffer_that_each_rank_edits_before_each_forward(ranks, how):
     def script(model, forward, optimizer, no_sync):
         if forward is model and how == "wrapped":
             forward = torch.compile(model, backend="eager", fullgraph=True)
         elif forward is model:
             model.compile(backend="eager", fullgraph=True)
         for step in range(3):
+            model.codebook += batch(step)[0]
             forward(batch(step)).backward()
             optimizer.step()
             optimizer.zero_grad()
-            model.codebook += batch(step)[0]
 
-    ranks(2).run(lambda: matches_ddp(script, lambda: WithCodebook("never")))
+    ranks(2).run(lambda: matches_ddp(script, WithCodebook))
 
 
 class Scaled(nn.Module):
@@ -74,28 +72,6 @@ class Scaled(nn.Module):
         x = self.layer(x)
         self.scale.lerp_(x.detach().abs().mean(0), 0.5)
         return x * self.scale
-
-
-@pytest.mark.parametrize("retain_graph", [False, True])
-def test_a_gan_in_one_container_matches_a_wrapper_for_each_half(ranks, retain_graph):
-    def script():
-        results = []
-        for kind in (torch.optim.AdamW, AdamW):
-            gan = new_model(lambda: nn.ModuleList([Scaled(), Scaled()]), seed=rank())
-            generator, critic = gan if kind is AdamW else map(DDP, gan)
-            of_generator, of_critic = (kind(half.parameters(), **HYPER) for half in gan)
-            for step in range(3):
-                fake = generator(batch(step))
-                of_critic.zero_grad()
-                critic(fake.detach()).square().mean().backward()
-                of_critic.step()
-                of_generator.zero_grad()
-                critic(fake).mean().backward(retain_graph=retain_graph)
-                of_generator.step()
-            results.append([*gan.parameters()])
-        torch.testing.assert_close(*results)
-
-    ranks(2).run(script)
 
 
 @pytest.mark.parametrize("new", ["module", "buffer"])
@@ -220,6 +196,21 @@ def test_the_script_sums_a_buffer_over_the_ranks_between_two_forwards(ranks, whe
         return model.counts
 
     ranks(2).run(lambda: matches_ddp(script, Routed, overlap_param_sync=overlaps))
+
+
+@pytest.mark.parametrize("layers", [1, 3])
+@pytest.mark.parametrize("every", [1, 3])
+def test_the_script_averages_the_statistics_of_norm_layers(ranks, layers, every):
+    def script(model, forward, optimizer, no_sync):
+        for step in range(6):
+            take_step(forward, optimizer, no_sync, batch(step), None, "one")
+            for norm in model[:-1] if (step + 1) % every == 0 else ():
+                for statistic in (norm.running_mean, norm.running_var):
+                    dist.all_reduce(statistic)
+                    statistic.data /= 2
+        return [*model.buffers()]
+
+    ranks(2).run(lambda: matches_ddp(script, lambda: nn.Sequential(*map(nn.BatchNorm1d, [13] * layers), Net())))
 
 
 @pytest.mark.parametrize("teacher", ["first", "last"])

@@ -84,6 +84,7 @@ def test_one_rank_may_try_the_model_and_it_can_be_copied_and_compiled(ranks):
             for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
                 twin(batch(0)).backward()
         usual(model, torch.compile(model, backend="eager", fullgraph=True), optimizer, None)
+        model.eval()(batch(0))
         return model.norm.running_mean
 
     assert torch.equal(*ranks(2).run(script))
@@ -218,6 +219,29 @@ def test_forwards_that_may_have_read_different_buffers_raise_and_the_advice_work
 
     ranks(2).run(impatient(without_advice), timeout=20)
     ranks(2).run(lambda: matches_ddp(script, WithCodebook), timeout=40)
+
+
+def test_a_sum_after_another_rank_than_the_first_has_evaluated_alone_raises_and_the_advice_works(ranks):
+    def script(model, forward, optimizer, no_sync, follows_advice=True):
+        def evaluate():
+            if rank():
+                with torch.no_grad():
+                    impatient(lambda: model.eval()(batch(9)))()
+                model.train()
+
+        for step in range(2):
+            take_step(forward, optimizer, no_sync, batch(step), None, "one")
+            actions = [lambda: dist.all_reduce(model.codebook), evaluate]
+            for action in actions if follows_advice else reversed(actions):
+                action()
+
+    def without_advice():
+        model = new_model(WithCodebook)
+        with pytest.raises(RuntimeError, match="do that before a rank runs it alone"):
+            script(model, model, AdamW(model.parameters()), None, follows_advice=False)
+
+    ranks(2).run(without_advice, timeout=20)
+    ranks(2).run(lambda: matches_ddp(script, WithCodebook), timeout=20)
 
 
 @pytest.mark.parametrize("is_given", [False, True])

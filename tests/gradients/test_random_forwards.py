@@ -117,8 +117,6 @@ def test_ranks_that_do_everything_together_match_ddp(ranks):
 def test_with_a_rank_that_goes_its_own_way_all_match_ddp_or_all_raise(ranks):
     @scripts(ON_ALL + 2 * ON_ONE, INSIDE_A_STEP)
     def check(how, steps, loner, overlaps):
-        if loner:  # its forward gives it the first rank's buffers, so sums come first
-            steps = [(sorted(before, key=lambda action: action != "sum"), inside) for before, inside in steps]
         print(how, steps, loner, overlaps)
         refusals = ranks(WORLD).run(impatient(lambda: compare(how, steps, loner, overlaps), SHORT_WHILE), timeout=100)
         print(refusals)

@@ -170,13 +170,14 @@ def test_a_layer_that_is_added_later_for_sgd_raises_and_the_advice_works(ranks):
 
 def test_a_wrapper_that_is_dropped_before_training_leaves_its_job(ranks):
     def script():
-        model = new_model(WithCodebook)
+        model = new_model(lambda: WithCodebook("never"))
         wrapper = DDP(model)
         optimizer, sgd = AdamW(model.layers[1:].parameters()), torch.optim.SGD(model.layers[0].parameters(), lr=0.1)
         del wrapper
         optimizer.register_step_pre_hook(lambda *args: sgd.step() or sgd.zero_grad())
         usual(model, model, optimizer, None)
         assert_replicas_equal(model)
+        model.codebook += rank()
         model.eval()(batch(0))
         return model.codebook
 
