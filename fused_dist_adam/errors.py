@@ -154,9 +154,15 @@ class Problem(enum.Enum):
     )
     UNSEEN_FORWARD = (
         "the model's buffers differ between the ranks, and were not broadcast before this forward, since the optimizer "
-        "did not see the model being called. Call model(x), not one of its methods. Compile the model itself, not a "
-        "function that calls it. If the script calls only parts of the model, list those in model=. If it drops a DDP "
-        "wrapper, build the optimizer afterwards. To keep each rank's own buffers, pass broadcast_buffers=False"
+        "did not see the model being called with gradients. Call model(x), not one of its methods. Compile the model "
+        "itself, not a function that calls it. If the script calls only parts of the model, list those in model=, in "
+        "place of the whole. To checkpoint a whole model, pass use_reentrant=False. Drop a DDP wrapper before building "
+        "the optimizer. Or, to keep each rank's own buffers, pass broadcast_buffers=False"
+    )
+    UNEQUAL_WEIGHTS = (
+        "the ranks' weights have come to differ since the optimizer gave them the first rank's. Load or initialize "
+        "them before building the optimizer, or alike on all ranks. If some are meant to be each rank's own, put "
+        'those on DDP\'s ignore list, or in a parameter group with a "process_group"'
     )
     FROZEN_EXPERT = (
         "a frozen weight differs between the ranks, in a module that trains only experts, so it may be an expert's "

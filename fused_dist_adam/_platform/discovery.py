@@ -1,8 +1,8 @@
 """Finds objects that nothing leads to from a parameter: modules, DDP wrappers and autograd nodes.
 
-From the import of this package on, modules are noted in a weak table as torch links them to each other. That catches
-every DDP wrapper, whenever it is built, and models that `gc.freeze()` hides later. A search of the heap adds the other
-modules: copies, and those that are older than the import.
+From the import of this package on, modules are noted in a weak table as torch builds, copies or unpickles them. That
+catches every DDP wrapper, whenever it is built, and models that `gc.freeze()` hides later. A search of the heap adds
+the others, such as those that are older than the import.
 
 Nothing here keeps an object alive, or changes what `gc.disable()` and `gc.freeze()` have done.
 """
@@ -19,19 +19,24 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.autograd.function import BackwardCFunction
 from torch.nn.parallel import DistributedDataParallel
 
 _T = TypeVar("_T")
+COMPILED_CHILD = "_orig_mod"  # the name under which the wrapper from `torch.compile` holds its module
 _FEW_KINDS = 8  # up to here, asking for the referrers of the classes is quicker than listing all objects
 
 _modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()  # by id
+# The collector cannot see frozen objects, and this class is older than any module.
+_WAS_FROZEN_BEFORE_IMPORT = gc.get_freeze_count() > 0 and not any(
+    each is nn.Module for each in gc.get_referrers(nn.Module.__mro__)
+)
 
 
-def search_for_modules(kind: type[nn.Module] = nn.Module) -> None:
-    _modules.update((id(module), module) for module in instances([kind, *_subclasses(kind)]))
+def search_for_modules() -> None:
+    kinds: list[type[nn.Module]] = [nn.Module, *_subclasses(nn.Module)]
+    _modules.update((id(module), module) for module in instances(kinds))
 
 
 def ddp_wrappers() -> list[DistributedDataParallel]:
@@ -39,9 +44,20 @@ def ddp_wrappers() -> list[DistributedDataParallel]:
     return [each for each in _known() if isinstance(each, DistributedDataParallel) and "reducer" in vars(each)]
 
 
+def compiled_wrappers(module: nn.Module) -> list[nn.Module]:
+    """What `torch.compile(module)` has returned."""
+    tables = ((each, vars(each).get("_modules")) for each in _known())
+    return [each for each, table in tables if isinstance(table, dict) and table.get(COMPILED_CHILD) is module]
+
+
 def is_frozen(module: nn.Module) -> bool:
     """Whether `gc.freeze()` hides it from the collector, which then cannot tell whether the script has dropped it."""
     return gc.get_freeze_count() > 0 and id(module) not in map(id, instances([type(module)]))
+
+
+def may_have_hidden_owner(param: torch.Tensor) -> bool:
+    """Whether `gc.freeze()` may have hidden it, and so its module, before modules were noted."""
+    return _WAS_FROZEN_BEFORE_IMPORT and id(param) not in map(id, gc.get_objects())
 
 
 def outermost_modules(param_ids: Collection[int]) -> list[nn.Module]:
@@ -132,24 +148,24 @@ def _known() -> list[nn.Module]:
     return [module for reference in references if (module := reference()) is not None]
 
 
-def _note_link(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+def _note_owner(owner: nn.Module, name: str, member: object) -> None:
     if not torch.compiler.is_compiling():  # Dynamo traces this hook when a forward slices a ModuleList
-        _modules[id(parent)] = parent
+        _modules[id(owner)] = owner
 
 
 def _start_noting_modules() -> None:
-    nn.modules.module.register_module_module_registration_hook(_note_link)
-    restore = DistributedDataParallel.__setstate__
+    nn.modules.module.register_module_module_registration_hook(_note_owner)
+    nn.modules.module.register_module_parameter_registration_hook(_note_owner)
+    restore = nn.Module.__setstate__
 
     @functools.wraps(restore)
-    def note_copy(wrapper: DistributedDataParallel, state: Any) -> None:
-        """A copied or unpickled wrapper gets a reducer of its own, and torch has no hook for that."""
-        restore(wrapper, state)
-        _modules[id(wrapper)] = wrapper
+    def note_copy(module: nn.Module, state: Any) -> None:
+        """Torch has no hook for a module that is copied or unpickled."""
+        restore(module, state)
+        _note_owner(module, "", None)
 
-    DistributedDataParallel.__setstate__ = note_copy  # type: ignore[method-assign]
-    if dist.is_initialized():  # or there cannot be a wrapper yet
-        search_for_modules(DistributedDataParallel)
+    nn.Module.__setstate__ = note_copy  # type: ignore[method-assign]
+    search_for_modules()
 
 
 def _subclasses(kind: type[_T]) -> Iterator[type[_T]]:

@@ -2,13 +2,16 @@
 
 A forward hook would stop `torch.jit.script`, go into copies and pickles of the model, and become part of a compiled
 graph. So this uses the place where `Module.compile()` puts its function, which has none of those faults. Dynamo skips
-that place where it inlines the module, as in a compiled function that calls it.
+that place where it inlines the module, as in a compiled function that calls it. `torch.compile(module)` does so too
+for torch's own classes, so we also take the place in its wrapper.
 """
 
 from __future__ import annotations
 
+import functools
 import inspect
 import os
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,34 +19,49 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import torch_private
+from . import discovery, torch_private
 
 _PLACE = "_compiled_call_impl"
 
 
-class _Call:
+class _Listeners:
+    """Those of one module."""
+
     def __init__(self, module: nn.Module) -> None:
-        self.listeners: list[tuple[int, weakref.WeakMethod[Callable[[nn.Module], None]]]] = []
-        self._module, self._compiled = weakref.ref(module), vars(module).get(_PLACE)
+        self.module = weakref.ref(module)
+        self.ordered: list[tuple[int, weakref.WeakMethod[Callable[[nn.Module], None]]]] = []
+        self.callers: set[int] = set()  # threads inside a call; one from itself or its compiled wrapper is no new call
         self._process = os.getpid()  # a DataLoader's worker may call its copy of the module
+
+    @torch_private.never_compiled
+    def tell(self) -> None:
+        for _, reference in self.ordered if self._process == os.getpid() and not _is_traced() else ():
+            if (listener := reference()) is not None and (module := self.module()) is not None:
+                listener(module)
+
+
+class _Call:
+    """Stands in the place of a module that is listened to, or in that of its compiled wrapper."""
+
+    def __init__(self, module: nn.Module, listeners: _Listeners) -> None:
+        self.listeners, self._module, self._compiled = listeners, weakref.ref(module), vars(module).get(_PLACE)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module: Any = self._module()
-        if not torch.compiler.is_compiling():
-            self._tell(module)
-        return (self._compiled or module._call_impl)(*args, **kwargs)
-
-    @torch_private.never_compiled
-    def _tell(self, module: nn.Module) -> None:
-        for _, reference in self.listeners if self._process == os.getpid() and not _is_traced() else ():
-            if (listener := reference()) is not None:
-                listener(module)
+        run = self._compiled or module._call_impl
+        if torch.compiler.is_compiling() or (thread := threading.get_ident()) in self.listeners.callers:
+            return run(*args, **kwargs)
+        self.listeners.tell()
+        try:
+            self.listeners.callers.add(thread)
+            return run(*args, **kwargs)
+        finally:
+            self.listeners.callers.discard(thread)
 
     def __del__(self) -> None:
         """`module.compile()` has taken the place, so go in front of its function."""
-        for order, reference in self.listeners:
-            if (module := self._module()) is not None and (listener := reference()) is not None:
-                listen(module, listener, order)
+        if (module := self._module()) is not None:
+            _take_place(module, self.listeners)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # for a module whose `__getstate__` does not leave it out
@@ -61,10 +79,29 @@ def _is_traced() -> bool:
 
 def listen(module: nn.Module, listener: Callable[[nn.Module], None], order: int) -> None:
     """`listener` is a bound method, and is held weakly. Those of a lower `order` are told first."""
+    listeners = _take_place(module, _Listeners(module))
+    if all(reference() != listener for _, reference in listeners.ordered):
+        alive = [each for each in listeners.ordered if each[1]() is not None]
+        listeners.ordered = sorted([*alive, (order, weakref.WeakMethod(listener))], key=lambda each: each[0])
+    _hear_of_new_wrappers()
+    for wrapper in discovery.compiled_wrappers(module):
+        _take_place(wrapper, listeners)
+
+
+def _take_place(module: nn.Module, listeners: _Listeners) -> _Listeners:
+    """Returns those that are there already, if any."""
     if not isinstance(call := vars(module).get(_PLACE), _Call):
-        call = vars(module)[_PLACE] = _Call(module)
+        call = vars(module)[_PLACE] = _Call(module, listeners)
         if next(filter(inspect.get_annotations, type(module).__mro__)) is nn.Module:
             vars(module)["__annotations__"] = {"training": bool}  # `torch.jit.script` would fail on that of `_PLACE`
-    if all(reference() != listener for _, reference in call.listeners):
-        alive = [each for each in call.listeners if each[1]() is not None]
-        call.listeners = sorted([*alive, (order, weakref.WeakMethod(listener))], key=lambda each: each[0])
+    return call.listeners
+
+
+@functools.cache
+def _hear_of_new_wrappers() -> None:
+    nn.modules.module.register_module_module_registration_hook(_follow_into_wrapper)
+
+
+def _follow_into_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    if name == discovery.COMPILED_CHILD and child is not None and isinstance(call := vars(child).get(_PLACE), _Call):
+        _take_place(parent, call.listeners)

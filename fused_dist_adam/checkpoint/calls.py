@@ -93,6 +93,8 @@ class Checkpoints:
         packed = schema.pack(optimizer.param_groups, infos, entries, by_name, self._dropped)
         if sharded:
             self._filling.lend(infos, entries, packed, named_slices)
+        else:
+            self._filling.lend_copies(entries)
         return torch_private.after_state_dict(optimizer, packed)
 
     def consolidate(self, to: int) -> None:

@@ -42,6 +42,10 @@ class _Stage(enum.Enum):
         "dcp.load has filled a sharded state dict that holds decoded copies, so they have not reached the optimizer. "
         "Pass that dict to optimizer.load_state_dict()"
     )
+    UNCLAIMED = (
+        "dcp.load has filled a state dict that is a copy, so the checkpoint has not reached the optimizer. Pass that "
+        "dict to optimizer.load_state_dict(), or to torch's set_state_dict()"
+    )
     BROKEN = (
         "dcp.load failed or left gaps, or load_state_dict() refused its result, so the optimizer's state may be part "
         "old and part new. Load a checkpoint again, with dcp.load and then optimizer.load_state_dict()"
@@ -65,13 +69,17 @@ class Filling:
                 is_view = False
             _lent[entry["step"]] = _Lent(self, is_view, name, None if row in named_slices else row)
 
+    def lend_copies(self, entries: Entries) -> None:
+        """These make up a whole dict. For torch's optimizers that is a view, so a script may merely fill it."""
+        for entry in entries.values():
+            _copies[entry["step"]] = self
+
     def check(self) -> None:
-        if self.stage.value:
+        if self.stage.value and not (self.stage is _Stage.UNCLAIMED and checkpoint_calls.current().is_loading):
             raise RuntimeError(self.stage.value)
 
     def begin_loading(self) -> None:
-        if self.stage is not _Stage.IDLE:
-            self.stage = _Stage.BROKEN
+        self.stage = _Stage.IDLE if self.stage in (_Stage.IDLE, _Stage.UNCLAIMED) else _Stage.BROKEN
 
     def end_loading(self) -> None:
         self.stage = _Stage.IDLE
@@ -88,6 +96,7 @@ class _Lent(NamedTuple):
 
 
 _lent = WeakIdKeyDictionary()  # a `_Lent` for the step count of each entry of a sharded dict
+_copies = WeakIdKeyDictionary()  # a `Filling` for that of each entry of a whole one
 
 
 class _Load:
@@ -95,6 +104,7 @@ class _Load:
         self.keys: dict[str, str | None] = {}
         self._wanted = wanted
         self._lent: list[_Lent] = []
+        self._copied = {_copies[each] for each in wanted.values() if isinstance(each, Tensor) and each in _copies}
         self._unfilled: list[Tensor] = []  # step counts
         self._uncounted: list[Tensor] = []  # likewise
         self._masters: list[Tensor] = []
@@ -140,6 +150,8 @@ class _Load:
                 count.fill_(1)
             for master in self._masters:
                 master.zero_()  # as in a new optimizer's dict: the master is the model's weight
+            for filling in self._copied:
+                filling.stage = filling.stage if filling.stage.value else _Stage.UNCLAIMED
         for step in self._unfilled:
             _mark_as_unfilled(step)
         for filling in {lent.filling for lent in self._lent}:

@@ -68,6 +68,12 @@ def take_back_from_experts(roots: Sequence[nn.Module], named: Collection[int]) -
     return _undo(tensors, lambda ranks: holders.frozen_in_experts(roots, ranks))
 
 
+def take_back_all(tensors: Iterable[Tensor]) -> None:
+    """The same for these tensors, marked or not."""
+    tensors = list(tensors) if _overwritten else []
+    _undo(tensors, lambda ranks: set(map(id, tensors)))
+
+
 @torch.no_grad()
 def _undo(tensors: Iterable[Tensor], find_own: Callable[[tuple[int, ...]], set[int]]) -> bool:
     """`find_own` gives the ids of those that a broadcast over some ranks should have left alone."""

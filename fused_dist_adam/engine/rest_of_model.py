@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import gc
-import inspect
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -19,16 +18,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from .._platform import discovery, torch_private
+from .._platform.cuda import is_capturing
 from ..comm.broadcast import plain_parts
 from ..domain import Domain
-from ..models import unwrapped
+from ..errors import Problem, error_for
+from ..guards.first_weights import FirstWeights
 from ..options import FLOAT_DTYPES
 from ..runtime.buffer_slots import may_read_buffers
 from ..runtime.buffers import Buffers
 from ..runtime.coordinator import Member, Watcher, members
 from . import equalize, holders, validate
-
-_MOST_PARTS = 4  # each has its own connections and exchanges, which a container of layers would pay for every layer
 
 
 class Survey(NamedTuple):
@@ -50,10 +49,16 @@ class RestOfModel(Watcher):
         self._roots: weakref.WeakSet[nn.Module] = weakref.WeakSet()
         self._was_held_with_all = False  # in the latest backward under `no_sync`
         self._buffers: list[Buffers] = []
+        self._first_weights: FirstWeights | None = None  # until they have passed their check
 
     def survey(self, params: Sequence[Tensor], together: bool) -> Survey:
         """`params` are all of the optimizer's. It changes nothing. `together` makes it collective, and compares."""
         roots, named, theirs = self._look(params)
+        if not roots and any(map(discovery.may_have_hidden_owner, params[:1])):
+            raise ValueError(
+                "no module was found that holds the parameters, and gc.freeze() ran before this package was imported, "
+                "which may hide it. Pass it as model=; an nn.ParameterList can hold loose parameters"
+            )
         if named or theirs:  # perhaps of a module or an optimizer that the script has dropped
             del roots, named
             gc.collect()
@@ -79,17 +84,25 @@ class RestOfModel(Watcher):
             known = set(map(id, self.companions))
             new = [tensor for tensor in survey.tensors.values() if id(tensor) not in known]
             equalize.equalize(self._domain.topology, new, may_be_taken_back)
+        if not self.was_surveyed:
+            others = (each for each in survey.tensors.values() if isinstance(each, nn.Parameter))
+            self._first_weights = FirstWeights([*(info.param for info in self._domain.infos), *others])
         self.companions, self._roots, self.was_surveyed = survey.companions, weakref.WeakSet(survey.roots), True
         if self._domain.options.broadcast_buffers and (member := self._reference()) is not None:
-            candidates = {self._buffers_of(part): root for root in survey.roots for part in _called_parts(root)}
-            self._buffers = [
-                each
-                for each, root in candidates.items()
-                if each.serve(member, root, self._left_alone, together=may_be_taken_back is not None)
-            ]
+            candidates, together = [*map(self._buffers_of, survey.roots)], may_be_taken_back is not None
+            self._buffers = [each for each in candidates if each.serve(member, self._left_alone, together)]
+
+    def leave_to(self, wrapped: nn.Module) -> None:
+        """A wrapper is being built for this module. It leaves the rest of the model local, so we undo our broadcast."""
+        others = [rest for rest in _all_rests() if rest is not self]
+        kept = _wrapped_tensors() | set(map(id, _tensors_of([wrapped, *(r for rest in others for r in rest._roots)])))
+        kept.update(id(each) for member in members() for each in member.insisted_parameters())
+        equalize.take_back_all(each for each in _tensors_of(self._roots) if id(each) not in kept)
+        self.stop()
 
     def stop(self) -> None:
         """A wrapper does the job."""
+        self._first_weights = None
         self.companions, self._roots, self._buffers, self.was_surveyed = [], weakref.WeakSet(), [], False
 
     def review_buffers(self) -> None:
@@ -108,6 +121,13 @@ class RestOfModel(Watcher):
         return [rest._domain for rest in self._on_this_model() if rest._was_held_with_all]
 
     def after_round(self, reached: Callable[[], Iterable[Tensor]]) -> None:
+        if self._first_weights is not None and not is_capturing(self._domain.device):
+            domain, roots = self._domain, [*self._roots]
+            own = {id(info.param) for info in domain.infos if info.home is not domain.home}
+            own |= self._left_alone(roots) - domain.row_of.keys()
+            if self._first_weights.differ(domain.hosts, roots, own):
+                raise error_for(Problem.UNEQUAL_WEIGHTS.code(), ())
+            self._first_weights = None
         for buffers in self._buffers:
             buffers.note_weights()
         for buffers in self._buffers:
@@ -168,21 +188,17 @@ def _left_alone(ranks: Sequence[int], were_given: bool, roots: Sequence[nn.Modul
     return holders.not_shared(roots, (), ranks, were_given) | _wrapped_tensors()
 
 
-def _called_parts(root: nn.Module) -> list[nn.Module]:
-    """Those that a DDP script would wrap. A container with no forward, as around a GAN's halves, cannot be called."""
-    if inspect.getattr_static(root, "forward") is not nn.Module.forward or torch_private.buffer_table(root):
-        return [root]
-    parts = [part for part in unwrapped(root.children()) if next(part.buffers(), None) is not None]
-    return parts if len(parts) <= _MOST_PARTS else [root]
-
-
 def _reads_any(root: nn.Module, buffers: Iterable[Tensor]) -> bool:
     tables = map(torch_private.buffer_table, filter(may_read_buffers, root.modules()))
     return not set(map(id, buffers)).isdisjoint(id(buffer) for table in tables for buffer in table.values())
 
 
 def _wrapped_tensors() -> set[int]:
-    return {id(each) for wrapper in discovery.ddp_wrappers() for each in (*wrapper.parameters(), *wrapper.buffers())}
+    return set(map(id, _tensors_of(discovery.ddp_wrappers())))
+
+
+def _tensors_of(modules: Iterable[nn.Module]) -> Iterator[Tensor]:
+    return (each for module in modules for each in (*module.parameters(), *module.buffers()))
 
 
 # Another optimizer must not step a parameter of such a model whose gradient nobody averages any more.

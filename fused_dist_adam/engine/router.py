@@ -129,7 +129,7 @@ class Router(Member):
             domain.review_homes()
             domain.place(placed)
             self.hook(domain.infos, afresh=True)
-        self._rest.stop()
+        self._rest.leave_to(module)
         self.review_companions()
 
     def watch(self, infos: Sequence[ParamInfo]) -> None:

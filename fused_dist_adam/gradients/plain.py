@@ -26,6 +26,7 @@ from .norms import Norms, scaled
 
 _SAMPLES = 8
 _STRETCH = 1024  # elements
+_GOLDEN = (5**0.5 - 1) / 2
 _grad = attrgetter("grad")
 _WITHOUT_GRADIENT = torch.empty(0, device="cpu")
 
@@ -64,8 +65,10 @@ class PlainGradients(Gradients):
         if not grads:
             return torch.zeros(_SAMPLES, dtype=torch.float64, device=self.domain.device)
         chosen = (grads[(step + at * len(grads) // _SAMPLES) % len(grads)] for at in range(_SAMPLES))
+        places = itertools.cycle([0.5, 0, 1, step * _GOLDEN % 1])  # the last comes to every element in time
         parts = [
-            grad.as_strided((grad.numel(),), (1,))[max(0, grad.numel() - _STRETCH) // 2 :][:_STRETCH] for grad in chosen
+            grad.as_strided((grad.numel(),), (1,))[int(max(0, grad.numel() - _STRETCH) * place) :][:_STRETCH]
+            for grad, place in zip(chosen, places, strict=False)
         ]
         return torch.stack(torch._foreach_norm(parts, 1, dtype=torch.float64))
 

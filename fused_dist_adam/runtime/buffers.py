@@ -66,14 +66,12 @@ class Buffers:
         self._at_exit: Finalize | None = None  # reports a forward that no round has checked
         self._any_rank_is_in_eval = False  # its model, or one of the norm layers, at the last round
 
-    def serve(
-        self, member: Member, whole: nn.Module, find_own: Callable[[list[nn.Module]], Collection[int]], together: bool
-    ) -> bool:
-        """`find_own` gives the ids of the buffers to leave out, from the `whole` model. `together` makes it collective.
+    def serve(self, member: Member, find_own: Callable[[list[nn.Module]], Collection[int]], together: bool) -> bool:
+        """`find_own` gives the ids of the buffers to leave out. `together` makes it collective.
 
         Returns False if there are none. As under DDP, later ones then stay local: one rank alone might add them.
         """
-        self._whole, self._find_own, self._listed = weakref.ref(whole), find_own, None
+        self._find_own, self._listed = find_own, None
         if (root := self.root()) is None or (slots := self._slots()) is None or not buffers_in(slots.all):
             return False
         if member not in self._live_members():
@@ -136,7 +134,7 @@ class Buffers:
     def _slots(self) -> Slots | None:
         """None if the model is gone."""
         if self._listed is None and (root := self.root()) is not None:
-            self._listed = Slots(root, self._find_own([root if (whole := self._whole()) is None else whole]))
+            self._listed = Slots(root, self._find_own([root]))
         return self._listed
 
     def _compare_notes(self, domain: Domain, slots: Slots, is_training: bool, is_unseen: bool) -> tuple[bool, bool]:
@@ -172,7 +170,7 @@ class Buffers:
             elif reads and self._pairing.has_asked(occasion) and self._may_read_anew(slots, occasion):
                 self._note(slots, occasion, is_due=False, was_broadcast=False)
         self._pairing.count(occasion, member.syncing, reads)
-        self._sightings.note_forward(occasion.has_grad, is_captured and was_broadcast)
+        self._sightings.note_forward(occasion.has_grad, root.training, is_captured and was_broadcast)
         self._drop_copies()
 
     def _share(self, domain: Domain, slots: Slots, occasion: Occasion) -> bool:

@@ -16,13 +16,13 @@ class Sightings:
     """Of the forwards of one module. One forward may have several rounds, as that of a GAN's generator does."""
 
     def __init__(self) -> None:
-        self._was_ever_called = False
+        self._was_ever_called = False  # in training mode
         self._was_called_with_grad = False  # since the last round
         self._has_captured_broadcast = False  # likewise, in a CUDA graph
         self._versions: dict[int, int] = {}  # of the weights, at the round after the latest call with gradients
 
-    def note_forward(self, has_grad: bool, has_captured_broadcast: bool) -> None:
-        self._was_ever_called = True
+    def note_forward(self, has_grad: bool, is_training: bool, has_captured_broadcast: bool) -> None:
+        self._was_ever_called |= is_training
         self._was_called_with_grad |= has_grad
         self._has_captured_broadcast |= has_captured_broadcast
 

@@ -19,6 +19,29 @@ from tests.checkpoint.harness import assert_identical, build, train, trained
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("through_helpers", [False, True])
+def test_a_whole_dict_that_is_only_filled_raises_and_the_advice_works(ranks, tmp_path, size, through_helpers):
+    def script():
+        def dict_of(model, optimizer):
+            return get_optimizer_state_dict(model, optimizer) if through_helpers else optimizer.state_dict()
+
+        model, optimizer = trained()
+        dcp.save(dict_of(model, optimizer), checkpoint_id=tmp_path)
+        other, resumed = trained(steps=1)
+        other.load_state_dict(model.state_dict())
+        dcp.load(filled := dict_of(other, resumed), checkpoint_id=tmp_path)
+        for call in (resumed.step, resumed.state_dict):
+            with pytest.raises(RuntimeError, match=r"Pass that dict to optimizer\.load_state_dict"):
+                call()
+        set_optimizer_state_dict(other, resumed, filled) if through_helpers else resumed.load_state_dict(filled)
+        train(model, optimizer, [3])
+        train(other, resumed, [3])
+        assert_identical([other.state_dict(), resumed.state_dict()], [model.state_dict(), optimizer.state_dict()])
+
+    ranks(size).run(script)
+
+
 def single(name="weight", steps=0, kind=AdamW, **options):
     """One tensor of which every rank has a part, so that no key is missing from what one rank writes."""
     model = nn.ParameterDict({"weight": torch.ones(64, 64)})

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import pickle
 import sys
 import types
 import weakref
@@ -14,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 from fused_dist_adam import AdamW
 from tests.harness import HYPER, assert_same_training, batch, new_model, rank
+from tests.ranks import Ranks
 
 
 @contextlib.contextmanager
@@ -83,6 +85,36 @@ def test_a_frozen_wrapper_counts_when_it_is_compiled(ranks, compiled):
         torch.compiler.reset()
 
     ranks(2).run(script)
+
+
+@pytest.mark.parametrize("kind", ["a copy", "unpickled", "one layer"])
+def test_a_model_is_found_under_gc_freeze(ranks, kind):
+    def script():
+        model = new_model(lambda: nn.Linear(2, 2), seed=rank())
+        if kind != "one layer":
+            model = copy.deepcopy(model) if kind == "a copy" else pickle.loads(pickle.dumps(model))
+        gc.freeze()
+        AdamW([model.weight])
+        return model.bias
+
+    assert torch.equal(*ranks(2).run(script))
+
+
+@pytest.mark.slow
+def test_a_model_that_was_frozen_before_the_import_raises_and_the_advice_works():
+    def script():
+        model = nn.Linear(2, 2)
+        gc.freeze()
+        from fused_dist_adam import AdamW
+
+        nn.init.constant_(model.bias, torch.distributed.get_rank())
+        with pytest.raises(ValueError, match="Pass it as model="):
+            AdamW([model.weight])
+        AdamW([model.weight], model=model)
+        return model.bias.tolist()
+
+    with contextlib.closing(Ranks(2)) as fresh:
+        assert fresh.run(script) == [[0, 0]] * 2
 
 
 def test_a_frozen_model_is_checked_and_its_dropped_wrapper_is_not_used(ranks):

@@ -8,6 +8,7 @@ from torch import nn
 from fused_dist_adam import AdamW
 from tests.gradients.test_without_wrapper import matches_ddp, usual
 from tests.harness import (
+    HYPER,
     Net,
     WithCodebook,
     assert_replicas_equal,
@@ -58,6 +59,30 @@ def test_a_compiled_model_reads_a_buffer_that_each_rank_edits_before_each_forwar
             optimizer.zero_grad()
 
     ranks(2).run(lambda: matches_ddp(script, WithCodebook))
+
+
+@pytest.mark.parametrize("when", ["before", "after"])
+@pytest.mark.parametrize("kind", ["torch's", "the script's"])
+def test_each_call_of_a_compiled_model_counts_once(ranks, when, kind):
+    def script():
+        results = []
+        for optimizer in (torch.optim.AdamW, AdamW):
+            model = new_model(lambda: nn.Sequential(WithCodebook()) if kind == "torch's" else WithCodebook())
+            forward = torch.compile(model, backend="eager", fullgraph=True) if when == "before" else None
+            optimizer = optimizer(model.parameters(), **HYPER)
+            forward = forward if when == "before" else torch.compile(model, backend="eager", fullgraph=True)
+            forward = forward if isinstance(optimizer, AdamW) else nn.parallel.DistributedDataParallel(model)
+            for step in range(3):
+                with torch.no_grad():
+                    teacher = forward(batch(step + 9))
+                (teacher * forward(batch(step)) + forward(batch(7))).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            results.append([*model.parameters()])
+        torch.compiler.reset()
+        torch.testing.assert_close(*results)
+
+    ranks(2).run(script)
 
 
 class Scaled(nn.Module):

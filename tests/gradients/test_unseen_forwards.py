@@ -1,10 +1,13 @@
 """Without a wrapper, the script runs a model with buffers in another way than by calling it."""
 
+import functools
+
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.checkpoint import checkpoint
 
 from fused_dist_adam import AdamW
 from tests.gradients.test_buffers import Routed, Scaled
@@ -57,6 +60,21 @@ def test_constant_buffers_and_norm_layers_match_ddp(ranks, how):
     ranks(2).run(lambda: matches_ddp(script, lambda: WithCodebook("never")))
 
 
+def test_a_reentrant_checkpoint_of_the_whole_model_raises_and_the_advice_works(ranks):
+    def without_advice():
+        model = new_model(Routed)
+        optimizer = AdamW(model.parameters())
+        with pytest.raises(RuntimeError, match="use_reentrant=False"):
+            balance(model, lambda x: checkpoint(model, x.requires_grad_(), use_reentrant=True), optimizer, None)
+
+    def with_advice(model, forward, *others):
+        checkpointed = functools.partial(checkpoint, model, use_reentrant=False)
+        balance(model, checkpointed if forward is model else forward, *others)
+
+    ranks(2).run(without_advice)
+    ranks(2).run(lambda: matches_ddp(with_advice, Routed))
+
+
 @pytest.mark.parametrize("cause", ["seen at first", "an edit", "frozen statistics", "grad_sync", "a dropped wrapper"])
 def test_every_way_to_different_buffers_raises(ranks, cause):
     def script():
@@ -88,7 +106,11 @@ def test_a_part_without_weights_matches_ddp_if_it_is_called_and_raises_otherwise
         quantizer.layer = nn.Identity()
         model = nn.ModuleList([quantizer, net]) if kind is AdamW else DDP(nn.Sequential(quantizer, net))
         forward = (lambda x: net(call(quantizer)(x))) if kind is AdamW else model
-        usual(model, forward, kind(model.parameters(), **HYPER), None)
+        optimizer = kind(model.parameters(), **HYPER, **{"model": [quantizer, net]} if kind is AdamW else {})
+        with torch.no_grad():
+            net(quantizer.eval()(batch(0, of=0)))
+        model.train()
+        usual(model, forward, optimizer, None)
         return [*model.parameters()]
 
     def script():
@@ -127,22 +149,10 @@ def test_a_second_module_around_the_same_layers_need_not_be_called(ranks):
     ranks(2).run(lambda: matches_ddp(usual, make))
 
 
-class Trainer(nn.Module):
-    """It has a forward for inference, which training does not call."""
-
-    def __init__(self, halves):
-        super().__init__()
-        self.generator, self.critic = halves
-
-    def forward(self, x):
-        return self.generator(x)
-
-
-@pytest.mark.parametrize("around", [nn.ModuleList, Trainer])
 @pytest.mark.parametrize("loop", ["usual", "retained", "critic twice", "summed"])
-def test_a_gan_matches_a_wrapper_for_each_half(ranks, around, loop):
+def test_a_gan_in_a_container_raises_and_with_the_advice_matches_a_wrapper_for_each_half(ranks, loop):
     def train(kind, names_halves=False):
-        gan = around(halves := new_model(lambda: [Scaled(), Scaled()], seed=rank()))
+        gan = nn.ModuleList(halves := new_model(lambda: [Scaled(), Scaled()], seed=rank()))
         generator, critic = halves if kind is AdamW else map(DDP, halves)
         options = {"model": halves} if names_halves else {}
         of_generator, of_critic = (kind(half.parameters(), **HYPER, **options) for half in halves)
@@ -166,25 +176,8 @@ def test_a_gan_matches_a_wrapper_for_each_half(ranks, around, loop):
         return [*gan.parameters()]
 
     def script():
-        if around is Trainer:
-            with pytest.raises(RuntimeError, match="list those in model="):
-                train(AdamW)
-        actual = train(AdamW, names_halves=around is Trainer)
-        torch.testing.assert_close(actual, train(torch.optim.AdamW))
+        with pytest.raises(RuntimeError, match="list those in model="):
+            train(AdamW)
+        torch.testing.assert_close(train(AdamW, names_halves=True), train(torch.optim.AdamW))
 
     ranks(2).run(script)
-
-
-def test_a_container_keeps_its_ignore_list_and_may_hold_parts_that_are_not_called(ranks):
-    def script():
-        parts = {"used": WithCodebook(), "own": WithCodebook(), "average": WithCodebook().requires_grad_(False).eval()}
-        model = nn.ModuleDict(parts)
-        model._ddp_params_and_buffers_to_ignore = ["own.codebook"]
-        optimizer = AdamW([*model.used.parameters(), *model.own.parameters()])
-        optimizer.register_step_post_hook(lambda *arguments: model.average.load_state_dict(model.used.state_dict()))
-        usual(model, lambda x: model.used(x) + model.own(x), optimizer, None)
-        with torch.no_grad():
-            return [part.eval()(batch(0, of=0)) for part in (model.used, model.own)]
-
-    first, second = ranks(2).run(script)
-    assert first[0] == second[0] and first[1] != second[1]

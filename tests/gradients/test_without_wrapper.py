@@ -220,6 +220,80 @@ def test_backward_with_a_graph_raises_where_gradients_would_lose_it(ranks):
     ranks(2).run(script)
 
 
+@pytest.mark.parametrize("change", ["a load on one rank", "a seed for each rank", "a frozen base on one rank"])
+def test_weights_that_differ_since_the_constructor_raise_and_the_advice_works(ranks, change):
+    def script(follows_advice):
+        model = new_model()
+        model.layers[0].requires_grad_(False)
+        changed = model.layers[0 if change == "a frozen base on one rank" else 1]
+        optimizer = None if follows_advice else AdamW(model.layers[1:].parameters())
+        if change == "a seed for each rank" or not rank():
+            changed.weight.data[-1, -1] = rank() + 1
+        usual(model, model, optimizer or AdamW(model.layers[1:].parameters()), None)
+        assert_replicas_equal(model)
+        assert changed.weight[-1, -1].round() == 1
+
+    def without_advice():
+        with pytest.raises(RuntimeError, match="before building the optimizer"):
+            script(False)
+
+    ranks(2).run(without_advice)
+    ranks(2).run(script, True)
+
+
+@pytest.mark.parametrize("first", [0, 300, 990])
+def test_rows_of_a_gradient_that_one_rank_keeps_zeroing_are_found(ranks, first):
+    def script():
+        model = DDP(nn.Embedding(1000, 16))
+        optimizer = AdamW(model.parameters())
+        with pytest.raises(RuntimeError, match="edit, scale and clip gradients alike"):
+            for _ in range(30):
+                model(torch.arange(1000)).sum().backward()
+                model.module.weight.grad[first : first + 10] *= rank()
+                optimizer.step()
+                optimizer.zero_grad()
+
+    ranks(2).run(script)
+
+
+def test_forward_may_change_weights_by_its_ranks_data(ranks):
+    def script():
+        model = new_model(lambda: nn.Sequential(nn.Embedding(4, 13, max_norm=1), Net()))
+        model.usage = nn.Parameter(torch.zeros(4), requires_grad=False)
+        optimizer = AdamW(model.parameters())
+        model.usage[rank()] += 1
+        usual(model, lambda x: model(torch.tensor([rank()])), optimizer, None)
+        return model.usage.tolist()
+
+    assert ranks(2).run(script) == [[1, 0, 0, 0], [0, 1, 0, 0]]
+
+
+def test_a_later_wrapper_for_a_part_leaves_the_rest_of_the_model_local(ranks):
+    def script():
+        results = []
+        for kind in (torch.optim.AdamW, AdamW):
+            trunk, head = model = new_model(lambda: nn.ModuleList([nn.Linear(13, 13), Net()]), seed=rank())
+            optimizer, sgd = kind(trunk.parameters(), **HYPER), torch.optim.SGD(head.parameters(), lr=0.1)
+            optimizer.register_step_pre_hook(lambda *args, sgd=sgd: sgd.step() or sgd.zero_grad())
+            usual(model, nn.Sequential(DDP(trunk), head), optimizer, None)
+            results.append([*model.parameters()])
+        torch.testing.assert_close(*results)
+
+    ranks(2).run(script)
+
+
+def test_a_step_after_one_parameter_was_replaced_in_mid_run_raises(ranks):
+    def script():
+        model = new_model()
+        optimizer = AdamW(model.parameters())
+        usual(model, model, optimizer, None)
+        model.layers[1].weight = nn.Parameter(model.layers[1].weight.detach().clone())
+        with pytest.raises(RuntimeError, match="build the optimizer afterwards"):
+            usual(model, model, optimizer, None)
+
+    ranks(2).run(script)
+
+
 def test_a_step_after_the_parameters_were_replaced_raises(ranks):
     def script():
         model = new_model()

@@ -1,0 +1,47 @@
+"""Checks, at the first backward, that the weights which the constructor made equal on the ranks still are.
+
+A DDP script may load or initialize them after building its optimizer, and leave the broadcast to a wrapper that it
+builds later. Without that wrapper, the first step would splice the ranks' different weights.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Collection, Iterable, Sequence
+
+import numpy as np
+from torch import Tensor, nn
+
+from ..comm.broadcast import as_bytes, plain_parts
+from ..comm.hosts import Hosts
+from ..runtime.readings import Checksum
+
+_CHUNK_BYTES = 4 * 2**20  # a checksum copies what it sums
+
+
+class FirstWeights:
+    def __init__(self, weights: Sequence[Tensor]) -> None:
+        """All ranks pass the same, in one order."""
+        self._weights = [*map(weakref.ref, weights)]
+        self._frozen_sums = [None if each.requires_grad else _sum_of(each) for each in weights]
+
+    def differ(self, hosts: Hosts, roots: Iterable[nn.Module], left_out: Collection[int]) -> bool:
+        """It is collective, and waits for a GPU. `left_out` are ids.
+
+        A forward may change weights by its rank's data, which DDP allows: those of an embedding with `max_norm`, or a
+        frozen one such as a codebook. So a frozen weight counts only if some rank has left it unchanged.
+        """
+        modules = (module for root in roots for module in root.modules())
+        renormed = {id(each) for module in modules if vars(module).get("max_norm") for each in module.parameters()}
+        rows = np.full((len(self._weights), 3), -(2**30), np.int32)
+        for row, reference, before in zip(rows, self._weights, self._frozen_sums, strict=True):
+            if (weight := reference()) is not None and id(weight) not in left_out and id(weight) not in renormed:
+                now = _sum_of(weight)
+                row[:] = now, -now, weight.requires_grad or before in (None, now)
+        hosts.maximum(rows.reshape(-1), "the first weights")
+        return bool(((rows[:, 0] > -rows[:, 1]) & (rows[:, 2] > 0)).any())
+
+
+def _sum_of(weight: Tensor) -> int:
+    sums = [Checksum([chunk]) for part in plain_parts(weight) for chunk in as_bytes(part).split(_CHUNK_BYTES)]
+    return hash(tuple(each.value or 0 for each in sums)) % 2**30
