@@ -37,6 +37,8 @@ class Survey(NamedTuple):
 
 
 class RestOfModel(Watcher):
+    communicates = True
+
     def __init__(self, member: Member, has_list: bool) -> None:
         """With `has_list`, the script has named the companions itself."""
         self.companions: list[Tensor] = []

@@ -49,6 +49,8 @@ _members: weakref.WeakValueDictionary[int, Member] = weakref.WeakValueDictionary
 class Watcher:
     """How code outside the core hears of what happens in it."""
 
+    communicates = False  # after a round, which it must then do even if its optimizer has just been collected
+
     def before_backward(self) -> None:
         """A backward pass, or one inside it, has brought the first gradient that this optimizer is to reduce."""
 
@@ -142,7 +144,8 @@ class Member(abc.ABC):
     def drop(self) -> None:
         """The optimizer is gone. The garbage collector may call this at any moment, and on one rank alone."""
         _members.pop(self.position, None)
-        self._hooks, self._companion_hooks, self.watchers = Hooks(), Hooks(), []
+        self._hooks, self._companion_hooks = Hooks(), Hooks()
+        self.watchers = [each for each in self.watchers if each.communicates]
         if self.rounds is not None:
             self.rounds.leave(self)
 

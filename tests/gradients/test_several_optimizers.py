@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fused_dist_adam
-from tests.harness import HYPER, TINY_BUCKETS, Net, batch, logged, new_model, rank, train
+from tests.harness import HYPER, TINY_BUCKETS, Net, WithCodebook, batch, logged, new_model, rank, train
 from tests.harness import compare as against_torch
 
 NATIVE = {"FUSED_DIST_ADAM_TRANSPORT": "native"}
@@ -202,7 +202,7 @@ def test_an_optimizer_that_was_left_after_a_failed_backward_does_not_trouble_the
 
 def test_an_optimizer_that_is_collected_in_the_middle_of_backward(ranks, mode):
     def script():
-        model = new_model()
+        model = new_model(WithCodebook)
         optimizers = [fused_dist_adam.AdamW(model.parameters(), grad_mode=mode, **TINY_BUCKETS)]
         if rank():
             model.layers[1].weight.register_hook(lambda grad: optimizers.clear())
