@@ -164,6 +164,15 @@ class Problem(enum.Enum):
         "them before building the optimizer, or alike on all ranks. If some are meant to be each rank's own, put "
         'those on DDP\'s ignore list, or in a parameter group with a "process_group"'
     )
+    MARKED_LATE = (
+        "a tensor of the model was marked as its rank's own only after the optimizer had given it the first rank's "
+        "values. Set DDP's ignore list, and such marks, before building the optimizer"
+    )
+    WRAPPED_LATE = (
+        "the optimizer gave the whole model the first rank's values, since there was no wrapper yet. But "
+        "DistributedDataParallel has since wrapped only a part, and would have left each rank its own values of the "
+        "rest. Build the wrapper before the optimizer, or pass the wrapped part as model="
+    )
     FROZEN_EXPERT = (
         "a frozen weight differs between the ranks, in a module that trains only experts, so it may be an expert's "
         "own. Pass the frozen weights to the optimizer too: an expert's in the experts' group, shared ones in another"

@@ -44,7 +44,7 @@ class _Stage(enum.Enum):
     )
     UNCLAIMED = (
         "dcp.load has filled a state dict that is a copy, so the checkpoint has not reached the optimizer. Pass that "
-        "dict to optimizer.load_state_dict(), or to torch's set_state_dict()"
+        "dict to optimizer.load_state_dict(), or to torch's set_state_dict(). To discard it, build a new optimizer"
     )
     BROKEN = (
         "dcp.load failed or left gaps, or load_state_dict() refused its result, so the optimizer's state may be part "
@@ -104,7 +104,8 @@ class _Load:
         self.keys: dict[str, str | None] = {}
         self._wanted = wanted
         self._lent: list[_Lent] = []
-        self._copied = {_copies[each] for each in wanted.values() if isinstance(each, Tensor) and each in _copies}
+        read = (each for key, each in wanted.items() if key in saved and isinstance(each, Tensor))
+        self._copied = {_copies[each] for each in read if each in _copies}
         self._unfilled: list[Tensor] = []  # step counts
         self._uncounted: list[Tensor] = []  # likewise
         self._masters: list[Tensor] = []

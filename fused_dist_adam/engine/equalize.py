@@ -68,10 +68,9 @@ def take_back_from_experts(roots: Sequence[nn.Module], named: Collection[int]) -
     return _undo(tensors, lambda ranks: holders.frozen_in_experts(roots, ranks))
 
 
-def take_back_all(tensors: Iterable[Tensor]) -> None:
-    """The same for these tensors, marked or not."""
-    tensors = list(tensors) if _overwritten else []
-    _undo(tensors, lambda ranks: set(map(id, tensors)))
+def is_overwritten(tensor: Tensor) -> bool:
+    """Whether this rank has lost its own values, and the script has put no others there since."""
+    return any(_is_unchanged(plain_parts(tensor)[index], loss) for index, loss in _overwritten.get(tensor, {}).items())
 
 
 @torch.no_grad()
@@ -83,7 +82,7 @@ def _undo(tensors: Iterable[Tensor], find_own: Callable[[tuple[int, ...]], set[i
             if id(tensor) in own(loss.ranks):
                 del _overwritten[tensor][index]
                 part, has_found = plain_parts(tensor)[index], True
-                if part.shape == loss.own.shape and _sample(part).equal(loss.sample.to(part.dtype)):
+                if _is_unchanged(part, loss):
                     _write(part, loss.own)
     return has_found
 
@@ -91,6 +90,10 @@ def _undo(tensors: Iterable[Tensor], find_own: Callable[[tuple[int, ...]], set[i
 def make_final(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors if _overwritten else ():
         _overwritten.pop(tensor, None)
+
+
+def _is_unchanged(part: Tensor, loss: _Loss) -> bool:
+    return part.shape == loss.own.shape and _sample(part).equal(loss.sample.to(part.dtype))
 
 
 def _sample(part: Tensor) -> Tensor:

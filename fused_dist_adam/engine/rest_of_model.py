@@ -94,14 +94,6 @@ class RestOfModel(Watcher):
             candidates, together = [*map(self._buffers_of, survey.roots)], may_be_taken_back is not None
             self._buffers = [each for each in candidates if each.serve(member, self._left_alone, together)]
 
-    def leave_to(self, wrapped: nn.Module) -> None:
-        """A wrapper is being built for this module. It leaves the rest of the model local, so we undo our broadcast."""
-        others = [rest for rest in _all_rests() if rest is not self]
-        kept = _wrapped_tensors() | set(map(id, _tensors_of([wrapped, *(r for rest in others for r in rest._roots)])))
-        kept.update(id(each) for member in members() for each in member.insisted_parameters())
-        equalize.take_back_all(each for each in _tensors_of(self._roots) if id(each) not in kept)
-        self.stop()
-
     def stop(self) -> None:
         """A wrapper does the job."""
         self._first_weights = None
@@ -188,6 +180,15 @@ def _all_rests() -> Iterator[RestOfModel]:
 
 def _left_alone(ranks: Sequence[int], were_given: bool, roots: Sequence[nn.Module]) -> set[int]:
     return holders.not_shared(roots, (), ranks, were_given) | _wrapped_tensors()
+
+
+def unshared_tensors(roots: Sequence[nn.Module]) -> Iterator[Tensor]:
+    """Those that neither a wrapper nor an optimizer of ours keeps equal on the ranks."""
+    served = [root for rest in _all_rests() for root in rest._roots]
+    shared = _wrapped_tensors() | set(map(id, _tensors_of(served)))
+    for member in members():
+        shared.update(member.domain.row_of, map(id, member.companion_params))
+    return (each for each in _tensors_of(roots) if id(each) not in shared)
 
 
 def _reads_any(root: nn.Module, buffers: Iterable[Tensor]) -> bool:

@@ -129,7 +129,7 @@ class Router(Member):
             domain.review_homes()
             domain.place(placed)
             self.hook(domain.infos, afresh=True)
-        self._rest.leave_to(module)
+        self._rest.stop()
         self.review_companions()
 
     def watch(self, infos: Sequence[ParamInfo]) -> None:
@@ -305,11 +305,13 @@ class Router(Member):
         domain, params = self.domain, [info.param for info in self.domain.infos]
         roots = domain.models.roots(params)
         has_lost = equalize.has_overwritten() and equalize.take_back(roots, params)
-        if has_lost or self._newly_ignored(roots):
-            raise RuntimeError(
-                "a tensor of the model was marked as its rank's own only after the optimizer had given it the first "
-                "rank's values. Set DDP's ignore list, and such marks, before building the optimizer"
-            )
+        if self._newly_ignored(roots):
+            raise RuntimeError(Problem.MARKED_LATE.value)
+        if has_lost:  # the first rank has lost nothing, and has yet to hear of it
+            domain.report(Problem.MARKED_LATE, 0)
+        may_have_lost = equalize.has_overwritten() and domain.models.wrappers(params)
+        if may_have_lost and any(map(equalize.is_overwritten, rest_of_model.unshared_tensors(roots))):
+            domain.report(Problem.WRAPPED_LATE, 0)
         in_groups = {key for each in members() for key in each.domain.row_of}
         if equalize.has_overwritten() and equalize.take_back_from_experts(roots, in_groups):
             domain.report(Problem.FROZEN_EXPERT, 0)

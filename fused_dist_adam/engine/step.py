@@ -57,7 +57,6 @@ class Engine:
         if self.topology.is_distributed:
             validate.check_companions(self.topology, domain.ranks, router.also_reduce)
         self.steps_taken = 0  # calls, whether or not they changed anything
-        self._had_grad: Sequence[bool] = ()  # by row, in the latest of those
         self._updater = Updater(domain, gathers)
 
     def __del__(self) -> None:
@@ -119,7 +118,7 @@ class Engine:
         problem, skip = problem or self.router.take_problem() or ready.problem, None
         if self.steps_taken < _CHECKED_STEPS and not problem:
             problem = model_checks.compare_across_tensor_parallel(self.domain, gradients)
-        if self.steps_taken < _CHECKED_STEPS or ready.has_grad != self._had_grad or not any(ready.has_grad):
+        if self.steps_taken < _CHECKED_STEPS or not any(ready.has_grad):
             problem = problem or model_checks.look_for_replaced(self.domain, ready)
         if self.topology.is_distributed:
             has_grad = ready.has_grad
@@ -135,7 +134,7 @@ class Engine:
                 raise
             self._mark_as_changing()
         self.agreement.raise_own(problem)
-        self.steps_taken, self._had_grad = self.steps_taken + 1, ready.has_grad
+        self.steps_taken += 1
         if found_inf is None:
             return skip
         overflow = found_inf.to(self.domain.device).reshape(()) != 0

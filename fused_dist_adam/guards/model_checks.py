@@ -55,9 +55,8 @@ def look_for_replaced(domain: Domain, ready: Ready) -> int:
     if all(ready.has_grad) or domain.is_presharded:
         return 0
     trained = {key for member in members() for key in member.domain.row_of}
-    unused = [info for info in domain.infos if not ready.has_grad[info.row]]
-    index = domain.models.find_replaced([info.param for info in unused], trained)
-    return 0 if index is None else Problem.REPLACED.code(unused[index].row)
+    row = domain.models.find_replaced([info.param for info in domain.infos], trained)
+    return 0 if row is None or ready.has_grad[row] else Problem.REPLACED.code(row)
 
 
 def compare_across_tensor_parallel(domain: Domain, gradients: Gradients) -> int:

@@ -42,6 +42,15 @@ def test_a_whole_dict_that_is_only_filled_raises_and_the_advice_works(ranks, tmp
     ranks(size).run(script)
 
 
+def test_a_whole_dict_that_dcp_finds_nothing_for_may_be_dropped(tmp_path):
+    model, optimizer = trained()
+    dcp.save({"model": model.state_dict()}, checkpoint_id=tmp_path)
+    wanted = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    dcp.load(wanted, checkpoint_id=tmp_path, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    train(model, optimizer, [3])
+    assert_identical(optimizer.state_dict(), trained(steps=4)[1].state_dict())
+
+
 def single(name="weight", steps=0, kind=AdamW, **options):
     """One tensor of which every rank has a part, so that no key is missing from what one rank writes."""
     model = nn.ParameterDict({"weight": torch.ones(64, 64)})

@@ -268,28 +268,22 @@ def test_forward_may_change_weights_by_its_ranks_data(ranks):
     assert ranks(2).run(script) == [[1, 0, 0, 0], [0, 1, 0, 0]]
 
 
-def test_a_later_wrapper_for_a_part_leaves_the_rest_of_the_model_local(ranks):
+@pytest.mark.parametrize("remedy", ["wrapper first", "model=", "a load", "a second wrapper"])
+def test_a_later_wrapper_for_only_a_part_raises_and_the_advice_works(ranks, remedy):
+    def train(kind, remedy):
+        trunk, head = model = new_model(lambda: nn.ModuleList([nn.Linear(13, 13), Net()]), seed=rank())
+        wrapper = DDP(trunk) if remedy == "wrapper first" else None
+        optimizer = kind(trunk.parameters(), **HYPER, **{"model": trunk} if (kind, remedy) == (AdamW, "model=") else {})
+        if remedy == "a load":
+            head.load_state_dict(new_model(seed=7).state_dict())
+        forward = nn.Sequential(wrapper or DDP(trunk), DDP(head) if remedy == "a second wrapper" else head)
+        usual(model, forward, optimizer, None)
+        return [*model.parameters()]
+
     def script():
-        results = []
-        for kind in (torch.optim.AdamW, AdamW):
-            trunk, head = model = new_model(lambda: nn.ModuleList([nn.Linear(13, 13), Net()]), seed=rank())
-            optimizer, sgd = kind(trunk.parameters(), **HYPER), torch.optim.SGD(head.parameters(), lr=0.1)
-            optimizer.register_step_pre_hook(lambda *args, sgd=sgd: sgd.step() or sgd.zero_grad())
-            usual(model, nn.Sequential(DDP(trunk), head), optimizer, None)
-            results.append([*model.parameters()])
-        torch.testing.assert_close(*results)
-
-    ranks(2).run(script)
-
-
-def test_a_step_after_one_parameter_was_replaced_in_mid_run_raises(ranks):
-    def script():
-        model = new_model()
-        optimizer = AdamW(model.parameters())
-        usual(model, model, optimizer, None)
-        model.layers[1].weight = nn.Parameter(model.layers[1].weight.detach().clone())
-        with pytest.raises(RuntimeError, match="build the optimizer afterwards"):
-            usual(model, model, optimizer, None)
+        with pytest.raises(RuntimeError, match="Build the wrapper before the optimizer"):
+            train(AdamW, None)
+        torch.testing.assert_close(train(AdamW, remedy), train(torch.optim.AdamW, remedy))
 
     ranks(2).run(script)
 
