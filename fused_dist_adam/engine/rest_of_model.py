@@ -116,12 +116,7 @@ class RestOfModel(Watcher):
 
     def after_round(self, reached: Callable[[], Iterable[Tensor]]) -> None:
         if self._first_weights is not None and not is_capturing(self._domain.device):
-            domain, roots = self._domain, [*self._roots]
-            own = {id(info.param) for info in domain.infos if info.home is not domain.home}
-            own |= self._left_alone(roots) - domain.row_of.keys()
-            if self._first_weights.differ(domain.hosts, roots, own):
-                raise error_for(Problem.UNEQUAL_WEIGHTS.code(), ())
-            self._first_weights = None
+            self._check_first_weights(self._first_weights)
         for buffers in self._buffers:
             buffers.note_weights()
         for buffers in self._buffers:
@@ -136,6 +131,15 @@ class RestOfModel(Watcher):
         job = weakref.ref(dist.group.WORLD)
         _trained.append(_Trained([*map(weakref.ref, owners)], self._domain.ranks, self._domain.ranks_were_given, job))
         _checked.clear()
+
+    def _check_first_weights(self, weights: FirstWeights) -> None:
+        """A newer optimizer checks those that it has taken, and may be in the middle of gathering them."""
+        domain, roots = self._domain, [*self._roots]
+        left_out = (self._left_alone(roots) | self._member.given_up.keys()) - domain.row_of.keys()
+        left_out.update(id(info.param) for info in domain.infos if info.home is not domain.home)
+        if weights.differ(domain.hosts, roots, left_out):
+            raise error_for(Problem.UNEQUAL_WEIGHTS.code(), ())
+        self._first_weights = None
 
     def _look(self, params: Sequence[Tensor]) -> tuple[list[nn.Module], dict[str, Tensor], set[str]]:
         """The model; its other tensors by name; and the names of those that are another party's to keep equal."""

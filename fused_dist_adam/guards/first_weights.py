@@ -10,8 +10,10 @@ import weakref
 from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
+from .._platform.storage_views import has_memory
 from ..comm.broadcast import as_bytes, plain_parts
 from ..comm.hosts import Hosts
 from ..runtime.readings import Checksum
@@ -43,5 +45,7 @@ class FirstWeights:
 
 
 def _sum_of(weight: Tensor) -> int:
-    sums = [Checksum([chunk]) for part in plain_parts(weight) for chunk in as_bytes(part).split(_CHUNK_BYTES)]
+    is_freed = type(weight) is nn.Parameter and weight.layout == torch.strided and not has_memory(weight)
+    parts = [] if is_freed else plain_parts(weight)  # the script may have offloaded a frozen one
+    sums = [Checksum([chunk]) for part in parts for chunk in as_bytes(part).split(_CHUNK_BYTES)]
     return hash(tuple(each.value or 0 for each in sums)) % 2**30

@@ -256,6 +256,21 @@ def test_rows_of_a_gradient_that_one_rank_keeps_zeroing_are_found(ranks, first):
     ranks(2).run(script)
 
 
+def test_the_first_backward_passes_over_weights_that_are_freed_or_being_gathered(ranks):
+    def script():
+        first, second, frozen = model = nn.ModuleList([new_model(), new_model(), new_model().requires_grad_(False)])
+        of_first, of_second = (
+            AdamW(first.parameters()),
+            AdamW(second.parameters(), overlap_param_sync=True, model=model),
+        )
+        frozen.layers[0].weight.untyped_storage().resize_(0)
+        usual(model, second, of_second, None)
+        usual(model, first, of_first, None)
+        assert_replicas_equal(model[:2])
+
+    ranks(2).run(script, env={"FUSED_DIST_ADAM_TRANSPORT": "gloo"})
+
+
 def test_forward_may_change_weights_by_its_ranks_data(ranks):
     def script():
         model = new_model(lambda: nn.Sequential(nn.Embedding(4, 13, max_norm=1), Net()))
