@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from .._platform.cuda import download, is_asynchronous, is_capturing
-from ..comm.broadcast import as_bytes
+from ..comm.broadcast import join
 from ..comm.hosts import Hosts
 
 _COLUMNS = 251  # a prime, so that the same values in another order give other sums
@@ -34,9 +34,9 @@ class Checksum:
         self._sums: Tensor | None = None
         self._arrival: torch.cuda.Event | None = None
         if parts and not is_capturing(device := parts[0].device):
-            pieces = [as_bytes(part).to(device) for part in parts]
-            padding = pieces[0].new_zeros(-sum(map(len, pieces)) % (8 * _COLUMNS))
-            sums = torch.cat([*pieces, padding]).view(torch.int64).view(-1, _COLUMNS).sum(0)
+            missing = -sum(part.nbytes for part in parts) % (8 * _COLUMNS)
+            padding = torch.zeros(missing, dtype=torch.uint8, device=device)
+            sums = join([*parts, padding], device).view(torch.int64).view(-1, _COLUMNS).sum(0)
             self._sums, self._arrival = download(sums) if is_asynchronous(device) else (sums, None)
 
     @functools.cached_property
