@@ -77,6 +77,10 @@ class Problem(enum.Enum):
         "dtype or device. But another tensor or a NumPy array is on its memory, and would not follow the training. "
         "Put a clone() into optimizer.state, and from then on read and edit the tensors that you find there"
     )
+    REPEATED_STATE = (
+        "a tensor in optimizer.state of {} also stands for another value there, so one step would update it twice. "
+        "Give each moment and each step count a clone() of its own"
+    )
     UNREDUCED_BY_DDP = (
         "{} got a gradient that DistributedDataParallel does not reduce, so the ranks would drift apart. Wrap the "
         'model after adding or unfreezing parameters, or pass grad_mode="sharded", or drop the wrapper'

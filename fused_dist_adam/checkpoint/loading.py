@@ -110,7 +110,7 @@ def apply(engine: Engine, checked: Checked) -> TieTable:
         written, live = {info.formats.holding(key) for key in keys}, peek(domain.state.table, info.param)
         kept = {key: live[key] for key in saved_keys(domain, info) if info.formats.holding(key) in written}
         own = {key: _copied(value) for key, value in entry.items() if key not in info.own_keys}
-        table[info.param] = {"step": entry["step"]} | kept | own
+        table[info.param] = {"step": _copied(entry["step"])} | kept | own
     domain.state.adopt(table)  # resets whatever the checkpoint lacks
     schema.replace_extras(domain.state.table, checked.extras)
     return ties

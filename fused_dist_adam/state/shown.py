@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -85,6 +86,19 @@ def owned_values(info: ParamInfo, value: Any) -> Tensor:
     if local.shape != (info.owned,):
         raise Refused(Problem.BAD_STATE)
     return local
+
+
+def find_repeated(entries: Iterable[tuple[ParamInfo, Mapping[str, Any]]]) -> int | None:
+    """A row with a value that starts in the same memory as another. Torch would update that memory once for each."""
+    starts: set[tuple[torch.device, int]] = set()
+    with torch_private.as_plain_tensors():
+        for info, entry in entries:
+            values = (entry[key] for key in entry.keys() & info.own_keys if isinstance(entry[key], Tensor))
+            for local in map(torch_private.local_tensor, values):
+                if (start := (local.device, local.data_ptr())) in starts and local.data_ptr():
+                    return info.row
+                starts.add(start)
+    return None
 
 
 def hand_over(theirs: Any, ours: Tensor) -> tuple[Tensor, StorageWeakRef | None]:

@@ -30,7 +30,7 @@ from .encoded import Encoded
 from .formats import ENCODED_KEYS, StateFormat, Unrepresentable
 from .memory import StateMemory
 from .param_info import ParamInfo
-from .shown import Refused, Shown, hand_over, is_shaped, owned_values, presented, storage_of
+from .shown import Refused, Shown, find_repeated, hand_over, is_shaped, owned_values, presented, storage_of
 from .table import Activity, Entry, Mirrors, Table, peek
 from .tensors import Decoded
 
@@ -182,16 +182,17 @@ class State:
 
     def _adopt(self, entries: Sequence[tuple[ParamInfo, Mapping[str, Any]]], from_script: bool) -> int:
         with torch.inference_mode(False), torch.no_grad():
-            # Every value is read before any memory is written, since entries may have been swapped or shared.
-            taken: set[tuple[torch.device, int]] = set()
+            # Every value is read before any memory is written, since entries may have been swapped.
             fields = []
             for info, entry in entries:
                 try:
-                    fields.append(self._fields(info, entry, taken))
+                    fields.append(self._fields(info, entry))
                 except Refused as refusal:
                     return refusal.args[0].code(info.row)
                 except Unrepresentable:
                     return Problem.BAD_CODES.code(info.row)
+            if (row := find_repeated(entries)) is not None:
+                return Problem.REPEATED_STATE.code(row)
             counts = [(info.row, self._count(info, entry)) for info, entry in entries]
             if from_script:
                 for info, entry in entries:
@@ -231,8 +232,8 @@ class State:
             if entry.get(key) is not shown.tensor and (key == "step" or self._fixed_addresses) and not shown.has_left():
                 shown.local.data = shown.local.clone()
 
-    def _fields(self, info: ParamInfo, entry: Mapping[str, Any], taken: set[tuple[torch.device, int]]) -> Fields:
-        """Tensors that hold the entry's values. They are the entry's own memory, if that fits and is not `taken`."""
+    def _fields(self, info: ParamInfo, entry: Mapping[str, Any]) -> Fields:
+        """Tensors that hold the entry's values. They are the entry's own memory, if that fits."""
         if any(key in entry for key in ENCODED_KEYS):
             raise Refused(Problem.BAD_STATE)
         fields: Fields = {}
@@ -240,7 +241,7 @@ class State:
             given = [key for key in keys if key in entry]
             if self._is_direct(info, format) or not given:
                 fields |= dict.fromkeys(names)
-                fields |= {key: self._usable(info, key, owned_values(info, entry[key]), taken) for key in given}
+                fields |= {key: self._usable(info, key, owned_values(info, entry[key])) for key in given}
             elif all(self._stayed(info, entry, key) and not self._shown[info.row][key].has_left() for key in keys):
                 fields |= {name: info.state[name] for name in names}
             else:
@@ -251,14 +252,10 @@ class State:
                 fields |= new
         return fields
 
-    def _usable(self, info: ParamInfo, key: str, flat: Tensor, taken: set[tuple[torch.device, int]]) -> Tensor:
-        memory = flat.device, flat.data_ptr()
+    def _usable(self, info: ParamInfo, key: str, flat: Tensor) -> Tensor:
         fits = flat.dtype == info.fields[key].dtype and flat.is_contiguous() and self.memory.can_keep(flat, info.device)
         is_moving = self._fixed_addresses and key in info.state and info.state[key].data_ptr() != flat.data_ptr()
-        if not fits or memory in taken or is_moving or flat.is_inference():
-            return self._new_field(info, key).copy_(flat)
-        taken.add(memory)
-        return flat
+        return self._new_field(info, key).copy_(flat) if not fits or is_moving or flat.is_inference() else flat
 
     def _count(self, info: ParamInfo, entry: Mapping[str, Any]) -> Tensor | float | None:
         """The entry's step count, or None if it is ours, untouched."""

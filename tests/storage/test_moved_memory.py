@@ -81,17 +81,37 @@ def test_training_goes_on_in_the_new_memory(check, name, world, movers):
 
 @pytest.mark.parametrize("world", [1, 2])
 @pytest.mark.parametrize("options", [{}, {"capturable": True}], ids=str)
-def test_entries_that_are_swapped_or_share_a_tensor(check, world, options):
+def test_entries_that_are_swapped(check, world, options):
     def script(run):
         train(run, 2)
         first, second, third = (run.optimizer.state[layer.weight] for layer in run.model.layers[:3])
-        ones = torch.ones(13, 13)
-        ours = hasattr(run.optimizer, "no_sync")
-        first["exp_avg"], second["exp_avg"] = (ones, ones) if ours else (ones, ones.clone())
+        first["step"], second["step"] = second["step"].add_(3), first["step"]
         third["exp_avg"], third["exp_avg_sq"] = third["exp_avg_sq"], third["exp_avg"].abs_()
         return train(run, 2)
 
     check(script, world=world, **options)
+
+
+@pytest.mark.parametrize("world", [1, 2])
+@pytest.mark.parametrize("repeated", ["in one entry", "in two entries", "as a view", "step"])
+def test_one_tensor_for_two_values_is_refused_and_the_advice_works(check, world, repeated):
+    def script(run):
+        train(run, 2)
+        first, second = (run.optimizer.state[layer.weight] for layer in run.model.layers[:2])
+        entry, key = (first, "exp_avg_sq") if repeated == "in one entry" else (second, "exp_avg")
+        source, key = ("step", "step") if repeated == "step" else ("exp_avg", key)
+        first[source] = torch.ones(() if repeated == "step" else (13, 13))
+        entry[key] = first[source][:] if repeated == "as a view" else first[source]
+        run.backward(run.model(batch(2)))
+        if hasattr(run.optimizer, "no_sync"):
+            with pytest.raises(RuntimeError, match=r"would update it twice.* clone\(\)"):
+                run.optimizer.step()
+        entry[key] = entry[key].clone()
+        run.optimizer.step()
+        run.optimizer.zero_grad()
+        return train(run, 2)
+
+    check(script, world=world)
 
 
 @pytest.mark.parametrize("world", [1, 2])
