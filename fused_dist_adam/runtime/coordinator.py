@@ -21,7 +21,6 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import torch.distributed as dist
 from torch import Tensor
 
 from .._platform import process_groups, torch_private
@@ -35,6 +34,7 @@ from ..state.param_info import ParamInfo
 from .hooks import Hooks, next_position
 from .reducer import Reducer
 from .round import Phase, Rounds
+from .script_collectives import ScriptCollectives
 from .whole import WholeGradients, describe_companions
 
 _TAKING_TURNS = (
@@ -89,7 +89,6 @@ class Member(abc.ABC):
         self.companion_params: list[Tensor] = []  # see Note [Companions] in whole.py
         self.given_up: dict[int, int] = {}  # by a companion's id, the position of a newer optimizer that has taken it
         self._companions: WholeGradients | None = None
-        self._foreign_groups: tuple[int, list[dist.ProcessGroup]] = 0, []  # with the number of all, when listed
         self._hooks, self._companion_hooks = Hooks(), Hooks()
         self._backward: int | None = None  # the latest that has brought a gradient
         self._receiver: Gradients | None = None  # of that one's gradients
@@ -248,15 +247,6 @@ class Member(abc.ABC):
             self._may_be_reentrant = self.domain.models.may_be_reentrant()
         return self._may_be_reentrant
 
-    def count_foreign_collectives(self) -> int:
-        """All that have been launched between any two of our ranks, on groups that no optimizer of ours uses."""
-        if self._foreign_groups[0] != len(live := process_groups.live_groups()) + len(_members):
-            ours = {group for each in members() for home in each.domain.homes for group in home.topology.all_groups}
-            peers = set(self.domain.ranks)
-            shared = [group for group in live if len(peers.intersection(dist.get_process_group_ranks(group))) > 1]
-            self._foreign_groups = len(live) + len(_members), [group for group in shared if group not in ours]
-        return sum(map(torch_private.collectives_launched, self._foreign_groups[1]))
-
     def note_foreign_collectives(self) -> None:
         """See Note [Running ahead] in plan/schedule.py."""
         if not self.model_communicates:
@@ -292,11 +282,11 @@ class Member(abc.ABC):
         }
         peers = [mine[key] for key in set.intersection(*self.domain.topology.gather_objects(set(mine)))]
         if not peers:
-            return Rounds(self)
+            return Rounds(self, ScriptCollectives(self.domain.ranks, _members))
         rounds = max(peers, key=lambda each: each.position).rounds
         assert rounds is not None
         rounds.recover()
-        rounds.members = [*(member for member in rounds.members if member in peers), self]
+        rounds.roster.members = [*(member for member in rounds.members if member in peers), self]
         return rounds
 
     def _can_join(self, other: Member) -> bool:

@@ -25,7 +25,7 @@ import itertools
 import threading
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -33,13 +33,15 @@ import torch
 
 from .._platform import process_groups, torch_private
 from .._platform.cuda import StreamOrder, has_room, is_asynchronous, is_capturing, selected
-from ..comm.waits import Deadline, Overdue, Wait, one_by_one, short_while
+from ..comm.waits import Wait, one_by_one, short_while
 from ..errors import RESTART, Problem, SharedError, error_for, is_out_of_memory, logger
 from ..plan.planned import Launches
 from .exchange import Agreed, Report, exchange
 from .hooks import Waiter, at_end_of_backward
 from .pipeline import Patience, Pipeline
 from .reducer import Lineup
+from .roster import Roster
+from .script_collectives import ScriptCollectives
 
 if TYPE_CHECKING:
     from .coordinator import Member
@@ -66,8 +68,8 @@ _NOBODY = Lineup([])
 
 
 class Rounds:
-    def __init__(self, first: Member) -> None:
-        self.members: list[Member | None] = [first]  # None is one that is gone here, and perhaps not on other ranks
+    def __init__(self, first: Member, script_collectives: ScriptCollectives) -> None:
+        self.roster = Roster(first)
         self.position = first.position
         self.count = 0  # rounds begun
         self.has_failed = False  # whether results that are still in flight belong to a backward that raised
@@ -75,18 +77,15 @@ class Rounds:
         self._topology, self._hosts, self._device = first.domain.topology, first.domain.hosts, first.domain.device
         self._is_static = first.domain.options.is_static
         self._phase = Phase.IDLE
-        self._lineups: dict[tuple[int, ...], Lineup] = {}  # by the positions of their optimizers
         self._lineup = _NOBODY  # of the running round
         self._included: list[Member] | None = None  # its optimizers, once the ranks have agreed on them
         self._arrived: list[Member] = []  # those that its backward has given gradients to reduce, on this rank
-        self._came_with: dict[int, set[int]] = {}  # the positions in `_arrived` last time, by the first of them
         self._due: deque[tuple[int, bool]] = deque()  # released by the schedule, and not yet in the pipeline
         self._starting: Wait | None = None  # step 1, while the other ranks have yet to answer
         self._patience: Patience | None = None  # of the waits inside this backward
         self._seconds = short_while(self._topology.groups)
-        self._foreign_count = 0  # of the model's own collectives, when the round was opened
-        self._foreign_gaps = {0}  # how many of those there have been from one round to the next
-        self._has_seen_foreign = False  # in this round
+        self._script_collectives = script_collectives
+        self._has_seen_foreign = False  # one of those, in this round
         self._backward = -1  # the one that opened the round
         self._waiter: weakref.ref[Waiter] | None = None
         self._releasing: threading.Thread | None = None
@@ -99,13 +98,16 @@ class Rounds:
         return self._phase
 
     @property
+    def members(self) -> list[Member | None]:
+        return self.roster.members
+
+    @property
     def pipeline(self) -> Pipeline:
         return self._lineup.pipeline
 
     def leave(self, member: Member) -> None:
         """The garbage collector may call this at any moment. A round that has begun still ends with the member."""
-        self.members = [None if each is member else each for each in self.members]
-        self._lineups = {key: lineup for key, lineup in self._lineups.items() if member.position not in key}
+        self.roster.leave(member)
         is_running = self._phase in (Phase.CLOSING, Phase.ABANDONING) or self._live_waiter() is not None
         if not any(self.members) and self._phase is not Phase.IDLE and not is_running:  # nobody is left to recover
             self._lineup, self._included, self._arrived = _NOBODY, None, []
@@ -187,16 +189,15 @@ class Rounds:
     # The start of a round
 
     def _open(self, first: Member) -> None:
-        count = first.count_foreign_collectives()
-        gap, self._foreign_count = count - self._foreign_count, count
+        self._script_collectives.open_round()
         self._is_reentrant = first.may_be_reentrant() or first.position in self._were_reentrant
         overlaps = not first.must_wait_its_turn(self._is_reentrant)
         # Agreeing on the optimizers blocks the host. On a CPU a peer may meanwhile sit in a collective of the model.
         is_safe = is_asynchronous(self._device) or not first.model_communicates
         may_block = overlaps and is_safe and first.domain.options.overlap_grad_sync
         if len(self.members) == 1 or may_block:
-            reached = [each for each in self.members if each is first or (each and self._will_reach(each, first))]
-            starting = one_by_one(self._line_up([each for each in reached if each and each.syncing], reached))
+            reached = self.roster.foresee(first, self._is_reentrant)
+            starting = one_by_one(self._line_up([each for each in reached if each.syncing], reached))
             if is_asynchronous(self._device) and self.count:
                 starting()
             elif not Patience(self._seconds, False, self._has_room).outlasts(starting):
@@ -210,24 +211,14 @@ class Rounds:
                 self._is_reentrant |= member.may_be_reentrant()
             schedule = self._lineup.schedule
             schedule.never_wait = any(member.model_communicates for member in self._included)
-            self._patience = Patience(self._seconds, self._must_watch_device(gap), self._has_room)
+            self._patience = Patience(self._seconds, self._must_watch_device(), self._has_room)
             # Autograd cannot tell which parameters a reentrant checkpoint will reach.
             schedule.counts_arrivals = self._is_reentrant or self._lineup.static is not None
             self._lineup.planner.begin(self._reaches if overlaps else None, may_plan=first.domain.steady.enabled)
 
-    def _will_reach(self, member: Member, first: Member) -> bool:
-        """Inside reentrant checkpoints it is a guess: as last time, or at first any optimizer that is still unused."""
-        params = member.reduced_parameters()
-        if any(torch_private.will_get_gradients(params)):
-            return True
-        if not self._is_reentrant or first.position in self._came_with:
-            return self._is_reentrant and member.position in self._came_with[first.position]
-        return member.chosen is None and any(param.requires_grad for param in params)
-
-    def _must_watch_device(self, foreign_gap: int) -> bool:
+    def _must_watch_device(self) -> bool:
         """See Note [Waits that can be given up] in pipeline.py."""
-        is_new = self._lineup.ordered != len(self._lineup.buckets) or foreign_gap not in self._foreign_gaps
-        self._foreign_gaps.add(foreign_gap)
+        is_new = self._script_collectives.meet_gap() or self._lineup.ordered != len(self._lineup.buckets)
         return is_new and not (is_capturing(self._device) or process_groups.is_fake(self._topology.groups[0]))
 
     def _has_room(self) -> bool:
@@ -237,46 +228,8 @@ class Rounds:
     def _begin(self, wanted: Sequence[Member | None]) -> None:
         one_by_one(self._line_up(wanted, ()))()
 
-    def _line_up(self, wanted: Sequence[Member | None], reached: Sequence[Member | None]) -> Iterator[Wait]:
-        """Start a round for the optimizers that any rank has `wanted`. The others that it has `reached` hold back."""
-        lineups = dict(self._lineups)  # see `leave`
-        agreed = wanted if len(self.members) == 1 else (yield from self._agree_on_members(wanted, reached))
-        included = [member for member in agreed if member is not None and member.reducers()]
-        key = tuple(member.position for member in included)
-        reducers = [reducer for member in included for reducer in member.reducers()]
-        if key not in lineups or not lineups[key].is_of(reducers):
-            lineups[key] = Lineup(reducers)
-            if all(member in self.members for member in included):
-                self._lineups[key] = lineups[key]
-        lineups[key].begin()
-        self._lineup, self._included = lineups[key], included
-
-    def _agree_on_members(
-        self, wanted: Sequence[Member | None], reached: Sequence[Member | None]
-    ) -> Generator[Wait, None, list[Member]]:
-        members = self.members
-        flags = np.zeros((len(members), 4), np.int32)
-        for row, each in zip(flags, members, strict=True):
-            refuses = each in reached and each not in wanted
-            row[:] = (1, 0, 0, 0) if each is None else (0, each in wanted, refuses, each.held_back or refuses)
-        exchanged = self._hosts.maximum_later(flags.reshape(-1), "the start of backward")
-
-        def wait(deadline: Deadline | None = None, /) -> None:
-            try:
-                exchanged(deadline)
-            except BaseException as error:
-                if type(error) is not Overdue:
-                    self._stop(Phase.BROKEN)
-                raise
-
-        yield wait
-        is_gone, is_wanted, is_refused, is_held_back = flags.T.astype(bool)
-        self.members = list(itertools.compress(self.members, ~is_gone))
-        if (is_wanted & is_refused & ~is_gone).any():
-            raise error_for(Problem.UNEVEN_SYNCING.code(), ())
-        for member in filter(None, itertools.compress(members, is_held_back)):
-            member.held_back = True
-        return list(filter(None, itertools.compress(members, is_wanted & ~is_gone)))
+    def _line_up(self, wanted: Sequence[Member | None], reached: Sequence[Member]) -> Iterator[Wait]:
+        self._lineup, self._included = yield from self.roster.line_up(wanted, reached, lambda: self._stop(Phase.BROKEN))
 
     def _reaches(self, rows: list[int]) -> list[bool]:
         params = [self._lineup.infos[row].param for row in rows]
@@ -319,12 +272,12 @@ class Rounds:
 
     def _end(self, waiter: Waiter) -> None:
         if waiter is self._live_waiter() and self._phase is Phase.OPEN:
-            arrived = self._came_with[self._arrived[0].position] = {member.position for member in self._arrived}
+            self.roster.note_reached(self._arrived)
             self._has_seen_foreign = self._model_has_communicated()
             for member in self._arrived if self._has_seen_foreign else ():
                 member.note_foreign_collectives()
             if self._is_reentrant or waiter.was_nested:
-                self._were_reentrant |= arrived
+                self._were_reentrant |= {member.position for member in self._arrived}
             if passed_by := [each for each in self.members if each and each.held_back and each not in self._arrived]:
                 partners = [domain for each in self._arrived for own in each.watchers for domain in own.partners()]
                 self._arrived += [each for each in passed_by if each.syncing and each.domain in partners]
@@ -335,8 +288,7 @@ class Rounds:
         has_given_up = self.pipeline.has_given_up
         if has_given_up and not torch_private.collectives_launched(self._topology.groups[0]):
             return True  # this backend does not count
-        has_launched = self._arrived[0].count_foreign_collectives() != self._foreign_count
-        return has_launched and (has_given_up or not self._is_static)
+        return self._script_collectives.have_run_in_round() and (has_given_up or not self._is_static)
 
     def _finish(self, phase: Phase, ends_backward: bool = False) -> None:
         self._enter(phase)
