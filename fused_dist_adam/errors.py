@@ -87,7 +87,8 @@ class Problem(enum.Enum):
     )
     UNREDUCED = (
         "the gradient of {} is not reduced over the ranks yet, so its norm is unknown. Take it after a backward "
-        "outside no_sync() has ended, or call optimizer.grad_sync() on all ranks first"
+        "outside no_sync() has ended, or call optimizer.grad_sync() on all ranks first. For this rank's own gradient, "
+        'as in SAM, pass grad_mode="full", or "auto" under a DDP wrapper'
     )
     UNEVEN_ZEROING = (
         "the gradient of {} was reset on some ranks and kept on others, but each rank holds a part of it. Call "
@@ -110,7 +111,8 @@ class Problem(enum.Enum):
     )
     SUPERSEDED = (
         "a newer optimizer reduces the gradient of {}, and keeps it to itself. To step one parameter with two "
-        'optimizers, pass grad_mode="full" to one and grad_mode="external" to the other'
+        'optimizers, pass grad_mode="full" to one and grad_mode="external" to the other; or, under a DDP wrapper, '
+        '"auto" to both'
     )
     OVERWRITTEN = (
         "the gradient of {} was edited in place before it was reduced, by a later hook or autograd.Function whose own "
@@ -170,7 +172,8 @@ class Problem(enum.Enum):
     )
     MARKED_LATE = (
         "a tensor of the model was marked as its rank's own only after the optimizer had given it the first rank's "
-        "values. Set DDP's ignore list, and such marks, before building the optimizer"
+        "values. Set DDP's ignore list before building the optimizer, or pass it in a parameter group with a "
+        '"process_group", even if it is frozen. If it is meant to start equal, build it from one seed'
     )
     WRAPPED_LATE = (
         "the optimizer gave the whole model the first rank's values, since there was no wrapper yet. But "

@@ -7,7 +7,7 @@ from collections.abc import Collection, MutableMapping
 from contextlib import suppress
 from dataclasses import dataclass, fields
 from datetime import timedelta
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -76,8 +76,8 @@ class Options:
             if str(field.type).startswith("bool"):
                 require_flag(field.name, getattr(self, field.name), field.default)
         if self.distributed_size is not None:
-            _require_count("distributed_size", self.distributed_size)
-        _require_count("pipeline_size", self.pipeline_size)
+            require_count("distributed_size", self.distributed_size)
+        require_count("pipeline_size", self.pipeline_size)
         _require_choice("grad_mode", self.grad_mode, _GRAD_MODES)
         _require_choice("backend", self.backend, _BACKENDS)
         _require_choice("dtype", self.dtype, FLOAT_DTYPES)
@@ -189,11 +189,11 @@ def read_group(group: MutableMapping[str, Any], hyperparameters: Collection[str]
 
 
 def read_numbers(value: Any) -> Any:
-    """YAML gives `3e-4` and `(0.9, 0.95)` as text. Anything else is returned as it is."""
+    """YAML gives `3e-4` and `(0.9, 0.95)` as text, and NumPy has its own integers. All else is returned as it is."""
     if type(value) in (list, tuple) and any(isinstance(item, str) for item in value):
         return type(value)(map(read_numbers, value))
     if not isinstance(value, str):
-        return value
+        return int(value) if isinstance(value, Integral) and not isinstance(value, int) else value
     text = value.strip()
     with suppress(ValueError):
         if text[:1] + text[-1:] in ("()", "[]"):
@@ -207,13 +207,13 @@ def _read_dtype(value: Any) -> Any:
 
 
 def _read_seconds(value: Any) -> Any:
-    if type(seconds := read_numbers(value)) in (int, float):
+    if isinstance(seconds := read_numbers(value), int | float) and not isinstance(seconds, bool):
         with suppress(OverflowError, ValueError):
             return timedelta(seconds=seconds)
     return value
 
 
-def _require_count(name: str, value: object) -> None:
+def require_count(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or value < 1:
         raise ValueError(f"{name}={value!r} must be a positive integer")
 

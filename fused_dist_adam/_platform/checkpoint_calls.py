@@ -22,6 +22,7 @@ import torch.distributed as dist
 class Call(NamedTuple):
     is_helper: bool = False  # `get_optimizer_state_dict`, `set_optimizer_state_dict`, or their forms with a model
     is_loading: bool = False  # the helper is the second. It may ask for a state dict, to learn the layout from
+    wants_whole: bool = False  # the helper was given `full_state_dict=True`
     has_one_writer: bool = False  # a `dcp.save` that takes this rank for the only one, and so accepts half a tensor
 
 
@@ -81,8 +82,8 @@ def install() -> None:
     _wrap(default_planner, "dedup_save_plans", _dropping_copies, "DefaultSavePlanner._dedup_save_plans")
 
 
-def _getting(run: Callable[..., Any]) -> Any:
-    return _during(current()._replace(is_helper=True), run)
+def _getting(run: Callable[..., Any], info: Any) -> Any:
+    return _during(current()._replace(is_helper=True, wants_whole=info.full_state_dict), run)
 
 
 def _setting(run: Callable[..., Any]) -> Any:

@@ -57,12 +57,16 @@ class Checkpoints:
         self._filling = dcp_plans.Filling()
         self._dtensors = DTensors()
         self._dropped: list[ParamInfo] = []  # frozen parameters whose state the last load did not pass on
+        self._are_experts_unchecked = False  # their weights, since a load
         self.after_step()
 
     def before_step(self) -> None:
         self._filling.check()
         if self._dropped:
             self._check_dropped()
+        if self._are_experts_unchecked and not is_capturing(self._engine.domain.device):
+            slices.check_weights_differ(self._engine.domain)
+            self._are_experts_unchecked = False
         self._dtensors.expire(self._engine.domain.state.memory, is_stepping=True)
 
     def after_step(self) -> None:
@@ -79,9 +83,9 @@ class Checkpoints:
         with torch.no_grad(), torch.inference_mode(False):
             consolidated = self._consolidated()
             if sharded is None:
-                recipe = self._lifecycle.recipe
-                sharded = (recipe.options.sharded_checkpoints or recipe.is_presharded) and consolidated is None
-                sharded = sharded or (recipe.is_presharded and checkpoint_calls.current().is_helper)
+                recipe, call = self._lifecycle.recipe, checkpoint_calls.current()
+                sharded = recipe.is_presharded or (recipe.options.sharded_checkpoints and not call.wants_whole)
+                sharded = (sharded and consolidated is None) or (recipe.is_presharded and call.is_helper)
             entries = self._sharded_entries() if sharded else self._whole_entries(consolidated)
         infos, is_helper = self._engine.infos, checkpoint_calls.current().is_helper
         by_name = sharded and not is_helper and schema.has_names(infos)  # torch's helpers want numbers, and name them
@@ -141,7 +145,7 @@ class Checkpoints:
             settings.update(fixed)
         with torch.no_grad(), torch.inference_mode(False):
             self.note_edit()
-            self._dropped = checked.dropped
+            self._dropped, self._are_experts_unchecked = checked.dropped, True
             self._recent.ties = loading.apply(engine, checked)
             self._recent.match_ties_to_weights()
         self._filling.end_loading()

@@ -188,7 +188,7 @@ class _Plans:
                 f"two ranks are saving different values under the key {key!r}, and dcp would keep only one. Give "
                 "pipeline stages and experts names that differ, and the optimizer named parameters; or give each part "
                 'its own key, as in {f"model{part}": ...}. If this is the state of experts of one DTensor that have '
-                "taken different numbers of steps, save state_dict(sharded=False)"
+                "taken different numbers of steps, pass state_dict(sharded=False) to torch.save, not to dcp"
             )
 
 

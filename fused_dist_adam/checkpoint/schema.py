@@ -69,7 +69,8 @@ def unpack(
         if count != len(groups):
             raise ValueError(
                 f"the checkpoint has {count} parameter groups and the optimizer {len(groups)}; build the same groups, "
-                "and add any with add_param_group(), before loading"
+                "and add any with add_param_group(), before loading. If you have taken a group out of the checkpoint "
+                f"on purpose, delete the key {GROUPS_KEY!r} from the others"
             )
     keys = _match(state, saved_groups, groups, infos)
     if strays := state.keys() - set(keys):

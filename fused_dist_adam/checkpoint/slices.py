@@ -19,6 +19,8 @@ import torch
 from torch import Tensor
 
 from ..domain import Domain
+from ..errors import SharedError
+from ..guards.first_weights import sum_of
 from ..state.param_info import ParamInfo
 from .sharded import BoxedTensor
 from .values import Entries, fingerprint
@@ -144,6 +146,30 @@ def compare_ranks(domain: Domain, summaries: Mapping[int, tuple[float, bytes]]) 
                 f"to be equal, repeat each moment {len(of_slices)} times along dimension 0"
             )
     return stepped
+
+
+def check_weights_differ(domain: Domain) -> None:
+    """After a load, refuse experts that have been trained apart, and are now all equal. It is collective.
+
+    One rank's `model.state_dict()` has only its own, while our dict has the state of all.
+    """
+    infos = [info for info in domain.infos if are_joined(info) and info.home.is_reduced]
+    if not (infos and domain.shared_rows):  # with nothing shared, the script may average the weights itself
+        return
+    gather, steps = domain.topology.gather_objects, domain.state.steps.tolist()
+    if len(set(gather(tuple(sum_of(info.param) for info in infos)))) > 1:
+        return
+    # A warm-up leaves copies of one expert equal for a step, and a learning rate of zero for longer.
+    moving = [info for info in infos if steps[info.row] > 1 and float(domain.groups[info.group]["lr"]) > 0]
+    domain.state.memory.finish_copies()
+    parts = {(info.row, info.home.topology.rank): tuple(map(sum_of, info.state.values())) for info in moving}
+    first: dict[object, object] = {}
+    if any(first.setdefault(place, sums) != sums for theirs in gather(parts) for place, sums in theirs.items()):
+        raise SharedError(
+            f"the checkpoint has each expert's own state, but all ranks now have the same weights for {infos[0].label} "
+            "and the other experts, as from one rank's model.state_dict(). Save and load the model's experts for each "
+            'part, as in a file f"model{part}.pt". To start them as copies, set their entries in the checkpoint to {}'
+        )
 
 
 def _first_row(info: ParamInfo, index: int) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
@@ -61,16 +61,30 @@ def is_split_among(param: Any, ranks: set[int]) -> bool:
     return any(len(_ranks(param.device_mesh, axis) & ranks) > 1 for axis in _split_axes(param))
 
 
-def check_axes(mesh: DeviceMesh, params: Sequence[Tensor], names_groups: bool) -> None:
+def count_experts(param: Any, ranks: set[int]) -> int:
+    """Into how many parts the expert axes of a DTensor split it among `ranks`."""
+    own = param.device_mesh
+    axes = [axis for axis in _split_axes(param) if own.mesh_dim_names and own.mesh_dim_names[axis] in _EXPERT_AXES]
+    return math.prod(len(_ranks(own, axis) & ranks) for axis in axes) or 1
+
+
+def check_axes(mesh: DeviceMesh, params: Sequence[Tensor], has_experts: Callable[[], bool]) -> None:
     """Refuse an axis whose ranks would train apart: one that is neither data-parallel nor used by a DTensor.
 
-    If a parameter group `names_groups` of its own, an expert axis needs no DTensor.
+    If the model `has_experts`, an expert axis needs no DTensor among `params`.
     """
-    known = _SHARD_AXES + _REPLICA_AXES + (_EXPERT_AXES if names_groups else ())
     meshes = {param.device_mesh for param in params if torch_private.is_dtensor(param)}  # type: ignore[attr-defined]
     used = [_ranks(other, axis) for other in meshes for axis in range(other.ndim)]
     for axis, name in enumerate(mesh.mesh_dim_names or ()):
-        if name not in known and mesh.size(axis) > 1 and _ranks(mesh, axis) not in used:
+        if name in _SHARD_AXES + _REPLICA_AXES or mesh.size(axis) == 1 or _ranks(mesh, axis) in used:
+            continue
+        if name in _EXPERT_AXES and not has_experts():
+            raise ValueError(
+                f"device_mesh has an expert axis {name!r}, but nothing tells which parameters are experts, and they "
+                "would get the first rank's values. Pass them, frozen ones too, in a parameter group with a "
+                '"process_group". If the model has none, drop device_mesh'
+            )
+        if name not in _EXPERT_AXES:
             raise ValueError(
                 f"device_mesh has an axis {name!r} that is neither a shard axis {_SHARD_AXES}, a replica axis "
                 f"{_REPLICA_AXES} nor an axis of any DTensor parameter. Rename it; or, if its ranks hold different "
@@ -81,6 +95,11 @@ def check_axes(mesh: DeviceMesh, params: Sequence[Tensor], names_groups: bool) -
 
 def check_placements(param: Any, name: str, data_parallel: set[int]) -> None:
     """Refuse a DTensor whose ranks include a data-parallel peer: the peer must hold the same elements."""
+    if count_experts(param, data_parallel) > 1:
+        raise ValueError(
+            f"{name} is split over an expert axis, so the ranks that would average it hold different experts. Pass it "
+            'to the optimizer, in a group without a "process_group"'
+        )
     for axis, placement in enumerate(param.placements):
         if placement.is_partial():
             raise ValueError(f"{name} is a DTensor with a Partial placement; redistribute it first")

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 
 from .._platform.cuda import selected
 from .._platform.self_check import check_torch
@@ -85,8 +86,7 @@ def build(recipe: Recipe, user: object, get_groups: Callable[[], Groups]) -> Eng
         device = infos[0].device
         selection.enter_context(selected(device))  # for the exchange at the end of this block
         if recipe.arguments.device_mesh is not None:
-            names_groups = any(group.get("process_group") for group in groups)
-            mesh.check_axes(recipe.arguments.device_mesh, [info.param for info in infos], names_groups)
+            _check_mesh(recipe, groups, [info.param for info in infos], everyone)
     if found:
         recipe.is_presharded = True
     everyone = replace(everyone, device=device)
@@ -142,6 +142,16 @@ def _check_keys(groups: Groups, ranks: Sequence[int] | None, is_presharded: bool
             'a group\'s "process_group" does not apply beside parameters that fully_shard has sharded. Drop it, and '
             "call fully_shard on those experts with a mesh of their own"
         )
+
+
+def _check_mesh(recipe: Recipe, groups: Groups, params: Sequence[Tensor], everyone: Topology) -> None:
+    def has_experts() -> bool:
+        if any(group.get("process_group") for group in groups):
+            return True
+        return bool(holders.find_experts(recipe.models.roots(params), everyone.global_ranks()))
+
+    assert recipe.arguments.device_mesh is not None
+    mesh.check_axes(recipe.arguments.device_mesh, params, has_experts)
 
 
 def _check_across(

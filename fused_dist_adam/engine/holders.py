@@ -4,7 +4,8 @@ The first rule that applies decides:
 
 1. Its group's "process_group", or its DTensor placement.
 2. DDP is told to ignore it. It stays local, with an ordinary gradient.
-3. It looks model-parallel, and the constructor got no group or mesh. That raises.
+3. It looks model-parallel, and the constructor got no group or mesh; or an earlier optimizer has trained it on fewer
+   ranks, and the constructor got no group. That raises.
 4. It is data-parallel over all of the optimizer's ranks.
 
 See Note [Slices] in state/home.py for what follows from the first two.
@@ -15,7 +16,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -30,6 +31,7 @@ from ..comm.hosts import Hosts
 from ..comm.topology import Topology
 from ..domain import Domain
 from ..models import Models
+from ..options import read_numbers, require_count
 from ..state.home import Home
 from ..state.param_info import Names, ParamInfo
 
@@ -61,7 +63,14 @@ _marks = WeakIdKeyDictionary()  # by parameter
 def check_keys(groups: Iterable[Mapping[str, Any]], ranks: Collection[int] | None) -> None:
     """`ranks` are the optimizer's, if they are known yet."""
     for index, group in enumerate(groups):
-        named, size = map(group.get, GROUP_KEYS)
+        if ignored := group.keys() & GroupArguments.__dataclass_fields__.keys() - set(GROUP_KEYS):
+            raise ValueError(
+                f"group {index} has the key {min(ignored)!r}, which only the constructor takes. Name the ranks that "
+                'hold the same values of its parameters as its "process_group", such as mesh.get_group("dp")'
+            )
+        named, size = _keys_of(group)
+        if size is not None:
+            require_count(f'the "distributed_size" of group {index}', size)
         if named is None and size is not None:
             raise ValueError(f'group {index} has a "distributed_size" but no "process_group"; give it both or neither')
         if named is not None:
@@ -92,8 +101,11 @@ def decide(
             if info.is_dtensor:
                 mesh.check_placements(info.param, info.label, set(ranks))
             found.append(None)
+    shared = [info for info, each in zip(infos, found, strict=True) if each is None]
     if not arguments.given:
-        check_data_parallel([info for info, each in zip(infos, found, strict=True) if each is None], models)
+        check_data_parallel(shared, models)
+    if not arguments.given or arguments.device_mesh is not None:
+        _check_none_was_narrower(shared, models, set(ranks))
     slices = [info for info, each in zip(infos, found, strict=True) if each and each.topology.size < len(ranks)]
     for wrapper in models.wrappers(info.param for info in slices):
         check_left_alone(wrapper, slices)
@@ -112,12 +124,24 @@ def check_no_experts(infos: Sequence[ParamInfo], wanted: Sequence[Holders | None
 def check_data_parallel(infos: Sequence[ParamInfo], models: Models) -> None:
     """Rule 3."""
     if found := next(_model_parallel(infos, models), None):
-        raise ValueError(
-            f"{found[0].label} {found[1]}, so the ranks may hold different values of it. Pass the ranks that hold the "
-            "same as process_group to an optimizer of its own: a group of this rank alone keeps it local, and "
-            "torch.distributed.group.WORLD averages it over all. For an expert, whose gradient is divided by the "
-            'number of all ranks, pass them as the "process_group" of its parameter group'
-        )
+        _refuse_to_guess(*found)
+
+
+def _check_none_was_narrower(infos: Sequence[ParamInfo], models: Models, ranks: set[int]) -> None:
+    """Under a wrapper, the script has already had them broadcast."""
+    for info in infos:
+        mark = _marks.get(info.param)
+        if mark is not None and not ranks <= mark.ranks and not models.wrappers([info.param]):
+            _refuse_to_guess(info, f"has had an optimizer on only the ranks {sorted(mark.ranks)}")
+
+
+def _refuse_to_guess(info: ParamInfo, reason: str) -> NoReturn:
+    raise ValueError(
+        f"{info.label} {reason}, so the ranks may hold different values of it. Pass the ranks that hold the same as "
+        "process_group to an optimizer of its own: a group of this rank alone keeps it local, and "
+        "torch.distributed.group.WORLD averages it over all. For an expert, whose gradient is divided by the number "
+        'of all ranks, pass them as the "process_group" of its parameter group'
+    )
 
 
 def is_unmarked(info: ParamInfo, domain: Domain) -> bool:
@@ -160,7 +184,7 @@ def give_homes(domain: Domain, infos: Sequence[ParamInfo], holders: Sequence[Hol
 def take_keys(groups: Sequence[dict[str, Any]], infos: Iterable[ParamInfo], ranks: Collection[int] | None) -> None:
     """Move the groups' keys, which must not be saved, into marks. `ranks` are those that the constructor was given."""
     for info in infos:
-        named, size = map(groups[info.group].get, GROUP_KEYS)
+        named, size = _keys_of(groups[info.group])
         if named is not None:
             _marks[info.param] = _Mark(frozenset(dist.get_process_group_ranks(named)), weakref.ref(named), size)
         elif (mark := _marks.get(info.param)) is None or mark.group is None:
@@ -220,12 +244,34 @@ def frozen_in_experts(roots: Sequence[nn.Module], ranks: Collection[int]) -> set
     return found
 
 
+def find_experts(roots: Sequence[nn.Module], ranks: Collection[int]) -> dict[int, int]:
+    """By id, how many of `ranks` hold each parameter that has been named as an expert, by a group or a mesh axis."""
+    found = {}
+    for param in (param for root in roots for param in root.parameters()):
+        if (mark := _marks.get(param)) is not None and mark.group is not None:
+            found[id(param)] = len(mark.ranks.intersection(ranks))
+        elif torch_private.is_dtensor(param):
+            found[id(param)] = len(ranks) // mesh.count_experts(param, set(ranks))
+    return {key: count for key, count in found.items() if count < len(ranks)}
+
+
+def replicated_experts(roots: Sequence[nn.Module], ranks: Collection[int]) -> set[int]:
+    """The ids of those that would drift apart without an optimizer of ours."""
+    found = {key for key, count in find_experts(roots, ranks).items() if count > 1}
+    return found and found - fsdp.sharded_ids() - _ignored_by_ddp(roots)
+
+
+def _keys_of(group: Mapping[str, Any]) -> tuple[Any, Any]:
+    named, size = map(group.get, GROUP_KEYS)
+    return named, read_numbers(size)
+
+
 def _named_for(params: Iterable[Tensor], ranks: set[int]) -> set[int]:
     return {id(param) for param in params if (mark := _marks.get(param)) is not None and ranks == mark.ranks}
 
 
 def _named(info: ParamInfo, group: Mapping[str, Any], ranks: Collection[int]) -> Holders | None:
-    named, size = map(group.get, GROUP_KEYS)
+    named, size = _keys_of(group)
     if named is None:
         if (mark := _marks.get(info.param)) is None or mark.group is None:
             return None

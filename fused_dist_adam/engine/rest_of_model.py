@@ -52,6 +52,7 @@ class RestOfModel(Watcher):
         self._was_held_with_all = False  # in the latest backward under `no_sync`
         self._buffers: list[Buffers] = []
         self._first_weights: FirstWeights | None = None  # until they have passed their check
+        self._have_differed = False  # those, at a round
 
     def survey(self, params: Sequence[Tensor], together: bool) -> Survey:
         """`params` are all of the optimizer's. It changes nothing. `together` makes it collective, and compares."""
@@ -96,7 +97,7 @@ class RestOfModel(Watcher):
 
     def stop(self) -> None:
         """A wrapper does the job."""
-        self._first_weights = None
+        self._first_weights, self._have_differed = None, False
         self.companions, self._roots, self._buffers, self.was_surveyed = [], weakref.WeakSet(), [], False
 
     def review_buffers(self) -> None:
@@ -115,12 +116,18 @@ class RestOfModel(Watcher):
         return [rest._domain for rest in self._on_this_model() if rest._was_held_with_all]
 
     def after_round(self, reached: Callable[[], Iterable[Tensor]]) -> None:
-        if self._first_weights is not None and not is_capturing(self._domain.device):
-            self._check_first_weights(self._first_weights)
+        self._compare_first_weights()
         for buffers in self._buffers:
             buffers.note_weights()
         for buffers in self._buffers:
             buffers.after_round(self._member, reached, self._buffers)
+
+    def check_first_weights(self) -> None:
+        """Before a step. Weights that differed in backward may have been perturbed only for that pass, as by SAM."""
+        if self._have_differed:
+            self._compare_first_weights()
+        if self._have_differed:
+            raise error_for(Problem.UNEQUAL_WEIGHTS.code(), ())
 
     def begin_training(self) -> None:
         """From now on, the model relies on an optimizer of ours to stay equal on the ranks."""
@@ -132,14 +139,16 @@ class RestOfModel(Watcher):
         _trained.append(_Trained([*map(weakref.ref, owners)], self._domain.ranks, self._domain.ranks_were_given, job))
         _checked.clear()
 
-    def _check_first_weights(self, weights: FirstWeights) -> None:
+    def _compare_first_weights(self) -> None:
         """A newer optimizer checks those that it has taken, and may be in the middle of gathering them."""
+        if self._first_weights is None or is_capturing(self._domain.device):
+            return
         domain, roots = self._domain, [*self._roots]
         left_out = (self._left_alone(roots) | self._member.given_up.keys()) - domain.row_of.keys()
         left_out.update(id(info.param) for info in domain.infos if info.home is not domain.home)
-        if weights.differ(domain.hosts, roots, left_out):
-            raise error_for(Problem.UNEQUAL_WEIGHTS.code(), ())
-        self._first_weights = None
+        self._have_differed = self._first_weights.differ(domain.hosts, roots, left_out)
+        if not self._have_differed:
+            self._first_weights = None
 
     def _look(self, params: Sequence[Tensor]) -> tuple[list[nn.Module], dict[str, Tensor], set[str]]:
         """The model; its other tensors by name; and the names of those that are another party's to keep equal."""
@@ -222,6 +231,7 @@ class _Trained(NamedTuple):
         loose = [owner for owner in owners if isinstance(owner, Tensor)]
         roots = [owner for owner in owners if isinstance(owner, nn.Module)]
         own = holders.not_shared(roots, loose, self.ranks, self.ranks_were_given)
+        own -= holders.replicated_experts(roots, self.ranks)
         return (param for param in (*loose, *(p for root in roots for p in root.parameters())) if id(param) not in own)
 
 
@@ -245,6 +255,7 @@ def check_is_averaged(optimizer: Optimizer, params: Iterable[Tensor]) -> None:
             f"{type(optimizer).__name__} is about to step a parameter of shape {list(param.shape)} whose gradient "
             "nothing averages, so the ranks would drift apart. A fused_dist_adam optimizer did that for this model, "
             "but it is gone, or the parameter is newer. Wrap the model in DistributedDataParallel, or build a new "
-            "optimizer of ours for a part of it. To train on each rank apart, train a copy.deepcopy() of the model"
+            "optimizer of ours for a part of it. To train on each rank apart, train a copy.deepcopy() of the model. An "
+            "expert must be in an optimizer of ours, unless you average it yourself and say so with also_reduce"
         )
     _checked.setdefault(optimizer, set()).update(suspects)

@@ -137,7 +137,7 @@ def can_carry(everyone: Topology, device: torch.device) -> bool:
 
 
 def _text(value: object) -> str:
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple) or (isinstance(value, Tensor) and value.numel() > 1):
         return str([_text(item) for item in value])
     return str(float(value) if isinstance(value, Tensor | int | float) else value)
 

@@ -1,4 +1,4 @@
-"""Checks, at the first backward, that the weights which the constructor made equal on the ranks still are.
+"""Checks, before the first step, that the weights which the constructor made equal on the ranks still are.
 
 A DDP script may load or initialize them after building its optimizer, and leave the broadcast to a wrapper that it
 builds later. Without that wrapper, the first step would splice the ranks' different weights.
@@ -25,7 +25,7 @@ class FirstWeights:
     def __init__(self, weights: Sequence[Tensor]) -> None:
         """All ranks pass the same, in one order."""
         self._weights = [*map(weakref.ref, weights)]
-        self._frozen_sums = [None if each.requires_grad else _sum_of(each) for each in weights]
+        self._frozen_sums = [None if each.requires_grad else sum_of(each) for each in weights]
 
     def differ(self, hosts: Hosts, roots: Iterable[nn.Module], left_out: Collection[int]) -> bool:
         """It is collective, and waits for a GPU. `left_out` are ids.
@@ -38,13 +38,14 @@ class FirstWeights:
         rows = np.full((len(self._weights), 3), -(2**30), np.int32)
         for row, reference, before in zip(rows, self._weights, self._frozen_sums, strict=True):
             if (weight := reference()) is not None and id(weight) not in left_out and id(weight) not in renormed:
-                now = _sum_of(weight)
+                now = sum_of(weight)
                 row[:] = now, -now, weight.requires_grad or before in (None, now)
         hosts.maximum(rows.reshape(-1), "the first weights")
         return bool(((rows[:, 0] > -rows[:, 1]) & (rows[:, 2] > 0)).any())
 
 
-def _sum_of(weight: Tensor) -> int:
+def sum_of(weight: Tensor) -> int:
+    """A checksum of all its bytes. It waits for a GPU."""
     is_freed = type(weight) is nn.Parameter and weight.layout == torch.strided and not has_memory(weight)
     parts = [] if is_freed else plain_parts(weight)  # the script may have offloaded a frozen one
     sums = [Checksum([chunk]) for part in parts for chunk in as_bytes(part).split(_CHUNK_BYTES)]

@@ -13,7 +13,7 @@ from .._platform import fsdp, torch_private
 from .._platform.storage_views import has_memory, is_foreign
 from ..errors import Problem
 from .param_info import ParamInfo
-from .tensors import Decoded, Expired, StatePart, StateTensor, decoded
+from .tensors import Decoded, Elements, Expired, StatePart, StateTensor, decoded
 
 _REPLACED = "this DTensor was copied into the optimizer's state; use the one that optimizer.state holds now"
 
@@ -54,15 +54,14 @@ def is_shaped(info: ParamInfo) -> bool:
     return info.home.topology.shards == 1
 
 
-def _elements(info: ParamInfo) -> object:
-    """Two parts for which this is equal hold the same elements of their parameters."""
-    return info.shape, tuple(info.order), tuple((fragment.start, fragment.stop) for fragment in info.fragments)
+def elements_of(info: ParamInfo) -> Elements:
+    return Elements(info.shape, tuple(info.order), tuple((each.start, each.stop) for each in info.fragments))
 
 
 def presented(info: ParamInfo, flat: Tensor, **attributes: Any) -> Tensor:
     """A tensor for the script on the memory of `flat`, which has this rank's elements of a value."""
     if not is_shaped(info):
-        return StatePart.on(flat, elements=_elements(info), **attributes)
+        return StatePart.on(flat, elements=elements_of(info), **attributes)
     if info.is_dtensor:
         return fsdp.spread_like(info.param, info.unflatten(flat).data)
     return StateTensor.on(info.unflatten(flat), **attributes)
@@ -77,7 +76,7 @@ def owned_values(info: ParamInfo, value: Any) -> Tensor:
     value, param = decoded(value), info.param
     if torch_private.is_dtensor(value) and value.placements != getattr(param, "placements", None):
         raise Refused(Problem.BAD_STATE)
-    if isinstance(value, StatePart) and value.elements != _elements(info):
+    if isinstance(value, StatePart) and value.elements != elements_of(info):
         raise Refused(Problem.BAD_STATE)
     local = value.to_local() if isinstance(value, StateTensor) else torch_private.local_tensor(value).detach()
     if local.shape == info.shape and not (isinstance(value, StatePart) and local.shape == (info.owned,)):

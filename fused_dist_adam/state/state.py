@@ -30,7 +30,7 @@ from .encoded import Encoded
 from .formats import ENCODED_KEYS, StateFormat, Unrepresentable
 from .memory import StateMemory
 from .param_info import ParamInfo
-from .shown import Refused, Shown, find_repeated, hand_over, is_shaped, owned_values, presented, storage_of
+from .shown import Refused, Shown, elements_of, find_repeated, hand_over, is_shaped, owned_values, presented, storage_of
 from .table import Activity, Entry, Mirrors, Table, peek
 from .tensors import Decoded
 
@@ -318,7 +318,7 @@ class State:
     def _for_the_script(self, info: ParamInfo) -> Iterator[tuple[str, Tensor]]:
         yield "step", self._step_view(info.row)
         staying = {"staying": self._warnings} if self._stays_on_host else {}
-        shape = info.param.shape if is_shaped(info) else (info.owned,)
+        shape, elements = (info.param.shape, None) if is_shaped(info) else ((info.owned,), elements_of(info))
         for format, keys, names in self._by_format(info):
             if self._is_direct(info, format):
                 yield from ((key, presented(info, info.state[key], **staying)) for key in keys)
@@ -327,7 +327,8 @@ class State:
             for key in keys:
                 read = functools.partial(_read, info, encoded, key)
                 write = functools.partial(_write, info, encoded, key)
-                yield key, Decoded.like(shape, format.value_dtype, encoded.device, read=read, write=write, **staying)
+                attributes = {"read": read, "write": write, "elements": elements, **staying}
+                yield key, Decoded.like(shape, format.value_dtype, encoded.device, **attributes)
 
     def _new_field(self, info: ParamInfo, key: str) -> Tensor:
         return self.memory.empty(_length(info, key), info.fields[key].dtype, info.device)

@@ -13,8 +13,9 @@ the other. What stands under a key depends on what this rank stores:
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any, NoReturn
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, NoReturn
 
 import numpy
 import torch
@@ -53,8 +54,38 @@ class Unmarked(Tensor):
         return repr(self.detach())
 
 
+class Elements(NamedTuple):
+    """Two parts for which this is equal hold the same elements of their parameters."""
+
+    shape: torch.Size  # of the whole
+    order: tuple[int, ...]
+    ranges: tuple[tuple[int, int], ...]
+
+
+class PartShape(list[int]):
+    """That of a part, which also equals its parameter's.
+
+    Scripts pick the moments out of an entry with `value.shape == param.shape`, and would silently pass over a part. It
+    is no tuple, since `torch.Size` would then answer that comparison itself.
+    """
+
+    def __init__(self, own: Iterable[int], whole: torch.Size) -> None:
+        super().__init__(own)
+        self._whole = whole
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, list | tuple) and tuple(other) in (tuple(self), self._whole)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def numel(self) -> int:
+        return math.prod(self)
+
+
 class StateTensor(Unmarked):
     staying: Warnings | None = None  # set under `offload_state=True`
+    elements: Elements | None = None  # set if it is only a part
 
     @classmethod
     def on(cls, memory: Tensor, **attributes: Any) -> Any:
@@ -87,8 +118,6 @@ class StateTensor(Unmarked):
 class StatePart(StateTensor):
     """Some elements of a value, flat. It can be moved, copied and computed on element by element."""
 
-    elements: Hashable  # says which they are
-
     @classmethod
     def __torch_function__(cls, func: Any, types: Iterable[type], args: Any = (), kwargs: Any = None) -> Any:
         if Decoded in types:
@@ -98,7 +127,7 @@ class StatePart(StateTensor):
             if _is_getter_of_tensor(func, args):
                 return args[0]._derived(args[0].detach())  # unlike `.data`, it shares the count of edits
             if _is_metadata(name):
-                return func(*args, **kwargs)
+                return _metadata(func, args, kwargs)
             if not _is_elementwise(name.removeprefix("foreach_")):
                 _refuse(name)
             operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
@@ -158,7 +187,7 @@ class Decoded(StateTensor):
                 if name == "to" and func(probe := first.new_empty(0), *args[1:], **kwargs) is probe:
                     return first
                 if _is_metadata(name) and not _is_getter_of_tensor(func, args):
-                    return func(*args, **kwargs)
+                    return _metadata(func, args, kwargs)
         owners = {id(leaf): leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, cls)}
         values = {key: decoded(owner) for key, owner in owners.items()}
         versions = {key: value._version for key, value in values.items()}
@@ -269,6 +298,15 @@ def _is_getter_of_tensor(func: Any, args: Any) -> bool:
 
 def _is_metadata(name: str) -> bool:
     return name in _METADATA or (name.startswith(("is_", "new_")) and name != "is_nonzero")
+
+
+def _metadata(func: Any, args: Any, kwargs: Any) -> Any:
+    if not torch_private.SENDS_ASK_THE_CLASS and func is Tensor.is_complex:
+        _refuse("sending")
+    result = func(*args, **kwargs)
+    if type(result) is torch.Size and (elements := getattr(args[0], "elements", None)) is not None:
+        return PartShape(result, elements.shape)
+    return result
 
 
 @functools.cache

@@ -93,6 +93,7 @@ def test_dcp_fills_a_new_optimizer_that_is_passed_as_it_is(ranks, sharded, tmp_p
     [
         ("mixed", {}, {}),
         ("mixed", {"sharded_checkpoints": True}, {}),
+        ("mixed", {"sharded_checkpoints": True}, {"full_state_dict": True}),
         ("mixed", {"sharded_checkpoints": True, "named": True}, {"cpu_offload": True}),
         ("fp16", {"sharded_checkpoints": True, "named": True}, {"flatten_optimizer_state_dict": True}),
     ],

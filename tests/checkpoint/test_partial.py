@@ -129,6 +129,19 @@ def test_a_group_that_was_not_added_again_is_missed(tmp_path):
         load(single()[1], tmp_path)
 
 
+def test_a_group_that_is_taken_out_on_purpose_loads_by_the_advice():
+    (_, optimizer), (_, smaller) = single(steps=1), single()
+    expected = optimizer.state_dict()["state"]
+    optimizer.add_param_group({"params": [("late", nn.Parameter(torch.ones(3)))]})
+    saved = optimizer.state_dict()
+    del saved["state"][saved["param_groups"].pop()["params"][0]]
+    with pytest.raises(ValueError, match="delete the key 'fused_dist_adam_groups'"):
+        smaller.load_state_dict(saved)
+    del saved["param_groups"][0]["fused_dist_adam_groups"]
+    smaller.load_state_dict(saved)
+    torch.testing.assert_close(smaller.state_dict()["state"], expected, rtol=0, atol=0)
+
+
 def test_torchs_helper_does_not_drop_a_frozen_parameters_state_silently():
     options = StateDictOptions(full_state_dict=True)
     state = get_optimizer_state_dict(*trained(), options=options)

@@ -14,20 +14,21 @@ from tests.experts.test_training import mesh_of
 from tests.harness import HYPER, TINY_BUCKETS, rank, world
 
 
-def new_expert(index, dtype, width=9):
+def new_expert(index, dtype, width=9, more_rows=3):
     generator = torch.Generator().manual_seed(index)
-    shapes = {"weight": (40 + 3 * index, width), "scale": (), "bias": (5,)}
+    shapes = {"weight": (40 + more_rows * index, width), "scale": (), "bias": (5,)}
     return nn.ParameterDict({key: torch.randn(shape, generator=generator).to(dtype) for key, shape in shapes.items()})
 
 
 class Model(nn.Module):
     """It holds the experts `indices` of two. With `global_names`, they are named after their index."""
 
-    def __init__(self, indices, global_names=False, dtype=torch.float32):
+    def __init__(self, indices, global_names=False, dtype=torch.float32, more_rows=3):
         super().__init__()
         self.indices, self.dense = indices, nn.Parameter(torch.ones(30, 11, dtype=dtype))
         names = indices if global_names else range(len(indices))
-        self.experts = nn.ModuleDict({str(name): new_expert(i, dtype) for name, i in zip(names, indices, strict=True)})
+        experts = (new_expert(index, dtype, more_rows=more_rows) for index in indices)
+        self.experts = nn.ModuleDict(dict(zip(map(str, names), experts, strict=True)))
 
     def forward(self, step):
         """All means over ranks are exact. Expert 1 is idle in step 1."""
@@ -50,8 +51,8 @@ def train(model, optimizer, steps):
     return model, optimizer
 
 
-def build(names="local", kind=AdamW, dtype=torch.float32, **options):
-    model = Model([rank() % 2], names == "global", dtype)
+def build(names="local", kind=AdamW, dtype=torch.float32, more_rows=3, **options):
+    model = Model([rank() % 2], names == "global", dtype, more_rows)
     named = list(model.named_parameters())
     params = [param for _, param in named] if names is None else named
     group = mesh_of(world() // 2, 2).get_group("dp")
@@ -222,10 +223,13 @@ def test_dtensor_experts_resume_on_another_mesh(ranks, tmp_path):
             assert_identical(optimizer.state_dict(), saved)
         if rank() % 2:  # as if these experts had been idle
             optimizer.state[experts]["step"].zero_()
-        with pytest.raises(dcp.CheckpointException, match=r"different numbers of steps.*sharded=False"):
+        with pytest.raises(dcp.CheckpointException, match=r"different numbers of steps.*to torch\.save"):
             dcp.save(optimizer.state_dict(sharded=True), checkpoint_id=tmp_path / "uneven")
         optimizer.load_state_dict(saved | {"state": saved["state"] | {1: saved["state"][1] | {"step": steps}}})
-        assert_identical(optimizer.state_dict()["state"][1]["step"], steps)
+        torch.save(optimizer.state_dict(sharded=False), tmp_path / f"{rank()}.pt")
+        _, resumed = start(2)
+        resumed.load_state_dict(torch.load(tmp_path / f"{rank()}.pt"))
+        assert_identical(resumed.state_dict()["state"][1]["step"], steps)
         return saved
 
     def resume(saved):
@@ -250,5 +254,33 @@ def test_saving_the_models_experts_under_one_name_raises_and_the_advice_works(ra
         dcp.save({key: model.state_dict()}, checkpoint_id=tmp_path / "whole")
         dcp.load({key: resumed.state_dict()}, checkpoint_id=tmp_path / "whole")
         assert_identical(resumed.state_dict(), model.state_dict())
+
+    ranks(4).run(script)
+
+
+@pytest.mark.parametrize("advice", ["a file for each part", "copies"])
+def test_one_ranks_experts_beside_the_state_of_all_raise_and_the_advice_works(ranks, tmp_path, advice):
+    def script():
+        model, optimizer = train(*build(more_rows=0), range(3))
+        saved = optimizer.state_dict()
+        if rank() < 2:
+            torch.save(model.state_dict(), tmp_path / f"model{rank()}.pt")
+        dist.barrier()
+        model, optimizer = build(more_rows=0)
+        optimizer.load_state_dict(saved)
+        model.load_state_dict(torch.load(tmp_path / "model0.pt"))
+        with pytest.raises(RuntimeError, match="all ranks now have the same weights"):
+            train(model, optimizer, [3])
+        optimizer.zero_grad()
+        if advice == "copies":
+            optimizer.load_state_dict(saved | {"state": saved["state"] | {row: {} for row in (1, 2, 3)}})
+            train(model, optimizer, [3])
+            assert [float(optimizer.state[param]["step"]) for param in model.parameters()] == [4, 1, 1, 1]
+        else:
+            model.load_state_dict(torch.load(tmp_path / f"model{rank() % 2}.pt"))
+            train(model, optimizer, [3])
+            whole = Model([0, 1], more_rows=0)
+            train(whole, torch.optim.AdamW(whole.parameters(), **HYPER), range(4))
+            torch.testing.assert_close(model.experts["0"].state_dict(), whole.experts[str(rank() % 2)].state_dict())
 
     ranks(4).run(script)

@@ -1,5 +1,6 @@
 """Parameters that the script has marked as its rank's own are never overwritten or averaged."""
 
+import contextlib
 import copy
 import functools
 
@@ -216,3 +217,47 @@ def test_one_rank_alone_trains_a_probe_that_is_part_of_the_model(ranks):
         return model.layers[3].weight.grad
 
     assert torch.equal(*ranks(2).run(script))
+
+
+@pytest.mark.parametrize("how", ["group", "second optimizer", "ignore list"])
+@pytest.mark.parametrize("history", ["lost", "named in time", "one seed", "trained as shared"])
+def test_a_mark_after_training_began_raises_if_the_ranks_own_values_are_gone(ranks, how, history):
+    def script():
+        model = new_model(seed=0 if history == "one seed" else rank())
+        late, own = [*model.layers[3].parameters()], model.layers[3].weight.clone()
+        model.layers[3].requires_grad_(history == "trained as shared")
+        groups = [{"params": model.layers[:3].parameters()}, {"params": late, "process_group": alone()}]
+        optimizer = AdamW(groups[: 2 if history == "named in time" else 1], grad_mode="sharded")
+        train(model, optimizer)
+        model.layers[3].requires_grad_()
+        if history == "trained as shared":
+            torch.optim.SGD(late, lr=0.1).step()
+        else:
+            assert torch.equal(model.layers[3].weight, own) == (history != "lost" or not rank())
+        model.zero_grad()
+        forward = model
+        if how == "ignore list":
+            DDP._set_params_and_buffers_to_ignore_for_model(model, ["layers.3.weight", "layers.3.bias"])
+            forward = DDP(model, find_unused_parameters=True)
+        elif history != "named in time":
+            _second = AdamW(groups[1:]) if how == "second optimizer" else optimizer.add_param_group(groups[1])
+        refusal = pytest.raises(RuntimeError, match=r"even if it is frozen.* from one seed")
+        with refusal if history == "lost" else contextlib.nullcontext():
+            train(forward, optimizer)
+
+    ranks(2).run(script)
+
+
+@pytest.mark.parametrize("advice", ["alone", "world"])
+def test_a_later_optimizer_does_not_overwrite_what_was_trained_on_fewer_ranks(ranks, advice):
+    def script():
+        model = new_model()
+        train(model, AdamW(model.parameters(), process_group=alone()))
+        own = model.layers[0].weight.clone()
+        with pytest.raises(ValueError, match=r"has had an optimizer on only the ranks.*group\.WORLD"):
+            AdamW(model.parameters())
+        assert torch.equal(model.layers[0].weight, own)
+        train(model, AdamW(model.parameters(), process_group=alone() if advice == "alone" else dist.group.WORLD))
+        return model.layers[0].weight
+
+    assert torch.equal(*ranks(2).run(script)) == (advice == "world")

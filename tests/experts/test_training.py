@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import itertools
 
 import pytest
@@ -75,7 +76,7 @@ def torchs_clip(model):
     ("expert_ranks", "transport", "options", "of_group"),
     [
         (2, "shared", {}, {}),
-        (2, "native", {"distributed_size": 2, "overlap_param_sync": True}, {"distributed_size": 1}),
+        (2, "native", {"distributed_size": 2, "overlap_param_sync": True}, {"distributed_size": "1"}),
         (2, "gloo", {}, {}),
         (4, "native", {}, {}),
         (4, "shared", {"overlap_grad_sync": False}, {}),
@@ -257,6 +258,78 @@ def test_dtensor_experts_beside_plain_weights(ranks, expert_ranks, passes_mesh):
     ranks(4).run(script)
 
 
+@pytest.mark.parametrize("kind", ["dtensor", "plain"])
+def test_frozen_experts_on_a_mesh_need_not_be_passed_once_they_are_known(ranks, kind):
+    def script():
+        mesh = mesh_of(2, 2)
+        if kind == "dtensor":
+            model, whole = Stacked(mesh["ep"]), Stacked()
+        else:
+            model, whole = moe.new_model(mesh.get_group("ep")), moe.new_model(None)
+        shared, theirs = (
+            [
+                param
+                for name, param in each.named_parameters()
+                if param.requires_grad_("experts" not in name).requires_grad
+            ]
+            for each in (model, whole)
+        )
+        if kind == "plain":
+            with pytest.raises(ValueError, match="frozen ones too, in a parameter group"):
+                AdamW(shared, device_mesh=mesh)
+            AdamW(moe.parameter_groups(model, mesh.get_group("dp")), device_mesh=mesh)
+        optimizers = AdamW(shared, **HYPER, device_mesh=mesh), torch.optim.AdamW(theirs, **HYPER)
+        x = torch.stack([batch(0, 13 if kind == "dtensor" else moe.WIDTH, of) for of in range(4)])
+        (model(x[rank()]).mean() + whole(x.flatten(0, 1)).mean()).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+        torch.testing.assert_close(shared, theirs, **CLOSE)
+
+    ranks(4).run(script)
+
+
+@pytest.mark.parametrize("advice", ["pass them", "average them"])
+def test_experts_that_another_optimizer_would_step_apart_are_refused_and_the_advice_works(ranks, advice):
+    def script():
+        mesh = mesh_of(2, 2)
+        model = Stacked(mesh["ep"])
+        with pytest.raises(ValueError, match=r"split over an expert axis.* Pass it to the optimizer"):
+            AdamW(model.dense.parameters(), also_reduce=[model.experts])
+        _optimizer = AdamW(model.dense.parameters())
+        model(batch(0)).backward()
+        with pytest.raises(RuntimeError, match="An expert must be in an optimizer of ours"):
+            torch.optim.SGD([model.experts]).step()
+
+        model, whole = Stacked(mesh["ep"]), Stacked()
+        if advice == "pass them":
+            optimizers = [AdamW(model.parameters(), **HYPER)]
+        else:
+            optimizers = [AdamW(model.dense.parameters(), also_reduce=()), torch.optim.AdamW([model.experts], **HYPER)]
+        model(batch(0)).backward()
+        whole(torch.cat([batch(0, of=of) for of in range(4)])).backward()
+        if advice == "average them":
+            dist.all_reduce(model.experts.grad.to_local().div_(4), group=mesh.get_group("dp"))
+        for optimizer in (*optimizers, torch.optim.AdamW(whole.parameters(), **HYPER)):
+            optimizer.step()
+        torch.testing.assert_close(model.experts.full_tensor(), whole.experts, **CLOSE)
+
+    ranks(4).run(script)
+
+
+def test_plain_experts_that_are_later_left_to_sgd_are_refused(ranks):
+    def script():
+        mesh = mesh_of(2, 2)
+        model = moe.new_model(mesh.get_group("ep"))
+        shared, experts = groups = moe.parameter_groups(model, mesh.get_group("dp"))
+        AdamW(groups)
+        _optimizer = AdamW([shared])
+        model(torch.randn(64, moe.WIDTH)).sum().backward()
+        with pytest.raises(RuntimeError, match="An expert must be in an optimizer of ours"):
+            torch.optim.SGD(experts["params"]).step()
+
+    ranks(4).run(script)
+
+
 def test_experts_on_an_axis_that_looks_tensor_parallel_are_refused(ranks):
     def script():
         mesh = mesh_of(2, 2, names=("dp", "model"))
@@ -274,6 +347,9 @@ def test_experts_on_an_axis_that_looks_tensor_parallel_are_refused(ranks):
     [
         (lambda mesh: {"process_group": "dp"}, "no process group of this rank"),
         (lambda mesh: {"distributed_size": 2}, 'no "process_group"'),
+        (lambda mesh: {"device_mesh": mesh["dp"]}, "only the constructor takes"),
+        (lambda mesh: {"distributed_process_group": mesh.get_group("dp")}, "only the constructor takes"),
+        (lambda mesh: {"process_group": mesh.get_group("dp"), "distributed_size": "all"}, "a positive integer"),
         (lambda mesh: {"process_group": mesh.get_group("dp"), "distributed_size": 3}, "does not divide"),
         (lambda mesh: {"process_group": mesh.get_group("dp" if rank() else "ep")}, "has named another group"),
         (lambda mesh: {"process_group": mesh.get_group("dp")} if rank() else {}, "who holds parameter 0"),
@@ -290,6 +366,7 @@ def test_a_group_that_cannot_work_is_refused_and_changes_nothing(ranks, keys, me
     ranks(4).run(script)
 
 
+@pytest.mark.skipif("sort_ranks" not in inspect.signature(dist.new_group).parameters, reason="torch 2.11 sorts them")
 def test_a_group_whose_ranks_are_not_sorted(ranks):
     def script():
         compare(train, process_group=dist.new_group([1, 2, 3, 0], sort_ranks=False), distributed_size=2)

@@ -241,6 +241,36 @@ def test_weights_that_differ_since_the_constructor_raise_and_the_advice_works(ra
     ranks(2).run(script, True)
 
 
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_sam_perturbs_the_weights_by_each_ranks_own_gradient_as_the_advice_says(ranks, wrapped):
+    def sam(model, forward, optimizer, no_sync):
+        for step in range(2):
+            with no_sync():
+                forward(batch(step)).backward()
+            with torch.no_grad():
+                before = [param.clone() for param in model.parameters()]
+                for param in model.parameters():
+                    param.add_(param.grad / param.grad.norm(), alpha=0.05)
+            optimizer.zero_grad()
+            forward(batch(step)).backward()
+            for param, values in zip(model.parameters(), before, strict=True):
+                param.data.copy_(values)
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def script():
+        with pytest.raises(RuntimeError, match='as in SAM, pass grad_mode="full", or "auto" under a DDP wrapper'):
+            matches_ddp(sam)
+        if not wrapped:
+            return matches_ddp(sam, grad_mode="full")
+        models = new_model(), new_model()
+        for kind, model in zip((AdamW, torch.optim.AdamW), models, strict=True):
+            sam(model, wrapper := DDP(model), kind(model.parameters(), **HYPER), wrapper.no_sync)
+        torch.testing.assert_close(*(model.state_dict() for model in models))
+
+    ranks(2).run(script)
+
+
 @pytest.mark.parametrize("first", [0, 300, 990])
 def test_rows_of_a_gradient_that_one_rank_keeps_zeroing_are_found(ranks, first):
     def script():

@@ -1,5 +1,6 @@
 """Values as a configuration file gives them train as their clean forms do."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -43,6 +44,19 @@ def run(options, group, added, dtypes):
 
 def test_text_for_numbers_and_dtypes(ranks):
     ranks(2).run(lambda: assert_identical(run(*TEXT), run(*CLEAN)))
+
+
+def test_numpys_integers_and_a_tensor_of_betas(ranks):
+    def script():
+        clean = {"distributed_size": 1, "checkpoint_timeout": 60, "betas": (0.5, 0.75)}
+        given = {
+            "distributed_size": np.int64(1),
+            "checkpoint_timeout": np.int64(60),
+            "betas": torch.tensor([0.5, 0.75]),
+        }
+        assert_identical(*(run(options, {}, {}, {})[0]["model"] for options in (given, clean)))
+
+    ranks(2).run(script)
 
 
 @pytest.mark.filterwarnings("ignore:offload_state=True saves no memory")

@@ -267,6 +267,23 @@ def test_taking_a_part_for_the_whole_is_refused_and_to_local_means_the_part(rank
     ranks(2).run(script)
 
 
+@pytest.mark.parametrize("kind", [fused_dist_adam.AdamW, fused_dist_adam.AdamW8bit])
+def test_a_script_that_picks_the_moments_by_their_shape_finds_the_parts(ranks, kind):
+    def script():
+        weight = torch.nn.Parameter(torch.ones(64, 32))
+        optimizer = kind([weight])
+        weight.sum().backward()
+        optimizer.step()
+        entry = optimizer.state[weight]
+        assert [key for key, value in entry.items() if weight.shape != value.size()] == ["step"]
+        for value in (value for value in entry.values() if value.shape == weight.shape):
+            assert value.shape == (1024,) != (32, 64) != value.shape
+            value.zero_()
+        assert not any(optimizer.state_norms()[weight].values())
+
+    ranks(2).run(script)
+
+
 def test_elementwise_work_on_a_part_is_silent(ranks):
     def script():
         run = compare(train)

@@ -276,9 +276,10 @@ def test_an_older_reference_to_any_kind_of_parameter_sees_an_overlapped_step(ran
             optimizer = fused_dist_adam.AdamW([weight], **options)
             with torch.no_grad():
                 held = weight.to_local() if kind == "local part" else weight
+            can_wait = held is weight or held is weight._local_tensor  # as torch 2.11 gives it
             weight.square().sum().backward()
             optimizer.step()
-            assert (type(weight) is not own_class) == (overlap and held is weight)  # or the step has waited
+            assert (type(weight) is not own_class) == (overlap and can_wait)  # or the step has waited
             results.append(torch.clone(held).detach())
             assert type(weight) is own_class
         torch.testing.assert_close(*results, rtol=0, atol=0)
