@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import fused_dist_adam
+from fused_dist_adam.comm.transport import native
 
 from .common import Job, Report, Timing, parse_arguments, require_agreement
 
@@ -45,6 +46,7 @@ class Subject:
     """One rank, which holds all the contestants."""
 
     def __init__(self, layers: int, bucket_mb: float | None) -> None:
+        native.COALESCING_BACKENDS.add("gloo")  # as on NCCL; a rare crash of gloo's costs only this run
         self._models = {}
         for name in (FLOOR, OURS, DDP):
             torch.manual_seed(0)

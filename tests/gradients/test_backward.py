@@ -340,6 +340,22 @@ def test_two_optimizers_can_share_full_gradients(check):
     check(script, grad_mode="full")
 
 
+def test_two_optimizers_can_share_a_wrappers_gradients(ranks):
+    def script():
+        models = new_model(), new_model()
+        for kind, model in zip((fused_dist_adam.AdamW, torch.optim.AdamW), models, strict=True):
+            wrapper = nn.parallel.DistributedDataParallel(model)
+            optimizers = [kind(part.parameters(), **HYPER) for part in (model, model.layers[0])]
+            for step in range(3):
+                wrapper(batch(step)).backward()
+                for optimizer in optimizers:
+                    optimizer.step()
+                model.zero_grad()
+        torch.testing.assert_close(*(model.state_dict() for model in models))
+
+    ranks(2).run(script)
+
+
 def test_gradient_penalties_and_partial_backwards(check, mode):
     def script(run):
         for step in range(3):

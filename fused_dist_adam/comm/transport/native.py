@@ -14,7 +14,9 @@ from ..sequencer import sequencer_for
 from ..waits import Wait, done, followed_by
 from .base import Buffer, Contents, Grads, Then, Transport, fill
 
-COALESCING_BACKENDS = {"nccl", "gloo"}
+# Gloo has a coalesced all-gather too, but it can corrupt the heap: in torch 2.11 to 2.13 at least, its threads assign
+# the name of each finished operation to one string without a lock, and this name is long enough to be allocated.
+COALESCING_BACKENDS = {"nccl"}
 
 
 class NativeTransport(Transport):
