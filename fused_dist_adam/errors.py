@@ -172,8 +172,7 @@ class Problem(enum.Enum):
     )
     MARKED_LATE = (
         "a tensor of the model was marked as its rank's own only after the optimizer had given it the first rank's "
-        "values. Set DDP's ignore list before building the optimizer, or pass it in a parameter group with a "
-        '"process_group", even if it is frozen. If it is meant to start equal, build it from one seed'
+        "values. Set DDP's ignore list, and such marks, before building the optimizer"
     )
     WRAPPED_LATE = (
         "the optimizer gave the whole model the first rank's values, since there was no wrapper yet. But "

@@ -25,6 +25,12 @@ def gathered_ids() -> set[int]:
     return {id(record._unsharded_param) for record in records if hasattr(record, "_unsharded_param")}
 
 
+def ignored_ids() -> set[int]:
+    """The ids of the parameters inside its modules that it has been told to leave to each rank."""
+    held = {id(param) for module in _modules() for param in module.parameters()}
+    return held and held - sharded_ids() - gathered_ids()
+
+
 def local_tensors(tensors: Sequence[Any]) -> list[Any]:
     """This rank's part of each DTensor, and anything else as it is. No Python code runs for each."""
     return list(map(getattr, tensors, _LOCAL, tensors))
@@ -65,12 +71,16 @@ def _sharded_param(group: Any, record: Any) -> Any:
     return getattr(record._module_info.module, record._module_info.param_name, None)
 
 
-def _groups() -> Iterator[Any]:
-    """FSDP2 keeps groups with a record of each parameter. Torch lists its modules, so nothing is searched for."""
+def _modules() -> list[Any]:
+    """Torch lists them, so nothing is searched for."""
     from torch.distributed import _composable_state, fsdp
 
-    for module in list(_composable_state._module_state_mapping):
-        if isinstance(module, fsdp.FSDPModule):
-            state: Any = module._get_fsdp_state()
-            groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
-            yield from filter(None, groups)
+    return [module for module in list(_composable_state._module_state_mapping) if isinstance(module, fsdp.FSDPModule)]
+
+
+def _groups() -> Iterator[Any]:
+    """FSDP2 keeps groups with a record of each parameter."""
+    for module in _modules():
+        state = module._get_fsdp_state()
+        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+        yield from filter(None, groups)

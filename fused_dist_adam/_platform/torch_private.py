@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils import _foreach_utils
+from torch.utils import _foreach_utils, _pytree
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _T = TypeVar("_T")
@@ -287,6 +287,14 @@ def local_origin(tensor: Any) -> tuple[int, ...] | None:
     if any(type(placement) not in (Shard, Replicate) for placement in tensor.placements):
         return None
     return tuple(compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1])
+
+
+def walk_like_a_dict(kind: type) -> None:
+    """Torch's `tree_map` would take a subclass of dict for a leaf, and pass over its tensors."""
+    node = _pytree.SUPPORTED_NODES[dict]
+    _pytree.register_pytree_node(
+        kind, node.flatten_fn, node.unflatten_fn, flatten_with_keys_fn=node.flatten_with_keys_fn
+    )
 
 
 def before_state_dict(optimizer: torch.optim.Optimizer) -> None:

@@ -60,6 +60,12 @@ class Checkpoints:
         self._are_experts_unchecked = False  # their weights, since a load
         self.after_step()
 
+    def mark_groups(self) -> None:
+        """Give the live groups the keys that the saved ones have."""
+        schema.mark(groups := self._lifecycle.optimizer.param_groups)
+        for index in slices.expert_groups(self._engine.infos):
+            groups[index].setdefault(slices.DIFFER_KEY, False)
+
     def before_step(self) -> None:
         self._filling.check()
         if self._dropped:
@@ -148,6 +154,7 @@ class Checkpoints:
             self._dropped, self._are_experts_unchecked = checked.dropped, True
             self._recent.ties = loading.apply(engine, checked)
             self._recent.match_ties_to_weights()
+        self.mark_groups()
         self._filling.end_loading()
         engine.integrity.changing = None
         torch_private.after_load_state_dict(optimizer)
@@ -181,6 +188,7 @@ class Checkpoints:
         recent.consolidated = None  # frees its memory first
         with torch.no_grad(), torch.inference_mode(False):
             is_kept = any(distinct(keep, tensor_parallel.split_groups(domain.infos), domain.device))
+            slices.note_whether_weights_differ(ranks)
             entries = whole.gather(domain, recent.ties, is_kept, ranks)
             state = domain.state
             recent.consolidated = _Consolidated(where, entries if keep else None, state.steps.clone(), state.edits())
@@ -212,6 +220,7 @@ class Checkpoints:
                 "the next step. Call state_dict() there, or consolidate_state_dict(to=...) on all ranks again"
             )
         with self.together("state_dict") as ranks:
+            slices.note_whether_weights_differ(ranks)
             return whole.gather(ranks.engine.domain, self._recent.ties, True, ranks)
 
     def _sharded_entries(self) -> Entries:

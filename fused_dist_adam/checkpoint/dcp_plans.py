@@ -24,12 +24,12 @@ from ..state.formats import MASTER
 from ..state.param_info import ParamInfo
 from .schema import GROUPS_KEY, MARKS, VERSION_KEY
 from .sharded import BoxedTensor
-from .slices import are_joined
+from .slices import DIFFER_KEY, are_joined
 from .values import Entries
 
 _UNFILLED = -(2.0**20)  # as a step count: the entry does not hold a state, and cannot be loaded or saved
 # Keys of our groups that torch's optimizers or our earlier releases do not save. Without them a group keeps its own.
-_OPTIONAL = (*MARKS, *KERNEL_CHOICES, RULE_KEY, "param_names")
+_OPTIONAL = (*MARKS, DIFFER_KEY, *KERNEL_CHOICES, RULE_KEY, "param_names")
 _OPTIONAL += ("bias_correction", "decoupled_weight_decay", "row_splits", "extra_dims")
 _SAMPLES = 64
 _DRIFT = 0.1  # how far two copies of a moment may differ; tensor-parallel ranks need not compute the same bits

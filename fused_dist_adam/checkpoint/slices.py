@@ -12,7 +12,7 @@ The slices of a DTensor already have their places in the whole tensor; see tenso
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,9 +22,11 @@ from ..domain import Domain
 from ..errors import SharedError
 from ..guards.first_weights import sum_of
 from ..state.param_info import ParamInfo
+from .meeting import Together, distinct
 from .sharded import BoxedTensor
 from .values import Entries, fingerprint
 
+DIFFER_KEY = "fused_dist_adam_experts_differ"  # in each group of plain experts, as of the last save in the whole form
 _WAYS_OUT = (
     "Give each rank's part a name of its own, pass named parameters, and save state_dict(sharded=True); or give them "
     "to a second optimizer with that process_group, and save it under a key for each part"
@@ -148,28 +150,33 @@ def compare_ranks(domain: Domain, summaries: Mapping[int, tuple[float, bytes]]) 
     return stepped
 
 
-def check_weights_differ(domain: Domain) -> None:
-    """After a load, refuse experts that have been trained apart, and are now all equal. It is collective.
+def note_whether_weights_differ(ranks: Together) -> None:
+    """Call it for each save in the whole form. See `check_weights_differ`."""
+    domain = ranks.engine.domain
+    for index in expert_groups(domain.infos):
+        domain.groups[index][DIFFER_KEY] = len(distinct(_checksums(domain, index), ranks.groups, ranks.device)) > 1
 
-    One rank's `model.state_dict()` has only its own, while our dict has the state of all.
+
+def check_weights_differ(domain: Domain) -> None:
+    """Refuse experts that differed at the save, and are all equal after the load. It is collective.
+
+    The whole form has the state of all experts, but the `model.state_dict()` beside it may be that of one rank.
     """
-    infos = [info for info in domain.infos if are_joined(info) and info.home.is_reduced]
-    if not (infos and domain.shared_rows):  # with nothing shared, the script may average the weights itself
-        return
-    gather, steps = domain.topology.gather_objects, domain.state.steps.tolist()
-    if len(set(gather(tuple(sum_of(info.param) for info in infos)))) > 1:
-        return
-    # A warm-up leaves copies of one expert equal for a step, and a learning rate of zero for longer.
-    moving = [info for info in infos if steps[info.row] > 1 and float(domain.groups[info.group]["lr"]) > 0]
-    domain.state.memory.finish_copies()
-    parts = {(info.row, info.home.topology.rank): tuple(map(sum_of, info.state.values())) for info in moving}
-    first: dict[object, object] = {}
-    if any(first.setdefault(place, sums) != sums for theirs in gather(parts) for place, sums in theirs.items()):
-        raise SharedError(
-            f"the checkpoint has each expert's own state, but all ranks now have the same weights for {infos[0].label} "
-            "and the other experts, as from one rank's model.state_dict(). Save and load the model's experts for each "
-            'part, as in a file f"model{part}.pt". To start them as copies, set their entries in the checkpoint to {}'
-        )
+    for index in (index for index in expert_groups(domain.infos) if domain.groups[index].get(DIFFER_KEY)):
+        if len(set(domain.topology.gather_objects(_checksums(domain, index)))) == 1:
+            raise SharedError(
+                f"the experts of group {index} differed at the save, but all ranks now have the same, as from one "
+                'rank\'s model.state_dict(). Save and load the model for each part, as in a file f"model{part}.pt". To '
+                f"go on with copies, set optimizer.param_groups[{index}][{DIFFER_KEY!r}] = False"
+            )
+
+
+def expert_groups(infos: Iterable[ParamInfo]) -> list[int]:
+    return sorted({info.group for info in infos if are_joined(info) and info.home.is_reduced})
+
+
+def _checksums(domain: Domain, group: int) -> tuple[int, ...]:
+    return tuple(sum_of(info.param) for info in domain.infos if info.group == group and are_joined(info))
 
 
 def _first_row(info: ParamInfo, index: int) -> int:

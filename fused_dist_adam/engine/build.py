@@ -103,7 +103,7 @@ def build(recipe: Recipe, user: object, get_groups: Callable[[], Groups]) -> Eng
     gathers = Gathers(domain)
     engine = Engine(domain, Router(domain, gathers, user), gathers)
     # A model that is yet to move to its GPU, as before Accelerate's prepare(), must not get unsharded state on the CPU.
-    _admit(engine, infos, _prepare(engine, infos, wanted), place=reachable)
+    _admit(engine, recipe, infos, _prepare(engine, infos, wanted), place=reachable)
     _warm_up(domain)
     if is_distributed:
         watched = [group for home in domain.homes for group in home.topology.all_groups]
@@ -132,7 +132,7 @@ def add_group(engine: Engine, recipe: Recipe, append: Callable[[], None]) -> Non
         del domain.groups[count:]
         domain.other_homes = homes
         raise
-    _admit(engine, infos, survey, place=True)
+    _admit(engine, recipe, infos, survey, place=True)
 
 
 def _check_keys(groups: Groups, ranks: Sequence[int] | None, is_presharded: bool) -> None:
@@ -164,6 +164,9 @@ def _check_across(
         holders.check_keys(groups, ranks)
         ddp.check_groups(models.wrappers(info.param for info in infos), ranks)
         wanted = holders.decide(infos, groups, recipe.arguments, models, ranks)
+        for info, each in zip(infos, wanted, strict=True):
+            if each and each.is_reduced:
+                equalize.check_is_still_own(info, each.topology.global_ranks())
         if options.grad_mode == "full":
             holders.check_no_experts(infos, wanted, ranks)
         if options.grad_mode == "auto" and any(each and each.is_reduced for each in wanted):
@@ -188,10 +191,10 @@ def _prepare(engine: Engine, infos: list[ParamInfo], wanted: Sequence[Holders | 
     return survey
 
 
-def _admit(engine: Engine, infos: list[ParamInfo], survey: Survey | None, place: bool) -> None:
+def _admit(engine: Engine, recipe: Recipe, infos: list[ParamInfo], survey: Survey | None, place: bool) -> None:
     domain, params = engine.domain, [info.param for info in infos]
     is_told = domain.ranks_were_given or engine.topology.is_distributed
-    holders.take_keys(domain.groups, infos, domain.ranks if is_told else None)
+    holders.take_keys(domain, infos, recipe.arguments)
     if is_told and equalize.has_overwritten():
         equalize.take_back(domain.models.roots(params), params)
     engine.overlap.finish()

@@ -2,24 +2,24 @@
 
 A script may say only after building the optimizer that a tensor is its rank's own: in a later parameter group, in a
 second optimizer, or on the ignore list of a wrapper that a trainer builds. So a rank keeps the values that it loses on
-the host, until the first backward. After that it keeps only a sample of what it got instead, by which a mark that comes
-too late can be refused. Ranks that start from one seed or one file lose none.
+the host, until the first backward. After that it keeps only a sample of what it got instead, by which an expert that is
+named too late can be refused. Ranks that start from one seed or one file lose none.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._platform.storage_views import has_memory
 from ..comm.broadcast import as_bytes, first_ranks_values, plain_parts
 from ..comm.topology import Topology
+from ..state.param_info import ParamInfo
 from . import holders
 
 _SAMPLE = 4096  # elements
@@ -29,13 +29,12 @@ class _Loss(NamedTuple):
     """Of one plain part of a tensor."""
 
     ranks: tuple[int, ...]  # of the broadcast
-    own: Tensor | None  # None once training has begun
-    shape: torch.Size
+    own: Tensor
     sample: Tensor  # of the values that it got instead
 
 
 _overwritten = WeakIdKeyDictionary()  # for each tensor, a `_Loss` by the index of the part
-_Found = tuple[Tensor, int, _Loss]  # an entry of that
+_final = WeakIdKeyDictionary()  # the same once training has begun, with `own` on the meta device
 
 
 @torch.no_grad()
@@ -51,9 +50,8 @@ def equalize(topology: Topology, tensors: Sequence[Tensor], may_be_taken_back: b
                 if may_be_taken_back:
                     tensor, index = places[part]
                     losses = _overwritten.setdefault(tensor, {})
-                    if (own := losses[index].own if index in losses else None) is None:
-                        own = part.to("cpu", copy=True)
-                    losses[index] = _Loss(ranks, own, part.shape, _sample(theirs))
+                    own = losses[index].own if index in losses else part.to("cpu", copy=True)
+                    losses[index] = _Loss(ranks, own, _sample(theirs))
                 _write(part, theirs)
 
 
@@ -63,61 +61,54 @@ def has_overwritten() -> bool:
 
 def take_back(roots: Sequence[nn.Module], loose: Sequence[Tensor] = ()) -> bool:
     """Undo the broadcast of tensors that have since been marked, and not changed. Returns whether there were any."""
-    return _undo(_marked(roots, loose))
-
-
-def is_too_late(roots: Sequence[nn.Module], loose: Sequence[Tensor]) -> bool:
-    """Whether a tensor has been marked only after training began, and still has the first rank's values."""
-    return any(loss.own is None and _is_unchanged(tensor, index, loss) for tensor, index, loss in _marked(roots, loose))
+    tensors = itertools.chain(loose, *(root.parameters() for root in roots), *map(nn.Module.buffers, roots))
+    return _undo(tensors, lambda ranks: holders.not_shared(roots, loose, ranks, were_given=True))
 
 
 def take_back_from_experts(roots: Sequence[nn.Module], named: Collection[int]) -> bool:
     """The same for frozen weights beside experts, except those whose ids are `named` in a parameter group."""
     tensors = (param for root in roots for param in root.parameters() if id(param) not in named)
-    return _undo(_losses(tensors, lambda ranks: holders.frozen_in_experts(roots, ranks)))
+    return _undo(tensors, lambda ranks: holders.frozen_in_experts(roots, ranks))
 
 
 def is_overwritten(tensor: Tensor) -> bool:
-    """Whether this rank has lost its own values since the last backward, and the script has put no others there."""
-    losses = _overwritten.get(tensor, {}).items()
-    return any(loss.own is not None and _is_unchanged(tensor, index, loss) for index, loss in losses)
+    """Whether this rank has lost its own values, and the script has put no others there since."""
+    return any(_is_unchanged(plain_parts(tensor)[index], loss) for index, loss in _overwritten.get(tensor, {}).items())
+
+
+@torch.no_grad()
+def _undo(tensors: Iterable[Tensor], find_own: Callable[[tuple[int, ...]], set[int]]) -> bool:
+    """`find_own` gives the ids of those that a broadcast over some ranks should have left alone."""
+    own, has_found = functools.cache(find_own), False
+    for tensor in tensors:
+        for index, loss in list(_overwritten.get(tensor, {}).items()):
+            if id(tensor) in own(loss.ranks):
+                del _overwritten[tensor][index]
+                part, has_found = plain_parts(tensor)[index], True
+                if _is_unchanged(part, loss):
+                    _write(part, loss.own)
+    return has_found
 
 
 def make_final(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors if _overwritten else ():
-        losses = _overwritten.get(tensor, {})
-        losses.update({index: loss._replace(own=None) for index, loss in losses.items()})
+        if losses := _overwritten.pop(tensor, None):
+            _final[tensor] = {index: loss._replace(own=loss.own.to("meta")) for index, loss in losses.items()}
 
 
-def _marked(roots: Sequence[nn.Module], loose: Sequence[Tensor]) -> Iterator[_Found]:
-    tensors = itertools.chain(loose, *(root.parameters() for root in roots), *map(nn.Module.buffers, roots))
-    return _losses(tensors, lambda ranks: holders.not_shared(roots, loose, ranks, were_given=True))
+def check_is_still_own(expert: ParamInfo, ranks: Collection[int]) -> None:
+    """`ranks` are said to hold the same values of it. One that has been trained or loaded since is taken as it is."""
+    for index, loss in _final.get(expert.param, {}).items():
+        if not set(loss.ranks) <= set(ranks) and _is_unchanged(plain_parts(expert.param)[index], loss):
+            raise ValueError(
+                f"{expert.label} is named as an expert only now, but it got the first rank's values when training "
+                'began. Pass it in its group with a "process_group" from the start, even if it is frozen. If the '
+                "experts are meant to start equal, build them from one seed"
+            )
 
 
-def _losses(tensors: Iterable[Tensor], find_own: Callable[[tuple[int, ...]], set[int]]) -> Iterator[_Found]:
-    """`find_own` gives the ids of those that a broadcast over some ranks should have left alone."""
-    own = functools.cache(find_own)
-    for tensor in tensors:
-        for index, loss in list(_overwritten.get(tensor, {}).items()):
-            if id(tensor) in own(loss.ranks):
-                yield tensor, index, loss
-
-
-@torch.no_grad()
-def _undo(found: Iterable[_Found]) -> bool:
-    has_found = False
-    for tensor, index, loss in found:
-        if loss.own is not None:
-            del _overwritten[tensor][index]
-            has_found = True
-            if _is_unchanged(tensor, index, loss):
-                _write(plain_parts(tensor)[index], loss.own)
-    return has_found
-
-
-def _is_unchanged(tensor: Tensor, index: int, loss: _Loss) -> bool:
-    part = plain_parts(tensor)[index]
-    return part.shape == loss.shape and has_memory(part) and _sample(part).equal(loss.sample.to(part.dtype))
+def _is_unchanged(part: Tensor, loss: _Loss) -> bool:
+    return part.shape == loss.own.shape and _sample(part).equal(loss.sample.to(part.dtype))
 
 
 def _sample(part: Tensor) -> Tensor:

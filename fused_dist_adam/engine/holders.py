@@ -55,6 +55,7 @@ class _Mark(NamedTuple):
     ranks: frozenset[int]
     group: weakref.ref[ProcessGroup] | None = None  # None if they were those of a whole optimizer
     distributed_size: int | None = None
+    overrules_ignore_list: bool = True
 
 
 _marks = WeakIdKeyDictionary()  # by parameter
@@ -181,16 +182,21 @@ def give_homes(domain: Domain, infos: Sequence[ParamInfo], holders: Sequence[Hol
             _name_slices(domain, home, members)
 
 
-def take_keys(groups: Sequence[dict[str, Any]], infos: Iterable[ParamInfo], ranks: Collection[int] | None) -> None:
-    """Move the groups' keys, which must not be saved, into marks. `ranks` are those that the constructor was given."""
+def take_keys(domain: Domain, infos: Sequence[ParamInfo], arguments: GroupArguments) -> None:
+    """Move the groups' keys, which must not be saved, into marks. So too the ranks that the constructor was given."""
+    groups, is_mesh = domain.groups, arguments.device_mesh is not None
+    # A mesh of all ranks does not say that they hold the same: its axes may be those of experts.
+    is_told = domain.ranks_were_given and not (is_mesh and len(domain.ranks) == dist.get_world_size())
+    ignored = _ignored_by_ddp(domain.models.roots(info.param for info in infos)) if is_told else set()
     for info in infos:
         named, size = _keys_of(groups[info.group])
         if named is not None:
             _marks[info.param] = _Mark(frozenset(dist.get_process_group_ranks(named)), weakref.ref(named), size)
         elif (mark := _marks.get(info.param)) is None or mark.group is None:
             _marks.pop(info.param, None)
-            if ranks is not None and len(ranks) < dist.get_world_size():
-                _marks[info.param] = _Mark(frozenset(ranks))
+            if is_told:
+                overrules = id(info.param) in ignored and info.home.is_reduced  # see `left_local`
+                _marks[info.param] = _Mark(frozenset(domain.ranks), overrules_ignore_list=overrules)
     for group in groups:
         for key in GROUP_KEYS:
             group.pop(key, None)
@@ -217,13 +223,14 @@ def not_shared(
 ) -> set[int]:
     """The ids of the model's tensors that are marked as differing between `ranks`, or are FSDP2's or Megatron's."""
     peers, by_fsdp = set(ranks), fsdp.sharded_ids() | fsdp.gathered_ids()
+    ignored_by_fsdp = fsdp.ignored_ids()
 
     def is_marked(param: Tensor) -> bool:
         if id(param) in by_fsdp or (torch_private.is_dtensor(param) and mesh.is_split_among(param, peers)):
             return True
         if (mark := _marks.get(param)) is not None:
             return not peers <= mark.ranks
-        if hasattr(param, "main_grad"):  # Megatron's wrapper reduces it
+        if id(param) in ignored_by_fsdp or hasattr(param, "main_grad"):  # Megatron's wrapper reduces the latter
             return True
         return not getattr(param, "allreduce", True) or (not were_given and _is_tensor_parallel(param))
 
@@ -267,7 +274,8 @@ def _keys_of(group: Mapping[str, Any]) -> tuple[Any, Any]:
 
 
 def _named_for(params: Iterable[Tensor], ranks: set[int]) -> set[int]:
-    return {id(param) for param in params if (mark := _marks.get(param)) is not None and ranks == mark.ranks}
+    marks = ((param, _marks.get(param)) for param in params)
+    return {id(param) for param, mark in marks if mark and mark.overrules_ignore_list and ranks == mark.ranks}
 
 
 def _named(info: ParamInfo, group: Mapping[str, Any], ranks: Collection[int]) -> Holders | None:
@@ -295,6 +303,8 @@ def _model_parallel(infos: Sequence[ParamInfo], models: Models) -> Iterator[tupl
     for info in infos:
         if _is_tensor_parallel(info.param) or not getattr(info.param, "allreduce", True):
             yield info, "is marked as model-parallel"
+    ignored = fsdp.ignored_ids()
+    yield from ((info, "is ignored by fully_shard") for info in infos if id(info.param) in ignored)
     staged = {id(param) for module in discovery.pipeline_stage_modules() for param in module.parameters()}
     yield from ((info, "is in a PipelineStage") for info in infos if id(info.param) in staged)
     roots = models.roots(info.param for info in infos)

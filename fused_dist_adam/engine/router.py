@@ -92,8 +92,6 @@ class Router(Member):
         if survey is not None:
             self._rest.start(survey, may_be_taken_back=True)
         self.watch(infos)
-        if domain.topology.is_distributed or domain.ranks_were_given:
-            self._report_late_marks()
         if self.may_reduce or domain.ranks_were_given:
             taken = {*domain.row_of, *map(id, self.companion_params)}
             for other in _routers():
@@ -117,7 +115,6 @@ class Router(Member):
         """All ranks are building it, and it has not yet broadcast."""
         domain, wrapped = self.domain, set(map(id, module.parameters()))
         holders.check_left_alone(wrapper, (info for info in domain.infos if info.is_slice))
-        self._report_late_marks()
         if wrapped.isdisjoint(domain.row_of):
             self.given_up |= {id(param): self.position for param in self._rest.companions if id(param) in wrapped}
             return
@@ -324,11 +321,6 @@ class Router(Member):
         equalize.make_final(itertools.chain(params, *(root.parameters() for root in roots)))
         equalize.make_final(itertools.chain(self.also_reduce, *map(nn.Module.buffers, roots)))
         self._rest.review_buffers()
-
-    def _report_late_marks(self) -> None:
-        params = [info.param for info in self.domain.infos]
-        if equalize.has_overwritten() and equalize.is_too_late(self.domain.models.roots(params), params):
-            self.domain.report(Problem.MARKED_LATE, 0)
 
     def _newly_ignored(self, roots: Sequence[nn.Module]) -> list[ParamInfo]:
         ignored = holders.left_local(roots, self.domain.groups, self.domain.ranks_were_given)

@@ -93,7 +93,7 @@ class ShardedOptimizer(Optimizer):
         if hasattr(self, "_lifecycle"):  # Lightning Fabric's wrapper is a subclass that forwards attributes
             engine, recipe = self._lifecycle.checked(), self._lifecycle.recipe
             build.add_group(engine, recipe, lambda: self._append_group(param_group))
-            schema.mark(self.param_groups)
+            self._checkpoints.mark_groups()
         else:  # torch's constructor is calling
             self._append_group(param_group)
 
@@ -311,7 +311,7 @@ class ShardedOptimizer(Optimizer):
     def _start(self, recipe: build.Recipe, get_groups: Callable[[], build.Groups]) -> None:
         self._lifecycle = Lifecycle(self, recipe, get_groups)
         self._checkpoints = Checkpoints(self._lifecycle)
-        schema.mark(self.param_groups)
+        self._checkpoints.mark_groups()
         self.register_state_dict_post_hook(schema.save_extras, prepend=True)  # before the script's hooks
         if recipe.options.capturable:  # GradScaler then leaves the skip to the device; Lightning then refuses to clip
             self._step_supports_amp_scaling = True

@@ -62,7 +62,7 @@ class State:
         self._shown: dict[int, dict[str, Shown]] = {}  # by row and key
         self._seen: tuple[list[Tensor], list[tuple[int, int]], Guard] | None = None  # what `has_moved` compares with
         self.steps = torch.zeros(0, dtype=torch.float32, device=device)
-        self.table = Table(self._activity)  # this is `optimizer.state`
+        self.table = Table.empty(self._activity)  # this is `optimizer.state`
         self.launches: object = None  # the update's launches, which hold addresses; dropped when a tensor is replaced
 
     def grow(self) -> None:
@@ -166,7 +166,7 @@ class State:
         earlier = self.table
         if from_script and table is not earlier:  # the script may put the earlier one back
             is_ours = isinstance(table, Table) and table.activity is self._activity
-            self.table = table if isinstance(table, Table) and is_ours else Table(self._activity)
+            self.table = table if isinstance(table, Table) and is_ours else Table.empty(self._activity)
         if problem := self._adopt(entries, from_script):
             self.table = earlier
             return problem
@@ -304,7 +304,7 @@ class State:
                 self._copied[info.row, key] = original
             shown[key] = Shown(tensor)
         is_ours = isinstance(previous, Entry) and previous.activity is self._activity  # the script may hold this dict
-        entry = previous if isinstance(previous, Entry) and is_ours else Entry(self._activity)
+        entry = previous if isinstance(previous, Entry) and is_ours else Entry.empty(self._activity)
         items = {key: value for key, value in previous.items() if key not in info.own_keys}
         items |= {key: each.tensor for key, each in shown.items()}
         for key in entry.keys() - items.keys():  # not `clear`, since the script may be iterating over it

@@ -8,9 +8,11 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
+
+from .._platform import torch_private
 
 _EDITS = ("__setitem__", "__delitem__", "__ior__", "clear", "pop", "popitem", "setdefault", "update")
 _READS = ("__getitem__", "__iter__", "__or__", "__ror__", "copy", "get", "items", "values")
@@ -26,13 +28,28 @@ class Activity:
         self.finish_copies = finish_copies  # waits for offloaded state that is still being copied to the host
 
 
-class Entry(dict[str, Any]):
+class _Reporting(dict[Any, Any]):
+    activity: Activity
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """The helpers of Accelerate and Lightning rebuild a dict as `type(old)(items)`. They get an ordinary one."""
+        return dict(*args, **kwargs)
+
+    def __init_subclass__(cls) -> None:
+        torch_private.walk_like_a_dict(cls)
+
+    @classmethod
+    def empty(cls, activity: Activity) -> Self:
+        new = dict.__new__(cls)
+        new.activity = activity
+        return new
+
+
+class Entry(_Reporting):
     """`optimizer.state[param]`."""
 
-    def __init__(self, activity: Activity) -> None:
-        self.activity = activity
-        self._on_edit: weakref.WeakMethod[Any] | None = None
-        self._row = -1
+    _on_edit: weakref.WeakMethod[Any] | None = None
+    _row = -1
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return dict, (dict(self),)
@@ -47,16 +64,13 @@ class Entry(dict[str, Any]):
             call(self._row, self)
 
 
-class Table(dict[Any, Any]):
+class Table(_Reporting):
     """`optimizer.state`. Besides parameters, a script may use any other key, as it can in torch."""
-
-    def __init__(self, activity: Activity) -> None:
-        self.activity = activity
 
     def __missing__(self, param: Tensor) -> Entry:
         if not isinstance(param, Tensor):
             raise KeyError(f"optimizer.state is keyed by parameter, not by {param!r}; try state[param][{param!r}]")
-        dict.__setitem__(self, param, entry := Entry(self.activity))
+        dict.__setitem__(self, param, entry := Entry.empty(self.activity))
         return entry
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:

@@ -30,6 +30,10 @@ _NOT_THE_WHOLE = (
     "moment in the parameter's shape, use `with optimizer.full_state(param) as state:`; for its norm, "
     "optimizer.state_norms(); to save it, optimizer.state_dict(). If you mean just this part, call to_local() on it"
 )
+_NOT_A_DTENSOR = (
+    "{what} would cover only this rank's part. This value of optimizer.state is decoded for each use, so it fails "
+    "isinstance(value, DTensor), though it is sharded like one. Call full_tensor() or to_local() on it first"
+)
 # Names of torch's functions, without leading and trailing underscores. The first set reads and writes no element.
 _METADATA = {"get", "set", "size", "numel", "nelement", "dim", "ndimension", "stride", "len", "element_size", "dir"}
 _METADATA |= {"data_ptr", "untyped_storage", "storage", "typed_storage", "storage_offset", "get_device", "use_count"}
@@ -78,6 +82,18 @@ class PartShape(list[int]):
 
     def __ne__(self, other: object) -> bool:
         return not self == other
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(tuple(self))
+
+    def __add__(self, other: Any) -> Any:
+        return torch.Size([*self, *other])
+
+    def __radd__(self, other: Any) -> Any:
+        return torch.Size([*other, *self])
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return torch.Size, (tuple(self),)
 
     def numel(self) -> int:
         return math.prod(self)
@@ -197,14 +213,18 @@ class Decoded(StateTensor):
             return func(*plain_args, **plain_kwargs)
 
         result = call(values)
+        is_in_place = name.startswith("foreach_") and func.__name__.endswith("_")  # a DTensor does not count those
+        written = set(map(id, first)) if is_in_place and first else set()
         for key, value in values.items():
-            if value._version != versions[key]:
+            if value._version != versions[key] or key in written:
                 owners[key]._store(value)
         if isinstance(result, numpy.ndarray):
             result.flags.writeable = False
         places = {id(leaf): place for place, leaf in enumerate(tree_leaves(result))}
 
         def linked(leaf: Tensor) -> Tensor:
+            if any(placement.is_partial() for placement in getattr(leaf, "placements", ())):
+                raise RuntimeError(_NOT_A_DTENSOR.format(what=name))
             for key, value in values.items():
                 if leaf is value:
                     return owners[key]
@@ -304,9 +324,11 @@ def _metadata(func: Any, args: Any, kwargs: Any) -> Any:
     if not torch_private.SENDS_ASK_THE_CLASS and func is Tensor.is_complex:
         _refuse("sending")
     result = func(*args, **kwargs)
-    if type(result) is torch.Size and (elements := getattr(args[0], "elements", None)) is not None:
-        return PartShape(result, elements.shape)
-    return result
+    if (elements := getattr(args[0] if args else None, "elements", None)) is None:
+        return result
+    if (_property_of(func) or _name_of(func)) in ("ndim", "dim", "ndimension"):  # scripts pick the matrices by it
+        return len(elements.shape)
+    return PartShape(result, elements.shape) if type(result) is torch.Size else result
 
 
 @functools.cache

@@ -269,13 +269,13 @@ def test_one_ranks_experts_beside_the_state_of_all_raise_and_the_advice_works(ra
         model, optimizer = build(more_rows=0)
         optimizer.load_state_dict(saved)
         model.load_state_dict(torch.load(tmp_path / "model0.pt"))
-        with pytest.raises(RuntimeError, match="all ranks now have the same weights"):
+        with pytest.raises(RuntimeError, match="all ranks now have the same"):
             train(model, optimizer, [3])
         optimizer.zero_grad()
         if advice == "copies":
-            optimizer.load_state_dict(saved | {"state": saved["state"] | {row: {} for row in (1, 2, 3)}})
+            optimizer.param_groups[1]["fused_dist_adam_experts_differ"] = False
             train(model, optimizer, [3])
-            assert [float(optimizer.state[param]["step"]) for param in model.parameters()] == [4, 1, 1, 1]
+            assert optimizer.state[model.dense]["step"] == 4
         else:
             model.load_state_dict(torch.load(tmp_path / f"model{rank() % 2}.pt"))
             train(model, optimizer, [3])
@@ -284,3 +284,17 @@ def test_one_ranks_experts_beside_the_state_of_all_raise_and_the_advice_works(ra
             torch.testing.assert_close(model.experts["0"].state_dict(), whole.experts[str(rank() % 2)].state_dict())
 
     ranks(4).run(script)
+
+
+def test_experts_that_were_still_equal_at_the_save_resume(ranks):
+    def script():
+        model, optimizer = build(more_rows=0, lr=0.0)
+        model.experts["0"].load_state_dict(new_expert(0, torch.float32).state_dict())
+        keys = [set(group) for group in optimizer.param_groups]
+        saved = train(model, optimizer, range(3))[1].state_dict()
+        assert [set(group) for group in saved["param_groups"]] == keys
+        optimizer.load_state_dict(saved)
+        optimizer.param_groups[1]["lr"] = 0.1
+        return train(model, optimizer, [3])[0].experts["0"]["bias"]
+
+    assert not torch.equal(*ranks(4).run(script)[:2])

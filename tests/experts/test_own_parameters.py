@@ -219,31 +219,40 @@ def test_one_rank_alone_trains_a_probe_that_is_part_of_the_model(ranks):
     assert torch.equal(*ranks(2).run(script))
 
 
-@pytest.mark.parametrize("how", ["group", "second optimizer", "ignore list"])
+@pytest.mark.parametrize("how", ["group", "second optimizer"])
 @pytest.mark.parametrize("history", ["lost", "named in time", "one seed", "trained as shared"])
-def test_a_mark_after_training_began_raises_if_the_ranks_own_values_are_gone(ranks, how, history):
+def test_an_expert_that_is_named_after_training_began_raises_if_its_values_are_gone(ranks, how, history):
     def script():
         model = new_model(seed=0 if history == "one seed" else rank())
-        late, own = [*model.layers[3].parameters()], model.layers[3].weight.clone()
-        model.layers[3].requires_grad_(history == "trained as shared")
-        groups = [{"params": model.layers[:3].parameters()}, {"params": late, "process_group": alone()}]
-        optimizer = AdamW(groups[: 2 if history == "named in time" else 1], grad_mode="sharded")
+        late, own = model.layers[3], model.layers[3].weight.clone()
+        late.requires_grad_(history == "trained as shared")
+        experts = {"params": [*late.parameters()], "process_group": alone()}
+        optimizer = AdamW([{"params": model.layers[:3].parameters()}] + [experts] * (history == "named in time"))
         train(model, optimizer)
-        model.layers[3].requires_grad_()
-        if history == "trained as shared":
-            torch.optim.SGD(late, lr=0.1).step()
-        else:
-            assert torch.equal(model.layers[3].weight, own) == (history != "lost" or not rank())
-        model.zero_grad()
-        forward = model
-        if how == "ignore list":
-            DDP._set_params_and_buffers_to_ignore_for_model(model, ["layers.3.weight", "layers.3.bias"])
-            forward = DDP(model, find_unused_parameters=True)
-        elif history != "named in time":
-            _second = AdamW(groups[1:]) if how == "second optimizer" else optimizer.add_param_group(groups[1])
-        refusal = pytest.raises(RuntimeError, match=r"even if it is frozen.* from one seed")
+        torch.optim.SGD(late.parameters(), lr=0.1).step()
+        late.requires_grad_().zero_grad()
+        refusal = pytest.raises(ValueError, match=r"even if it is frozen.* from one seed")
         with refusal if history == "lost" else contextlib.nullcontext():
-            train(forward, optimizer)
+            if how == "second optimizer":
+                AdamW([experts])
+            elif history != "named in time":
+                optimizer.add_param_group(experts)
+        assert torch.equal(late.weight, own) or history not in ("one seed", "named in time")
+
+    ranks(2).run(script)
+
+
+def test_each_rank_fine_tunes_alone_from_a_shared_model_with_a_frozen_layer(ranks):
+    def script():
+        models = new_model(seed=rank()), new_model(seed=rank())
+        for model in models:
+            model.layers[0].requires_grad_(False)
+        ours, theirs = models
+        train(ours, AdamW(ours.parameters(), **HYPER))
+        train(ours, AdamW(ours.parameters(), **HYPER, process_group=alone()))
+        train(DDP(theirs, find_unused_parameters=True), torch.optim.AdamW(theirs.parameters(), **HYPER))
+        train(theirs, torch.optim.AdamW(theirs.parameters(), **HYPER))
+        torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
     ranks(2).run(script)
 
@@ -261,3 +270,14 @@ def test_a_later_optimizer_does_not_overwrite_what_was_trained_on_fewer_ranks(ra
         return model.layers[0].weight
 
     assert torch.equal(*ranks(2).run(script)) == (advice == "world")
+
+
+def test_an_ignore_list_that_follows_an_optimizer_on_a_subgroup_loses_nothing(ranks):
+    def script():
+        model, pair = with_own_layers(), dist.new_subgroups(2)[0]
+        _optimizer = AdamW(model.parameters(), process_group=pair)
+        DDP(ignoring(model), process_group=pair)
+        for name in OWN:
+            torch.testing.assert_close(model.state_dict()[name], with_own_layers().state_dict()[name])
+
+    ranks(4).run(script)

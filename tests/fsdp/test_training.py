@@ -366,3 +366,34 @@ def test_the_example_learns_and_resumes_on_other_ranks(ranks, tmp_path):
     first, _ = ranks(2).run(script, "--steps", "15", env={"LOCAL_WORLD_SIZE": "2"})[0]
     second, steps = ranks(4).run(script, "--steps", "2", env={"LOCAL_WORLD_SIZE": "4"})[0]
     assert steps == 17 and second[0] < 0.6 * first[0]
+
+
+@pytest.mark.parametrize("advice", ["alone", "world"])
+def test_an_ignored_parameter_in_an_optimizer_of_its_own_raises_and_the_advice_works(ranks, advice):
+    def script():
+        model, _ = build(torch.optim.AdamW, ignore=True)
+        nn.init.constant_(model[1].weight, 1 + dist.get_rank())
+        with pytest.raises(ValueError, match=r"is ignored by fully_shard.* process_group"):
+            AdamW(model[1].parameters())
+        group = dist.new_subgroups(1)[0] if advice == "alone" else dist.group.WORLD
+        optimizer = AdamW(model[1].parameters(), process_group=group)
+        backward(model, 0)
+        optimizer.step()
+        return model[1].weight.round().unique().item()
+
+    assert ranks(2).run(script) == ([1, 2] if advice == "alone" else [1, 1])
+
+
+def test_foreach_edits_of_8_bit_moments_arrive_and_a_bare_reduction_is_refused(ranks):
+    def script():
+        model, optimizer = build(AdamW8bit)
+        backward(model, 0)
+        optimizer.step()
+        moments = [entry["exp_avg"] for entry in optimizer.state.values()]
+        with pytest.raises(RuntimeError, match=r"only this rank's part.* full_tensor\(\)"):
+            moments[0].norm()
+        assert moments[0].full_tensor().norm() > 0
+        torch._foreach_zero_(moments)
+        assert not any(moment.full_tensor().any() for moment in moments)
+
+    ranks(2).run(script)

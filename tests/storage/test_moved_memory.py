@@ -10,6 +10,7 @@ from datetime import timedelta
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 import fused_dist_adam
 from tests.harness import HYPER, Net, Ours, assert_same_training, attached, batch, compare, new_model, rank, train
@@ -109,6 +110,21 @@ def test_one_tensor_for_two_values_is_refused_and_the_advice_works(check, world,
         entry[key] = entry[key].clone()
         run.optimizer.step()
         run.optimizer.zero_grad()
+        return train(run, 2)
+
+    check(script, world=world)
+
+
+@pytest.mark.parametrize("world", [1, 2])
+@pytest.mark.parametrize("helper", ["by type", "pytree"])
+def test_an_entry_that_a_helper_rebuilds_keeps_its_values(check, world, helper):
+    def script(run):
+        train(run, 2)
+        for param, entry in list(run.optimizer.state.items()):
+            if helper == "by type":  # as Accelerate's `send_to_device` and Lightning's `move_data_to_device` do
+                run.optimizer.state[param] = type(entry)({key: 2 * value for key, value in entry.items()})
+            else:
+                run.optimizer.state[param] = tree_map_only(torch.Tensor, lambda value: 2 * value, entry)
         return train(run, 2)
 
     check(script, world=world)
@@ -278,6 +294,8 @@ def test_a_script_that_picks_the_moments_by_their_shape_finds_the_parts(ranks, k
         assert [key for key, value in entry.items() if weight.shape != value.size()] == ["step"]
         for value in (value for value in entry.values() if value.shape == weight.shape):
             assert value.shape == (1024,) != (32, 64) != value.shape
+            assert value.ndim == value.dim() == 2 and {value.shape} == {(1024,)} and (2,) + value.shape == (2, 1024)  # noqa: RUF005
+            assert type(copy.copy(value.shape)) is torch.Size
             value.zero_()
         assert not any(optimizer.state_norms()[weight].values())
 
