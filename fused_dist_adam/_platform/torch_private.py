@@ -30,7 +30,7 @@ ALL_GATHER_MANY = next(
     name for name in ("all_gather_single_coalesced", "allgather_into_tensor_coalesced") if hasattr(ProcessGroup, name)
 )
 # In torch 2.11, `broadcast`, `isend`, `irecv` and `scatter` ask a tensor's class nothing but `is_complex()`.
-SENDS_ASK_THE_CLASS = "has_torch_function" in inspect.unwrap(dist.broadcast).__code__.co_names
+SENDS_ASK_THE_CLASS = "has_torch_function" in inspect.unwrap(dist.distributed_c10d.broadcast).__code__.co_names
 
 
 def outside_dynamo(function: _F) -> _F:

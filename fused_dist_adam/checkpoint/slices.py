@@ -20,7 +20,7 @@ from torch import Tensor
 
 from ..domain import Domain
 from ..errors import SharedError
-from ..guards.first_weights import sum_of
+from ..runtime.readings import sum_of
 from ..state.param_info import ParamInfo
 from .meeting import Together, distinct
 from .sharded import BoxedTensor

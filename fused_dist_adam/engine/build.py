@@ -29,6 +29,7 @@ from ..runtime.gather import Gathers
 from ..state.param_info import ParamInfo
 from . import equalize, holders, presharded, validate
 from .holders import Holders
+from .homes import give_homes
 from .rest_of_model import Survey
 from .router import Router
 from .step import Engine
@@ -185,7 +186,7 @@ def _check_across(
 
 def _prepare(engine: Engine, infos: list[ParamInfo], wanted: Sequence[Holders | None]) -> Survey | None:
     """The last things that can fail. No weight has changed yet."""
-    holders.give_homes(engine.domain, infos, wanted)
+    give_homes(engine.domain, infos, wanted)
     survey = engine.router.survey_model(infos)
     engine.domain.backends.prepare([(info.device, info.precision) for info in infos])
     return survey

@@ -15,7 +15,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
 import torch.distributed as dist
@@ -26,14 +25,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._platform import discovery, fsdp, process_groups, torch_private
 from ..comm import mesh
-from ..comm.groups import GroupArguments, cut
-from ..comm.hosts import Hosts
+from ..comm.groups import GroupArguments
 from ..comm.topology import Topology
 from ..domain import Domain
 from ..models import Models
 from ..options import read_numbers, require_count
-from ..state.home import Home
-from ..state.param_info import Names, ParamInfo
+from ..state.param_info import ParamInfo
 
 GROUP_KEYS = ("process_group", "distributed_size")
 
@@ -64,7 +61,7 @@ _marks = WeakIdKeyDictionary()  # by parameter
 def check_keys(groups: Iterable[Mapping[str, Any]], ranks: Collection[int] | None) -> None:
     """`ranks` are the optimizer's, if they are known yet."""
     for index, group in enumerate(groups):
-        if ignored := group.keys() & GroupArguments.__dataclass_fields__.keys() - set(GROUP_KEYS):
+        if ignored := (group.keys() & GroupArguments.__dataclass_fields__.keys()) - set(GROUP_KEYS):
             raise ValueError(
                 f"group {index} has the key {min(ignored)!r}, which only the constructor takes. Name the ranks that "
                 'hold the same values of its parameters as its "process_group", such as mesh.get_group("dp")'
@@ -168,33 +165,19 @@ def describe(holders: Holders, known: Sequence[object]) -> str:
     return f"further process group {known.index(holders)}, of {holders.topology.size} ranks{size}"
 
 
-def give_homes(domain: Domain, infos: Sequence[ParamInfo], holders: Sequence[Holders | None]) -> None:
-    """It is collective, unless all `holders` are None."""
-    for each in dict.fromkeys(holders):
-        members = [info for info, theirs in zip(infos, holders, strict=True) if theirs == each]
-        if each is not None and each not in domain.other_homes:
-            domain.other_homes[each] = _new_home(domain, each, members[0].label)
-        home = domain.home if each is None else domain.other_homes[each]
-        shapes = [] if each is None else _shapes_of_slices(domain.topology, home, members)
-        for index, info in enumerate(members):
-            info.home, info.slice_shapes = home, [of_slice[index] for of_slice in shapes if home.count > 1]
-        if home.count > 1:
-            _name_slices(domain, home, members)
-
-
 def take_keys(domain: Domain, infos: Sequence[ParamInfo], arguments: GroupArguments) -> None:
     """Move the groups' keys, which must not be saved, into marks. So too the ranks that the constructor was given."""
     groups, is_mesh = domain.groups, arguments.device_mesh is not None
     # A mesh of all ranks does not say that they hold the same: its axes may be those of experts.
-    is_told = domain.ranks_were_given and not (is_mesh and len(domain.ranks) == dist.get_world_size())
-    ignored = _ignored_by_ddp(domain.models.roots(info.param for info in infos)) if is_told else set()
+    names_holders = domain.ranks_were_given and not (is_mesh and len(domain.ranks) == dist.get_world_size())
+    ignored = _ignored_by_ddp(domain.models.roots(info.param for info in infos)) if names_holders else set()
     for info in infos:
         named, size = _keys_of(groups[info.group])
         if named is not None:
             _marks[info.param] = _Mark(frozenset(dist.get_process_group_ranks(named)), weakref.ref(named), size)
         elif (mark := _marks.get(info.param)) is None or mark.group is None:
             _marks.pop(info.param, None)
-            if is_told:
+            if names_holders:
                 overrules = id(info.param) in ignored and info.home.is_reduced  # see `left_local`
                 _marks[info.param] = _Mark(frozenset(domain.ranks), overrules_ignore_list=overrules)
     for group in groups:
@@ -319,50 +302,3 @@ def _is_tensor_parallel(param: Tensor) -> bool:
 
 def _bare_name(name: str) -> str:
     return name.replace("_orig_mod.", "").removeprefix(".")
-
-
-def _new_home(domain: Domain, holders: Holders, label: str) -> Home:
-    everyone, topology = domain.topology, replace(holders.topology, device=domain.device)
-    if topology.size == everyone.size and holders.distributed_size is None:
-        return domain.home
-    own, whole = topology.global_ranks(), topology.whole_group
-    mine = own[0], whole and process_groups.name_of(whole)
-    groups = dict(everyone.gather_objects((dist.get_rank(), mine)))
-    with everyone.raising_together():
-        if other := [rank for rank in own if groups[rank] != mine]:
-            raise ValueError(
-                f'the "process_group" of {label} has ranks {own}, but rank {other[0]} has named another group; all '
-                "members of a group must name that same group"
-            )
-    if whole is not None or holders.distributed_size is not None:
-        if everyone.size == dist.get_world_size():
-            cut(whole, holders.distributed_size, everyone.gather_objects)
-        cut_up = GroupArguments(whole).resolve(topology, holders.distributed_size)
-        topology = replace(cut_up, device=domain.device)
-    firsts = sorted({first for first, _ in groups.values()})
-    hosts = Hosts(topology, f"{domain.name}{len(domain.other_homes):02x}") if len(firsts) > 1 else None
-    transport = domain.open_transport(topology)
-    return Home(topology, transport, firsts.index(own[0]), len(firsts), hosts, holders.is_reduced)
-
-
-def _name_slices(domain: Domain, home: Home, infos: Sequence[ParamInfo]) -> None:
-    """A checkpoint must know whether the slices share a key. See Note [Joined slices] in checkpoint/slices.py."""
-    roots = domain.models.roots(info.param for info in infos)
-    in_model = {id(param): name for root in roots for name, param in root.named_parameters()}
-    own = [Names(info.name, in_model.get(id(info.param))) for info in infos]
-    of_slices = dict(domain.topology.gather_objects((home.index, own)))
-    for place, info in enumerate(infos):
-        info.slice_names = [of_slices[index][place] for index in range(home.count)]
-
-
-def _shapes_of_slices(everyone: Topology, home: Home, infos: Sequence[ParamInfo]) -> list[list[Any]]:
-    """For each slice, those of all `infos`."""
-    slices: dict[int, list[Any]] = {}
-    for index, layouts in everyone.gather_objects((home.index, [(info.shape, info.strides) for info in infos])):
-        for info, first, theirs in zip(infos, slices.setdefault(index, layouts), layouts, strict=True):
-            if first != theirs:
-                raise ValueError(
-                    f"the ranks that are said to hold the same values of parameter {info.row} have it with shapes and "
-                    f"strides {first} and {theirs}. Build the same part on all ranks of its process_group"
-                )
-    return [[shape for shape, _ in slices[index]] for index in range(home.count)]

@@ -29,6 +29,7 @@ from ..runtime.sharded import ShardedGradients
 from ..runtime.whole import WholeGradients
 from ..state.param_info import ParamInfo
 from . import equalize, holders, rest_of_model
+from .homes import give_homes
 from .rest_of_model import RestOfModel, Survey
 
 
@@ -125,7 +126,7 @@ class Router(Member):
                     "state as that of a shared parameter. Set the ignore list before building the optimizer"
                 )
             placed = domain.unplace(ignored)
-            holders.give_homes(domain, ignored, [holders.IGNORED] * len(ignored))
+            give_homes(domain, ignored, [holders.IGNORED] * len(ignored))
             domain.review_homes()
             domain.place(placed)
             self.hook(domain.infos, afresh=True)

@@ -10,15 +10,10 @@ import weakref
 from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
-from .._platform.storage_views import has_memory
-from ..comm.broadcast import as_bytes, plain_parts
 from ..comm.hosts import Hosts
-from ..runtime.readings import Checksum
-
-_CHUNK_BYTES = 4 * 2**20  # a checksum copies what it sums
+from ..runtime.readings import sum_of
 
 
 class FirstWeights:
@@ -42,11 +37,3 @@ class FirstWeights:
                 row[:] = now, -now, weight.requires_grad or before in (None, now)
         hosts.maximum(rows.reshape(-1), "the first weights")
         return bool(((rows[:, 0] > -rows[:, 1]) & (rows[:, 2] > 0)).any())
-
-
-def sum_of(weight: Tensor) -> int:
-    """A checksum of all its bytes. It waits for a GPU."""
-    is_freed = type(weight) is nn.Parameter and weight.layout == torch.strided and not has_memory(weight)
-    parts = [] if is_freed else plain_parts(weight)  # the script may have offloaded a frozen one
-    sums = [Checksum([chunk]) for part in parts for chunk in as_bytes(part).split(_CHUNK_BYTES)]
-    return hash(tuple(each.value or 0 for each in sums)) % 2**30

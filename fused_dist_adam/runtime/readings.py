@@ -15,13 +15,15 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._platform.cuda import download, is_asynchronous, is_capturing
-from ..comm.broadcast import join
+from .._platform.storage_views import has_memory
+from ..comm.broadcast import as_bytes, join, plain_parts
 from ..comm.hosts import Hosts
 
 _COLUMNS = 251  # a prime, so that the same values in another order give other sums
+_CHUNK_BYTES = 4 * 2**20  # a checksum copies what it sums
 _NOTHING = -(2**30)  # is below all that the ranks compare
 UNHEARD = [_NOTHING] * 4  # in place of the `extremes` of a reading
 
@@ -48,6 +50,14 @@ class Checksum:
     def is_edit_of(self, other: Checksum) -> bool:
         """To convert a tensor is no edit."""
         return self._layout == other._layout and self.value != other.value
+
+
+def sum_of(weight: Tensor) -> int:
+    """A checksum of all its bytes. It waits for a GPU."""
+    is_freed = type(weight) is nn.Parameter and weight.layout == torch.strided and not has_memory(weight)
+    parts = [] if is_freed else plain_parts(weight)  # the script may have offloaded a frozen one
+    sums = [Checksum([chunk]) for part in parts for chunk in as_bytes(part).split(_CHUNK_BYTES)]
+    return hash(tuple(each.value or 0 for each in sums)) % 2**30
 
 
 def extremes(checksums: Sequence[Checksum]) -> list[int]:
