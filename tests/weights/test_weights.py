@@ -3,7 +3,7 @@
 import copy
 import io
 import warnings
-from unittest import TestCase
+from unittest import TestCase, mock
 
 import pytest
 import safetensors.torch
@@ -216,7 +216,8 @@ def test_forward_starts_before_the_last_gather_is_waited_for(ranks):
 def test_a_step_gathers_many_messages_in_few_launches(ranks, overlap):
     def script():
         model = new_model(lambda: Net(width=128))
-        optimizer = fused_dist_adam.AdamW(model.parameters(), bucket_cap_mb=0.001, overlap_param_sync=overlap)
+        with mock.patch("fused_dist_adam.comm.transport.native.COALESCING_BACKENDS", {"gloo"}):  # as NCCL does
+            optimizer = fused_dist_adam.AdamW(model.parameters(), bucket_cap_mb=0.001, overlap_param_sync=overlap)
         optimizer.attach(model)
         model(batch(0, 128)).backward()
         with TestCase().assertLogs("fused_dist_adam.collectives", "DEBUG") as logs:

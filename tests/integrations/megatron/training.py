@@ -50,6 +50,7 @@ def arrange(tp=1, pp=1, chunks=1, ep=1, cp=1, instances=1):
             expert_model_parallel_size=ep,
             num_distributed_optimizer_instances=instances,
         )
+        torch.distributed.barrier()  # or a fast rank may destroy a group to which another is still connecting
         _grid = tp, pp, chunks, ep, cp, instances
 
 
