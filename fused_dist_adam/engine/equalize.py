@@ -2,8 +2,8 @@
 
 A script may say only after building the optimizer that a tensor is its rank's own: in a later parameter group, in a
 second optimizer, or on the ignore list of a wrapper that a trainer builds. So a rank keeps the values that it loses on
-the host, until the first backward. After that it keeps only a sample of what it got instead, by which an expert that is
-named too late can be refused. Ranks that start from one seed or one file lose none.
+the host, until the first backward. After that it keeps only a checksum of what it got instead, by which an expert that
+is named too late can be refused. Ranks that start from one seed or one file lose none.
 """
 
 from __future__ import annotations
@@ -19,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..comm.broadcast import as_bytes, first_ranks_values, plain_parts
 from ..comm.topology import Topology
+from ..runtime.readings import sum_of
 from ..state.param_info import ParamInfo
 from . import holders
 
@@ -34,7 +35,7 @@ class _Loss(NamedTuple):
 
 
 _overwritten = WeakIdKeyDictionary()  # for each tensor, a `_Loss` by the index of the part
-_final = WeakIdKeyDictionary()  # the same once training has begun, with `own` on the meta device
+_final = WeakIdKeyDictionary()  # once training has begun, only the ranks of the broadcast and a checksum
 
 
 @torch.no_grad()
@@ -92,19 +93,20 @@ def _undo(tensors: Iterable[Tensor], find_own: Callable[[tuple[int, ...]], set[i
 
 def make_final(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors if _overwritten else ():
-        if losses := _overwritten.pop(tensor, None):
-            _final[tensor] = {index: loss._replace(own=loss.own.to("meta")) for index, loss in losses.items()}
+        if is_overwritten(tensor):
+            _final[tensor] = {rank for loss in _overwritten[tensor].values() for rank in loss.ranks}, sum_of(tensor)
+        _overwritten.pop(tensor, None)
 
 
 def check_is_still_own(expert: ParamInfo, ranks: Collection[int]) -> None:
     """`ranks` are said to hold the same values of it. One that has been trained or loaded since is taken as it is."""
-    for index, loss in _final.get(expert.param, {}).items():
-        if not set(loss.ranks) <= set(ranks) and _is_unchanged(plain_parts(expert.param)[index], loss):
-            raise ValueError(
-                f"{expert.label} is named as an expert only now, but it got the first rank's values when training "
-                'began. Pass it in its group with a "process_group" from the start, even if it is frozen. If the '
-                "experts are meant to start equal, build them from one seed"
-            )
+    shared_by, checksum = _final.get(expert.param, (set(), None))
+    if not shared_by <= set(ranks) and sum_of(expert.param) == checksum:
+        raise ValueError(
+            f"{expert.label} is named as an expert only now, but it got the first rank's values when training began. "
+            'Pass it in its group with a "process_group" from the start, even if it is frozen. If the experts are '
+            "meant to start equal, build them from one seed"
+        )
 
 
 def _is_unchanged(part: Tensor, loss: _Loss) -> bool:

@@ -9,7 +9,7 @@ from torch import nn
 
 import fused_dist_adam
 from fused_dist_adam.plan.layout import ALIGNMENT, Item, boxes, plan_buckets
-from tests.harness import HYPER, Net, batch, compare, rank, train
+from tests.harness import HYPER, Net, batch, compare, new_model, rank, train
 
 sizes = st.one_of(st.integers(0, 300), st.integers(0, 10**6), st.sampled_from([2**31 + 7, 2**32 + 1]))
 
@@ -129,7 +129,7 @@ def test_counted_bytes_follow_the_zero_2_formula(ranks, size, dtype, whole, shar
 
     def script():
         before = live_bytes()
-        model = Net(width=256, depth=16).to(dtype)
+        model = new_model(lambda: Net(width=256, depth=16), seed=rank()).to(dtype)  # no lost weight may stay
         optimizer = fused_dist_adam.AdamW(model.parameters(), distributed_size=size, bucket_cap_mb=0.26)
         for step in range(2):
             model(batch(step, 256)).backward()
