@@ -3,6 +3,7 @@
 import contextlib
 import runpy
 import sys
+from importlib.metadata import version
 from pathlib import Path
 from unittest import mock
 
@@ -116,6 +117,7 @@ def test_the_legacy_checkpoint_format_is_refused_before_training(pretrain, tmp_p
     pretrain.pool.run(run)
 
 
+@pytest.mark.xfail(version("megatron-core") == "0.19.2", reason="its own --use-sharp fails an assertion", strict=True)
 def test_sharp_is_refused_with_smaller_shard_groups(pretrain):
     def run():
         on_any_device = mock.patch.object(
