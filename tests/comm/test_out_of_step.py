@@ -72,7 +72,8 @@ def test_one_rank_skips_step(ranks, mode, transport):
         assert "rank 0: at step 3, after 3 backward passes, waiting for the start of step()" in text
         assert "rank 1: in backward 4, after 2 steps, waiting for" in text
         assert "skipped backward() or step()" in text
-    assert any("Timed out" in error for error in errors)
+    # Gloo's own words stay. They need not be of a timeout, which closes the connection under a rank's other waits too.
+    assert any("gloo/transport" in error for error in errors), errors
 
 
 @pytest.mark.parametrize("steps", [[3, 3, 4, 3], [4, 4, 2, 4]], ids=["one batch more", "leaves early"])
