@@ -42,7 +42,7 @@ def expert_groups(
     """If a DTensor is split over an expert axis among `ranks`, the shard and replica groups of this rank's part."""
     own = param.device_mesh
     axes = [axis for axis in _split_axes(param) if len(_ranks(own, axis) & set(ranks)) > 1]
-    if len(axes) != 1 or (own.mesh_dim_names or [None] * own.ndim)[axes[0]] not in _EXPERT_AXES:
+    if len(axes) != 1 or count_experts(param, set(ranks)) == 1:
         return None
     mesh, experts = mesh or process_groups.root_mesh(own), _ranks(own, axes[0])
     others = [axis for axis in range(mesh.ndim) if mesh.size(axis) > 1 and experts != _ranks(mesh, axis) <= set(ranks)]

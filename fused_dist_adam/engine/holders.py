@@ -170,7 +170,8 @@ def take_keys(domain: Domain, infos: Sequence[ParamInfo], arguments: GroupArgume
     groups, is_mesh = domain.groups, arguments.device_mesh is not None
     # A mesh of all ranks does not say that they hold the same: its axes may be those of experts.
     names_holders = domain.ranks_were_given and not (is_mesh and len(domain.ranks) == dist.get_world_size())
-    ignored = _ignored_by_ddp(domain.models.roots(info.param for info in infos)) if names_holders else set()
+    may_overrule = names_holders and domain.topology.is_distributed  # a rank alone is spared the search for its model
+    ignored = _ignored_by_ddp(domain.models.roots(info.param for info in infos)) if may_overrule else set()
     for info in infos:
         named, size = _keys_of(groups[info.group])
         if named is not None:
