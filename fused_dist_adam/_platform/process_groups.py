@@ -119,5 +119,6 @@ def group_of_axes(mesh: Any, names: Sequence[str]) -> ProcessGroup:
 
 
 def _backends_with_options(group: ProcessGroup) -> list[Any]:
-    backends = map(group._get_backend, group._device_types)
+    outer = map(group._get_backend, group._device_types)
+    backends = [getattr(backend, "wrapped_pg", backend) for backend in outer]  # as under TORCH_DISTRIBUTED_DEBUG=DETAIL
     return [backend for backend in backends if getattr(backend, "options", None) is not None]
