@@ -9,14 +9,13 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
-from operator import attrgetter
-from types import ModuleType
 from typing import Any, NamedTuple, Protocol, cast
 
 import torch.distributed as dist
+
+from .patches import wrap
 
 
 class Call(NamedTuple):
@@ -72,14 +71,14 @@ def install() -> None:
         state_dict_saver,
     )
 
-    _wrap(state_dict, "_get_optim_state_dict", _getting, "get_optimizer_state_dict", "get_state_dict")
-    _wrap(state_dict, "_load_optim_state_dict", _setting, "set_optimizer_state_dict", "set_state_dict")
-    _wrap(state_dict_saver, "_save_state_dict", _saving, "save")
-    _wrap(state_dict_loader, "_load_state_dict", _loading, "load")
-    _wrap(planner_helpers, "create_read_items_for_chunk_list", _reading, "_create_read_items")
-    _wrap(default_planner, "create_default_local_load_plan", _planning_load, "DefaultLoadPlanner.create_local_plan")
-    _wrap(default_planner, "create_default_local_save_plan", _planning_save, "DefaultSavePlanner.create_local_plan")
-    _wrap(default_planner, "dedup_save_plans", _dropping_copies, "DefaultSavePlanner._dedup_save_plans")
+    wrap(state_dict, "_get_optim_state_dict", _getting, "get_optimizer_state_dict", "get_state_dict")
+    wrap(state_dict, "_load_optim_state_dict", _setting, "set_optimizer_state_dict", "set_state_dict")
+    wrap(state_dict_saver, "_save_state_dict", _saving, "save")
+    wrap(state_dict_loader, "_load_state_dict", _loading, "load")
+    wrap(planner_helpers, "create_read_items_for_chunk_list", _reading, "_create_read_items")
+    wrap(default_planner, "create_default_local_load_plan", _planning_load, "DefaultLoadPlanner.create_local_plan")
+    wrap(default_planner, "create_default_local_save_plan", _planning_save, "DefaultSavePlanner.create_local_plan")
+    wrap(default_planner, "dedup_save_plans", _dropping_copies, "DefaultSavePlanner._dedup_save_plans")
 
 
 def _getting(run: Callable[..., Any], info: Any) -> Any:
@@ -150,28 +149,3 @@ def _dropping_copies(run: Callable[..., Any], all_plans: list[Any]) -> Any:
         description = vars(item)[_DESCRIPTION]
         plans.compare(item.index.fqn, firsts.setdefault(item.index.fqn, description), description)
     return run()
-
-
-def _wrap(module: ModuleType, name: str, around: Callable[..., Any], *callers: str) -> None:
-    """`around` gets a function that makes the call, with any arguments replaced, and those arguments that it names."""
-    function = getattr(module, name)
-    signature, wanted = inspect.signature(function), list(inspect.signature(around).parameters)[1:]
-    if missing := set(wanted) - signature.parameters.keys():
-        raise TypeError(f"{name}() has no argument {min(missing)!r}")
-    for caller in (inspect.unwrap(attrgetter(caller)(module)) for caller in callers):
-        is_torchs = caller.__module__ == module.__name__  # a framework may have put its own around it
-        if is_torchs and name not in caller.__code__.co_names:
-            raise TypeError(f"{caller.__name__}() does not call {name}()")
-
-    @functools.wraps(function)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        bound = signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-
-        def run(**replaced: Any) -> Any:
-            bound.arguments.update(replaced)
-            return function(*bound.args, **bound.kwargs)
-
-        return around(run, *(bound.arguments[each] for each in wanted))
-
-    setattr(module, name, wrapper)

@@ -44,10 +44,13 @@ def ddp_wrappers() -> list[DistributedDataParallel]:
     return [each for each in _known() if isinstance(each, DistributedDataParallel) and "reducer" in vars(each)]
 
 
-def compiled_wrappers(module: nn.Module) -> list[nn.Module]:
-    """What `torch.compile(module)` has returned."""
-    tables = ((each, vars(each).get("_modules")) for each in _known())
-    return [each for each, table in tables if isinstance(table, dict) and table.get(COMPILED_CHILD) is module]
+def compiled_wrappers() -> dict[int, list[nn.Module]]:
+    """By a module's id, what `torch.compile(module)` has returned."""
+    found: dict[int, list[nn.Module]] = {}
+    for each in _known():
+        if isinstance(table := vars(each).get("_modules"), dict) and COMPILED_CHILD in table:
+            found.setdefault(id(table[COMPILED_CHILD]), []).append(each)
+    return found
 
 
 def is_frozen(module: nn.Module) -> bool:

@@ -13,7 +13,7 @@ import inspect
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -44,11 +44,11 @@ class _Call:
     """Stands in the place of a module that is listened to, or in that of its compiled wrapper."""
 
     def __init__(self, module: nn.Module, listeners: _Listeners) -> None:
-        self.listeners, self._module, self._compiled = listeners, weakref.ref(module), vars(module).get(_PLACE)
+        self.listeners, self._module, self.compiled = listeners, weakref.ref(module), vars(module).get(_PLACE)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module: Any = self._module()
-        run = self._compiled or module._call_impl
+        run = self.compiled or module._call_impl
         if torch.compiler.is_compiling() or (thread := threading.get_ident()) in self.listeners.callers:
             return run(*args, **kwargs)
         self.listeners.tell()
@@ -60,7 +60,7 @@ class _Call:
 
     def __del__(self) -> None:
         """`module.compile()` has taken the place, so go in front of its function."""
-        if (module := self._module()) is not None:
+        if self.listeners.ordered and (module := self._module()) is not None:
             _take_place(module, self.listeners)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -77,24 +77,35 @@ def _is_traced() -> bool:
     return any(tracers) or bool(torch._C._get_tracing_state()) or torch._C._are_functorch_transforms_active()
 
 
-def listen(module: nn.Module, listener: Callable[[nn.Module], None], order: int) -> None:
+def listen(modules: Iterable[nn.Module], listener: Callable[[nn.Module], None], order: int) -> None:
     """`listener` is a bound method, and is held weakly. Those of a lower `order` are told first."""
-    listeners = _take_place(module, _Listeners(module))
-    if all(reference() != listener for _, reference in listeners.ordered):
-        alive = [each for each in listeners.ordered if each[1]() is not None]
-        listeners.ordered = sorted([*alive, (order, weakref.WeakMethod(listener))], key=lambda each: each[0])
     _hear_of_new_wrappers()
-    for wrapper in discovery.compiled_wrappers(module):
-        _take_place(wrapper, listeners)
+    wrappers = discovery.compiled_wrappers()
+    for module in modules:
+        listeners = _take_place(module, _Listeners(module)).listeners
+        if all(reference() != listener for _, reference in listeners.ordered):
+            alive = [each for each in listeners.ordered if each[1]() is not None]
+            listeners.ordered = sorted([*alive, (order, weakref.WeakMethod(listener))], key=lambda each: each[0])
+        for wrapper in wrappers.get(id(module), ()):
+            _take_place(wrapper, listeners).listeners = listeners
 
 
-def _take_place(module: nn.Module, listeners: _Listeners) -> _Listeners:
-    """Returns those that are there already, if any."""
+def stop_listening(module: nn.Module, listener: Callable[[nn.Module], None]) -> None:
+    """The last listener gives the place back."""
+    if isinstance(call := vars(module).get(_PLACE), _Call):
+        call.listeners.ordered = [each for each in call.listeners.ordered if each[1]() not in (None, listener)]
+        if not call.listeners.ordered:
+            del vars(module)[_PLACE]
+            vars(module).update({_PLACE: call.compiled} if call.compiled else {})
+
+
+def _take_place(module: nn.Module, listeners: _Listeners) -> _Call:
+    """A call that is there already keeps its own listeners."""
     if not isinstance(call := vars(module).get(_PLACE), _Call):
         call = vars(module)[_PLACE] = _Call(module, listeners)
         if next(filter(inspect.get_annotations, type(module).__mro__)) is nn.Module:
             vars(module)["__annotations__"] = {"training": bool}  # `torch.jit.script` would fail on that of `_PLACE`
-    return call.listeners
+    return call
 
 
 @functools.cache

@@ -82,6 +82,8 @@ def _tensors() -> None:
     _expect(has_layout(torch.ones(2)), "TensorGuards")
     _expect(not any(map(has_layout, (torch.ones(3), torch.ones(4)[::2], tensor.double()))), "TensorGuards")
     _expect(_raises(lambda: private.assert_on_device(torch.tensor(False), "a probe")), "torch._assert_async")
+    counter = private.version_counter(tensor)
+    _expect(tensor.zero_()._version == counter._version > 0, "the version of a tensor")
     bare = private.without_storage(_Bare, (2,), tensor.dtype, tensor.device)
     private.forbid_data_pointer(bare)
     _expect(_raises(bare.data_ptr), "_set_throw_on_mutable_data_ptr")

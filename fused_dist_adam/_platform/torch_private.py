@@ -225,6 +225,14 @@ def found_overflow(scaler: Any, optimizer: object) -> Tensor | None:
     return sum(flag.to(scaler._scale.device) for flag in found.values()) if found else None  # type: ignore[return-value]
 
 
+def version_counter(tensor: Tensor) -> Tensor:
+    """An empty tensor whose `_version` follows that of `tensor`, and which does not keep its memory alive."""
+    with torch._C._DisableTorchDispatch():
+        counter = tensor.detach()
+    counter.data = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return counter
+
+
 def is_dtensor(tensor: Tensor) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # slow to import, and loaded if any DTensor exists
     return module is not None and isinstance(tensor, module.DTensor)

@@ -16,11 +16,13 @@ from .._platform.cuda import is_capturing
 from ..comm.topology import raising_together
 from ..engine.lifecycle import Lifecycle
 from ..engine.step import Engine
+from ..errors import Problem
 from ..state.param_info import ParamInfo
 from ..state.table import peek
 from . import dcp_plans, loading, meeting, schema, slices, tensor_parallel, whole
+from .handed_out import Copies, DTensors
 from .meeting import Together, distinct
-from .sharded import DTensors, expose
+from .sharded import expose
 from .values import Entries, TieTable
 
 
@@ -55,7 +57,7 @@ class Checkpoints:
     def __init__(self, lifecycle: Lifecycle) -> None:
         self._lifecycle = lifecycle
         self._filling = dcp_plans.Filling()
-        self._dtensors = DTensors()
+        self._copies, self._dtensors = Copies(), DTensors()
         self._dropped: list[ParamInfo] = []  # frozen parameters whose state the last load did not pass on
         self._are_experts_unchecked = False  # their weights, since a load
         self.after_step()
@@ -66,14 +68,18 @@ class Checkpoints:
         for index in slices.expert_groups(self._engine.infos):
             groups[index].setdefault(slices.DIFFER_KEY, False)
 
-    def before_step(self) -> None:
+    def before_step(self) -> int:
+        """Returns the code of a problem that only this rank may have."""
         self._filling.check()
+        if self._copies.were_edited():
+            return Problem.EDITED_COPY.code()
         if self._dropped:
             self._check_dropped()
         if self._are_experts_unchecked and not is_capturing(self._engine.domain.device):
             slices.check_weights_differ(self._engine.domain)
             self._are_experts_unchecked = False
         self._dtensors.expire(self._engine.domain.state.memory, is_stepping=True)
+        return 0
 
     def after_step(self) -> None:
         self._filling.after_step()
@@ -98,13 +104,12 @@ class Checkpoints:
         names = "in_model" if is_helper else "given" if by_name else None
         named_slices = slices.join_sharded(infos, entries, names) if sharded else set()
         for row, entry in entries.items():
+            self._copies.add(entry[key] for key in entry if not (sharded and infos[row].formats.holding(key).is_plain))
             live = peek(optimizer.state, infos[row].param)
             entry |= {key: value for key, value in live.items() if key not in infos[row].own_keys}
         packed = schema.pack(optimizer.param_groups, infos, entries, by_name, self._dropped)
         if sharded:
             self._filling.lend(infos, entries, packed, named_slices)
-        else:
-            self._filling.lend_copies(entries)
         return torch_private.after_state_dict(optimizer, packed)
 
     def consolidate(self, to: int) -> None:
@@ -134,6 +139,7 @@ class Checkpoints:
         optimizer = self._lifecycle.optimizer
         with self.together("load_state_dict") as (engine, groups, device, _):
             self._filling.begin_loading()
+            self._copies.clear()  # if this load is refused, the script hears of that
             with raising_together(groups, device):
                 if not isinstance(saved, Mapping):
                     raise TypeError(
@@ -171,6 +177,12 @@ class Checkpoints:
     def _engine(self) -> Engine:
         return self._lifecycle.engine
 
+    def _check_is_loaded(self) -> None:
+        """A sharded dict needs no such check, since it may be what the next `dcp.load` is to fill."""
+        self._filling.check()
+        if not checkpoint_calls.current().is_loading and self._copies.were_edited():
+            raise RuntimeError(Problem.EDITED_COPY.value)
+
     def _check_dropped(self) -> None:
         """Torch's helpers, and `dcp.load`, pass over a frozen parameter's state. That matters once it trains again."""
         table = self._lifecycle.optimizer.state
@@ -184,7 +196,8 @@ class Checkpoints:
 
     def _consolidate(self, ranks: Together, where: str, keep: bool) -> None:
         recent, domain = self._recent, ranks.engine.domain
-        self._filling.check()
+        with raising_together(ranks.groups, ranks.device):
+            self._check_is_loaded()
         recent.consolidated = None  # frees its memory first
         with torch.no_grad(), torch.inference_mode(False):
             is_kept = any(distinct(keep, tensor_parallel.split_groups(domain.infos), domain.device))
@@ -205,7 +218,7 @@ class Checkpoints:
 
     def _whole_entries(self, consolidated: _Consolidated | None) -> Entries:
         engine = self._engine
-        self._filling.check()
+        self._check_is_loaded()
         if consolidated is not None and consolidated.entries is not None:
             return {row: dict(entry) for row, entry in consolidated.entries.items()}
         if self._is_blank():

@@ -20,6 +20,7 @@ from .._platform import checkpoint_calls, torch_private
 from ..options import KERNEL_CHOICES
 from ..rules import RULE_KEY, RULES
 from ..runtime.coordinator import members
+from ..runtime.readings import sum_of
 from ..state.formats import MASTER
 from ..state.param_info import ParamInfo
 from .schema import GROUPS_KEY, MARKS, VERSION_KEY
@@ -31,7 +32,7 @@ _UNFILLED = -(2.0**20)  # as a step count: the entry does not hold a state, and 
 # Keys of our groups that torch's optimizers or our earlier releases do not save. Without them a group keeps its own.
 _OPTIONAL = (*MARKS, DIFFER_KEY, *KERNEL_CHOICES, RULE_KEY, "param_names")
 _OPTIONAL += ("bias_correction", "decoupled_weight_decay", "row_splits", "extra_dims")
-_SAMPLES = 64
+_SUMS = 61  # a prime, so that each takes elements from all rows and columns
 _DRIFT = 0.1  # how far two copies of a moment may differ; tensor-parallel ranks need not compute the same bits
 
 
@@ -41,10 +42,6 @@ class _Stage(enum.Enum):
     WAITING = (
         "dcp.load has filled a sharded state dict that holds decoded copies, so they have not reached the optimizer. "
         "Pass that dict to optimizer.load_state_dict()"
-    )
-    UNCLAIMED = (
-        "dcp.load has filled a state dict that is a copy, so the checkpoint has not reached the optimizer. Pass that "
-        "dict to optimizer.load_state_dict(), or to torch's set_state_dict(). To discard it, build a new optimizer"
     )
     BROKEN = (
         "dcp.load failed or left gaps, or load_state_dict() refused its result, so the optimizer's state may be part "
@@ -69,17 +66,12 @@ class Filling:
                 is_view = False
             _lent[entry["step"]] = _Lent(self, is_view, name, None if row in named_slices else row)
 
-    def lend_copies(self, entries: Entries) -> None:
-        """These make up a whole dict. For torch's optimizers that is a view, so a script may merely fill it."""
-        for entry in entries.values():
-            _copies[entry["step"]] = self
-
     def check(self) -> None:
-        if self.stage.value and not (self.stage is _Stage.UNCLAIMED and checkpoint_calls.current().is_loading):
+        if self.stage.value:
             raise RuntimeError(self.stage.value)
 
     def begin_loading(self) -> None:
-        self.stage = _Stage.IDLE if self.stage in (_Stage.IDLE, _Stage.UNCLAIMED) else _Stage.BROKEN
+        self.stage = _Stage.IDLE if self.stage is _Stage.IDLE else _Stage.BROKEN
 
     def end_loading(self) -> None:
         self.stage = _Stage.IDLE
@@ -96,7 +88,6 @@ class _Lent(NamedTuple):
 
 
 _lent = WeakIdKeyDictionary()  # a `_Lent` for the step count of each entry of a sharded dict
-_copies = WeakIdKeyDictionary()  # a `Filling` for that of each entry of a whole one
 
 
 class _Load:
@@ -104,8 +95,6 @@ class _Load:
         self.keys: dict[str, str | None] = {}
         self._wanted = wanted
         self._lent: list[_Lent] = []
-        read = (each for key, each in wanted.items() if key in saved and isinstance(each, Tensor))
-        self._copied = {_copies[each] for each in read if each in _copies}
         self._unfilled: list[Tensor] = []  # step counts
         self._uncounted: list[Tensor] = []  # likewise
         self._masters: list[Tensor] = []
@@ -151,8 +140,6 @@ class _Load:
                 count.fill_(1)
             for master in self._masters:
                 master.zero_()  # as in a new optimizer's dict: the master is the model's weight
-            for filling in self._copied:
-                filling.stage = filling.stage if filling.stage.value else _Stage.UNCLAIMED
         for step in self._unfilled:
             _mark_as_unfilled(step)
         for filling in {lent.filling for lent in self._lent}:
@@ -169,7 +156,7 @@ class _Plans:
 
     def describe(self, saving: Mapping[str, Any]) -> dict[str, tuple[Any, list[float]]]:
         """What must be equal, and what must be close: of step counts, first moments and the weights of experts."""
-        descriptions: dict[str, tuple[Any, list[float]]] = {key: (_sample(saving[key]), []) for key in _experts(saving)}
+        descriptions: dict[str, tuple[Any, list[float]]] = {key: (sum_of(saving[key]), []) for key in _experts(saving)}
         for prefix, entry in _entries(saving).items():
             if is_unfilled(step := entry["step"]):
                 raise RuntimeError(_Stage.BROKEN.value)
@@ -179,7 +166,7 @@ class _Plans:
                 moment = entry[key]
                 part = moment.boxes.get((0,) * moment.ndim) if isinstance(moment, BoxedTensor) else moment
                 if isinstance(part, Tensor) and (part := torch_private.local_tensor(part)).numel():
-                    descriptions[prefix + key] = (tuple(moment.shape), tuple(part.shape)), _sample(part)
+                    descriptions[prefix + key] = (tuple(moment.shape), tuple(part.shape)), _sums(part)
         return descriptions
 
     def compare(self, key: str, first: tuple[Any, list[float]], second: tuple[Any, list[float]]) -> None:
@@ -192,9 +179,12 @@ class _Plans:
             )
 
 
-def _sample(tensor: Tensor) -> list[float]:
-    places = torch.arange(_SAMPLES, device=tensor.device) * tensor.numel() // _SAMPLES
-    return tensor.detach().take(places).nan_to_num().tolist()
+def _sums(tensor: Tensor) -> list[float]:
+    """Every element counts in one of them. Those of two tensors are about as far apart as the tensors are."""
+    flat = tensor.detach().reshape(-1)
+    whole = len(flat) - len(flat) % _SUMS
+    sums = flat[:whole].view(-1, _SUMS).sum(0, dtype=torch.float32)
+    return [*sums.nan_to_num().tolist(), *flat[whole:].nan_to_num().tolist()]
 
 
 def _experts(flat: Mapping[str, Any]) -> Iterator[str]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import weakref
 from collections.abc import Callable, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -18,18 +17,14 @@ from ..plan import layout
 from ..plan.layout import Box, Fragment
 from ..state.memory import StateMemory
 from ..state.param_info import ParamInfo
-from ..state.tensors import Expired
 from . import tensor_parallel
+from .handed_out import OUT_OF_DATE, DTensors
 from .values import Entries, TieTable, read, read_owned, saved_dtype, saved_keys
 
 Offsets = tuple[int, ...]
 
 _aten = torch.ops.aten
 _USE = "Pass the dict to torch.distributed.checkpoint on all ranks, or get whole tensors from state_dict(sharded=False)"
-OUT_OF_DATE = (
-    "this sharded state dict is out of date, since the optimizer's state has changed. Call optimizer.state_dict() anew "
-    "for each save; to return to a state, keep a copy.deepcopy() of the dict"
-)
 MERGE = (
     "One that was saved with use_collectives=False loads only into the layout that saved it, until its metadata files "
     "are merged: run merge_metadata() from docs/checkpoints.md on the folder"
@@ -55,36 +50,6 @@ def expose(domain: Domain, ties: TieTable, dtensors: DTensors) -> Entries:
                 entry[key] = _as_boxes(info, key, step, domain.state.memory, ties, info.row not in silent, downloads)
     downloads.finish()
     return entries
-
-
-class DTensors:
-    """Those in the state dicts that we have handed out. Under torch's optimizers they would stay current.
-
-    Ours do not if they are decoded copies, or once the state has moved. A DTensor has no hook that could check this
-    when it is saved, as a `BoxedTensor` does, so we look for them in each step instead, and make them raise.
-    """
-
-    def __init__(self) -> None:
-        self._copies: list[weakref.ref[Tensor]] = []
-        self._views: list[weakref.ref[Tensor]] = []
-        self._memory: object = None
-
-    def add(self, tensor: Tensor, is_view: bool) -> None:
-        if torch_private.is_dtensor(tensor):
-            (self._views if is_view else self._copies).append(weakref.ref(tensor))
-
-    def expire(self, memory: StateMemory, is_stepping: bool) -> None:
-        """Call it before each step, and before tensors are added."""
-        stale: list[weakref.ref[Tensor]] = []
-        if self._memory != (now := (id(memory), memory.moves._version)):
-            stale, self._views, self._memory = self._views, [], now
-        if is_stepping:
-            stale, self._copies = stale + self._copies, []
-        else:
-            self._views = [reference for reference in self._views if reference() is not None]
-        for reference in stale:
-            if (tensor := reference()) is not None:
-                Expired.put_into(tensor, OUT_OF_DATE)
 
 
 def fits(info: ParamInfo, value: BoxedTensor) -> bool:

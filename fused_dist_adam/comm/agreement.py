@@ -21,7 +21,7 @@ from .topology import Topology
 
 _Verdicts = deque[tuple[Tensor, torch.cuda.Event]]  # codes on their way from the GPU, each with the end of its copy
 
-_ROUNDING = 1e-3
+_ROUNDING = 1e-3  # of a fingerprint. Ranks on different hardware may clip by factors that differ in their last bits
 _WAIT_AT_EXIT = 60.0  # seconds; a GPU that waits for a dead rank never answers
 _IN_A_REPLAY = (
     "fused_dist_adam: the ranks disagree on hyperparameters or gradients in a replayed step. Run it without the CUDA "
@@ -47,18 +47,16 @@ class Agreement:
         self._at_exit: multiprocessing.util.Finalize | None = None
 
     def share(
-        self, code: int, device_code: Tensor | None, digest: int, device_digest: Tensor | None, sample: Tensor | None
+        self, code: int, device_code: Tensor | None, digest: int, device_digest: Tensor | None, grads: Tensor | None
     ) -> Tensor | None:
-        """Raise if a rank has a problem's code, or if the digests differ, or the gradients' `sample` beyond rounding.
+        """Raise if a rank has a problem's code, or if the digests differ, or `grads`, the gradients' fingerprint.
 
         Returns a 0-dim tensor that is true if the GPUs have found a problem, or `None` if they had none to look for.
         """
         on_device = is_asynchronous(self._device)
         # One maximum over the values and their negations gives both the highest and the lowest of each.
-        mine = [
-            hash((self._hosts.identity, digest, device_code is None, device_digest is None, sample is None)) % 2**53
-        ]
-        mine += [] if sample is None or on_device else sample.tolist()
+        mine = [hash((self._hosts.identity, digest, device_code is None, device_digest is None, grads is None)) % 2**53]
+        mine += [] if grads is None or on_device else grads.tolist()
         shared: Sequence[float] = [code, *mine, *(-value for value in mine)]
         if self._hosts.can_exchange:
             shared = self._hosts.check_in(shared, START_OF_STEP)
@@ -67,11 +65,11 @@ class Agreement:
         self.raise_own(int(shared[0]))
         if sum(pairs[0]):
             self.raise_own(Problem.DISAGREE.code())
-        if any(highest + negated_lowest > _ROUNDING * highest for highest, negated_lowest in pairs[1:]):
+        if any(sum(pair) > _ROUNDING for pair in pairs[1:]):
             self.raise_own(Problem.NOT_REDUCED.code())
-        if device_code is None and device_digest is None and (sample is None or not on_device):
+        if device_code is None and device_digest is None and (grads is None or not on_device):
             return None
-        return self._share_on_device(device_code, device_digest, sample)
+        return self._share_on_device(device_code, device_digest, grads)
 
     def raise_own(self, code: int) -> None:
         if code:
@@ -95,14 +93,14 @@ class Agreement:
                 return code
         return 0
 
-    def _share_on_device(self, own_code: Tensor | None, digest: Tensor | None, sample: Tensor | None) -> Tensor:
-        mine = torch.cat([part for part in (sample, digest, own_code) if part is not None])
+    def _share_on_device(self, own_code: Tensor | None, digest: Tensor | None, grads: Tensor | None) -> Tensor:
+        mine = torch.cat([part for part in (grads, digest, own_code) if part is not None])
         values = torch.stack([mine, -mine])
         self._topology.all_reduce(values, dist.ReduceOp.MAX, START_OF_STEP)
-        spread, sampled = values.sum(0), 0 if sample is None else len(sample)
-        code = (spread[:sampled] > _ROUNDING * values[0, :sampled]).any(0, keepdim=True) * Problem.NOT_REDUCED.code()
+        spread, of_grads = values.sum(0), 0 if grads is None else len(grads)
+        code = (spread[:of_grads] > _ROUNDING).any(0, keepdim=True) * Problem.NOT_REDUCED.code()
         if digest is not None:
-            code = torch.where(spread[sampled] != 0, Problem.DISAGREE.code(), code)
+            code = torch.where(spread[of_grads] != 0, Problem.DISAGREE.code(), code)
         if own_code is not None:
             code = code.maximum(values[0, -1].to(code.dtype))
             own_code.zero_()

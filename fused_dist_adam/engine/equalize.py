@@ -3,22 +3,26 @@
 A script may say only after building the optimizer that a tensor is its rank's own: in a later parameter group, in a
 second optimizer, or on the ignore list of a wrapper that a trainer builds. So a rank keeps the values that it loses on
 the host, until the first backward. After that it keeps only a checksum of what it got instead, by which an expert that
-is named too late can be refused. Ranks that start from one seed or one file lose none.
+is named too late can be refused. So is one that a forward has read in between. Ranks that start from one seed or one
+file lose none.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .._platform import module_calls
 from ..comm.broadcast import as_bytes, first_ranks_values, plain_parts
 from ..comm.topology import Topology
+from ..errors import Problem
+from ..runtime.coordinator import members
 from ..runtime.readings import sum_of
 from ..state.param_info import ParamInfo
 from . import holders
@@ -32,6 +36,7 @@ class _Loss(NamedTuple):
     ranks: tuple[int, ...]  # of the broadcast
     own: Tensor
     sample: Tensor  # of the values that it got instead
+    was_read: bool = False  # a forward has run on those
 
 
 _overwritten = WeakIdKeyDictionary()  # for each tensor, a `_Loss` by the index of the part
@@ -56,20 +61,42 @@ def equalize(topology: Topology, tensors: Sequence[Tensor], may_be_taken_back: b
                 _write(part, theirs)
 
 
+class _Forwards:
+    """Hears of the first call of each module that holds an overwritten tensor."""
+
+    def watch(self, roots: Sequence[nn.Module]) -> None:
+        modules = (module for root in roots for module in root.modules())
+        holding = [module for module in modules if any(map(_overwritten.get, _tensors_of(module)))]
+        module_calls.listen(holding, self._note, order=0)
+
+    def _note(self, called: nn.Module) -> None:
+        for tensor in filter(is_overwritten, _tensors_of(called)):
+            _overwritten[tensor] = {at: loss._replace(was_read=True) for at, loss in _overwritten[tensor].items()}
+        for module in called.modules():
+            module_calls.stop_listening(module, self._note)
+
+
+watch_forwards = _Forwards().watch
+
+
 def has_overwritten() -> bool:
     return bool(_overwritten)
 
 
 def take_back(roots: Sequence[nn.Module], loose: Sequence[Tensor] = ()) -> bool:
     """Undo the broadcast of tensors that have since been marked, and not changed. Returns whether there were any."""
-    tensors = itertools.chain(loose, *(root.parameters() for root in roots), *map(nn.Module.buffers, roots))
-    return _undo(tensors, lambda ranks: holders.not_shared(roots, loose, ranks, were_given=True))
+    tensors = itertools.chain(loose, *map(_tensors_of, roots))
+    found = _undo(tensors, lambda ranks: holders.not_shared(roots, loose, ranks, were_given=True))
+    domains = [each.domain for each in reversed(members()) if each.is_active]
+    if domains and any(loss.was_read for loss in found):  # the widest one reaches the ranks that have lost nothing
+        max(domains, key=lambda domain: len(domain.ranks)).report(Problem.MARKED_LATE, 0)
+    return bool(found)
 
 
 def take_back_from_experts(roots: Sequence[nn.Module], named: Collection[int]) -> bool:
     """The same for frozen weights beside experts, except those whose ids are `named` in a parameter group."""
     tensors = (param for root in roots for param in root.parameters() if id(param) not in named)
-    return _undo(tensors, lambda ranks: holders.frozen_in_experts(roots, ranks))
+    return bool(_undo(tensors, lambda ranks: holders.frozen_in_experts(roots, ranks)))
 
 
 def is_overwritten(tensor: Tensor) -> bool:
@@ -78,17 +105,16 @@ def is_overwritten(tensor: Tensor) -> bool:
 
 
 @torch.no_grad()
-def _undo(tensors: Iterable[Tensor], find_own: Callable[[tuple[int, ...]], set[int]]) -> bool:
+def _undo(tensors: Iterable[Tensor], find_own: Callable[[tuple[int, ...]], set[int]]) -> list[_Loss]:
     """`find_own` gives the ids of those that a broadcast over some ranks should have left alone."""
-    own, has_found = functools.cache(find_own), False
+    own, found = functools.cache(find_own), []
     for tensor in tensors:
         for index, loss in list(_overwritten.get(tensor, {}).items()):
             if id(tensor) in own(loss.ranks):
-                del _overwritten[tensor][index]
-                part, has_found = plain_parts(tensor)[index], True
-                if _is_unchanged(part, loss):
+                found.append(_overwritten[tensor].pop(index))
+                if _is_unchanged(part := plain_parts(tensor)[index], loss):
                     _write(part, loss.own)
-    return has_found
+    return found
 
 
 def make_final(tensors: Iterable[Tensor]) -> None:
@@ -107,6 +133,10 @@ def check_is_still_own(expert: ParamInfo, ranks: Collection[int]) -> None:
             'Pass it in its group with a "process_group" from the start, even if it is frozen. If the experts are '
             "meant to start equal, build them from one seed"
         )
+
+
+def _tensors_of(module: nn.Module) -> Iterator[Tensor]:
+    return itertools.chain(module.parameters(), nn.Module.buffers(module))  # Megatron's wrapper hides `buffers()`
 
 
 def _is_unchanged(part: Tensor, loss: _Loss) -> bool:

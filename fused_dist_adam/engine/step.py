@@ -125,10 +125,10 @@ class Engine:
             if self.domain.rows_of_slices:
                 has_grad = tuple(map(has_grad.__getitem__, self.domain.shared_rows))
             digests = settings.digest(has_grad), settings.device_digest(self.domain.device)
-            sample = gradients.sample(ready, self.steps_taken)
+            fingerprint = gradients.fingerprint(ready)
             self.integrity.is_agreeing = self.integrity.is_exchanging = True
             try:
-                skip = self.agreement.share(problem, self.domain.device_problem, *digests, sample)
+                skip = self.agreement.share(problem, self.domain.device_problem, *digests, fingerprint)
             except SharedError:
                 self._mark_as_whole()
                 raise

@@ -24,9 +24,8 @@ from .base import Gradients, Ready
 from .handle import GradHandle
 from .norms import Norms, scaled
 
-_SAMPLES = 8
-_STRETCH = 1024  # elements
-_GOLDEN = (5**0.5 - 1) / 2
+_SUMS = 8  # in a fingerprint
+_NOT_FINITE = 1000.0  # beyond the logarithm of any fp64 number
 _grad = attrgetter("grad")
 _WITHOUT_GRADIENT = torch.empty(0, device="cpu")
 
@@ -58,19 +57,18 @@ class PlainGradients(Gradients):
         ready = self._read()
         return ready._replace(scale=self._factors(), problem=ready.problem or self._edit_after_clip())
 
-    def sample(self, ready: Ready, step: int) -> Tensor:
-        """A stretch of a few gradients, and other ones at the next step, so that the check costs next to nothing."""
-        shared = map(ready.tensors.__getitem__, self.domain.shared_rows)
-        grads = [grad for grad in shared if grad is not None and grad.numel()]
-        if not grads:
-            return torch.zeros(_SAMPLES, dtype=torch.float64, device=self.domain.device)
-        chosen = (grads[(step + at * len(grads) // _SAMPLES) % len(grads)] for at in range(_SAMPLES))
-        places = itertools.cycle([0.5, 0, 1, step * _GOLDEN % 1])  # the last comes to every element in time
-        parts = [
-            grad.as_strided((grad.numel(),), (1,))[int(max(0, grad.numel() - _STRETCH) * place) :][:_STRETCH]
-            for grad, place in zip(chosen, places, strict=False)
-        ]
-        return torch.stack(torch._foreach_norm(parts, 1, dtype=torch.float64))
+    def fingerprint(self, ready: Ready) -> Tensor:
+        """Sums of the logarithms of the gradients' squared norms, so that a small gradient counts as a large one does.
+
+        It reads every element, since nothing else shows an edit through `.data`, or what a DDP hook has done.
+        """
+        squares = self._norms.measure(ready.tensors, ready.dtypes)[0]
+        if ready.scale is not None:
+            squares = squares * ready.scale.square()
+        if self.domain.rows_of_slices:
+            squares = squares[self.domain.select(self.domain.shared_rows)]
+        logarithms = squares.log().nan_to_num(_NOT_FINITE, _NOT_FINITE, -_NOT_FINITE)
+        return torch.nn.functional.pad(logarithms, (0, -len(logarithms) % _SUMS)).view(-1, _SUMS).sum(0)
 
     def statistics(self, rows: Sequence[int]) -> Tensor:
         # A script that skips a step may zero through the model, which the optimizer does not hear of.

@@ -335,10 +335,10 @@ class ShardedOptimizer(Optimizer):
         """`GradScaler` passes `found_inf` and `grad_scale` by setting them as attributes."""
         self._flush_gradients()
         self._check_step_is_allowed()
-        self._checkpoints.before_step()
+        problem = self._checkpoints.before_step()
         with HeldSignals(self._engine.integrity.patience), torch.no_grad():
             self._check_flags()
-            problem = self._lifecycle.follow_changes()
+            problem = self._lifecycle.follow_changes() or problem
             if self._also_reduce and not self._engine.topology.is_distributed:
                 validate.check_is_alone(self._lifecycle.recipe.arguments)
             self._engine.step(problem, vars(self).get("grad_scale"), found_inf)

@@ -81,7 +81,7 @@ class Buffers:
             self._drop_copies()
             self._readings.clear()
         # The widest group goes first, so that a narrower one, as of experts, passes its values on.
-        module_calls.listen(root, self._before_forward, order=-len(self.ranks))
+        module_calls.listen([root], self._before_forward, order=-len(self.ranks))
         return True
 
     def outdate(self) -> None:

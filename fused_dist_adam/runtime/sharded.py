@@ -271,12 +271,12 @@ class ShardedGradients(Reducer):
             scale, problem = scale if local.scale is None else scale * local.scale, problem or local.problem
         return Ready(tensors, tuple([tensor is not None for tensor in tensors]), dtypes, scale, problem)
 
-    def sample(self, ready: Ready, step: int) -> Tensor | None:
+    def fingerprint(self, ready: Ready) -> Tensor | None:
         """The sums are equal on all ranks. The factors are not, if a norm has included a gradient that differs."""
         if not self._was_scaled or ready.scale is None:
             return None
         scale = ready.scale[self.domain.select(self.domain.shared_rows)] if self.domain.rows_of_slices else ready.scale
-        return torch.linalg.vector_norm(scale, 1, 0, keepdim=True)
+        return torch.linalg.vector_norm(scale, 1, 0, keepdim=True).log_()
 
     def statistics(self, rows: Sequence[int]) -> Tensor:
         self._raise_problems(rows)

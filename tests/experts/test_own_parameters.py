@@ -117,6 +117,27 @@ def test_a_clip_that_differs_between_the_ranks_raises_and_its_advice_works(ranks
     assert first == second
 
 
+@pytest.mark.parametrize("options", [{}, {"grad_mode": "sharded"}, {"capturable": True}])
+@pytest.mark.parametrize("wrap", [False, True])
+def test_an_overflow_in_one_ranks_ignored_parameter_skips_the_step_on_all(ranks, wrap, options):
+    def run(kind, wrap, overflows, **options):
+        model, scaler = ignoring(with_own_layers()), torch.amp.GradScaler("cpu")
+        forward, optimizer = DDP(model) if wrap else model, kind(model.parameters(), **HYPER, **options)
+        for step in range(4):
+            scaler.scale(forward(batch(step))).backward()
+            if step == 1 and overflows:
+                model.layers[1].bias.grad[0] = torch.inf
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        return model.state_dict(), scaler.get_scale()
+
+    def script():
+        torch.testing.assert_close(run(AdamW, wrap, rank() == 1, **options), run(torch.optim.AdamW, True, True))
+
+    ranks(2).run(script)
+
+
 def test_local_parameters_may_have_another_shape_on_each_rank(ranks):
     def script():
         model, codes = new_model(), nn.Parameter(torch.ones(300 * rank() + 5, 13))
@@ -238,6 +259,37 @@ def test_an_expert_that_is_named_after_training_began_raises_if_its_values_are_g
             elif history != "named in time":
                 optimizer.add_param_group(experts)
         assert torch.equal(late.weight, own) or history not in ("one seed", "named in time")
+
+    ranks(2).run(script)
+
+
+@pytest.mark.parametrize("how", ["group", "second optimizer", "optimizer on one rank", "wrapper"])
+@pytest.mark.parametrize("call", ["the model", "the expert", "another layer", "the model, after a load"])
+def test_an_expert_that_is_named_after_a_forward_on_the_first_ranks_values_raises(ranks, how, call):
+    def script():
+        model = with_own_layers()
+        expert, own = model.layers[1], with_own_layers().layers[1]
+        optimizer = AdamW([*model.layers[0].parameters(), *model.layers[3].parameters()])
+        if call.endswith("load"):
+            expert.load_state_dict(own.state_dict())
+        with torch.no_grad():
+            {"the expert": expert, "another layer": model.layers[0]}.get(call, model)(
+                torch.ones(1, expert.in_features) if call == "the expert" else batch(0)
+            )
+        group = {"params": expert.parameters(), "process_group": alone()}
+        DDP._set_params_and_buffers_to_ignore_for_model(model, OWN[:2] * (how == "wrapper"))
+        name = {
+            "group": lambda: optimizer.add_param_group(group),
+            "second optimizer": lambda: AdamW([group]),
+            "optimizer on one rank": lambda: AdamW(expert.parameters(), process_group=alone()),
+            "wrapper": lambda: DDP(model),
+        }
+        made = name[how]()
+        refusal = pytest.raises(RuntimeError, match=r"the model has run on those.*before the first forward")
+        with refusal if call in ("the model", "the expert") else contextlib.nullcontext():
+            (made if how == "wrapper" else model)(batch(0)).backward()
+            optimizer.step()
+        assert how == "group" or torch.equal(expert.weight, own.weight)
 
     ranks(2).run(script)
 

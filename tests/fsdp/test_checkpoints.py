@@ -144,6 +144,21 @@ def test_a_load_that_reached_only_copies_of_8_bit_state_is_refused(ranks, tmp_pa
     ranks(2).run(script)
 
 
+@pytest.mark.parametrize("edit", [lambda value: value.zero_(), lambda value: value.to_local().zero_()])
+def test_an_edit_of_8_bit_moments_in_a_state_dict_raises_until_it_is_loaded(ranks, edit):
+    def script():
+        model, optimizer = build(AdamW8bit)
+        train(model, optimizer, [0])
+        edit((state := optimizer.state_dict())["state"][0]["exp_avg"])
+        with pytest.raises(RuntimeError, match=r"is a copy.*load_state_dict"):
+            optimizer.step()
+        optimizer.load_state_dict(state)
+        optimizer.step()
+        assert not outcome(model, optimizer)["state"][0]["exp_avg"].any()
+
+    ranks(2).run(script)
+
+
 @pytest.mark.parametrize(("kind", "dtype"), [(AdamW8bit, torch.float32), (AdamW, torch.bfloat16)])
 def test_a_state_dict_with_decoded_copies_cannot_be_saved_after_a_step(ranks, tmp_path, kind, dtype):
     def script():

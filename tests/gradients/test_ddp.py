@@ -99,6 +99,39 @@ def test_gradients_that_nothing_has_reduced_are_refused(ranks, how):
     ranks(2).run(script)
 
 
+@pytest.mark.parametrize("how", ["one row", "through .data", "clip"])
+@pytest.mark.parametrize("grad_mode", ["auto", "full"])
+def test_one_edit_of_any_gradient_on_one_rank_is_refused(ranks, grad_mode, how):
+    def script():
+        model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(12)))
+        forward = DDP(model) if grad_mode == "auto" else model
+        optimizer = fused_dist_adam.AdamW(model.parameters(), grad_mode=grad_mode)
+        for layer in model:
+            forward(torch.randn(4, 64)).square().sum().backward()
+            if how == "clip":
+                optimizer.clip_grad_norm(1e-9 * (1 + rank()), layer.weight)
+            elif rank() == 1:
+                grad = layer.weight.grad.data if how == "through .data" else layer.weight.grad
+                grad[grad.norm(dim=1).argmax()] = 0
+            with pytest.raises(RuntimeError, match="gradients differ between the ranks"):
+                optimizer.step()
+            optimizer.zero_grad()
+
+    ranks(2).run(script)
+
+
+def test_gradients_that_differ_by_rounding_are_accepted(ranks):
+    def script():
+        wrapper = DDP(new_model())
+        optimizer = fused_dist_adam.AdamW(wrapper.parameters())
+        wrapper(batch(0)).backward()
+        torch._foreach_mul_([param.grad for param in wrapper.parameters()], 1 + 1e-6 * rank())
+        optimizer.step()
+        assert_replicas_equal(wrapper)
+
+    ranks(2).run(script)
+
+
 @pytest.mark.slow
 def test_a_dry_run_on_one_rank_leaves_gradients_to_the_wrapper(ranks):
     def script():
