@@ -65,7 +65,7 @@ class Checkpoints:
     def mark_groups(self) -> None:
         """Give the live groups the keys that the saved ones have."""
         schema.mark(groups := self._lifecycle.optimizer.param_groups)
-        for index in slices.expert_groups(self._engine.infos):
+        for index in slices.groups_with_experts(self._engine.infos):
             groups[index].setdefault(slices.DIFFER_KEY, False)
 
     def before_step(self) -> int:

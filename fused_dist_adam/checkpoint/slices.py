@@ -153,7 +153,7 @@ def compare_ranks(domain: Domain, summaries: Mapping[int, tuple[float, bytes]]) 
 def note_whether_weights_differ(ranks: Together) -> None:
     """Call it for each save in the whole form. See `check_weights_differ`."""
     domain = ranks.engine.domain
-    for index in expert_groups(domain.infos):
+    for index in groups_with_experts(domain.infos):
         domain.groups[index][DIFFER_KEY] = len(distinct(_checksums(domain, index), ranks.groups, ranks.device)) > 1
 
 
@@ -162,7 +162,7 @@ def check_weights_differ(domain: Domain) -> None:
 
     The whole form has the state of all experts, but the `model.state_dict()` beside it may be that of one rank.
     """
-    for index in (index for index in expert_groups(domain.infos) if domain.groups[index].get(DIFFER_KEY)):
+    for index in (index for index in groups_with_experts(domain.infos) if domain.groups[index].get(DIFFER_KEY)):
         if len(set(domain.topology.gather_objects(_checksums(domain, index)))) == 1:
             raise SharedError(
                 f"the experts of group {index} differed at the save, but all ranks now have the same, as from one "
@@ -171,7 +171,7 @@ def check_weights_differ(domain: Domain) -> None:
             )
 
 
-def expert_groups(infos: Iterable[ParamInfo]) -> list[int]:
+def groups_with_experts(infos: Iterable[ParamInfo]) -> list[int]:
     return sorted({info.group for info in infos if are_joined(info) and info.home.is_reduced})
 
 
