@@ -1,5 +1,6 @@
 """`full_state` and `state_norms`."""
 
+import copy
 from datetime import timedelta
 
 import pytest
@@ -68,7 +69,7 @@ def test_edits_match_torch(ranks, size, shards):
 def test_every_format_is_read_without_a_change_and_takes_edits(ranks, precision):
     def script():
         model, optimizer = trained(precision)
-        before, expected = stored_bits(optimizer), optimizer.state_dict()["state"]
+        before, expected = stored_bits(optimizer), copy.deepcopy(optimizer.state_dict()["state"])
         assert_shows(optimizer, model.parameters(), expected)
         assert_identical(stored_bits(optimizer), before)
         for param, entry in zip(model.parameters(), expected.values(), strict=True):

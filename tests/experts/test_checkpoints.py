@@ -1,5 +1,7 @@
 """Each expert resumes with its own state. The reference is one process that trains all experts with torch's AdamW."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -92,6 +94,7 @@ def test_the_whole_form_joins_the_experts_and_has_a_step_count_for_each(ranks):
             assert_identical(optimizer.state_dict(), saved)
         with optimizer.full_state(weight := model.experts["0"]["weight"]) as state:
             state["exp_avg"][:2] *= 1 - rank() % 2
+        saved = copy.deepcopy(saved)
         saved["state"][3]["exp_avg"][40:42] = 0
         assert_identical(optimizer.state_dict(), saved)
         with pytest.raises(ValueError, match="different edits"), optimizer.full_state(weight) as state:
