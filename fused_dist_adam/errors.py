@@ -108,7 +108,8 @@ class Problem(enum.Enum):
         "the gradients differ between the ranks, but each rank updates a part of every weight from its own. Run the "
         "last backward before a step through the DistributedDataParallel wrapper and outside its no_sync(), use no "
         "local-SGD hook, and edit, scale and clip gradients alike on all ranks. To clip them together with parameters "
-        'that differ between the ranks, such as experts, give those a parameter group with a "process_group"'
+        "that differ between the ranks, such as experts, or to share a GradScaler with those, give them to this "
+        'optimizer, in a parameter group with a "process_group"'
     )
     STALE_WEIGHTS = (
         "{} was used before its all-gather had finished, by code that goes round torch's Python dispatch, such as "
@@ -177,8 +178,8 @@ class Problem(enum.Enum):
     )
     MARKED_LATE = (
         "a tensor of the model was marked as its rank's own only after the optimizer had given it the first rank's "
-        "values, and the model has run on those. Set DDP's ignore list, and such marks, before building the optimizer, "
-        "and build the optimizers of all experts before the first forward"
+        "values, and the model has been run or copied with those. Set DDP's ignore list, and such marks, before "
+        "building the optimizer, and build the optimizers of all experts before the first forward or copy"
     )
     WRAPPED_LATE = (
         "the optimizer gave the whole model the first rank's values, since there was no wrapper yet. But "

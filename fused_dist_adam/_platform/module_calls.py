@@ -11,6 +11,7 @@ from __future__ import annotations
 import functools
 import inspect
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable
@@ -47,7 +48,9 @@ class _Call:
         self.listeners, self._module, self.compiled = listeners, weakref.ref(module), vars(module).get(_PLACE)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module: Any = self._module()
+        # A module that has copied another's `__dict__` has this object too, and torch does not pass the module.
+        caller = None if torch.compiler.is_compiling() else sys._getframe(1).f_locals.get("self")
+        module: Any = caller if getattr(caller, _PLACE, None) is self else self._module()
         run = self.compiled or module._call_impl
         if torch.compiler.is_compiling() or (thread := threading.get_ident()) in self.listeners.callers:
             return run(*args, **kwargs)

@@ -162,6 +162,7 @@ def _ddp() -> None:
     parent = nn.Sequential(held := nn.ParameterList([torch.zeros(1)]))
     _expect(discovery.outermost_modules({id(held[0])}) == [parent], "the hook on the registration of modules")
     _uses(nn.Module.__call__, "_compiled_call_impl", "_call_impl")  # where module_calls.py listens
+    _expect(inspect.unwrap(nn.Module._wrapped_call_impl).__code__.co_varnames[0] == "self", "the call of a module")
 
 
 def _fsdp() -> None:

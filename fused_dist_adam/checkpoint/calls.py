@@ -139,7 +139,7 @@ class Checkpoints:
         optimizer = self._lifecycle.optimizer
         with self.together("load_state_dict") as (engine, groups, device, _):
             self._filling.begin_loading()
-            self._copies.clear()  # if this load is refused, the script hears of that
+            self._copies.forget_edits()  # if this load is refused, the script hears of that
             with raising_together(groups, device):
                 if not isinstance(saved, Mapping):
                     raise TypeError(

@@ -30,7 +30,9 @@ class Copies:
         self._versions: list[int] = []
 
     def add(self, copies: Iterable[Tensor]) -> None:
-        for copy in (part for each in copies for part in {each, torch_private.local_tensor(each)}):
+        """A DTensor and its local part count their edits apart."""
+        parts = {id(part): part for copy in copies for part in (copy, torch_private.local_tensor(copy))}
+        for copy in parts.values():
             self._copies.append(weakref.ref(copy))
             self._counters.append(torch_private.version_counter(copy))
             self._versions.append(copy._version)
@@ -38,14 +40,14 @@ class Copies:
     def were_edited(self) -> bool:
         if [counter._version for counter in self._counters] != self._versions:
             return True
-        alive = [copy for reference in self._copies if (copy := reference()) is not None]
-        if len(alive) < len(self._copies):
-            self.clear()
-            self.add(alive)
+        if any(reference() is None for reference in self._copies):
+            self.forget_edits()
         return False
 
-    def clear(self) -> None:
+    def forget_edits(self) -> None:
+        alive = [copy for reference in self._copies if (copy := reference()) is not None]
         self._copies, self._counters, self._versions = [], [], []
+        self.add(alive)
 
 
 class DTensors:

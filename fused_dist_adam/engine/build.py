@@ -211,7 +211,7 @@ def _admit(engine: Engine, recipe: Recipe, infos: list[ParamInfo], survey: Surve
         presharded.admit(infos)
     engine.extend(infos, survey, place)
     if engine.topology.is_distributed and equalize.has_overwritten():
-        equalize.watch_forwards(domain.models.roots(params))
+        equalize.watch_readers(domain.models.roots(params))
     if domain.options.overlap_param_sync:
         for model in domain.models.named(params):
             engine.overlap.add(model)

@@ -3,8 +3,8 @@
 A script may say only after building the optimizer that a tensor is its rank's own: in a later parameter group, in a
 second optimizer, or on the ignore list of a wrapper that a trainer builds. So a rank keeps the values that it loses on
 the host, until the first backward. After that it keeps only a checksum of what it got instead, by which an expert that
-is named too late can be refused. So is one that a forward has read in between. Ranks that start from one seed or one
-file lose none.
+is named too late can be refused. So is one that a forward or a copy of the model has read in between. Ranks that start
+from one seed or one file lose none.
 """
 
 from __future__ import annotations
@@ -18,7 +18,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._platform import module_calls
+from .._platform import module_calls, patches
+from .._platform.storage_views import has_memory
 from ..comm.broadcast import as_bytes, first_ranks_values, plain_parts
 from ..comm.topology import Topology
 from ..errors import Problem
@@ -36,7 +37,7 @@ class _Loss(NamedTuple):
     ranks: tuple[int, ...]  # of the broadcast
     own: Tensor
     sample: Tensor  # of the values that it got instead
-    was_read: bool = False  # a forward has run on those
+    was_read: bool = False  # by a forward, or into a copy of the model
 
 
 _overwritten = WeakIdKeyDictionary()  # for each tensor, a `_Loss` by the index of the part
@@ -61,22 +62,38 @@ def equalize(topology: Topology, tensors: Sequence[Tensor], may_be_taken_back: b
                 _write(part, theirs)
 
 
-class _Forwards:
-    """Hears of the first call of each module that holds an overwritten tensor."""
+class _Readers:
+    """Hears when a module that holds an overwritten tensor is first called, copied or pickled."""
 
     def watch(self, roots: Sequence[nn.Module]) -> None:
         modules = (module for root in roots for module in root.modules())
         holding = [module for module in modules if any(map(_overwritten.get, _tensors_of(module)))]
         module_calls.listen(holding, self._note, order=0)
+        _hear_of_copies()
 
     def _note(self, called: nn.Module) -> None:
-        for tensor in filter(is_overwritten, _tensors_of(called)):
-            _overwritten[tensor] = {at: loss._replace(was_read=True) for at, loss in _overwritten[tensor].items()}
+        _note_read(_tensors_of(called))
         for module in called.modules():
             module_calls.stop_listening(module, self._note)
 
 
-watch_forwards = _Forwards().watch
+@functools.cache
+def _hear_of_copies() -> None:
+    patches.wrap(nn.Module, "__getstate__", _note_copy)
+
+
+def _note_copy(run: Callable[[], object], self: nn.Module) -> object:
+    if _overwritten:  # its children have their own turn
+        _note_read(itertools.chain(*(get(self, recurse=False) for get in (nn.Module.parameters, nn.Module.buffers))))
+    return run()
+
+
+def _note_read(tensors: Iterable[Tensor]) -> None:
+    for tensor in filter(is_overwritten, tensors):
+        _overwritten[tensor] = {at: loss._replace(was_read=True) for at, loss in _overwritten[tensor].items()}
+
+
+watch_readers = _Readers().watch
 
 
 def has_overwritten() -> bool:
@@ -140,7 +157,7 @@ def _tensors_of(module: nn.Module) -> Iterator[Tensor]:
 
 
 def _is_unchanged(part: Tensor, loss: _Loss) -> bool:
-    return part.shape == loss.own.shape and _sample(part).equal(loss.sample.to(part.dtype))
+    return has_memory(part) and part.shape == loss.own.shape and _sample(part).equal(loss.sample.to(part.dtype))
 
 
 def _sample(part: Tensor) -> Tensor:

@@ -16,7 +16,6 @@ from ..domain import Domain
 from ..state.home import Home
 from ..state.param_info import Names, ParamInfo
 from .holders import Holders
-from .loss_scaling import share_overflows
 
 
 def give_homes(domain: Domain, infos: Sequence[ParamInfo], holders: Sequence[Holders | None]) -> None:
@@ -31,8 +30,6 @@ def give_homes(domain: Domain, infos: Sequence[ParamInfo], holders: Sequence[Hol
             info.home, info.slice_shapes = home, [of_slice[index] for of_slice in shapes if home.count > 1]
         if home.count > 1:
             _name_slices(domain, home, members)
-        if not home.is_reduced:
-            share_overflows()
 
 
 def _new_home(domain: Domain, holders: Holders, label: str) -> Home:

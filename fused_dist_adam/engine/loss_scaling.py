@@ -1,7 +1,7 @@
-"""Makes a `GradScaler` decide alike on all ranks, when some gradients are each rank's own.
+"""Makes a `GradScaler` decide alike on all ranks, when some of the gradients that it checks are each rank's own.
 
-Those of parameters on DDP's ignore list are ordinary tensors, which may overflow on one rank. That rank would skip
-`step()` alone, and leave the others waiting for its part of the update.
+Those of parameters on DDP's ignore list are, and those of experts in another optimizer that a script has combined with
+ours. They may overflow on one rank, which would skip `step()` alone, and leave the others waiting for its update.
 """
 
 from __future__ import annotations
@@ -27,12 +27,16 @@ def share_overflows() -> None:
 
 @torch_private.never_compiled
 def _unscale(run: Callable[[], _Flags], optimizer: Optimizer) -> _Flags:
+    """`optimizer` may be any, or a wrapper around several, which shows the lists of parameters that they have."""
     flags = run()
-    groups = optimizer.param_groups  # which a framework's wrapper shares with the optimizer inside
-    domain = next((each.domain for each in reversed(members()) if each.domain.groups is groups), None)
-    if flags and domain is not None and not all(home.is_reduced for home in domain.homes):
-        found = torch.stack([flag.to(domain.device) for flag in flags.values()]).amax(0, keepdim=True)
-        domain.topology.all_reduce(found, dist.ReduceOp.MAX, "GradScaler's check for an overflow")
+    lengths = {id(group["params"]): len(group["params"]) for group in optimizer.param_groups}
+    domains = [each.domain for each in members() if any(id(group["params"]) in lengths for group in each.domain.groups)]
+    widest = max(reversed(domains), key=lambda domain: len(domain.ranks), default=None)
+    if not flags or widest is None or not widest.topology.is_distributed:
+        return flags
+    if sum(lengths.values()) > sum(info.home.is_reduced for info in widest.infos):
+        found = torch.stack([flag.to(widest.device) for flag in flags.values()]).amax(0, keepdim=True)
+        widest.topology.all_reduce(found, dist.ReduceOp.MAX, "GradScaler's check for an overflow")
         for flag in flags.values():
             flag.copy_(found[0])
     return flags

@@ -30,6 +30,7 @@ from ..runtime.whole import WholeGradients
 from ..state.param_info import ParamInfo
 from . import equalize, holders, rest_of_model
 from .homes import give_homes
+from .loss_scaling import share_overflows
 from .rest_of_model import RestOfModel, Survey
 
 
@@ -90,6 +91,7 @@ class Router(Member):
             self.watchers.insert(0, self._takeover)
         if domain.topology.is_distributed:
             ddp_reducer.report_new_wrappers(_on_new_wrapper)
+            share_overflows()
         if survey is not None:
             self._rest.start(survey, may_be_taken_back=True)
         self.watch(infos)

@@ -241,6 +241,14 @@ def test_an_edit_in_a_dict_that_one_rank_has_dropped_raises_on_all_unless_it_was
     ranks(2).run(script)
 
 
+def test_an_edit_in_a_dict_that_has_been_loaded_already_raises_too():
+    _, optimizer = build("fp32", 2)
+    optimizer.load_state_dict(saved := optimizer.state_dict())
+    saved["state"][0]["exp_avg"].zero_()
+    with pytest.raises(RuntimeError, match="is a copy"):
+        optimizer.step()
+
+
 def test_two_states_that_differ_in_a_few_elements_cannot_be_saved_under_one_key(ranks, tmp_path):
     def script():
         param = nn.Parameter(torch.ones(640, 10))  # as an embedding of which each stage has used another row

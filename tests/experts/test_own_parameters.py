@@ -138,6 +138,52 @@ def test_an_overflow_in_one_ranks_ignored_parameter_skips_the_step_on_all(ranks,
     ranks(2).run(script)
 
 
+@pytest.mark.parametrize("second", [AdamW, torch.optim.AdamW])
+def test_the_same_overflow_skips_the_step_of_two_optimizers_that_look_like_one(ranks, second):
+    class Both:
+        def __init__(self, *parts):
+            self.parts = parts
+
+        @property
+        def param_groups(self):
+            return [group for part in self.parts for group in part.param_groups]
+
+        def step(self):
+            for part in self.parts:
+                part.step()
+
+    def script():
+        model, scaler = ignoring(with_own_layers()), torch.amp.GradScaler("cpu", init_scale=8.0)
+        both = Both(AdamW(model.layers[0].parameters()), second(model.layers[1:].parameters()))
+        before = copy.deepcopy(model.state_dict())
+        scaler.scale(model(batch(0))).backward()
+        model.layers[1].bias.grad[0] = torch.inf if rank() else 0
+        scaler.step(both)
+        scaler.update()
+        torch.testing.assert_close((model.state_dict(), scaler.get_scale()), (before, 4.0))
+
+    ranks(2).run(script)
+
+
+@pytest.mark.parametrize("has_buffers", [False, True])
+def test_a_module_that_adopts_the_models_dict_runs_its_own_forward(ranks, has_buffers):
+    class Doubled(nn.Sequential):
+        def __init__(self, other):
+            vars(self).update(vars(other))
+
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    def script():
+        torch.manual_seed(rank())
+        model, x = nn.Sequential(nn.Linear(3, 3), *[nn.BatchNorm1d(3)] * has_buffers), torch.randn(4, 3)
+        _optimizer = AdamW(model.parameters())
+        with torch.no_grad():
+            torch.testing.assert_close(Doubled(model)(x), 2 * model(x))
+
+    ranks(2).run(script)
+
+
 def test_local_parameters_may_have_another_shape_on_each_rank(ranks):
     def script():
         model, codes = new_model(), nn.Parameter(torch.ones(300 * rank() + 5, 13))
@@ -264,7 +310,7 @@ def test_an_expert_that_is_named_after_training_began_raises_if_its_values_are_g
 
 
 @pytest.mark.parametrize("how", ["group", "second optimizer", "optimizer on one rank", "wrapper"])
-@pytest.mark.parametrize("call", ["the model", "the expert", "another layer", "the model, after a load"])
+@pytest.mark.parametrize("call", ["the model", "the expert", "a copy", "another layer", "the model, after a load"])
 def test_an_expert_that_is_named_after_a_forward_on_the_first_ranks_values_raises(ranks, how, call):
     def script():
         model = with_own_layers()
@@ -272,10 +318,10 @@ def test_an_expert_that_is_named_after_a_forward_on_the_first_ranks_values_raise
         optimizer = AdamW([*model.layers[0].parameters(), *model.layers[3].parameters()])
         if call.endswith("load"):
             expert.load_state_dict(own.state_dict())
+        called = {"the expert": expert, "another layer": model.layers[0]}.get(call, model)
+        called = copy.deepcopy(model) if call == "a copy" else called
         with torch.no_grad():
-            {"the expert": expert, "another layer": model.layers[0]}.get(call, model)(
-                torch.ones(1, expert.in_features) if call == "the expert" else batch(0)
-            )
+            called(torch.ones(1, expert.in_features) if call == "the expert" else batch(0))
         group = {"params": expert.parameters(), "process_group": alone()}
         DDP._set_params_and_buffers_to_ignore_for_model(model, OWN[:2] * (how == "wrapper"))
         name = {
@@ -285,8 +331,8 @@ def test_an_expert_that_is_named_after_a_forward_on_the_first_ranks_values_raise
             "wrapper": lambda: DDP(model),
         }
         made = name[how]()
-        refusal = pytest.raises(RuntimeError, match=r"the model has run on those.*before the first forward")
-        with refusal if call in ("the model", "the expert") else contextlib.nullcontext():
+        refusal = pytest.raises(RuntimeError, match=r"run or copied with those.*before the first forward")
+        with refusal if call in ("the model", "the expert", "a copy") else contextlib.nullcontext():
             (made if how == "wrapper" else model)(batch(0)).backward()
             optimizer.step()
         assert how == "group" or torch.equal(expert.weight, own.weight)
