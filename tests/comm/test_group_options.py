@@ -126,6 +126,16 @@ def test_a_timeout_that_is_raised_later_on_the_world_reaches_our_groups():
     on_fresh_ranks(4, script)
 
 
+@pytest.mark.slow
+def test_training_works_with_torchs_checks_of_each_collective():
+    def script():
+        dist.set_debug_level(dist.DebugLevel.DETAIL)  # as TORCH_DISTRIBUTED_DEBUG=DETAIL does, for new groups
+        for grad_mode in ("sharded", "full"):
+            compare(train, grad_mode=grad_mode)
+
+    on_fresh_ranks(2, script)
+
+
 def test_a_world_that_is_bound_to_a_device_is_split_once_for_each_axis():
     """Only NCCL's splits can be relied on, so here ordinary groups stand in for them."""
 
