@@ -71,13 +71,13 @@ class Checkpoints:
     def before_step(self) -> int:
         """Returns the code of a problem that only this rank may have."""
         self._filling.check()
-        if self._copies.were_edited():
-            return Problem.EDITED_COPY.code()
         if self._dropped:
             self._check_dropped()
         if self._are_experts_unchecked and not is_capturing(self._engine.domain.device):
             slices.check_weights_differ(self._engine.domain)
             self._are_experts_unchecked = False
+        if self._copies.were_edited():  # after the collective above, and while the edited dict can still be loaded
+            return Problem.EDITED_COPY.code()
         self._dtensors.expire(self._engine.domain.state.memory, is_stepping=True)
         return 0
 

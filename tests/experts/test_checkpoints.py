@@ -103,6 +103,18 @@ def test_the_whole_form_joins_the_experts_and_has_a_step_count_for_each(ranks):
     ranks(4).run(script)
 
 
+def test_one_ranks_edit_of_a_loaded_dict_raises_on_all(ranks):
+    def script():
+        model, optimizer = train(*build(), range(2))
+        optimizer.load_state_dict(saved := optimizer.state_dict())
+        if rank() == 1:
+            saved["state"][0]["exp_avg"].zero_()
+        with pytest.raises(RuntimeError, match=r"is a copy.*load_state_dict"):
+            train(model, optimizer, [2])
+
+    ranks(4).run(script, timeout=40)
+
+
 @pytest.mark.parametrize("names", [None, "local", "global"])
 def test_each_expert_resumes_on_fewer_replicas(ranks, tmp_path, names):
     def begin():
