@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -116,6 +116,13 @@ def _as_list(model: object) -> list[nn.Module]:
                 "itself, and its parameters as the first argument"
             )
     return models
+
+
+def tensors_of(modules: Iterable[nn.Module], recurse: bool = True) -> Iterator[Tensor]:
+    """Their parameters and buffers."""
+    for module in modules:
+        yield from module.parameters() if recurse else nn.Module.parameters(module, recurse)  # an override may lack it
+        yield from nn.Module.buffers(module, recurse)  # Megatron's wrapper hides `buffers()`
 
 
 def unwrapped(models: Iterable[nn.Module]) -> list[nn.Module]:

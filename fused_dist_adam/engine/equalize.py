@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,6 +23,7 @@ from .._platform.storage_views import has_memory
 from ..comm.broadcast import as_bytes, first_ranks_values, plain_parts
 from ..comm.topology import Topology
 from ..errors import Problem
+from ..models import tensors_of
 from ..runtime.coordinator import members
 from ..runtime.readings import sum_of
 from ..state.param_info import ParamInfo
@@ -67,12 +68,12 @@ class _Readers:
 
     def watch(self, roots: Sequence[nn.Module]) -> None:
         modules = (module for root in roots for module in root.modules())
-        holding = [module for module in modules if any(map(_overwritten.get, _tensors_of(module)))]
+        holding = [module for module in modules if any(map(_overwritten.get, tensors_of([module])))]
         module_calls.listen(holding, self._note, order=0)
         _hear_of_copies()
 
     def _note(self, called: nn.Module) -> None:
-        _note_read(_tensors_of(called))
+        _note_read(tensors_of([called]))
         for module in called.modules():
             module_calls.stop_listening(module, self._note)
 
@@ -84,7 +85,7 @@ def _hear_of_copies() -> None:
 
 def _note_copy(run: Callable[[], object], self: nn.Module) -> object:
     if _overwritten:  # its children have their own turn
-        _note_read(itertools.chain(*(get(self, recurse=False) for get in (nn.Module.parameters, nn.Module.buffers))))
+        _note_read(tensors_of([self], recurse=False))
     return run()
 
 
@@ -102,7 +103,7 @@ def has_overwritten() -> bool:
 
 def take_back(roots: Sequence[nn.Module], loose: Sequence[Tensor] = ()) -> bool:
     """Undo the broadcast of tensors that have since been marked, and not changed. Returns whether there were any."""
-    tensors = itertools.chain(loose, *map(_tensors_of, roots))
+    tensors = itertools.chain(loose, tensors_of(roots))
     found = _undo(tensors, lambda ranks: holders.not_shared(roots, loose, ranks, were_given=True))
     domains = [each.domain for each in reversed(members()) if each.is_active]
     if domains and any(loss.was_read for loss in found):  # the widest one reaches the ranks that have lost nothing
@@ -150,10 +151,6 @@ def check_is_still_own(expert: ParamInfo, ranks: Collection[int]) -> None:
             'Pass it in its group with a "process_group" from the start, even if it is frozen. If the experts are '
             "meant to start equal, build them from one seed"
         )
-
-
-def _tensors_of(module: nn.Module) -> Iterator[Tensor]:
-    return itertools.chain(module.parameters(), nn.Module.buffers(module))  # Megatron's wrapper hides `buffers()`
 
 
 def _is_unchanged(part: Tensor, loss: _Loss) -> bool:

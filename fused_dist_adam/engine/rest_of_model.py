@@ -23,6 +23,7 @@ from ..comm.broadcast import plain_parts
 from ..domain import Domain
 from ..errors import Problem, error_for
 from ..guards.first_weights import FirstWeights
+from ..models import tensors_of
 from ..options import FLOAT_DTYPES
 from ..runtime.buffer_slots import may_read_buffers
 from ..runtime.buffers import Buffers
@@ -198,10 +199,10 @@ def _left_alone(ranks: Sequence[int], were_given: bool, roots: Sequence[nn.Modul
 def unshared_tensors(roots: Sequence[nn.Module]) -> Iterator[Tensor]:
     """Those that neither a wrapper nor an optimizer of ours keeps equal on the ranks."""
     served = [root for rest in _all_rests() for root in rest._roots]
-    shared = _wrapped_tensors() | set(map(id, _tensors_of(served)))
+    shared = _wrapped_tensors() | set(map(id, tensors_of(served)))
     for member in members():
         shared.update(member.domain.row_of, map(id, member.companion_params))
-    return (each for each in _tensors_of(roots) if id(each) not in shared)
+    return (each for each in tensors_of(roots) if id(each) not in shared)
 
 
 def _reads_any(root: nn.Module, buffers: Iterable[Tensor]) -> bool:
@@ -210,11 +211,7 @@ def _reads_any(root: nn.Module, buffers: Iterable[Tensor]) -> bool:
 
 
 def _wrapped_tensors() -> set[int]:
-    return set(map(id, _tensors_of(discovery.ddp_wrappers())))
-
-
-def _tensors_of(modules: Iterable[nn.Module]) -> Iterator[Tensor]:
-    return (each for module in modules for each in (*module.parameters(), *module.buffers()))
+    return set(map(id, tensors_of(discovery.ddp_wrappers())))
 
 
 # Another optimizer must not step a parameter of such a model whose gradient nobody averages any more.

@@ -21,6 +21,7 @@ from ..errors import Problem, logger
 from ..gradients.base import Gradients
 from ..gradients.plain import PlainGradients
 from ..guards.training_loop import BackwardGuard, LocalEdits
+from ..models import tensors_of
 from ..runtime.coordinator import Member, members
 from ..runtime.gather import Gathers
 from ..runtime.hooks import Hooks
@@ -321,8 +322,7 @@ class Router(Member):
             domain.report(Problem.FROZEN_EXPERT, 0)
         if not domain.ranks_were_given:
             holders.check_data_parallel([info for info in domain.infos if info.home is domain.home], domain.models)
-        equalize.make_final(itertools.chain(params, *(root.parameters() for root in roots)))
-        equalize.make_final(itertools.chain(self.also_reduce, *map(nn.Module.buffers, roots)))
+        equalize.make_final(itertools.chain(params, self.also_reduce, tensors_of(roots)))
         self._rest.review_buffers()
 
     def _newly_ignored(self, roots: Sequence[nn.Module]) -> list[ParamInfo]:
