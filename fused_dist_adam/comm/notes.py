@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch.distributed import ProcessGroup
@@ -28,11 +28,13 @@ _MOST_RANGES = 16
 
 Position = tuple[int, int]  # the steps and the backward passes that a rank has completed
 Launch = tuple[Position, bool, str, str]  # the arguments of `waiting`
+Call = Literal["step", "backward"]
 
 
 class Stall(NamedTuple):
     place: str | None  # see `waiting`; `None` if this rank cannot tell whether it is waiting
     since: float
+    call: Call | None = None  # "step" is only for the wait at its start
 
 
 class Progress:
@@ -42,6 +44,7 @@ class Progress:
         self.position: Position = (0, 0)
         self.blocked: dict[object, Stall] = {}  # the waits that block a thread and were not over in a moment
         self.latest: Launch | None = None  # of the collectives whose wait does not block the host
+        self.deadlock: tuple[Stall, str] | None = None  # a wait that can never end, and where the ranks are
         self.locate_ranks: Callable[[Stall], str | None] = lambda stall: None  # for the error of a failed wait
 
     def count_step(self) -> None:

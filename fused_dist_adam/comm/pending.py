@@ -29,7 +29,7 @@ from torch.distributed import ProcessGroup, Work
 
 from .._platform import process_groups, torch_private
 from .._platform.signals import HeldSignals
-from .notes import CAUSES, Stall, notes_on, progress_on, waiting
+from .notes import CAUSES, START_OF_STEP, Call, Stall, notes_on, progress_on, waiting
 from .waits import Deadline, Wait, done
 
 MOMENT = timedelta(seconds=0.1)  # for which a signal handler may be delayed
@@ -209,6 +209,7 @@ def _block(
             HeldSignals.release_if_overdue()
             if deadline is not None:
                 deadline.check()
+            _check_can_end(stall, group)
         _unfinished.pop(waiter, None)
         if waiter.failure is not None:
             _raise_explained(waiter.failure, stall, group)
@@ -220,12 +221,25 @@ def noted(operation: str, label: str, group: ProcessGroup) -> Iterator[Stall]:
     if (progress := progress_on(group)) is None:
         yield Stall(f"waiting for {label} ({operation})", time.monotonic())
         return
-    stall = Stall(waiting(progress.position, torch_private.in_backward(), operation, label), time.monotonic())
+    in_backward = torch_private.in_backward()
+    call: Call | None = "step" if label == START_OF_STEP else "backward" if in_backward else None
+    stall = Stall(waiting(progress.position, in_backward, operation, label), time.monotonic(), call)
     try:
         progress.blocked[stall] = stall
         yield stall
     finally:
         progress.blocked.pop(stall, None)
+
+
+def _check_can_end(stall: Stall, group: ProcessGroup) -> None:
+    """See Note [A skipped step] in guards/whereabouts.py."""
+    if (progress := progress_on(group)) and progress.deadlock and progress.deadlock[0] is stall:
+        notes_on(group).has_failed = True
+        raise RuntimeError(
+            f"some ranks have gone on without a step() in which the others wait for them:\n{progress.deadlock[1]}\n"
+            "Each rank updates a part of every weight, so all must skip a step, or none. All-reduce the decision, or "
+            "base it on the value of clip_grad_norm_, which all ranks share"
+        )
 
 
 def _raise_explained(error: BaseException, stall: Stall, group: ProcessGroup) -> NoReturn:

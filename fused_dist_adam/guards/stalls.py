@@ -1,4 +1,4 @@
-"""Explains a hang: which rank is where, and what it waits for. Nothing here ever stops a rank.
+"""Explains a hang: which rank is where, and what it waits for. It ends only a wait that can never be answered.
 
 Note [Seeing a stall]
 ---------------------
@@ -11,37 +11,36 @@ for it. If all that answer are level, the script is busy with something else, an
 Note [Roll call]
 ----------------
 The ranks talk through the job's store. One key holds the number of the latest roll call, its leader, and in the end its
-summary. A rank that has waited too long tries to raise that number, and leads if it is the first. Every rank that sees
+outcome. A rank that has waited too long tries to raise that number, and leads if it is the first. Every rank that sees
 a new number answers the `Poll` of that number. The leader writes the summary once all have answered or its time is up.
 """
 
 from __future__ import annotations
 
 import atexit
+import functools
 import json
 import os
-import sys
 import threading
 import time
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store
 
 from .._platform import process_groups
-from ..comm.notes import CAUSES, Progress, Stall, not_waiting, notes_on, summary, waiting
+from ..comm.notes import CAUSES, Progress, Stall, not_waiting, notes_on, waiting
 from ..comm.poll import Poll
 from ..errors import logger
+from .whereabouts import Answer, Script, look_at_script, places_of, was_step_skipped
 
 _LONGEST_PATIENCE = 60.0  # seconds
 _HURRIED_WINDOW = 2.0  # seconds by which a roll call may delay the backend's error
 _LONGEST_SLEEP = 0.5  # seconds
 _LONGEST_INQUIRY = 5.0  # seconds, for a failed wait
-_NOT_THE_SCRIPT = {"torch", "fused_dist_adam", *sys.stdlib_module_names}
 
 
 class Surroundings(NamedTuple):
@@ -50,7 +49,7 @@ class Surroundings(NamedTuple):
     store: Callable[[], Store]
     timeout: Callable[[], float]  # the groups' shortest, in seconds
     launches: Callable[[], dict[str, tuple[int, str]]]  # by the name of a group: their count, and the latest's kind
-    line_of_script: Callable[[], str | None]
+    script: Callable[[], Script]
 
 
 @dataclass
@@ -60,6 +59,12 @@ class _Inquiry:
     stall: Stall
     answered_at: float | None = None
     summary: str | None = None  # empty if no rank was waiting
+
+    def wants_roll_call(self, now: float, patience: float) -> bool:
+        """A wait for a step asks again and again, since a rank that has skipped it may get stuck only later."""
+        if self.answered_at is None:
+            return True
+        return self.stall.call == "step" and self.summary is not None and now - self.answered_at >= patience
 
 
 class Watch:
@@ -115,35 +120,46 @@ class Watch:
         if self._called_at is not None:
             self._lead(store, key, now, now - self._called_at, window)
             return
-        state = store.compare_set(key, "", json.dumps([0, None, ""])).decode()  # reads it, or else creates it
-        number, _, text = json.loads(state)
-        if number > self._number and text is not None:  # that one is over
+        state = store.compare_set(key, "", json.dumps([0, None, []])).decode()  # reads it, or else creates it
+        number, _, outcome = json.loads(state)
+        if number > self._number and outcome is not None:  # that one is over
             self._number = number
             if inquiry is not None and inquiry.summary is None:
                 inquiry.answered_at = None
-        if number == self._number and is_due and inquiry is not None and inquiry.answered_at is None:
-            number, leader, text = json.loads(store.compare_set(key, state, json.dumps([number + 1, self._rank, None])))
+        if number == self._number and is_due and inquiry is not None and inquiry.wants_roll_call(now, self.patience):
+            call = json.dumps([number + 1, self._rank, None])
+            number, leader, outcome = json.loads(store.compare_set(key, state, call))
             if leader == self._rank:
                 self._called_at = now
                 self._poll(store, number - 1).delete()  # answers that came after its summary
         if number > self._number:
             self._number = number
-            self._poll(store, number).answer(self._answer())
+            self._poll(store, number).answer(self._answer(now))
             if inquiry is not None:
                 inquiry.answered_at = now
-        elif inquiry is not None and inquiry.answered_at is not None and inquiry.summary is None:
-            inquiry.summary = text
+        elif inquiry is not None and inquiry.answered_at is not None and outcome:
+            self._conclude(inquiry, *outcome)
 
     def _lead(self, store: Store, key: str, now: float, seconds: float, window: float) -> None:
         poll = self._poll(store, self._number)
-        if len(answers := poll.answers()) < len(self._ranks) and seconds < window:
+        if len(answers := [Answer(*each) for each in poll.answers()]) < len(self._ranks) and seconds < window:
             return
-        text, call = _summarize(answers, self._ranks, seconds), [self._number, self._rank]
-        store.compare_set(key, json.dumps([*call, None]), json.dumps([*call, text]))
+        outcome, call = (
+            (places_of(answers, self._ranks, seconds), was_step_skipped(answers)),
+            [self._number, self._rank],
+        )
+        store.compare_set(key, json.dumps([*call, None]), json.dumps([*call, outcome]))
         poll.delete()
         self._called_at = None
         if (inquiry := self._inquiry) is not None and inquiry.answered_at is not None:  # else the stall has passed
-            _report(inquiry, now, text)
+            is_news = inquiry.summary is None
+            self._conclude(inquiry, *outcome)
+            if is_news and self.progress.deadlock is None:
+                _report(inquiry, now, outcome[0])
+
+    def _conclude(self, inquiry: _Inquiry, places: str, is_deadlock: bool) -> None:
+        inquiry.summary = places
+        self.progress.deadlock = (inquiry.stall, places) if is_deadlock and inquiry.stall.place else None
 
     def _speak_if_alone(self, inquiry: _Inquiry, now: float, window: float) -> None:
         """Without a store, or when the leader has died, each blocked rank reports on itself."""
@@ -154,28 +170,15 @@ class Watch:
     def _poll(self, store: Store, number: int) -> Poll:
         return Poll(store, f"{self._name}/{number}", len(self._ranks))
 
-    def _answer(self) -> list[Any]:
-        """Where this rank is blocked, where it is if it proves to be ahead, and where it is otherwise."""
-        blocked, latest = self._inquiry and self._inquiry.stall.place, self.progress.latest
-        idle = not_waiting(self.progress.position, self._ask.line_of_script())
-        return [self._rank, blocked, latest and waiting(*latest), idle, self._ask.launches()]
-
-
-def _summarize(answers: list[Any], ranks: Sequence[int], seconds: float) -> str:
-    marks: dict[str, set[tuple[int, str]]] = defaultdict(set)
-    for *_, launches in answers:
-        for group, (count, operation) in launches.items():
-            marks[group].add((count, operation))
-    places, is_stalled = {}, False
-    for rank, blocked, latest, idle, launches in answers:
-        is_ahead = any(
-            other[0] <= count and other != (count, operation)
-            for group, (count, operation) in launches.items()
-            for other in marks[group]
+    def _answer(self, now: float) -> Answer:
+        position, latest, script = self.progress.position, self.progress.latest, self._ask.script()
+        stall = Stall(None, now) if self._inquiry is None else self._inquiry.stall
+        call = stall.call if now - stall.since >= self.patience / 2 else None
+        places = latest and waiting(*latest), not_waiting(position, script.line)
+        launches = self._ask.launches()
+        return Answer(
+            self._rank, position, stall.place, call, *places, launches, script.collectives, script.may_wait_on
         )
-        places[rank] = blocked or (is_ahead and latest) or idle
-        is_stalled = is_stalled or places[rank] != idle
-    return summary(places, ranks, seconds) if is_stalled else ""
 
 
 def _report(inquiry: _Inquiry, now: float, places: str) -> None:
@@ -198,10 +201,10 @@ class _Watched:
         self._first = weakref.ref(first)
         self._live_groups = process_groups.live_groups()
         self._link = process_groups.StoreLink()
-        self._thread = threading.get_ident()
         self._lock = threading.RLock()  # a failed wait runs the watch too
         self._last_seen: str | None = None  # where the ranks were when the first exchange failed
-        surroundings = Surroundings(self._store, self._timeout, self._launches, self._line_of_script)
+        script = functools.partial(look_at_script, threading.get_ident())
+        surroundings = Surroundings(self._store, self._timeout, self._launches, script)
         self.watch = Watch(name, dist.get_rank(), ranks, surroundings)
         self.watch.progress.locate_ranks = self._locate_ranks
 
@@ -250,12 +253,6 @@ class _Watched:
 
     def _launches(self) -> dict[str, tuple[int, str]]:
         return {notes.name: (notes.launches, notes.operation) for notes in self._groups.values()}
-
-    def _line_of_script(self) -> str | None:
-        frame: Any = sys._current_frames().get(self._thread)
-        while frame is not None and str(frame.f_globals.get("__name__")).partition(".")[0] in _NOT_THE_SCRIPT:
-            frame = frame.f_back
-        return None if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 
 class _Watchdog:

@@ -9,7 +9,9 @@ import sys
 import threading
 import time
 import weakref
+from contextlib import closing
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +21,7 @@ from torch import nn
 import fused_dist_adam
 from fused_dist_adam.comm import collectives
 from fused_dist_adam.comm.pending import wait_for_all
+from fused_dist_adam.guards import stalls
 from tests.harness import TINY_BUCKETS, batch, logged, new_model, rank
 from tests.ranks import Ranks
 
@@ -61,19 +64,69 @@ def outcome(script):
 
 
 @pytest.mark.parametrize("transport", ["shared", "gloo", "native"])
-def test_one_rank_skips_step(ranks, mode, transport):
+def test_a_step_that_one_rank_skips_raises_on_all_long_before_the_timeout(mode, transport):
     def script():
-        model, optimizer = build(grad_mode=mode)
-        return outcome(lambda: train(model, optimizer, 4, skip=2 if rank() == 1 else None))
+        model, optimizer = build(600, grad_mode=mode)
+        with mock.patch.object(stalls, "_LONGEST_PATIENCE", 0.4):
+            error, _ = outcome(lambda: train(model, optimizer, 4, skip=2 if rank() == 1 else None))
+        assert "rank 0: at step 3, after 3 backward passes, waiting for the start of step()" in error
+        assert "rank 1: in backward 4, after 2 steps, waiting for" in error and "All-reduce the decision" in error
 
-    errors, logs = zip(*ranks(2).run(script, env={"FUSED_DIST_ADAM_TRANSPORT": transport}), strict=True)
-    (warning,) = logs[0] + logs[1]
-    for text in (warning, *errors):
-        assert "rank 0: at step 3, after 3 backward passes, waiting for the start of step()" in text
-        assert "rank 1: in backward 4, after 2 steps, waiting for" in text
-        assert "skipped backward() or step()" in text
-    # Gloo's own words stay. They need not be of a timeout, which closes the connection under a rank's other waits too.
-    assert any("gloo/transport" in error for error in errors), errors
+    with closing(Ranks(2)) as spoiled:
+        spoiled.run(script, env={"FUSED_DIST_ADAM_TRANSPORT": transport}, timeout=60)
+
+
+@pytest.mark.parametrize("then", ["wrapper", "logging", "logging after a long while"])
+def test_a_skipped_step_raises_while_that_rank_waits_in_a_collective_of_the_script(then):
+    def script():
+        model, optimizer = build(600)
+        forward = nn.parallel.DistributedDataParallel(model) if then == "wrapper" else model
+        train(forward, optimizer, 2)
+        forward(batch(2)).backward()
+        with mock.patch.object(stalls, "_LONGEST_PATIENCE", 0.4):
+            if rank() == 0:
+                with pytest.raises(RuntimeError, match="gone on without a step"):
+                    optimizer.step()
+            time.sleep(1.5 * rank() * then.endswith("while"))
+            forward(batch(3)).backward() if then == "wrapper" else dist.all_reduce(torch.ones(1))
+
+    with closing(Ranks(2)) as spoiled:
+        spoiled.run(script, timeout=60)
+
+
+def test_ranks_that_skip_a_step_as_the_error_advises_match_ddp(ranks):
+    def script():
+        weights = []
+        for ours in (True, False):
+            model = new_model()
+            optimizer = (fused_dist_adam.AdamW if ours else torch.optim.AdamW)(model.parameters(), eps=0.1)
+            forward = model if ours else nn.parallel.DistributedDataParallel(model)
+            for step in range(3):
+                (forward(batch(step)) * (torch.nan if (step, rank()) == (1, 1) else 1)).backward()
+                if nn.utils.clip_grad_norm_(model.parameters(), 1.0).isfinite():
+                    optimizer.step()
+                optimizer.zero_grad()
+            weights.append(model.state_dict())
+        torch.testing.assert_close(*weights)
+
+    ranks(2).run(script)
+
+
+def test_a_rank_that_is_slow_before_its_step_is_not_stopped_whatever_it_has_received(ranks):
+    def script():
+        with mock.patch.object(stalls, "_LONGEST_PATIENCE", 0.4), logged(logging.WARNING) as lines:
+            model, optimizer = build(600)
+            model(batch(0)).backward()
+            if rank() == 0:
+                for peer in (1, 2):
+                    dist.recv(torch.ones(1), peer)
+                time.sleep(2)
+            else:
+                dist.send(torch.ones(1), 0)
+            optimizer.step()
+        return lines
+
+    assert any("goes on waiting" in line for lines in ranks(3).run(script) for line in lines)
 
 
 @pytest.mark.parametrize("steps", [[3, 3, 4, 3], [4, 4, 2, 4]], ids=["one batch more", "leaves early"])

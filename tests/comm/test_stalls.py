@@ -17,6 +17,7 @@ from fused_dist_adam._platform import process_groups, torch_private
 from fused_dist_adam.comm import collectives
 from fused_dist_adam.comm.notes import Stall, follow, summary
 from fused_dist_adam.guards.stalls import Surroundings, Watch
+from fused_dist_adam.guards.whereabouts import Script
 from tests.gpu_code.stand_in import nccl
 from tests.gpu_code.stand_in.nccl import Job
 from tests.harness import logged
@@ -35,7 +36,9 @@ class CountingStore:
 
 def watches(size, store, launches=lambda rank: {}):
     def surroundings(rank):
-        return Surroundings(lambda: store, lambda: TIMEOUT, lambda: launches(rank), lambda: "train.py:7")
+        return Surroundings(
+            lambda: store, lambda: TIMEOUT, lambda: launches(rank), lambda: Script("train.py:7", {}, [])
+        )
 
     return [Watch("job", rank, range(size), surroundings(rank)) for rank in range(size)]
 
@@ -90,6 +93,26 @@ def test_ranks_report_on_themselves_when_the_store_is_gone():
     store = mock.Mock(**{"compare_set.side_effect": dist.DistNetworkError("closed")})
     lines, _ = play(watches(2, store), lambda rank: Stall("waiting", 0), range(200))
     assert len(lines) == 2 and "store is gone" in lines[0] and store.compare_set.call_count == 2
+
+
+@pytest.mark.parametrize(
+    ("steps", "launched", "may_wait_on", "is_deadlock"),
+    [(0, 8, ["world"], True), (0, 7, ["world"], False), (0, 8, [], False), (1, 8, ["world"], False)],
+    ids=["ahead", "only slow", "perhaps by a send", "has since stepped"],
+)
+def test_a_rank_that_is_ahead_in_the_scripts_collectives_ends_the_wait_of_all(
+    steps, launched, may_wait_on, is_deadlock
+):
+    store, stalls = CountingStore(), [Stall("at the step", 0, "step")] * 3 + [None]
+    scripts = [Script(None, {"world": 7}, [])] * 3 + [Script("train.py:7", {"world": launched}, may_wait_on)]
+    ranks = [
+        Watch("job", rank, range(4), Surroundings(lambda: store, lambda: TIMEOUT, dict, lambda each=each: each))
+        for rank, each in enumerate(scripts)
+    ]
+    ranks[3].progress.position = steps, 0
+    lines, _ = play(ranks, stalls.__getitem__, range(300))
+    assert [each.progress.deadlock is not None for each in ranks] == [is_deadlock] * 3 + [False]
+    assert len(lines) == (not is_deadlock)
 
 
 def test_a_summary_stays_short_when_every_rank_is_elsewhere():
