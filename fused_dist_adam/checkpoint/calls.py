@@ -20,7 +20,8 @@ from ..errors import Problem
 from ..state.param_info import ParamInfo
 from ..state.table import peek
 from . import dcp_plans, loading, meeting, schema, slices, tensor_parallel, whole
-from .handed_out import Copies, DTensors
+from .edits import Edits
+from .handed_out import DTensors
 from .meeting import Together, distinct
 from .sharded import expose
 from .values import Entries, TieTable
@@ -57,7 +58,7 @@ class Checkpoints:
     def __init__(self, lifecycle: Lifecycle) -> None:
         self._lifecycle = lifecycle
         self._filling = dcp_plans.Filling()
-        self._copies, self._dtensors = Copies(), DTensors()
+        self._edits, self._dtensors = Edits(), DTensors()
         self._dropped: list[ParamInfo] = []  # frozen parameters whose state the last load did not pass on
         self._are_experts_unchecked = False  # their weights, since a load
         self.after_step()
@@ -76,7 +77,7 @@ class Checkpoints:
         if self._are_experts_unchecked and not is_capturing(self._engine.domain.device):
             slices.check_weights_differ(self._engine.domain)
             self._are_experts_unchecked = False
-        if self._copies.were_edited():  # after the collective above, and while the edited dict can still be loaded
+        if self._edits.were_made():  # after the collective above, and while the edited dict can still be loaded
             return Problem.EDITED_COPY.code()
         self._dtensors.expire(self._engine.domain.state.memory, is_stepping=True)
         return 0
@@ -104,9 +105,10 @@ class Checkpoints:
         names = "in_model" if is_helper else "given" if by_name else None
         named_slices = slices.join_sharded(infos, entries, names) if sharded else set()
         for row, entry in entries.items():
-            self._copies.add(entry[key] for key in entry if not (sharded and infos[row].formats.holding(key).is_plain))
+            copied = [key for key in entry if not (sharded and infos[row].formats.holding(key).is_plain)]
             live = peek(optimizer.state, infos[row].param)
-            entry |= {key: value for key, value in live.items() if key not in infos[row].own_keys}
+            scripts = {key: value for key, value in live.items() if key not in infos[row].own_keys}
+            entries[row] = self._edits.follow(entry | scripts, entry, copied)
         packed = schema.pack(optimizer.param_groups, infos, entries, by_name, self._dropped)
         if sharded:
             self._filling.lend(infos, entries, packed, named_slices)
@@ -139,7 +141,7 @@ class Checkpoints:
         optimizer = self._lifecycle.optimizer
         with self.together("load_state_dict") as (engine, groups, device, _):
             self._filling.begin_loading()
-            self._copies.forget_edits()  # if this load is refused, the script hears of that
+            self._edits.forget()  # if this load is refused, the script hears of that
             with raising_together(groups, device):
                 if not isinstance(saved, Mapping):
                     raise TypeError(
@@ -180,7 +182,7 @@ class Checkpoints:
     def _check_is_loaded(self) -> None:
         """A sharded dict needs no such check, since it may be what the next `dcp.load` is to fill."""
         self._filling.check()
-        if not checkpoint_calls.current().is_loading and self._copies.were_edited():
+        if not checkpoint_calls.current().is_loading and self._edits.were_made():
             raise RuntimeError(Problem.EDITED_COPY.value)
 
     def _check_dropped(self) -> None:

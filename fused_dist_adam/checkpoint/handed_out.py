@@ -1,13 +1,11 @@
-"""Follows the tensors of the state dicts that the script holds.
+"""Makes the DTensors of a sharded state dict raise once they are out of date.
 
-Under torch's optimizers they are the live state: an edit of one changes the training, and each step changes them. Ours
-may be copies, so a script that relies on either gets an error.
+Under torch's optimizers they are the live state, and each step changes them. Ours may be copies.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
 
 from torch import Tensor
 
@@ -21,37 +19,8 @@ OUT_OF_DATE = (
 )
 
 
-class Copies:
-    """Notices an edit in place, as by the script or `dcp.load`, even of a copy that has been dropped since."""
-
-    def __init__(self) -> None:
-        self._copies: list[weakref.ref[Tensor]] = []
-        self._counters: list[Tensor] = []  # for each copy, a tensor without memory that has its version
-        self._versions: list[int] = []
-
-    def add(self, copies: Iterable[Tensor]) -> None:
-        """A DTensor and its local part count their edits apart."""
-        parts = {id(part): part for copy in copies for part in (copy, torch_private.local_tensor(copy))}
-        for copy in parts.values():
-            self._copies.append(weakref.ref(copy))
-            self._counters.append(torch_private.version_counter(copy))
-            self._versions.append(copy._version)
-
-    def were_edited(self) -> bool:
-        if [counter._version for counter in self._counters] != self._versions:
-            return True
-        if any(reference() is None for reference in self._copies):
-            self.forget_edits()
-        return False
-
-    def forget_edits(self) -> None:
-        alive = [copy for reference in self._copies if (copy := reference()) is not None]
-        self._copies, self._counters, self._versions = [], [], []
-        self.add(alive)
-
-
 class DTensors:
-    """Makes them raise once they are out of date: decoded copies after a step, and views once the state has moved.
+    """Decoded copies expire after a step, and views once the state has moved.
 
     A DTensor has no hook that could check this when it is saved, as a `BoxedTensor` does.
     """

@@ -57,7 +57,7 @@ def pack(
         group[STATELESS_KEY] = " ".join(map(str, stateless))
         packed.append({key: _plain(value) for key, value in group.items() if key != "params"})
         packed[-1]["params"] = [keys[info.row] for info in members]
-    return {"state": {keys[row]: dict(entry) for row, entry in entries.items()}, "param_groups": packed}
+    return {"state": {keys[row]: entry for row, entry in entries.items()}, "param_groups": packed}
 
 
 def unpack(

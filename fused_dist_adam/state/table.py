@@ -28,8 +28,8 @@ class Activity:
         self.finish_copies = finish_copies  # waits for offloaded state that is still being copied to the host
 
 
-class _Reporting(dict[Any, Any]):
-    activity: Activity
+class OwnDict(dict[Any, Any]):
+    """A base for subclasses of dict that scripts and frameworks get to see."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """The helpers of Accelerate and Lightning rebuild a dict as `type(old)(items)`. They get an ordinary one."""
@@ -37,6 +37,10 @@ class _Reporting(dict[Any, Any]):
 
     def __init_subclass__(cls) -> None:
         torch_private.walk_like_a_dict(cls)
+
+
+class _Reporting(OwnDict):
+    activity: Activity
 
     @classmethod
     def empty(cls, activity: Activity) -> Self:

@@ -9,7 +9,6 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from fused_dist_adam import AdamW, AdamW8bit, Muon
 from tests.checkpoint.harness import Odd, assert_identical, load_sharded, save_sharded, snapshot, train
@@ -200,53 +199,6 @@ def test_an_edit_after_consolidating_is_saved(ranks, format, shards):
             assert_identical(optimizer.state_dict(), expected)
 
     ranks(2).run(script)
-
-
-@pytest.mark.parametrize(("format", "sharded"), [("fp32", False), ("8-bit", False), ("8-bit", True), ("fp32", True)])
-@pytest.mark.parametrize("key", ["exp_avg", "step"])
-def test_an_edit_in_a_state_dict_reaches_the_optimizer_or_raises_until_it_is_loaded(ranks, format, sharded, key):
-    def script():
-        run, expected = build(format, 2), build(format, 2)
-        for entry in expected[1].state.values():
-            entry[key].zero_()
-        saved = run[1].state_dict(sharded=sharded)
-        for entry in saved["state"].values():
-            entry[key].zero_()
-        if (format, sharded) != ("fp32", True):  # that one is the live state
-            for call in (run[1].step, run[1].state_dict, run[1].consolidate_state_dict):
-                with pytest.raises(RuntimeError, match=r"is a copy.*load_state_dict"):
-                    call()
-            run[1].load_state_dict(saved)
-        for each in (run, expected):
-            train(*each, [2])
-        assert_identical(snapshot(*run), snapshot(*expected))
-
-    ranks(2).run(script)
-
-
-def test_an_edit_in_a_dict_that_one_rank_has_dropped_raises_on_all_unless_it_was_a_deep_copy(ranks):
-    def script():
-        model, optimizer = build("fp32", 2)
-        copy.deepcopy(optimizer.state_dict())["state"][0]["exp_avg"].zero_()
-        train(model, optimizer, [2])
-        moment = optimizer.state_dict()["state"][0]["exp_avg"]
-        memory = StorageWeakRef(moment.untyped_storage())
-        if dist.get_rank() == 1:
-            moment[:1] = 0
-        del moment
-        assert memory.expired()
-        with pytest.raises(RuntimeError, match=r"is a copy.*deepcopy"):
-            train(model, optimizer, [3])
-
-    ranks(2).run(script)
-
-
-def test_an_edit_in_a_dict_that_has_been_loaded_already_raises_too():
-    _, optimizer = build("fp32", 2)
-    optimizer.load_state_dict(saved := optimizer.state_dict())
-    saved["state"][0]["exp_avg"].zero_()
-    with pytest.raises(RuntimeError, match="is a copy"):
-        optimizer.step()
 
 
 def test_two_states_that_differ_in_a_few_elements_cannot_be_saved_under_one_key(ranks, tmp_path):

@@ -144,7 +144,15 @@ def test_a_load_that_reached_only_copies_of_8_bit_state_is_refused(ranks, tmp_pa
     ranks(2).run(script)
 
 
-@pytest.mark.parametrize("edit", [lambda value: value.zero_(), lambda value: value.to_local().zero_()])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda value: value.zero_(),
+        lambda value: value.to_local().zero_(),
+        lambda value: value.data.zero_(),
+        lambda value: torch._foreach_zero_([value]),
+    ],
+)
 def test_an_edit_of_8_bit_moments_in_a_state_dict_raises_until_it_is_loaded(ranks, edit):
     def script():
         model, optimizer = build(AdamW8bit)

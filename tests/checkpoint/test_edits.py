@@ -1,0 +1,127 @@
+"""Under torch's optimizers an edit of `state_dict()` changes the state. Ours reaches it too, or raises."""
+
+import copy
+import io
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_map_only
+
+from tests.checkpoint.harness import Odd, assert_identical, snapshot, train
+from tests.checkpoint.test_saved_is_live import build
+from tests.harness import HYPER
+
+EDITS = {
+    "in place": lambda entry: entry["exp_avg"].zero_(),
+    "count in place": lambda entry: entry["step"].zero_(),
+    "data": lambda entry: entry["exp_avg"].data.zero_(),
+    "assignment": lambda entry: entry.update(exp_avg=torch.zeros_like(entry["exp_avg"])),
+    "count by assignment": lambda entry: entry.update(step=0),
+    "clear": lambda entry: entry.clear(),
+}
+
+
+def refusal():
+    return pytest.raises(RuntimeError, match=r"is a copy.*load_state_dict.*deepcopy")
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("format", ["fp32", "8-bit"])
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_in_a_state_dict_reaches_the_optimizer_or_raises_until_it_is_loaded(ranks, format, sharded, edit):
+    def script():
+        run, expected = build(format, 2), build(format, 2)
+        for entry in expected[1].state.values():
+            EDITS[edit](entry)
+        saved = run[1].state_dict(sharded=sharded)
+        for entry in saved["state"].values():
+            EDITS[edit](entry)
+        if (format, sharded) != ("fp32", True) or edit.endswith(("assignment", "clear")):  # or it is the live state
+            for call in (run[1].step, run[1].state_dict, run[1].consolidate_state_dict):
+                with refusal():
+                    call()
+            run[1].load_state_dict(saved)
+        for each in (run, expected):
+            train(*each, [2])
+        assert_identical(snapshot(*run), snapshot(*expected))
+
+    ranks(2).run(script)
+
+
+@pytest.mark.parametrize("edit", [*EDITS.values(), lambda entry: entry["exp_avg"].numpy().put(0, 1)])
+def test_an_edit_in_a_dict_that_is_dropped_at_once_raises(edit):
+    _, optimizer = build("fp32", 2)
+    edit(optimizer.state_dict()["state"][0])
+    with refusal():
+        optimizer.step()
+
+
+def test_an_assignment_in_a_dict_of_an_earlier_step_raises():
+    model, optimizer = build("fp32", 2)
+    saved = optimizer.state_dict()
+    train(model, optimizer, [2])
+    EDITS["assignment"](saved["state"][0])
+    with refusal():
+        optimizer.step()
+
+
+def test_an_edit_in_a_dict_that_one_rank_has_dropped_raises_on_all_unless_it_was_a_deep_copy(ranks):
+    def script():
+        model, optimizer = build("fp32", 2)
+        copy.deepcopy(optimizer.state_dict())["state"][0]["exp_avg"].zero_()
+        train(model, optimizer, [2])
+        moment = optimizer.state_dict()["state"][0]["exp_avg"]
+        memory = StorageWeakRef(moment.untyped_storage())
+        if dist.get_rank() == 1:
+            moment[:1] = 0
+        del moment
+        assert memory.expired()
+        with pytest.raises(RuntimeError, match=r"is a copy.*deepcopy"):
+            train(model, optimizer, [3])
+
+    ranks(2).run(script)
+
+
+def test_an_edit_in_a_dict_that_has_been_loaded_already_raises_too():
+    _, optimizer = build("fp32", 2)
+    optimizer.load_state_dict(saved := optimizer.state_dict())
+    saved["state"][0]["exp_avg"].zero_()
+    with pytest.raises(RuntimeError, match="is a copy"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("convert", [torch.clone, torch.Tensor.bfloat16, torch.Tensor.cpu, lambda value: [value]])
+def test_to_convert_a_state_dict_for_saving_is_no_edit(ranks, sharded, convert):
+    def script():
+        run, expected = build("remainders", 2), build("remainders", 2)
+        for entry in run[1].state_dict(sharded=sharded)["state"].values():
+            del entry["master_param"]
+            entry.update({key: convert(entry[key]) for key in ("exp_avg", "exp_avg_sq")}, step=int(entry["step"]))
+        for each in (run, expected):
+            train(*each, [2])
+        assert_identical(snapshot(*run), snapshot(*expected))
+
+    ranks(2).run(script)
+
+
+def test_torchs_optimizer_may_load_our_dict_and_train_on_beside_ours():
+    model, optimizer = build("fp32", 2)
+    other = Odd(torch.float32, 1)
+    other.load_state_dict(model.state_dict())
+    (reference := torch.optim.AdamW(other.named_parameters(), **HYPER)).load_state_dict(saved := optimizer.state_dict())
+    for step in (2, 3):
+        train(other, reference, [step])
+        train(model, optimizer, [step])
+    torch.testing.assert_close(model.state_dict(), other.state_dict())
+    assert saved["state"][0]["step"] == 4  # torch has kept that very tensor
+
+
+def test_a_state_dict_can_be_walked_and_saved_as_plain_data():
+    saved, file = build("fp32", 2)[1].state_dict(), io.BytesIO()
+    torch.save(saved, file)
+    file.seek(0)
+    torch.testing.assert_close(torch.load(file, weights_only=True)["state"], saved["state"], rtol=0, atol=0)
+    assert not tree_map_only(torch.Tensor, torch.zeros_like, saved)["state"][0]["exp_avg"].any()
