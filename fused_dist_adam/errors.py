@@ -82,9 +82,9 @@ class Problem(enum.Enum):
         "Give each moment and each step count a clone() of its own"
     )
     EDITED_COPY = (
-        "a tensor of optimizer.state_dict() was edited in place, or filled by dcp.load. But it is a copy, so that has "
-        "not reached the optimizer. Pass that dict to optimizer.load_state_dict(), or to torch's set_state_dict(). If "
-        "the edit is not meant for the optimizer, make it on a copy.deepcopy() of the dict"
+        "an entry of optimizer.state_dict() was edited, or filled by dcp.load. But it is a copy, so that has not "
+        "reached the optimizer. Pass that dict to optimizer.load_state_dict(), or to torch's set_state_dict(). If the "
+        "edit is not meant for the optimizer, make it on a copy.deepcopy() of the dict"
     )
     UNREDUCED_BY_DDP = (
         "{} got a gradient that DistributedDataParallel does not reduce, so the ranks would drift apart. Wrap the "
@@ -178,8 +178,8 @@ class Problem(enum.Enum):
     )
     MARKED_LATE = (
         "a tensor of the model was marked as its rank's own only after the optimizer had given it the first rank's "
-        "values, and the model has been run or copied with those. Set DDP's ignore list, and such marks, before "
-        "building the optimizer, and build the optimizers of all experts before the first forward or copy"
+        "values, and those have since been run, copied or edited. Set DDP's ignore list, and such marks, before "
+        "building an optimizer, and name the experts in the first one that you build"
     )
     WRAPPED_LATE = (
         "the optimizer gave the whole model the first rank's values, since there was no wrapper yet. But "

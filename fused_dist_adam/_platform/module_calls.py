@@ -36,7 +36,7 @@ class _Listeners:
 
     @torch_private.never_compiled
     def tell(self) -> None:
-        for _, reference in self.ordered if self._process == os.getpid() and not _is_traced() else ():
+        for _, reference in self.ordered if self._process == os.getpid() else ():
             if (listener := reference()) is not None and (module := self.module()) is not None:
                 listener(module)
 
@@ -73,7 +73,7 @@ class _Call:
 torch_private.start_no_graph_in(_Call.__call__)
 
 
-def _is_traced() -> bool:
+def is_traced() -> bool:
     """By `torch.jit`, `make_fx`, fake tensors or `torch.func`, which would take a listener's work along."""
     keys = torch._C._TorchDispatchModeKey
     tracers = torch._C._get_dispatch_mode(keys.PROXY), torch._C._get_dispatch_mode(keys.FAKE)

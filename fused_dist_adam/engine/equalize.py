@@ -3,8 +3,8 @@
 A script may say only after building the optimizer that a tensor is its rank's own: in a later parameter group, in a
 second optimizer, or on the ignore list of a wrapper that a trainer builds. So a rank keeps the values that it loses on
 the host, until the first backward. After that it keeps only a checksum of what it got instead, by which an expert that
-is named too late can be refused. So is one that a forward or a copy of the model has read in between. Ranks that start
-from one seed or one file lose none.
+is named too late can be refused. So is one that a forward, a copy of the model or an edit has used in between. Ranks
+that start from one seed or one file lose none.
 """
 
 from __future__ import annotations
@@ -30,6 +30,7 @@ from ..state.param_info import ParamInfo
 from . import holders
 
 _SAMPLE = 4096  # elements
+_BY_CHANCE = 1e-9  # the odds below which a likeness between two samples is no accident
 
 
 class _Loss(NamedTuple):
@@ -38,7 +39,8 @@ class _Loss(NamedTuple):
     ranks: tuple[int, ...]  # of the broadcast
     own: Tensor
     sample: Tensor  # of the values that it got instead
-    was_read: bool = False  # by a forward, or into a copy of the model
+    checksum: int  # of those
+    was_read: bool = False  # by a forward, into a copy of the model, or by an edit
 
 
 _overwritten = WeakIdKeyDictionary()  # for each tensor, a `_Loss` by the index of the part
@@ -59,28 +61,37 @@ def equalize(topology: Topology, tensors: Sequence[Tensor], may_be_taken_back: b
                     tensor, index = places[part]
                     losses = _overwritten.setdefault(tensor, {})
                     own = losses[index].own if index in losses else part.to("cpu", copy=True)
-                    losses[index] = _Loss(ranks, own, _sample(theirs))
+                    losses[index] = _Loss(ranks, own, _sample(theirs), sum_of(theirs))
                 _write(part, theirs)
 
 
 class _Readers:
-    """Hears when a module that holds an overwritten tensor is first called, copied or pickled."""
+    """Hears when a module that holds an overwritten tensor is first called, copied, pickled or scripted."""
+
+    def __init__(self) -> None:
+        self._has_patched = self._awaits_compiled_call = False
 
     def watch(self, roots: Sequence[nn.Module]) -> None:
         modules = (module for root in roots for module in root.modules())
         holding = [module for module in modules if any(map(_overwritten.get, tensors_of([module])))]
-        module_calls.listen(holding, self._note, order=0)
-        _hear_of_copies()
+        module_calls.listen(holding, self._note_call, order=0)
+        if not self._has_patched:
+            patches.wrap(nn.Module, "__getstate__", _note_copy)
+            patches.wrap(torch.jit._recursive, "create_script_module", _note_scripting)
+            patches.wrap(torch._dynamo.eval_frame, "_callback_from_stance", self._note_compiled_call)
+        self._has_patched = self._awaits_compiled_call = True
 
-    def _note(self, called: nn.Module) -> None:
-        _note_read(tensors_of([called]))
+    def _note_call(self, called: nn.Module) -> None:
+        _note_read(list(_overwritten) if module_calls.is_traced() else tensors_of([called]))
         for module in called.modules():
-            module_calls.stop_listening(module, self._note)
+            module_calls.stop_listening(module, self._note_call)
 
-
-@functools.cache
-def _hear_of_copies() -> None:
-    patches.wrap(nn.Module, "__getstate__", _note_copy)
+    def _note_compiled_call(self, run: Callable[[], object], callback: object) -> object:
+        """Compiled code calls no module, so any may be in it. The callback is None where compiling is switched off."""
+        if self._awaits_compiled_call and callback is not None:
+            self._awaits_compiled_call = False
+            _note_read(list(_overwritten))
+        return run()
 
 
 def _note_copy(run: Callable[[], object], self: nn.Module) -> object:
@@ -89,9 +100,17 @@ def _note_copy(run: Callable[[], object], self: nn.Module) -> object:
     return run()
 
 
+def _note_scripting(run: Callable[[], object], nn_module: nn.Module) -> object:
+    _note_read(tensors_of([nn_module]))
+    return run()
+
+
 def _note_read(tensors: Iterable[Tensor]) -> None:
-    for tensor in filter(is_overwritten, tensors):
-        _overwritten[tensor] = {at: loss._replace(was_read=True) for at, loss in _overwritten[tensor].items()}
+    """It runs no tensor operation where a tracer would record it."""
+    for tensor in tensors:
+        losses = _overwritten.get(tensor, {})
+        if not all(loss.was_read for loss in losses.values()) and (module_calls.is_traced() or is_overwritten(tensor)):
+            _overwritten[tensor] = {at: loss._replace(was_read=True) for at, loss in losses.items()}
 
 
 watch_readers = _Readers().watch
@@ -119,7 +138,7 @@ def take_back_from_experts(roots: Sequence[nn.Module], named: Collection[int]) -
 
 def is_overwritten(tensor: Tensor) -> bool:
     """Whether this rank has lost its own values, and the script has put no others there since."""
-    return any(_is_unchanged(plain_parts(tensor)[index], loss) for index, loss in _overwritten.get(tensor, {}).items())
+    return any(_is_theirs(plain_parts(tensor)[index], loss) for index, loss in _overwritten.get(tensor, {}).items())
 
 
 @torch.no_grad()
@@ -129,9 +148,12 @@ def _undo(tensors: Iterable[Tensor], find_own: Callable[[tuple[int, ...]], set[i
     for tensor in tensors:
         for index, loss in list(_overwritten.get(tensor, {}).items()):
             if id(tensor) in own(loss.ranks):
-                found.append(_overwritten[tensor].pop(index))
+                del _overwritten[tensor][index]
                 if _is_unchanged(part := plain_parts(tensor)[index], loss):
                     _write(part, loss.own)
+                    found.append(loss)
+                else:
+                    found.append(loss._replace(was_read=loss.was_read or _is_theirs(part, loss)))
     return found
 
 
@@ -154,7 +176,26 @@ def check_is_still_own(expert: ParamInfo, ranks: Collection[int]) -> None:
 
 
 def _is_unchanged(part: Tensor, loss: _Loss) -> bool:
-    return has_memory(part) and part.shape == loss.own.shape and _sample(part).equal(loss.sample.to(part.dtype))
+    """A conversion of the model is no change."""
+    if not (has_memory(part) and part.shape == loss.own.shape):
+        return False
+    if part.dtype == loss.sample.dtype:
+        return sum_of(part) == loss.checksum
+    return _sample(part).equal(loss.sample.to(part.dtype))
+
+
+def _is_theirs(part: Tensor, loss: _Loss) -> bool:
+    """Whether it holds the first rank's values, or an edit of them such as a multiple, and not newly loaded ones."""
+    if not (has_memory(part) and part.shape == loss.own.shape):
+        return False
+    if (now := _sample(part)).equal(loss.sample.to(part.dtype)):
+        return True
+    if not part.is_floating_point() or len(now) < 4:
+        return False
+    # Of what the rank's own values leave unexplained in the present ones, how much do the first rank's explain?
+    spread = torch.stack([each.double() for each in (_sample(loss.own), loss.sample, now)]).cov()
+    _, explained, left = torch.linalg.cholesky_ex(spread + (spread.diag() * 1e-12 + 1e-60).diag()).L[2].square()
+    return bool((left / (explained + left)) ** ((len(now) - 3) / 2) < _BY_CHANCE)
 
 
 def _sample(part: Tensor) -> Tensor:

@@ -157,7 +157,9 @@ class Buffers:
 
     def _before_forward(self, root: nn.Module) -> None:
         member = next((each for each in reversed(self._live_members()) if each.is_active), None)
-        if member is None or torch_private.in_backward() or (slots := self._slots()) is None or slots.are_lent:
+        if member is None or torch_private.in_backward() or module_calls.is_traced():
+            return
+        if (slots := self._slots()) is None or slots.are_lent:
             return
         occasion = self._pairing.occasion(root.training)
         reads = bool(slots.always_read or self._any_rank_is_in_eval or slots.statistics_read_now())

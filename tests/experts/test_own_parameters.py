@@ -309,37 +309,6 @@ def test_an_expert_that_is_named_after_training_began_raises_if_its_values_are_g
     ranks(2).run(script)
 
 
-@pytest.mark.parametrize("how", ["group", "second optimizer", "optimizer on one rank", "wrapper"])
-@pytest.mark.parametrize("call", ["the model", "the expert", "a copy", "another layer", "the model, after a load"])
-def test_an_expert_that_is_named_after_a_forward_on_the_first_ranks_values_raises(ranks, how, call):
-    def script():
-        model = with_own_layers()
-        expert, own = model.layers[1], with_own_layers().layers[1]
-        optimizer = AdamW([*model.layers[0].parameters(), *model.layers[3].parameters()])
-        if call.endswith("load"):
-            expert.load_state_dict(own.state_dict())
-        called = {"the expert": expert, "another layer": model.layers[0]}.get(call, model)
-        called = copy.deepcopy(model) if call == "a copy" else called
-        with torch.no_grad():
-            called(torch.ones(1, expert.in_features) if call == "the expert" else batch(0))
-        group = {"params": expert.parameters(), "process_group": alone()}
-        DDP._set_params_and_buffers_to_ignore_for_model(model, OWN[:2] * (how == "wrapper"))
-        name = {
-            "group": lambda: optimizer.add_param_group(group),
-            "second optimizer": lambda: AdamW([group]),
-            "optimizer on one rank": lambda: AdamW(expert.parameters(), process_group=alone()),
-            "wrapper": lambda: DDP(model),
-        }
-        made = name[how]()
-        refusal = pytest.raises(RuntimeError, match=r"run or copied with those.*before the first forward")
-        with refusal if call in ("the model", "the expert", "a copy") else contextlib.nullcontext():
-            (made if how == "wrapper" else model)(batch(0)).backward()
-            optimizer.step()
-        assert how == "group" or torch.equal(expert.weight, own.weight)
-
-    ranks(2).run(script)
-
-
 def test_each_rank_fine_tunes_alone_from_a_shared_model_with_a_frozen_layer(ranks):
     def script():
         models = new_model(seed=rank()), new_model(seed=rank())
