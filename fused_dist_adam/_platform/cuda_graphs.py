@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import gc
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
+
+from . import patches
 
 _graphs: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # in the order of their captures
 
@@ -37,14 +38,11 @@ def note_reset(graph: object) -> None:
 
 
 def _call_before(name: str, note: Callable[[object], None]) -> None:
-    method = getattr(torch.cuda.CUDAGraph, name)
+    def noted(run: Callable[[], object], self: object) -> object:
+        note(self)
+        return run()
 
-    @functools.wraps(method)
-    def noted(graph: object, *args: Any, **kwargs: Any) -> Any:
-        note(graph)
-        return method(graph, *args, **kwargs)
-
-    setattr(torch.cuda.CUDAGraph, name, noted)
+    patches.wrap(torch.cuda.CUDAGraph, name, noted)
 
 
 def _start_noting_graphs() -> None:

@@ -9,7 +9,6 @@ Nothing here keeps an object alive, or changes what `gc.disable()` and `gc.freez
 
 from __future__ import annotations
 
-import functools
 import gc
 import itertools
 import sys
@@ -22,6 +21,8 @@ import torch
 from torch import nn
 from torch.autograd.function import BackwardCFunction
 from torch.nn.parallel import DistributedDataParallel
+
+from . import patches
 
 _T = TypeVar("_T")
 COMPILED_CHILD = "_orig_mod"  # the name under which the wrapper from `torch.compile` holds its module
@@ -156,18 +157,16 @@ def _note_owner(owner: nn.Module, name: str, member: object) -> None:
         _modules[id(owner)] = owner
 
 
+def _note_copy(run: Callable[[], None], self: nn.Module) -> None:
+    """Torch has no hook for a module that is copied or unpickled."""
+    run()
+    _note_owner(self, "", None)
+
+
 def _start_noting_modules() -> None:
     nn.modules.module.register_module_module_registration_hook(_note_owner)
     nn.modules.module.register_module_parameter_registration_hook(_note_owner)
-    restore = nn.Module.__setstate__
-
-    @functools.wraps(restore)
-    def note_copy(module: nn.Module, state: Any) -> None:
-        """Torch has no hook for a module that is copied or unpickled."""
-        restore(module, state)
-        _note_owner(module, "", None)
-
-    nn.Module.__setstate__ = note_copy  # type: ignore[method-assign]
+    patches.wrap(nn.Module, "__setstate__", _note_copy)
     search_for_modules()
 
 
