@@ -145,7 +145,7 @@ class Watch:
         if len(answers := [Answer(*each) for each in poll.answers()]) < len(self._ranks) and seconds < window:
             return
         outcome, call = (
-            (places_of(answers, self._ranks, seconds), was_step_skipped(answers)),
+            (places_of(answers, self._ranks, seconds), was_step_skipped(answers, self._ranks)),
             [self._number, self._rank],
         )
         store.compare_set(key, json.dumps([*call, None]), json.dumps([*call, outcome]))

@@ -4,7 +4,8 @@ Note [A skipped step]
 ---------------------
 DDP lets one rank skip `step()`, and its weights then drift from the others'. We cannot, since each rank updates a part
 of every weight, so the others wait at the start of the step. A rank that is merely slow must not be stopped. But one
-that waits in the next backward, or in a collective of the script that they have not launched, will never come.
+that waits in the next backward, or in a collective of the script that they have not launched, will never come. It
+counts as proof once every rank is in one of those three places.
 """
 
 from __future__ import annotations
@@ -21,7 +22,6 @@ from .._platform import process_groups, torch_private
 from ..comm.notes import Call, Position, summary
 
 _NOT_THE_SCRIPT = {"torch", "fused_dist_adam", *sys.stdlib_module_names}
-_WAIT_FOR_COLLECTIVES = ("torch.distributed.distributed_c10d", "torch.nn.parallel.distributed")
 
 
 class Script(NamedTuple):
@@ -47,17 +47,16 @@ class Answer(NamedTuple):
 
 
 def look_at_script(thread: int) -> Script:
-    """Unlike NCCL, gloo counts sends and receives, so its counts prove nothing unless the thread is in a collective."""
+    """Unlike NCCL, gloo counts sends and receives, so its count proves nothing unless the thread is in a collective."""
     top = frame = sys._current_frames().get(thread)
     while frame is not None and _module_of(frame).partition(".")[0] in _NOT_THE_SCRIPT:
         frame = frame.f_back
-    is_in_torch = top is not None and _module_of(top) in _WAIT_FOR_COLLECTIVES
-    is_in_collective = top is not None and is_in_torch and top.f_code.co_name not in ("send", "recv")
+    awaited = top and _awaited_in(top)
     groups = {process_groups.name_of(group): group for group in list(process_groups.live_groups())}
     return Script(
         None if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}",
         {name: torch_private.collectives_launched(group) for name, group in groups.items()},
-        [name for name, group in groups.items() if is_in_collective or "nccl" in dist.get_backend_config(group)],
+        [name for name, group in groups.items() if group is awaited or "nccl" in dist.get_backend_config(group)],
     )
 
 
@@ -79,19 +78,30 @@ def places_of(answers: Sequence[Answer], ranks: Sequence[int], seconds: float) -
     return summary(places, ranks, seconds) if is_stalled else ""
 
 
-def was_step_skipped(answers: Sequence[Answer]) -> bool:
+def was_step_skipped(answers: Sequence[Answer], ranks: Sequence[int]) -> bool:
     """See Note [A skipped step]."""
     stepping = [answer for answer in answers if answer.call == "step"]
     steps, backwards = min((answer.position for answer in stepping), default=(-1, 0))
     fewest: dict[str, int] = {}
     for name, count in (pair for answer in stepping for pair in answer.collectives.items()):
         fewest[name] = min(count, fewest.get(name, count))
-    return any(
-        (answer.call == "backward" and answer.position[1] >= backwards)
-        or any(answer.collectives[name] > fewest[name] for name in answer.may_wait_on if name in fewest)
+    gone_on = [
+        answer
         for answer in answers
         if answer.call != "step" and answer.position[0] == steps
-    )
+        if (answer.call == "backward" and answer.position[1] >= backwards)
+        or any(answer.collectives[name] > fewest[name] for name in answer.may_wait_on if name in fewest)
+    ]
+    return bool(gone_on) and len(stepping) + len(gone_on) == len(ranks)
+
+
+def _awaited_in(frame: FrameType) -> object:
+    """The group, if this is one of torch's collectives or DDP's forward. A miss only leaves a wait to its timeout."""
+    if _module_of(frame) == "torch.nn.parallel.distributed":
+        return getattr(frame.f_locals.get("self"), "process_group", None)
+    if _module_of(frame) == "torch.distributed.distributed_c10d" and frame.f_code.co_name not in ("send", "recv"):
+        return frame.f_locals.get("group")
+    return None
 
 
 def _module_of(frame: FrameType) -> str:

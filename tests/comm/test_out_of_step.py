@@ -112,21 +112,27 @@ def test_ranks_that_skip_a_step_as_the_error_advises_match_ddp(ranks):
     ranks(2).run(script)
 
 
-def test_a_rank_that_is_slow_before_its_step_is_not_stopped_whatever_it_has_received(ranks):
+@pytest.mark.parametrize("slow", [0, 1, "outside"])
+def test_a_rank_that_is_slow_before_its_step_is_not_stopped_whatever_it_has_received(ranks, slow):
+    """Rank 0 has received more than the others have sent. It is slow itself, or waits for a rank that is."""
+
     def script():
         with mock.patch.object(stalls, "_LONGEST_PATIENCE", 0.4), logged(logging.WARNING) as lines:
-            model, optimizer = build(600)
-            model(batch(0)).backward()
-            if rank() == 0:
-                for peer in (1, 2):
-                    dist.recv(torch.ones(1), peer)
-                time.sleep(2)
-            else:
-                dist.send(torch.ones(1), 0)
-            optimizer.step()
+            other = 3 if slow == "outside" else 1
+            trainers, pair = dist.new_group([0, 1, 2]), dist.new_group([0, other])
+            if rank() < 3:
+                optimizer = fused_dist_adam.AdamW((model := new_model()).parameters(), process_group=trainers)
+                model(batch(0)).backward()
+                for peer in [0] if rank() else [1, 2]:
+                    (dist.send if rank() else dist.recv)(torch.ones(1), peer)
+            time.sleep(2 * (rank() == (other if slow else 0)))
+            if rank() in (0, other):
+                dist.barrier(pair)
+            if rank() < 3:
+                optimizer.step()
         return lines
 
-    assert any("goes on waiting" in line for lines in ranks(3).run(script) for line in lines)
+    assert any("goes on waiting" in line for lines in ranks(4).run(script) for line in lines)
 
 
 @pytest.mark.parametrize("steps", [[3, 3, 4, 3], [4, 4, 2, 4]], ids=["one batch more", "leaves early"])
