@@ -201,7 +201,7 @@ def report_new_wrappers(callback: Callable[[DistributedDataParallel, nn.Module],
         if isinstance(parent, DistributedDataParallel) and name == "module" and "reducer" not in vars(parent):
             callback(parent, child)
 
-    nn.modules.module.register_module_module_registration_hook(on_submodule)
+    torch_private.on_new_submodule(on_submodule)
 
 
 def _install(

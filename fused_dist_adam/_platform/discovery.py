@@ -22,7 +22,7 @@ from torch import nn
 from torch.autograd.function import BackwardCFunction
 from torch.nn.parallel import DistributedDataParallel
 
-from . import patches
+from . import patches, torch_private
 
 _T = TypeVar("_T")
 COMPILED_CHILD = "_orig_mod"  # the name under which the wrapper from `torch.compile` holds its module
@@ -164,7 +164,7 @@ def _note_copy(run: Callable[[], None], self: nn.Module) -> None:
 
 
 def _start_noting_modules() -> None:
-    nn.modules.module.register_module_module_registration_hook(_note_owner)
+    torch_private.on_new_submodule(_note_owner)
     nn.modules.module.register_module_parameter_registration_hook(_note_owner)
     patches.wrap(nn.Module, "__setstate__", _note_copy)
     search_for_modules()

@@ -70,7 +70,7 @@ class _Call:
         return type(None), ()  # for a module whose `__getstate__` does not leave it out
 
 
-torch_private.start_no_graph_in(_Call.__call__)
+torch_private.start_no_graph_in(_Call.__call__, but_in_callees=True)
 
 
 def is_traced() -> bool:
@@ -113,7 +113,7 @@ def _take_place(module: nn.Module, listeners: _Listeners) -> _Call:
 
 @functools.cache
 def _hear_of_new_wrappers() -> None:
-    nn.modules.module.register_module_module_registration_hook(_follow_into_wrapper)
+    torch_private.on_new_submodule(_follow_into_wrapper)
 
 
 def _follow_into_wrapper(parent: nn.Module, name: str, child: nn.Module | None) -> None:

@@ -39,18 +39,21 @@ def outside_dynamo(function: _F) -> _F:
 
 def never_compiled(function: _F) -> _F:
     """Like `outside_dynamo`, but without a wrapper, whose cost would be paid for each gradient."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))  # it and all that it calls
     vars(function)["_torchdynamo_disable"] = True  # for compiled autograd, which would inline it
+    return start_no_graph_in(function)
+
+
+def start_no_graph_in(function: _F, but_in_callees: bool = False) -> _F:
+    """Dynamo leaves its frame alone. It may still inline the function into a graph that has started outside."""
+    frames: Any = torch._C._dynamo.eval_frame
+    callees = frames._FrameAction.DEFAULT if but_in_callees else frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, callees))
     return function
 
 
-def start_no_graph_in(function: Callable[..., Any]) -> None:
-    """Dynamo leaves its frame alone, but still compiles what it calls."""
-    frames: Any = torch._C._dynamo.eval_frame
-    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
-    frames.set_code_exec_strategy(function.__code__, strategy)
+def on_new_submodule(hook: Callable[[Any, str, Any], None]) -> None:
+    """It gets the parent, the name and the child. Dynamo would fail on a parent that is only half built."""
+    torch.nn.modules.module.register_module_module_registration_hook(start_no_graph_in(hook))
 
 
 def profiled(action: str, subject: str = "") -> AbstractContextManager[object]:
@@ -227,10 +230,15 @@ def found_overflow(scaler: Any, optimizer: object) -> Tensor | None:
 
 def version_counter(tensor: Tensor) -> Tensor:
     """An empty tensor whose `_version` follows that of `tensor`, and which does not keep its memory alive."""
-    with torch._C._DisableTorchDispatch():
+    with unseen_by_modes():
         counter = tensor.detach()
     counter.data = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     return counter
+
+
+def set_data(tensor: Tensor, value: Tensor) -> None:
+    """`tensor.data = value`, whatever a subclass makes of that."""
+    vars(torch._C.TensorBase)["data"].__set__(tensor, value)
 
 
 def is_dtensor(tensor: Tensor) -> bool:
@@ -247,6 +255,7 @@ def set_local_tensor(dtensor: Any, local: Tensor) -> None:
 
 
 as_plain_tensors: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass  # a context
+unseen_by_modes: Callable[[], Any] = torch._C._DisableTorchDispatch  # a context, for plain tensors only
 PLAIN_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 

@@ -28,8 +28,8 @@ class Activity:
         self.finish_copies = finish_copies  # waits for offloaded state that is still being copied to the host
 
 
-class OwnDict(dict[Any, Any]):
-    """A base for subclasses of dict that scripts and frameworks get to see."""
+class Reporting(dict[Any, Any]):
+    """A dict that scripts and frameworks get to see. Each change to it goes through `edit`."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """The helpers of Accelerate and Lightning rebuild a dict as `type(old)(items)`. They get an ordinary one."""
@@ -38,8 +38,11 @@ class OwnDict(dict[Any, Any]):
     def __init_subclass__(cls) -> None:
         torch_private.walk_like_a_dict(cls)
 
+    def edit(self, change: Callable[[], Any]) -> Any:
+        raise NotImplementedError
 
-class _Reporting(OwnDict):
+
+class _Live(Reporting):
     activity: Activity
 
     @classmethod
@@ -49,7 +52,7 @@ class _Reporting(OwnDict):
         return new
 
 
-class Entry(_Reporting):
+class Entry(_Live):
     """`optimizer.state[param]`."""
 
     _on_edit: weakref.WeakMethod[Any] | None = None
@@ -62,13 +65,15 @@ class Entry(_Reporting):
         """Have `on_edit(row, entry)` called after each edit."""
         self._on_edit, self._row = on_edit, row
 
-    def edited(self) -> None:
+    def edit(self, change: Callable[[], Any]) -> Any:
+        result = change()
         self.activity.was_edited = True
         if self._on_edit is not None and (call := self._on_edit()) is not None:
             call(self._row, self)
+        return result
 
 
-class Table(_Reporting):
+class Table(_Live):
     """`optimizer.state`. Besides parameters, a script may use any other key, as it can in torch."""
 
     def __missing__(self, param: Tensor) -> Entry:
@@ -80,9 +85,11 @@ class Table(_Reporting):
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return defaultdict, (dict, dict(self.items()))
 
-    def edited(self) -> None:
+    def edit(self, change: Callable[[], Any]) -> Any:
+        result = change()
         self.activity.was_edited = self.activity.was_read = True
         self.activity.finish_copies()
+        return result
 
 
 def peek(table: Mapping[Any, Any], key: object) -> Any:
@@ -91,10 +98,8 @@ def peek(table: Mapping[Any, Any], key: object) -> Any:
 
 
 def _noting_edit(name: str) -> Callable[..., Any]:
-    def method(self: Entry | Table, *args: Any, **kwargs: Any) -> Any:
-        result = getattr(dict, name)(self, *args, **kwargs)
-        self.edited()
-        return result
+    def method(self: Reporting, /, *args: Any, **kwargs: Any) -> Any:
+        return self.edit(lambda: getattr(dict, name)(self, *args, **kwargs))
 
     return method
 
@@ -109,8 +114,7 @@ def _noting_read(name: str) -> Callable[..., Any]:
 
 
 for _name in _EDITS:
-    setattr(Entry, _name, _noting_edit(_name))
-    setattr(Table, _name, _noting_edit(_name))
+    setattr(Reporting, _name, _noting_edit(_name))
 for _name in _READS:
     setattr(Table, _name, _noting_read(_name))
 
@@ -121,7 +125,8 @@ class _Mirror:
         self._items: list[object] = []
 
     def push(self) -> None:
-        self.theirs.clear()
+        for key in self.theirs.keys() - dict.keys(self.ours):
+            del self.theirs[key]
         self.theirs.update(dict.items(self.ours))
         self._items = [*self.theirs, *self.theirs.values()]
 

@@ -19,6 +19,7 @@ EDITS = {
     "data": lambda entry: entry["exp_avg"].data.zero_(),
     "assignment": lambda entry: entry.update(exp_avg=torch.zeros_like(entry["exp_avg"])),
     "count by assignment": lambda entry: entry.update(step=0),
+    "pop and assignment": lambda entry: entry.update(exp_avg=torch.zeros_like(entry.pop("exp_avg"))),
     "clear": lambda entry: entry.clear(),
 }
 
@@ -50,7 +51,7 @@ def test_an_edit_in_a_state_dict_reaches_the_optimizer_or_raises_until_it_is_loa
     ranks(2).run(script)
 
 
-@pytest.mark.parametrize("edit", [*EDITS.values(), lambda entry: entry["exp_avg"].numpy().put(0, 1)])
+@pytest.mark.parametrize("edit", [*EDITS.values(), lambda entry: setattr(entry["step"], "data", torch.tensor(0.0))])
 def test_an_edit_in_a_dict_that_is_dropped_at_once_raises(edit):
     _, optimizer = build("fp32", 2)
     edit(optimizer.state_dict()["state"][0])
@@ -58,11 +59,17 @@ def test_an_edit_in_a_dict_that_is_dropped_at_once_raises(edit):
         optimizer.step()
 
 
-def test_an_assignment_in_a_dict_of_an_earlier_step_raises():
+def test_a_copy_cannot_be_written_through_numpy():
+    with pytest.raises(ValueError, match="read-only"):
+        build("fp32", 2)[1].state_dict()["state"][0]["exp_avg"].numpy().put(0, 1)
+
+
+@pytest.mark.parametrize("edit", EDITS.values())
+def test_an_edit_in_a_dict_of_an_earlier_step_raises(edit):
     model, optimizer = build("fp32", 2)
     saved = optimizer.state_dict()
     train(model, optimizer, [2])
-    EDITS["assignment"](saved["state"][0])
+    edit(saved["state"][0])
     with refusal():
         optimizer.step()
 
@@ -75,7 +82,7 @@ def test_an_edit_in_a_dict_that_one_rank_has_dropped_raises_on_all_unless_it_was
         moment = optimizer.state_dict()["state"][0]["exp_avg"]
         memory = StorageWeakRef(moment.untyped_storage())
         if dist.get_rank() == 1:
-            moment[:1] = 0
+            moment.data[:1] = 0
         del moment
         assert memory.expired()
         with pytest.raises(RuntimeError, match=r"is a copy.*deepcopy"):
@@ -117,6 +124,31 @@ def test_torchs_optimizer_may_load_our_dict_and_train_on_beside_ours():
         train(model, optimizer, [step])
     torch.testing.assert_close(model.state_dict(), other.state_dict())
     assert saved["state"][0]["step"] == 4  # torch has kept that very tensor
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_script_may_roll_back_by_putting_the_entries_into_the_state(ranks, size):
+    def script():
+        run, expected = build("fp32", 2), build("fp32", 2)
+        saved = run[1].state_dict()
+        for each in (run, expected):
+            train(*each, [2])
+        expected[1].load_state_dict(copy.deepcopy(saved))
+        for param, entry in zip(run[1].param_groups[0]["params"], saved["state"].values(), strict=True):
+            run[1].state[param] = entry
+        for each in (run, expected):
+            train(*each, [3, 4])
+        assert_identical(snapshot(*run), snapshot(*expected))
+
+    ranks(size).run(script)
+
+
+def test_an_edit_is_not_forgiven_because_another_optimizer_loads_it():
+    model, optimizer = build("fp32", 2)
+    EDITS["in place"]((saved := optimizer.state_dict())["state"][0])
+    torch.optim.AdamW(model.named_parameters()).load_state_dict(saved)
+    with refusal():
+        optimizer.step()
 
 
 def test_a_state_dict_can_be_walked_and_saved_as_plain_data():

@@ -163,7 +163,7 @@ def test_consolidated_state_is_local_until_the_next_step(ranks):
         optimizer.consolidate_state_dict(to=1)
         optimizer.param_groups[0]["lr"] = expected["param_groups"][0]["lr"] = 0.125
         if dist.get_rank() == 1:
-            optimizer.state_dict()["state"][0].clear()
+            optimizer.state_dict()["state"].clear()
             assert_identical(optimizer.state_dict(), expected)
         else:
             with pytest.raises(RuntimeError, match="on rank 1"):
