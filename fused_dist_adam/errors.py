@@ -178,8 +178,8 @@ class Problem(enum.Enum):
     )
     MARKED_LATE = (
         "a tensor of the model was marked as its rank's own only after the optimizer had given it the first rank's "
-        "values, and those have since been run, copied or edited. Set DDP's ignore list, and such marks, before "
-        "building an optimizer, and name the experts in the first one that you build"
+        "values, and those may since have been run, copied or edited. Set DDP's ignore list, and such marks, "
+        "before building the optimizer, and name the experts in the first one that you build"
     )
     WRAPPED_LATE = (
         "the optimizer gave the whole model the first rank's values, since there was no wrapper yet. But "

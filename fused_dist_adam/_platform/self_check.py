@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.join import Joinable
 from torch.nn.parallel import DistributedDataParallel
 
-from . import checkpoint_calls, discovery
+from . import checkpoint_calls, discovery, swaps
 from . import torch_private as private
 
 TESTED = "2.11 to 2.16"
@@ -30,7 +30,7 @@ def check_torch(is_distributed: bool) -> None:
     """A process without ranks skips the backward pass, after which autograd on a GPU host would refuse to fork."""
     _run(_tensors, _optimizers, checkpoint_calls.install, _fsdp, _ddp)
     if is_distributed:
-        _run(_autograd, _process_groups)
+        _run(_autograd, _process_groups, _swaps)
 
 
 @functools.cache  # which does not remember a failure
@@ -136,6 +136,16 @@ def _autograd() -> None:
     _expect(discovery.has_instances([Probe._backward_cls]) == [True], "the classes of autograd nodes")
     _expect("Checkpoint" in CheckpointFunction._backward_cls.__name__, "the name of a reentrant checkpoint's node")
     attrgetter("in_compiled_autograd_region")(compiled_autograd)
+
+
+def _swaps() -> None:
+    swaps.install()
+    weight, heard = torch.zeros(1, requires_grad=True), list[Tensor]()
+    weight.register_post_accumulate_grad_hook(hook := functools.partial(heard.append))
+    vars(hook)[swaps.OUR_HOOK], reference = True, swaps.WeightRef(weight)
+    torch.utils.swap_tensors(weight, torch.ones(1, requires_grad=True))
+    weight.backward()
+    _expect(len(heard) == 1 and reference() is weight, "the hooks of a tensor that is swapped")
 
 
 def _process_groups() -> None:

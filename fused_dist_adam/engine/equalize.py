@@ -16,14 +16,15 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
-from .._platform import module_calls, patches
+from .._platform import module_calls, patches, torch_private
 from .._platform.storage_views import has_memory
+from .._platform.swaps import weight_table
 from ..comm.broadcast import as_bytes, first_ranks_values, plain_parts
 from ..comm.topology import Topology
 from ..errors import Problem
 from ..models import tensors_of
+from ..options import FLOAT_DTYPES
 from ..runtime.coordinator import members
 from ..runtime.readings import sum_of
 from ..state.param_info import ParamInfo
@@ -43,8 +44,8 @@ class _Loss(NamedTuple):
     was_read: bool = False  # by a forward, into a copy of the model, or by an edit
 
 
-_overwritten = WeakIdKeyDictionary()  # for each tensor, a `_Loss` by the index of the part
-_final = WeakIdKeyDictionary()  # once training has begun, only the ranks of the broadcast and a checksum
+_overwritten = weight_table()  # for each tensor, a `_Loss` by the index of the part
+_final = weight_table()  # once training has begun, only the ranks of the broadcast and a checksum
 
 
 @torch.no_grad()
@@ -138,7 +139,9 @@ def take_back_from_experts(roots: Sequence[nn.Module], named: Collection[int]) -
 
 def is_overwritten(tensor: Tensor) -> bool:
     """Whether this rank has lost its own values, and the script has put no others there since."""
-    return any(_is_theirs(plain_parts(tensor)[index], loss) for index, loss in _overwritten.get(tensor, {}).items())
+    losses = [(plain_parts(tensor)[index], loss) for index, loss in _overwritten.get(tensor, {}).items()]
+    with torch_private.unseen_by_modes():  # the script's forward may be under one that counts or caches operations
+        return any(itertools.starmap(_is_theirs, losses))
 
 
 @torch.no_grad()
@@ -188,9 +191,9 @@ def _is_theirs(part: Tensor, loss: _Loss) -> bool:
     """Whether it holds the first rank's values, or an edit of them such as a multiple, and not newly loaded ones."""
     if not (has_memory(part) and part.shape == loss.own.shape):
         return False
-    if (now := _sample(part)).equal(loss.sample.to(part.dtype)):
+    if as_bytes(now := _sample(part)).equal(as_bytes(loss.sample.to(part.dtype))):
         return True
-    if not part.is_floating_point() or len(now) < 4:
+    if part.dtype not in FLOAT_DTYPES or len(now) < 4:
         return False
     # Of what the rank's own values leave unexplained in the present ones, how much do the first rank's explain?
     spread = torch.stack([each.double() for each in (_sample(loss.own), loss.sample, now)]).cov()

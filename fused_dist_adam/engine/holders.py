@@ -21,9 +21,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .._platform import discovery, fsdp, process_groups, torch_private
+from .._platform.swaps import weight_table
 from ..comm import mesh
 from ..comm.groups import GroupArguments
 from ..comm.topology import Topology
@@ -55,7 +55,7 @@ class _Mark(NamedTuple):
     overrules_ignore_list: bool = True
 
 
-_marks = WeakIdKeyDictionary()  # by parameter
+_marks = weight_table()  # by parameter
 
 
 def check_keys(groups: Iterable[Mapping[str, Any]], ranks: Collection[int] | None) -> None:

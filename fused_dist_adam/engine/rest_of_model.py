@@ -19,6 +19,7 @@ from torch.optim import Optimizer
 
 from .._platform import discovery, torch_private
 from .._platform.cuda import is_capturing
+from .._platform.swaps import WeightRef
 from ..comm.broadcast import plain_parts
 from ..domain import Domain
 from ..errors import Problem, error_for
@@ -137,7 +138,7 @@ class RestOfModel(Watcher):
         owners = [*params, *(self._member.companion_params if self._has_list else roots)]
         _trained[:] = [each for each in _trained if any(owner() is not None for owner in each.owners)]
         job = weakref.ref(dist.group.WORLD)
-        _trained.append(_Trained([*map(weakref.ref, owners)], self._domain.ranks, self._domain.ranks_were_given, job))
+        _trained.append(_Trained([*map(WeightRef, owners)], self._domain.ranks, self._domain.ranks_were_given, job))
         _checked.clear()
 
     def _compare_first_weights(self) -> None:
@@ -218,7 +219,7 @@ def _wrapped_tensors() -> set[int]:
 
 
 class _Trained(NamedTuple):
-    owners: list[weakref.ref[Tensor | nn.Module]]
+    owners: list[WeightRef]  # to tensors and modules
     ranks: list[int]
     ranks_were_given: bool
     job: weakref.ref[dist.ProcessGroup | None]

@@ -6,12 +6,12 @@ builds later. Without that wrapper, the first step would splice the ranks' diffe
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 from torch import Tensor, nn
 
+from .._platform.swaps import WeightRef
 from ..comm.hosts import Hosts
 from ..runtime.readings import sum_of
 
@@ -19,7 +19,7 @@ from ..runtime.readings import sum_of
 class FirstWeights:
     def __init__(self, weights: Sequence[Tensor]) -> None:
         """All ranks pass the same, in one order."""
-        self._weights = [*map(weakref.ref, weights)]
+        self._weights = [*map(WeightRef, weights)]
         self._frozen_sums = [None if each.requires_grad else sum_of(each) for each in weights]
 
     def differ(self, hosts: Hosts, roots: Iterable[nn.Module], left_out: Collection[int]) -> bool:

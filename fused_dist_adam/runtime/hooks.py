@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from .._platform import torch_private
+from .._platform.swaps import OUR_HOOK
 from ..state.param_info import ParamInfo
 
 _Method = Callable[[int], None]  # a bound method, which gets the parameter's row
@@ -64,7 +65,7 @@ def _register_last(
     def hook(tensor: Tensor) -> None:
         if (alive := owner()) is None:
             return
-        if len(hooks) == 1 or all(hasattr(other, "is_ours") for other in hooks.values()):
+        if len(hooks) == 1 or all(hasattr(other, OUR_HOOK) for other in hooks.values()):
             function(alive, row)
         else:
             _after_other_hooks(functools.partial(function, alive, row))
@@ -88,7 +89,7 @@ def _after_other_hooks(run: Callable[[], None]) -> None:
 
 
 def _marked(hook: Callable[[Tensor], None]) -> Callable[[Tensor], None]:
-    vars(hook).update(is_ours=True, __torch_unserializable__=True)  # without the second, torch.save warns about it
+    vars(hook).update({OUR_HOOK: True, "__torch_unserializable__": True})  # without the second, torch.save warns
     return torch_private.never_compiled(hook)
 
 

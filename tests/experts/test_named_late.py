@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils.flop_counter import FlopCounterMode
 
 from fused_dist_adam import AdamW
 from tests.experts.test_own_parameters import alone
@@ -109,6 +110,21 @@ def test_values_that_the_script_has_given_an_expert_in_between_stay(ranks, value
         optimizer = AdamW(shared(model))
         model[1].weight.data.copy_(given)
         assert torch.equal(name_and_train("wrapper", model, optimizer, contextlib.nullcontext()), given)
+
+    ranks(2).run(script)
+
+
+def test_a_script_that_names_no_expert_does_not_notice_the_watch(ranks):
+    def script():
+        model, flops = new_model(), FlopCounterMode(display=False)
+        packed = torch.randint(99, (8,), dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+        model.register_parameter("packed", nn.Parameter(packed, requires_grad=False))
+        _optimizer = AdamW(shared(model))
+        model[1].load_state_dict(new_model(seed=10 - rank())[1].state_dict())
+        with flops:
+            model(X)
+        assert flops.get_total_flops() == 3 * 2 * 2 * 80 * 80
+        torch.compile(lambda x: torch.compiler.disable(model[1])(x + 1), backend="eager")(X)
 
     ranks(2).run(script)
 
