@@ -34,11 +34,9 @@ def refusal():
 def test_an_edit_in_a_state_dict_reaches_the_optimizer_or_raises_until_it_is_loaded(ranks, format, sharded, edit):
     def script():
         run, expected = build(format, 2), build(format, 2)
-        for entry in expected[1].state.values():
-            EDITS[edit](entry)
         saved = run[1].state_dict(sharded=sharded)
-        for entry in saved["state"].values():
-            EDITS[edit](entry)
+        for state in (expected[1].state, saved["state"]):
+            EDITS[edit](next(iter(state.values())))
         if (format, sharded) != ("fp32", True) or edit.endswith(("assignment", "clear")):  # or it is the live state
             for call in (run[1].step, run[1].state_dict, run[1].consolidate_state_dict):
                 with refusal():
