@@ -142,7 +142,7 @@ def _swaps() -> None:
     swaps.install()
     weight, heard = torch.zeros(1, requires_grad=True), list[Tensor]()
     weight.register_post_accumulate_grad_hook(hook := functools.partial(heard.append))
-    vars(hook)[swaps.OUR_HOOK], reference = True, swaps.WeightRef(weight)
+    vars(hook)[swaps.OUR_HOOK], reference = True, swaps.TensorRef(weight)
     torch.utils.swap_tensors(weight, torch.ones(1, requires_grad=True))
     weight.backward()
     _expect(len(heard) == 1 and reference() is weight, "the hooks of a tensor that is swapped")

@@ -28,6 +28,7 @@ from .sharded import BoxedTensor
 from .whole import Blank
 
 _all: weakref.WeakSet[Edits] = weakref.WeakSet()
+_checks: list[Callable[[], object]] = []  # see `_check_by_sum`
 
 
 class Edits:
@@ -38,7 +39,6 @@ class Edits:
         self._copies: list[weakref.ref[Tensor]] = []
         self._counters: list[Tensor] = []  # for each copy, a tensor without memory that has its version
         self._versions: list[int] = []
-        self._checks: list[weakref.finalize[Any, Any]] = []  # of DTensors, which do not count every write
         _all.add(self)
 
     def follow(self, values: Mapping[str, Any], own_keys: Iterable[str], copied: Iterable[str]) -> dict[str, Any]:
@@ -48,8 +48,7 @@ class Edits:
             if type(copy) is Tensor:
                 copy.__class__ = _Copy
             elif torch_private.is_dtensor(copy):
-                self._checks.append(weakref.finalize(copy, self._compare, plain_parts(copy), sum_of(copy)))
-                self._checks[-1].atexit = False
+                _check_by_sum(copy, torch_private.local_tensor(copy))
             self._count_versions([copy])
         entry = dict.__new__(_Entry)
         dict.update(entry, values)
@@ -59,16 +58,14 @@ class Edits:
         return entry
 
     def were_made(self) -> bool:
-        while self._checks:
-            self._checks.pop()()
+        _run_checks()
         self.was_found = self.was_found or [counter._version for counter in self._counters] != self._versions
         if any(reference() is None for reference in self._copies):
             self._count_afresh()
         return self.was_found
 
     def forget(self) -> None:
-        while self._checks:
-            self._checks.pop().detach()
+        _run_checks()
         self._count_afresh()
         self.was_found = False
 
@@ -77,9 +74,6 @@ class Edits:
         if any(id(reference()) in taken for reference in self._copies):
             self.were_made()
             self._count_afresh(taken)
-
-    def _compare(self, parts: list[Tensor], before: int) -> None:
-        self.was_found = self.was_found or any(sum_of(part) != before for part in parts)
 
     def _count_versions(self, copies: Iterable[Tensor]) -> None:
         for copy in _with_local_parts(copies).values():
@@ -108,8 +102,11 @@ class _Copy(Unmarked):
 
     def numpy(self, *, force: bool = False) -> Any:
         array = self.detach().numpy(force=force)
-        array.flags.writeable = False
+        _check_by_sum(array, self)
         return array
+
+    def __format__(self, format_spec: str) -> str:
+        return format(self.detach(), format_spec)
 
 
 class _Entry(Reporting):
@@ -127,6 +124,22 @@ class _Entry(Reporting):
         if is_emptied or any(_has_other_values(self.get(key), value) for key, value in before.items()):
             self.edits.was_found = True
         return result
+
+
+def _check_by_sum(writer: object, tensor: Tensor) -> None:
+    """For an array or a DTensor, whose writes do not all count. It looks once: at a step, or when `writer` is gone."""
+
+    def compare(alias: Tensor, before: int) -> None:
+        if sum_of(alias) != before:
+            torch.autograd.graph.increment_version(alias)
+
+    _checks.append(check := weakref.finalize(writer, compare, tensor.detach(), sum_of(tensor)))
+    check.atexit = False
+
+
+def _run_checks() -> None:
+    while _checks:
+        _checks.pop()()
 
 
 def _has_other_values(new: object, old: object) -> bool:

@@ -17,9 +17,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from .._platform import discovery, torch_private
+from .._platform import discovery, subclasses, torch_private
 from .._platform.cuda import is_capturing
-from .._platform.swaps import WeightRef
+from .._platform.swaps import TensorRef
 from ..comm.broadcast import plain_parts
 from ..domain import Domain
 from ..errors import Problem, error_for
@@ -138,7 +138,7 @@ class RestOfModel(Watcher):
         owners = [*params, *(self._member.companion_params if self._has_list else roots)]
         _trained[:] = [each for each in _trained if any(owner() is not None for owner in each.owners)]
         job = weakref.ref(dist.group.WORLD)
-        _trained.append(_Trained([*map(WeightRef, owners)], self._domain.ranks, self._domain.ranks_were_given, job))
+        _trained.append(_Trained([*map(TensorRef, owners)], self._domain.ranks, self._domain.ranks_were_given, job))
         _checked.clear()
 
     def _compare_first_weights(self) -> None:
@@ -177,6 +177,8 @@ class RestOfModel(Watcher):
         if param.requires_grad:
             return True
         data = torch_private.local_tensor(param)
+        if subclasses.is_wrapper(data) and (name := subclasses.name_of_values(data)):
+            data = getattr(data, name)
         is_plain = type(data) in (Tensor, nn.Parameter) and data.layout == torch.strided and not data.is_inference()
         return is_plain and data.dtype in FLOAT_DTYPES and data.device == self._domain.device and 0 not in data.stride()
 
@@ -219,7 +221,7 @@ def _wrapped_tensors() -> set[int]:
 
 
 class _Trained(NamedTuple):
-    owners: list[WeightRef]  # to tensors and modules
+    owners: list[TensorRef]  # to tensors and modules
     ranks: list[int]
     ranks_were_given: bool
     job: weakref.ref[dist.ProcessGroup | None]

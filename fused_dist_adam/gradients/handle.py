@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .._platform import torch_private
-from .._platform.swaps import WeightRef
+from .._platform.swaps import TensorRef
 from ..errors import Problem
 from ..state.param_info import ParamInfo
 from .derived import Derived, Form, Numbers, Unreadable, convert, covers_all, refuse
@@ -42,7 +42,7 @@ class Address:
 
     def __init__(self, owner: Owner, info: ParamInfo) -> None:
         self.owner = weakref.ref(owner)
-        self.param = WeightRef(info.param)
+        self.param = TensorRef(info.param)
         self.row = info.row
         self.label = info.label
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import operator
-import weakref
 from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from .._platform import fsdp, torch_private
 from .._platform.storage_views import has_memory
+from .._platform.swaps import TensorRef
 from ..domain import Domain
 from ..errors import Problem, error_for
 from ..kernels import Addressed
@@ -37,7 +37,7 @@ class PlainGradients(Gradients):
         """With `only_unreduced`, it sees no gradients but those of the parameters that DDP is told to ignore."""
         super().__init__(domain)
         self._only_unreduced = only_unreduced
-        self._clipped: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # each gradient and its version, when clipped
+        self._clipped: dict[int, tuple[TensorRef, int]] = {}  # each gradient and its version, when clipped
         self._norms = Norms(domain, attrgetter("numel"))
         self._version = -1  # of `domain`, when the following were bound
         self._params: list[Tensor] = []
@@ -88,7 +88,7 @@ class PlainGradients(Gradients):
         self.clip_factors.multiply(rows, factor)
         for row in rows:
             if (grad := self._params[row].grad) is not None:
-                self._clipped[row] = weakref.ref(grad), grad._version
+                self._clipped[row] = TensorRef(grad), grad._version
         if self._is_dtensor:
             self._local_versions = self._versions_now()
 
@@ -136,7 +136,7 @@ class PlainGradients(Gradients):
     def _edit_after_clip(self) -> int:
         for row, (reference, version) in self._clipped.items():
             grad = self._params[row].grad
-            if grad is not None and (grad is not reference() or grad._version != version):
+            if grad is not None and (grad._version != version or grad is not reference()):
                 return Problem.EDITED_AFTER_CLIP.code(row)
         if not (self._is_dtensor and self._clipped):
             return 0

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Sequence
 import numpy as np
 from torch import Tensor, nn
 
-from .._platform.swaps import WeightRef
+from .._platform.swaps import TensorRef
 from ..comm.hosts import Hosts
 from ..runtime.readings import sum_of
 
@@ -19,7 +19,7 @@ from ..runtime.readings import sum_of
 class FirstWeights:
     def __init__(self, weights: Sequence[Tensor]) -> None:
         """All ranks pass the same, in one order."""
-        self._weights = [*map(WeightRef, weights)]
+        self._weights = [*map(TensorRef, weights)]
         self._frozen_sums = [None if each.requires_grad else sum_of(each) for each in weights]
 
     def differ(self, hosts: Hosts, roots: Iterable[nn.Module], left_out: Collection[int]) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor
 from .._platform import torch_private
 from .._platform.cuda import is_asynchronous, is_capturing
 from .._platform.discovery import CompiledNodes
+from .._platform.swaps import TensorRef
 from ..domain import Domain
 from ..errors import Problem, Warnings, warn_caller
 from ..gradients.aliases import is_slice
@@ -76,7 +77,7 @@ class BackwardGuard(Watcher):
 class _Left(NamedTuple):
     """What backward left in `.grad`."""
 
-    grad: weakref.ref[Tensor]
+    grad: TensorRef
     version: int
     domain: Domain
     norm: Tensor | None
@@ -117,7 +118,7 @@ class LocalEdits(Watcher):
             grads = {info: grad for info in local if (grad := info.param.grad) is not None}
             for info, grad in grads.items():
                 if not grad.is_inference() and not is_slice(grad):
-                    self._left[info] = _Left(weakref.ref(grad), grad._version, reducer.domain, None)
+                    self._left[info] = _Left(TensorRef(grad), grad._version, reducer.domain, None)
             plain = [info for info, grad in grads.items() if info in self._left and _is_plain(grad)]
             if plain and self._steps < _STEPS_WITH_VALUES and not is_capturing(reducer.domain.device):
                 smallest = min(plain, key=lambda info: info.numel)

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
 from .._platform import torch_private
-from .._platform.swaps import OUR_HOOK
+from .._platform.swaps import OUR_HOOK, revive_hooks
 from ..state.param_info import ParamInfo
 
 _Method = Callable[[int], None]  # a bound method, which gets the parameter's row
@@ -39,6 +39,7 @@ class Hooks:
             with _trainable(info.param) as can_have_hooks:
                 if can_have_hooks:
                     self._handles.append(register(info.param, owner, function, info.row))
+                    revive_hooks(info.param)
 
 
 @contextmanager

@@ -15,7 +15,6 @@ costs no traffic.
 from __future__ import annotations
 
 import itertools
-import weakref
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
@@ -25,6 +24,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._platform import torch_private
+from .._platform.swaps import TensorRef
 from ..comm import collectives
 from ..comm.transport import Contents, Region, fill
 from ..comm.waits import Deadline, Wait, done, one_by_one
@@ -65,7 +65,7 @@ def describe_companions(params: Sequence[Tensor]) -> list[ParamInfo]:
 class _Record:
     info: ParamInfo
     bucket: _Bucket | None = None
-    reduced: weakref.ref[Tensor] | None = None  # the `.grad` that is known to be equal on all ranks
+    reduced: TensorRef | None = None  # the `.grad` that is known to be equal on all ranks
     unclaimed: Tensor | None = None  # the result, while this rank has no `.grad` and does not know whether others had
     is_new: bool = False  # autograd has made `.grad` in this round, perhaps from memory that it still uses
     is_late: bool = False  # `.grad` holds only what came after the launch of its bucket, which is in flight
@@ -231,7 +231,7 @@ class WholeGradients(Reducer, PlainGradients):
                     grad.data = torch.empty_like(grad)  # backward may have yet to read the old memory
                 grads.append(grad)
                 sources.append(result)
-                record.reduced = weakref.ref(grad)
+                record.reduced = TensorRef(grad)
         if grads:
             torch._foreach_copy_(grads, sources)
 
@@ -273,7 +273,7 @@ class WholeGradients(Reducer, PlainGradients):
     def _install(self, record: _Record, result: Tensor) -> None:
         info, param = record.info, record.info.param
         param.grad = grad = info.as_gradient(info.flatten(result).to(param.grad_dtype or param.dtype))
-        record.reduced, record.unclaimed = weakref.ref(grad), None
+        record.reduced, record.unclaimed = TensorRef(grad), None
 
     def _add_late_gradient(self, record: _Record, result: Tensor) -> None:
         """As if autograd had found the result in `.grad`."""
@@ -335,7 +335,7 @@ class WholeGradients(Reducer, PlainGradients):
         self._awaits_step = False
         for record in self._records:
             grad = record.info.param.grad
-            record.reduced = None if grad is None else weakref.ref(grad)
+            record.reduced = None if grad is None else TensorRef(grad)
 
 
 def _start_all_reduce(home: Home, flat: Tensor, label: str) -> Wait:

@@ -57,9 +57,14 @@ def test_an_edit_in_a_dict_that_is_dropped_at_once_raises(edit):
         optimizer.step()
 
 
-def test_a_copy_cannot_be_written_through_numpy():
-    with pytest.raises(ValueError, match="read-only"):
-        build("fp32", 2)[1].state_dict()["state"][0]["exp_avg"].numpy().put(0, 1)
+def test_an_array_of_a_copy_may_be_read_but_not_written():
+    model, optimizer = build("fp32", 2)
+    assert optimizer.state_dict()["state"][0]["exp_avg"].numpy().any()
+    train(model, optimizer, [2])
+    array = optimizer.state_dict()["state"][0]["exp_avg"].numpy()
+    array.put(0, 1)
+    with refusal():
+        optimizer.step()
 
 
 @pytest.mark.parametrize("edit", EDITS.values())
@@ -154,4 +159,5 @@ def test_a_state_dict_can_be_walked_and_saved_as_plain_data():
     torch.save(saved, file)
     file.seek(0)
     torch.testing.assert_close(torch.load(file, weights_only=True)["state"], saved["state"], rtol=0, atol=0)
+    assert f"{saved['state'][0]['step']:.0f}" == "2"
     assert not tree_map_only(torch.Tensor, torch.zeros_like, saved)["state"][0]["exp_avg"].any()

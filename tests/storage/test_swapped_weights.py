@@ -1,5 +1,7 @@
 """`model.to()` swaps the contents of a tensor subclass, and of any weight if torch is told to."""
 
+import gc
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -23,7 +25,9 @@ def train(model, optimizers, between, forward=None, data=batch):
 def swap_all(model):
     torch.__future__.set_swap_module_params_on_conversion(True)
     try:
-        model.to("cpu").load_state_dict(model.state_dict())
+        model.to("cpu")
+        if all(param.grad is None for param in model.parameters()):  # torch's load would drop them
+            model.load_state_dict(model.state_dict())
     finally:
         torch.__future__.set_swap_module_params_on_conversion(False)
 
@@ -39,6 +43,43 @@ def test_swapped_weights_are_still_averaged_also_those_of_another_optimizer(rank
         torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
     ranks(2).run(script)
+
+
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_a_swap_between_two_optimizers_or_before_a_step_changes_nothing(ranks, has_gradients):
+    def script():
+        weights = []
+        for move in (id, swap_all):
+            model = new_model()
+            train(model, [AdamW(model.parameters(), **HYPER)], id)
+            gc.collect()
+            move(model)
+            both = AdamW(model.layers[0].parameters(), **HYPER), torch.optim.SGD(model.layers[1:].parameters(), 0.1)
+            for step, (layers, optimizer) in enumerate(zip(([0], [1, 2, 3]), both, strict=True)):
+                model(batch(step), layers).backward()
+                if has_gradients and step:
+                    move(model)
+                optimizer.step()
+                optimizer.zero_grad()
+            weights.append(model.state_dict())
+        torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+    ranks(2).run(script)
+
+
+def test_a_frozen_float8_weight_is_averaged_once_another_optimizer_trains_it(ranks):
+    def script():
+        from torchao.float8.fsdp_utils import WeightWithDynamicFloat8CastTensor as Wrapped
+
+        model = new_model()
+        inner = model.layers[1].weight.detach()
+        model.layers[1].weight = weight = nn.Parameter(Wrapped(inner, None, torch.float8_e4m3fn), requires_grad=False)
+        optimizer, before = AdamW(model.layers[0].parameters()), inner.clone()
+        train(model, [optimizer, torch.optim.SGD([weight.requires_grad_()], 0.1)], id)
+        assert not torch.equal(weight._tensor, before)
+        return weight._tensor.detach()
+
+    assert torch.equal(*ranks(2).run(script))
 
 
 def test_swapped_fp16_weights_keep_their_fp32_gradients(ranks):
