@@ -236,11 +236,6 @@ def version_counter(tensor: Tensor) -> Tensor:
     return counter
 
 
-def set_data(tensor: Tensor, value: Tensor) -> None:
-    """`tensor.data = value`, whatever a subclass makes of that."""
-    vars(torch._C.TensorBase)["data"].__set__(tensor, value)
-
-
 def is_dtensor(tensor: Tensor) -> bool:
     module = sys.modules.get("torch.distributed.tensor")  # slow to import, and loaded if any DTensor exists
     return module is not None and isinstance(tensor, module.DTensor)

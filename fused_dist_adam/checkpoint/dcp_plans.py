@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._platform import checkpoint_calls, subclasses, torch_private
+from .._platform import checkpoint_calls, torch_private
 from ..options import KERNEL_CHOICES
 from ..rules import RULE_KEY, RULES
 from ..runtime.coordinator import members
@@ -160,7 +160,7 @@ class _Plans:
         for prefix, entry in _entries(saving).items():
             if is_unfilled(step := entry["step"]):
                 raise RuntimeError(_Stage.BROKEN.value)
-            if not subclasses.is_wrapper(step):
+            if type(step) is Tensor:
                 descriptions[prefix + "step"] = step.tolist(), []
             for key in entry.keys() & {rule.moments[0] for rule in RULES.values()}:
                 moment = entry[key]
@@ -203,13 +203,13 @@ def _counts(step: Any) -> list[Any]:
 
 
 def is_unfilled(step: object) -> bool:
-    return any((count == _UNFILLED).any() for count in _counts(step) if isinstance(count, Tensor) and not count.is_meta)
+    return any(type(count) is Tensor and not count.is_meta and (count == _UNFILLED).any() for count in _counts(step))
 
 
 def _mark_as_unfilled(step: Tensor) -> None:
     """The tensor gets new memory, which leaves the live count alone."""
     for count in _counts(step):
-        torch_private.set_data(count, torch.full_like(count, _UNFILLED))
+        count.data = torch.full_like(count, _UNFILLED)
 
 
 def _groups(flat: Mapping[str, Any]) -> Iterator[str]:

@@ -3,8 +3,10 @@
 The entries of torch's state dict are the live ones, so such an edit changes the training. Ours are new dicts, and their
 tensors may be copies. The edit cannot reach the state, and must not be lost in silence.
 
-A write shows in a tensor's version, even once the tensor is gone. Each entry reports values that are replaced in it.
-Nothing here keeps a dict alive.
+Each entry reports values that are replaced in it. A write to a copy shows in its version, even once it is gone. One
+through `.data` or NumPy does not, so checksums are compared too. That reads the whole copy, and is done only once: at
+the next step, or when the copy is dropped. A subclass of Tensor could see those writes for nothing, but would fail in
+scripts that expect a plain one, as `nn.Parameter` and `torch.testing` do.
 """
 
 from __future__ import annotations
@@ -23,49 +25,72 @@ from .._platform import patches, torch_private
 from ..comm.broadcast import as_bytes, plain_parts
 from ..runtime.readings import sum_of
 from ..state.table import Reporting
-from ..state.tensors import Expired, StateTensor, Unmarked
+from ..state.tensors import Expired, StateTensor
+from .dcp_plans import is_unfilled
 from .sharded import BoxedTensor
 from .whole import Blank
 
 _all: weakref.WeakSet[Edits] = weakref.WeakSet()
-_checks: list[Callable[[], object]] = []  # see `_check_by_sum`
+
+
+class _Summed:
+    """The memory of a copy, as it was handed out."""
+
+    def __init__(self, copy: Tensor) -> None:
+        self.parts = _parts(copy)
+        self._sums, self._users = [*map(sum_of, self.parts)], self._count_users()
+
+    def has_changed(self) -> bool:
+        return [*map(sum_of, self.parts)] != self._sums
+
+    def has_new_alias(self) -> bool:
+        return self._count_users() > self._users
+
+    def _count_users(self) -> int:
+        return sum(torch_private.storage_users(part.untyped_storage()) for part in self.parts)
 
 
 class Edits:
-    """Of the state dicts of one optimizer."""
+    """Of the state dicts of one optimizer. It keeps none of them alive."""
 
     def __init__(self) -> None:
         self.was_found = False
         self._copies: list[weakref.ref[Tensor]] = []
         self._counters: list[Tensor] = []  # for each copy, a tensor without memory that has its version
         self._versions: list[int] = []
+        self._summed: set[_Summed] = set()  # those that are yet to be compared
+        self._checks: list[weakref.finalize[Any, Any]] = []  # each runs once: at a step, or as its subject goes
         _all.add(self)
 
     def follow(self, values: Mapping[str, Any], own_keys: Iterable[str], copied: Iterable[str]) -> dict[str, Any]:
         """Returns an entry to hand out. The `copied` keys are those that are not views of the state."""
         _hear_of_loads()
-        for copy in map(values.__getitem__, copied):
-            if type(copy) is Tensor:
-                copy.__class__ = _Copy
-            elif torch_private.is_dtensor(copy):
-                _check_by_sum(copy, torch_private.local_tensor(copy))
-            self._count_versions([copy])
+        self._count_versions(copies := [values[key] for key in copied])
         entry = dict.__new__(_Entry)
         dict.update(entry, values)
-        # A blank stands for an entry that torch does not have yet.
-        is_blank = any(isinstance(value, Blank) for value in values.values())
-        entry.edits, entry.own_keys, entry.removed = self, () if is_blank else tuple(own_keys), {}
+        entry.edits, entry.own_keys, entry.removed = self, (), {}
+        if not any(isinstance(copy, Blank) for copy in copies):  # which stands for an entry that torch does not have
+            entry.own_keys = tuple(own_keys)
+            for copy in copies:
+                self._summed.add(summed := _Summed(copy))
+                self._check_later(copy, self._compare_sums, summed)
+                self._check_later(entry, self._compare_memory, weakref.ref(copy), weakref.ref(summed))
         return entry
 
     def were_made(self) -> bool:
-        _run_checks()
+        while self._checks:
+            self._checks.pop()()
+        while self._summed:
+            self.was_found |= self._summed.pop().has_changed()
         self.was_found = self.was_found or [counter._version for counter in self._counters] != self._versions
         if any(reference() is None for reference in self._copies):
             self._count_afresh()
         return self.was_found
 
     def forget(self) -> None:
-        _run_checks()
+        while self._checks:
+            self._checks.pop().detach()
+        self._summed.clear()
         self._count_afresh()
         self.was_found = False
 
@@ -74,6 +99,23 @@ class Edits:
         if any(id(reference()) in taken for reference in self._copies):
             self.were_made()
             self._count_afresh(taken)
+
+    def _check_later(self, subject: object, check: Callable[..., None], *arguments: object) -> None:
+        self._checks.append(weakref.finalize(subject, check, *arguments))
+        self._checks[-1].atexit = False
+
+    def _compare_sums(self, summed: _Summed) -> None:
+        """An alias, such as the copy's `.data`, may outlive it and be written later."""
+        if not summed.has_new_alias():
+            self._summed.discard(summed)
+            self.was_found |= summed.has_changed()
+
+    def _compare_memory(self, reference: weakref.ref[Tensor], summed: weakref.ref[_Summed]) -> None:
+        """`copy.data = other` leaves the summed memory as it was, and can be seen only while the copy is alive."""
+        if type(copy := reference()) is Tensor and (before := summed()) is not None:
+            for part in before.parts:
+                if copy.data_ptr() != part.data_ptr() and not is_unfilled(copy) and _has_other_values(copy, part):
+                    self.was_found = True
 
     def _count_versions(self, copies: Iterable[Tensor]) -> None:
         for copy in _with_local_parts(copies).values():
@@ -85,28 +127,6 @@ class Edits:
         alive = [copy for reference in self._copies if (copy := reference()) is not None]
         self._copies, self._counters, self._versions = [], [], []
         self._count_versions(copy for copy in alive if id(copy) not in left_out)
-
-
-class _Copy(Unmarked):
-    """Closes the two ways to write a tensor that do not show in its version."""
-
-    @property
-    def data(self) -> Tensor:
-        return self.detach()
-
-    @data.setter
-    def data(self, value: Tensor) -> None:
-        if _has_other_values(value, self):
-            torch.autograd.graph.increment_version(self)
-        torch_private.set_data(self, value)
-
-    def numpy(self, *, force: bool = False) -> Any:
-        array = self.detach().numpy(force=force)
-        _check_by_sum(array, self)
-        return array
-
-    def __format__(self, format_spec: str) -> str:
-        return format(self.detach(), format_spec)
 
 
 class _Entry(Reporting):
@@ -124,22 +144,6 @@ class _Entry(Reporting):
         if is_emptied or any(_has_other_values(self.get(key), value) for key, value in before.items()):
             self.edits.was_found = True
         return result
-
-
-def _check_by_sum(writer: object, tensor: Tensor) -> None:
-    """For an array or a DTensor, whose writes do not all count. It looks once: at a step, or when `writer` is gone."""
-
-    def compare(alias: Tensor, before: int) -> None:
-        if sum_of(alias) != before:
-            torch.autograd.graph.increment_version(alias)
-
-    _checks.append(check := weakref.finalize(writer, compare, tensor.detach(), sum_of(tensor)))
-    check.atexit = False
-
-
-def _run_checks() -> None:
-    while _checks:
-        _checks.pop()()
 
 
 def _has_other_values(new: object, old: object) -> bool:
@@ -180,6 +184,3 @@ def _let_go(run: Callable[[], None], self: Optimizer) -> None:
     taken = _with_local_parts(value for value in values if isinstance(value, Tensor))
     for edits in list(_all):
         edits.let_go(taken)
-    for tensor in taken.values():
-        if type(tensor) is _Copy:
-            tensor.__class__ = Tensor  # type: ignore[assignment]

@@ -176,11 +176,6 @@ class BoxedTensor(Tensor):
         boxes = {offsets: tuple(box.shape) for offsets, box in self.boxes.items()}
         return f"BoxedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, boxes={boxes})"
 
-    @property
-    def data(self) -> Tensor:  # type: ignore[override]
-        """Unlike torch's, it shares the count of edits."""
-        return self.detach()
-
     def share_memory_(self) -> BoxedTensor:
         self.boxes = {offsets: box.contiguous().share_memory_() for offsets, box in self.boxes.items()}
         return self

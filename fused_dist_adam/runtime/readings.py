@@ -23,7 +23,8 @@ from ..comm.broadcast import as_bytes, join, plain_parts
 from ..comm.hosts import Hosts
 
 _COLUMNS = 251  # a prime, so that the same values in another order give other sums
-_CHUNK_BYTES = 4 * 2**20  # a checksum copies what it sums
+_ROW_BYTES = 8 * _COLUMNS
+_CHUNK_BYTES = 2048 * _ROW_BYTES  # a checksum may copy what it sums
 _NOTHING = -(2**30)  # is below all that the ranks compare
 UNHEARD = [_NOTHING] * 4  # in place of the `extremes` of a reading
 
@@ -36,9 +37,12 @@ class Checksum:
         self._sums: Tensor | None = None
         self._arrival: torch.cuda.Event | None = None
         if parts and not is_capturing(device := parts[0].device):
-            missing = -sum(part.nbytes for part in parts) % (8 * _COLUMNS)
-            padding = torch.zeros(missing, dtype=torch.uint8, device=device)
-            sums = join([*parts, padding], device).view(torch.int64).view(-1, _COLUMNS).sum(0)
+            missing = -sum(part.nbytes for part in parts) % _ROW_BYTES
+            if len(parts) == 1 and not missing and not (parts[0].storage_offset() | parts[0].data_ptr()) % 8:
+                rows = as_bytes(parts[0])
+            else:
+                rows = join([*parts, torch.zeros(missing, dtype=torch.uint8, device=device)], device)
+            sums = rows.view(torch.int64).view(-1, _COLUMNS).sum(0)
             self._sums, self._arrival = download(sums) if is_asynchronous(device) else (sums, None)
 
     @functools.cached_property
@@ -54,9 +58,10 @@ class Checksum:
 
 def sum_of(weight: Tensor) -> int:
     """A checksum of all its bytes. It waits for a GPU."""
-    is_freed = type(weight) is nn.Parameter and weight.layout == torch.strided and not has_memory(weight)
+    is_freed = type(weight) in (Tensor, nn.Parameter) and weight.layout == torch.strided and not has_memory(weight)
     parts = [] if is_freed else plain_parts(weight)  # the script may have offloaded a frozen one
-    sums = [Checksum([chunk]) for part in parts for chunk in as_bytes(part).split(_CHUNK_BYTES)]
+    runs = [run for part in parts for run in as_bytes(part).tensor_split([part.nbytes // _ROW_BYTES * _ROW_BYTES])]
+    sums = [Checksum([chunk]) for run in runs if run.numel() for chunk in run.split(_CHUNK_BYTES)]
     return hash(tuple(each.value or 0 for each in sums)) % 2**30
 
 

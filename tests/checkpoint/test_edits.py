@@ -1,17 +1,21 @@
 """Under torch's optimizers an edit of `state_dict()` changes the state. Ours reaches it too, or raises."""
 
 import copy
+import gc
 import io
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_map_only
 
 from tests.checkpoint.harness import Odd, assert_identical, snapshot, train
 from tests.checkpoint.test_saved_is_live import build
 from tests.harness import HYPER
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 EDITS = {
     "in place": lambda entry: entry["exp_avg"].zero_(),
@@ -57,17 +61,17 @@ def test_an_edit_in_a_dict_that_is_dropped_at_once_raises(edit):
         optimizer.step()
 
 
-def test_an_array_of_a_copy_may_be_read_but_not_written():
+@pytest.mark.parametrize("alias_of", [torch.Tensor.numpy, lambda copy: copy.data])
+def test_an_alias_that_outlives_its_copy_may_be_read_but_not_written(alias_of):
     model, optimizer = build("fp32", 2)
-    assert optimizer.state_dict()["state"][0]["exp_avg"].numpy().any()
+    assert alias_of(optimizer.state_dict()["state"][0]["exp_avg"]).any()
     train(model, optimizer, [2])
-    array = optimizer.state_dict()["state"][0]["exp_avg"].numpy()
-    array.put(0, 1)
+    alias_of(optimizer.state_dict()["state"][0]["exp_avg"])[0] = 1
     with refusal():
         optimizer.step()
 
 
-@pytest.mark.parametrize("edit", EDITS.values())
+@pytest.mark.parametrize("edit", [EDITS[name] for name in EDITS if name != "data"])
 def test_an_edit_in_a_dict_of_an_earlier_step_raises(edit):
     model, optimizer = build("fp32", 2)
     saved = optimizer.state_dict()
@@ -85,13 +89,25 @@ def test_an_edit_in_a_dict_that_one_rank_has_dropped_raises_on_all_unless_it_was
         moment = optimizer.state_dict()["state"][0]["exp_avg"]
         memory = StorageWeakRef(moment.untyped_storage())
         if dist.get_rank() == 1:
-            moment.data[:1] = 0
+            moment[:1] = 0
         del moment
         assert memory.expired()
         with pytest.raises(RuntimeError, match=r"is a copy.*deepcopy"):
             train(model, optimizer, [3])
 
     ranks(2).run(script)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_dict_that_has_been_saved_and_dropped_is_freed_at_once(sharded, tmp_path):
+    optimizer = build("8-bit", 2)[1]
+    saved = optimizer.state_dict(sharded=sharded)
+    dcp.save(saved, checkpoint_id=tmp_path) if sharded else torch.save(saved, tmp_path / "file")
+    moment = next(iter(saved["state"].values()))["exp_avg"]
+    memory = StorageWeakRef((next(iter(moment.boxes.values())) if sharded else moment).untyped_storage())
+    del saved, moment
+    gc.collect()
+    assert memory.expired()
 
 
 def test_an_edit_in_a_dict_that_has_been_loaded_already_raises_too():
@@ -159,5 +175,5 @@ def test_a_state_dict_can_be_walked_and_saved_as_plain_data():
     torch.save(saved, file)
     file.seek(0)
     torch.testing.assert_close(torch.load(file, weights_only=True)["state"], saved["state"], rtol=0, atol=0)
-    assert f"{saved['state'][0]['step']:.0f}" == "2"
+    assert type(saved["state"][0]["exp_avg"]) is torch.Tensor and f"{saved['state'][0]['step']:.0f}" == "2"
     assert not tree_map_only(torch.Tensor, torch.zeros_like, saved)["state"][0]["exp_avg"].any()
