@@ -28,7 +28,7 @@ TESTED = "2.11 to 2.16"
 
 def check_torch(is_distributed: bool) -> None:
     """A process without ranks skips the backward pass, after which autograd on a GPU host would refuse to fork."""
-    _run(_tensors, _optimizers, checkpoint_calls.install, _fsdp, _ddp)
+    _run(_tensors, _optimizers, checkpoint_calls.install, swaps.install, _fsdp, _ddp)
     if is_distributed:
         _run(_autograd, _process_groups, _swaps)
 
@@ -139,7 +139,6 @@ def _autograd() -> None:
 
 
 def _swaps() -> None:
-    swaps.install()
     weight, heard = torch.zeros(1, requires_grad=True), list[Tensor]()
     weight.register_post_accumulate_grad_hook(hook := functools.partial(heard.append))
     vars(hook)[swaps.OUR_HOOK], reference = True, swaps.TensorRef(weight)
