@@ -170,7 +170,7 @@ def _ddp() -> None:
     attrgetter("get_backward_stats", "_get_zeros_like_grad_buckets", "_remove_autograd_hooks")(dist.Reducer)
     parent = nn.Sequential(held := nn.ParameterList([torch.zeros(1)]))
     _expect(discovery.outermost_modules({id(held[0])}) == [parent], "the hook on the registration of modules")
-    attrgetter("_dynamo.eval_frame._callback_from_stance", "jit._recursive.create_script_module")(torch)
+    attrgetter("_dynamo.eval_frame._callback_from_stance")(torch)
     _uses(nn.Module.__call__, "_compiled_call_impl", "_call_impl")  # where module_calls.py listens
     _expect(inspect.unwrap(nn.Module._wrapped_call_impl).__code__.co_varnames[0] == "self", "the call of a module")
 

@@ -78,7 +78,8 @@ class _Readers:
         module_calls.listen(holding, self._note_call, order=0)
         if not self._has_patched:
             patches.wrap(nn.Module, "__getstate__", _note_copy)
-            patches.wrap(torch.jit._recursive, "create_script_module", _note_scripting)
+            if hasattr(torch.jit, "script"):  # torch 2.16 has dropped it
+                patches.wrap(torch.jit._recursive, "create_script_module", _note_scripting)
             patches.wrap(torch._dynamo.eval_frame, "_callback_from_stance", self._note_compiled_call)
         self._has_patched = self._awaits_compiled_call = True
 

@@ -59,12 +59,15 @@ USES = {
     "the expert": lambda model: model[1](X),
     "a copy": copy.deepcopy,
     "a compiled function": lambda model: torch.compile(lambda x: model(x), backend="eager", fullgraph=True)(X),
-    "a scripted model": lambda model: scripted(model)(X),
     "vmap": lambda model: torch.vmap(model)(X),
     "a rescaling": lambda model: model[1].weight.data.mul_(0.5),
     "noise": lambda model: model[1].weight.add_(torch.randn(80, 80) / 20),
     "one element": lambda model: model[1].weight.data[0, 1].zero_(),
 }
+COMPILERS = [lambda model: torch.compile(model.forward, backend="eager")]
+if hasattr(torch.jit, "script"):  # torch 2.16 has dropped it
+    USES["a scripted model"] = lambda model: scripted(model)(X)
+    COMPILERS.append(scripted)
 NO_USES = {
     "another layer": lambda model: model[0](X),
     "a load, then the model": lambda model: (model[1].load_state_dict(new_model()[1].state_dict()), model(X)),
@@ -87,7 +90,7 @@ def test_naming_an_expert_after_a_use_of_the_first_ranks_values_raises(ranks, ho
     ranks(2).run(script)
 
 
-@pytest.mark.parametrize("make", [lambda model: torch.compile(model.forward, backend="eager"), scripted])
+@pytest.mark.parametrize("make", COMPILERS)
 @pytest.mark.parametrize("is_run_between", [False, True])
 def test_code_that_was_compiled_before_the_optimizer_counts_only_if_it_is_run(ranks, make, is_run_between):
     def script():
