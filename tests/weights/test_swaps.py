@@ -67,7 +67,7 @@ def test_a_swap_between_two_optimizers_or_before_a_step_changes_nothing(ranks, h
     ranks(2).run(script)
 
 
-@pytest.mark.framework
+@pytest.mark.slow  # importing torchao
 def test_a_frozen_float8_weight_is_averaged_once_another_optimizer_trains_it(ranks):
     def script():
         from torchao.float8.fsdp_utils import WeightWithDynamicFloat8CastTensor as Wrapped
@@ -94,7 +94,7 @@ def test_swapped_fp16_weights_keep_their_fp32_gradients(ranks):
     ranks(2).run(script)
 
 
-@pytest.mark.framework
+@pytest.mark.slow  # importing torchao
 @pytest.mark.parametrize("has_base", [False, True])
 def test_a_model_with_a_quantized_base_can_be_moved_after_the_optimizer_is_built(ranks, has_base):
     def script():
