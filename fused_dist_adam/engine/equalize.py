@@ -43,6 +43,9 @@ class _Loss(NamedTuple):
     checksum: int  # of those
     was_read: bool = False  # by a forward, into a copy of the model, or by an edit
 
+    def fits(self, part: Tensor) -> bool:
+        return has_memory(part) and part.shape == self.own.shape
+
 
 _overwritten = weight_table()  # for each tensor, a `_Loss` by the index of the part
 _final = weight_table()  # once training has begun, only the ranks of the broadcast and a checksum
@@ -155,9 +158,9 @@ def _undo(tensors: Iterable[Tensor], find_own: Callable[[tuple[int, ...]], set[i
                 del _overwritten[tensor][index]
                 if _is_unchanged(part := plain_parts(tensor)[index], loss):
                     _write(part, loss.own)
-                    found.append(loss)
-                else:
-                    found.append(loss._replace(was_read=loss.was_read or _is_theirs(part, loss)))
+                elif _is_theirs(part, loss):
+                    loss = loss._replace(was_read=True)
+                found.append(loss)
     return found
 
 
@@ -181,7 +184,7 @@ def check_is_still_own(expert: ParamInfo, ranks: Collection[int]) -> None:
 
 def _is_unchanged(part: Tensor, loss: _Loss) -> bool:
     """A conversion of the model is no change."""
-    if not (has_memory(part) and part.shape == loss.own.shape):
+    if not loss.fits(part):
         return False
     if part.dtype == loss.sample.dtype:
         return sum_of(part) == loss.checksum
@@ -190,7 +193,7 @@ def _is_unchanged(part: Tensor, loss: _Loss) -> bool:
 
 def _is_theirs(part: Tensor, loss: _Loss) -> bool:
     """Whether it holds the first rank's values, or an edit of them such as a multiple, and not newly loaded ones."""
-    if not (has_memory(part) and part.shape == loss.own.shape):
+    if not loss.fits(part):
         return False
     if as_bytes(now := _sample(part)).equal(as_bytes(loss.sample.to(part.dtype))):
         return True

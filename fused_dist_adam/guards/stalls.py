@@ -144,18 +144,16 @@ class Watch:
         poll = self._poll(store, self._number)
         if len(answers := [Answer(*each) for each in poll.answers()]) < len(self._ranks) and seconds < window:
             return
-        outcome, call = (
-            (places_of(answers, self._ranks, seconds), was_step_skipped(answers, self._ranks)),
-            [self._number, self._rank],
-        )
-        store.compare_set(key, json.dumps([*call, None]), json.dumps([*call, outcome]))
+        places, is_deadlock = places_of(answers, self._ranks, seconds), was_step_skipped(answers, self._ranks)
+        call = [self._number, self._rank]
+        store.compare_set(key, json.dumps([*call, None]), json.dumps([*call, [places, is_deadlock]]))
         poll.delete()
         self._called_at = None
         if (inquiry := self._inquiry) is not None and inquiry.answered_at is not None:  # else the stall has passed
             is_news = inquiry.summary is None
-            self._conclude(inquiry, *outcome)
+            self._conclude(inquiry, places, is_deadlock)
             if is_news and self.progress.deadlock is None:
-                _report(inquiry, now, outcome[0])
+                _report(inquiry, now, places)
 
     def _conclude(self, inquiry: _Inquiry, places: str, is_deadlock: bool) -> None:
         inquiry.summary = places
