@@ -60,10 +60,13 @@ USES = {
     "a copy": copy.deepcopy,
     "a compiled function": lambda model: torch.compile(lambda x: model(x), backend="eager", fullgraph=True)(X),
     "vmap": lambda model: torch.vmap(model)(X),
+}
+EDITS = {
     "a rescaling": lambda model: model[1].weight.data.mul_(0.5),
     "noise": lambda model: model[1].weight.add_(torch.randn(80, 80) / 20),
     "one element": lambda model: model[1].weight.data[0, 1].zero_(),
 }
+USES |= EDITS
 COMPILERS = [lambda model: torch.compile(model.forward, backend="eager")]
 if hasattr(torch.jit, "script"):  # torch 2.16 has dropped it
     USES["a scripted model"] = lambda model: scripted(model)(X)
@@ -85,7 +88,7 @@ def test_naming_an_expert_after_a_use_of_the_first_ranks_values_raises(ranks, ho
         with torch.no_grad():
             (USES | NO_USES)[between](model)
         weight = name_and_train(how, model, optimizer, refusal() if between in USES else contextlib.nullcontext())
-        assert between in USES or torch.equal(weight, new_model()[1].weight)
+        assert between in EDITS or torch.equal(weight, new_model()[1].weight)
 
     ranks(2).run(script)
 
