@@ -84,7 +84,8 @@ class Problem(enum.Enum):
     EDITED_COPY = (
         "an entry of optimizer.state_dict() was edited, or filled by dcp.load. But it is a copy, so that has not "
         "reached the optimizer. Pass that dict to optimizer.load_state_dict(), or to torch's set_state_dict(). If the "
-        "edit is not meant for the optimizer, make it on a copy.deepcopy() of the dict"
+        "dict is from an earlier step, load a checkpoint and edit optimizer.state instead. If the edit is not meant "
+        "for the optimizer, make it on a copy.deepcopy() of the dict"
     )
     UNREDUCED_BY_DDP = (
         "{} got a gradient that DistributedDataParallel does not reduce, so the ranks would drift apart. Wrap the "

@@ -146,6 +146,12 @@ def storage_users(storage: torch.UntypedStorage) -> int:
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
+def storage_id(tensor: Tensor) -> int:
+    """It is the same for all aliases, and for a DTensor and its local part. It is 0 without a storage."""
+    local = local_tensor(tensor)
+    return torch._C._storage_address(local) if torch._C._has_storage(local) else 0  # type: ignore[attr-defined]
+
+
 def is_alone_on_its_storage(tensor: Tensor) -> bool:
     """The first test is the quick one. It fails if the storage has a Python object."""
     address = torch._C._storage_address(tensor)  # type: ignore[attr-defined]

@@ -19,8 +19,7 @@ from ..engine.step import Engine
 from ..errors import Problem
 from ..state.param_info import ParamInfo
 from ..state.table import peek
-from . import dcp_plans, loading, meeting, schema, slices, tensor_parallel, whole
-from .edits import Edits
+from . import dcp_plans, edits, loading, meeting, schema, slices, tensor_parallel, whole
 from .handed_out import DTensors
 from .meeting import Together, distinct
 from .sharded import expose
@@ -48,6 +47,8 @@ class _SinceLastStep:
             ties.match_weights()
 
     def before_following(self, lifecycle: Lifecycle) -> None:
+        if edits.are_copies_out() and lifecycle.was_edited():
+            edits.leave_to(lifecycle.optimizer)
         if (self.ties or self.consolidated) and not is_capturing(lifecycle.engine.domain.device):
             self.match_ties_to_weights()  # the model's weights may have been loaded since
             if lifecycle.was_edited():
@@ -58,7 +59,7 @@ class Checkpoints:
     def __init__(self, lifecycle: Lifecycle) -> None:
         self._lifecycle = lifecycle
         self._filling = dcp_plans.Filling()
-        self._edits, self._dtensors = Edits(), DTensors()
+        self._edits, self._dtensors = edits.Edits(), DTensors()
         self._dropped: list[ParamInfo] = []  # frozen parameters whose state the last load did not pass on
         self._are_experts_unchecked = False  # their weights, since a load
         self.after_step()
@@ -77,7 +78,7 @@ class Checkpoints:
         if self._are_experts_unchecked and not is_capturing(self._engine.domain.device):
             slices.check_weights_differ(self._engine.domain)
             self._are_experts_unchecked = False
-        if self._edits.were_made():  # after the collective above, and while the edited dict can still be loaded
+        if self._edits.before_step():  # after the collective above, and while the edited dict can still be loaded
             return Problem.EDITED_COPY.code()
         self._dtensors.expire(self._engine.domain.state.memory, is_stepping=True)
         return 0
@@ -182,8 +183,10 @@ class Checkpoints:
     def _check_is_loaded(self) -> None:
         """A sharded dict needs no such check, since it may be what the next `dcp.load` is to fill."""
         self._filling.check()
-        if not checkpoint_calls.current().is_loading and self._edits.were_made():
-            raise RuntimeError(Problem.EDITED_COPY.value)
+        if not checkpoint_calls.current().is_loading:
+            self._edits.look()
+            if self._edits.report():
+                raise RuntimeError(Problem.EDITED_COPY.value)
 
     def _check_dropped(self) -> None:
         """Torch's helpers, and `dcp.load`, pass over a frozen parameter's state. That matters once it trains again."""
@@ -239,6 +242,7 @@ class Checkpoints:
             return whole.gather(ranks.engine.domain, self._recent.ties, True, ranks)
 
     def _sharded_entries(self) -> Entries:
+        self._edits.look()  # the next step raises
         thawed = any(info.param.requires_grad and not info.is_placed for info in self._engine.infos)
         if thawed or self._lifecycle.starts_late or self._lifecycle.resizing.resized():
             with self.together("state_dict") as ranks:

@@ -3,15 +3,18 @@
 The entries of torch's state dict are the live ones, so such an edit changes the training. Ours are new dicts, and their
 tensors may be copies. The edit cannot reach the state, and must not be lost in silence.
 
-Each entry reports values that are replaced in it. A write to a copy shows in its version, even once it is gone. One
-through `.data` or NumPy does not, so checksums are compared too. That reads the whole copy, and is done only once: at
-the next step, or when the copy is dropped. A subclass of Tensor could see those writes for nothing, but would fail in
-scripts that expect a plain one, as `nn.Parameter` and `torch.testing` do.
+Each entry reports values that are replaced in it, and a write to a copy shows in its version, so the next step sees
+both. A write through `.data` or NumPy shows only in a checksum, which reads the whole copy. Checksums are compared at
+the first step, then as seldom as keeps their cost low, and always before a save, as the copy is dropped, and at exit.
+A subclass of Tensor could see those writes for nothing, but would fail in scripts that expect a plain one, as
+`nn.Parameter` and `torch.testing` do.
 """
 
 from __future__ import annotations
 
 import functools
+import os
+import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -22,32 +25,60 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from .._platform import patches, torch_private
+from .._platform.cuda import is_capturing
 from ..comm.broadcast import as_bytes, plain_parts
+from ..errors import Problem, call_at_exit, exit_with
 from ..runtime.readings import sum_of
-from ..state.table import Reporting
+from ..state.table import Reporting, peek
 from ..state.tensors import Expired, StateTensor
 from .dcp_plans import is_unfilled
 from .sharded import BoxedTensor
 from .whole import Blank
 
+_BYTES_A_STEP = 2**20  # that the checksums read on average, while the script keeps a dict
+_BYTES_A_TENSOR = 2**15  # are added for the cost of the call
+
 _all: weakref.WeakSet[Edits] = weakref.WeakSet()
+_late: set[Edits] = set()  # have found an edit that steps may have followed, and have yet to raise
 
 
-class _Summed:
-    """The memory of a copy, as it was handed out."""
+class _Copy:
+    """What a tensor was like when it was handed out. This keeps its memory, but not the tensor itself."""
 
-    def __init__(self, copy: Tensor) -> None:
-        self.parts = _parts(copy)
-        self._sums, self._users = [*map(sum_of, self.parts)], self._count_users()
+    def __init__(self, tensor: Tensor, is_summed: bool) -> None:
+        self.tensor, self.is_summed, self.storage = weakref.ref(tensor), is_summed, torch_private.storage_id(tensor)
+        self._counter, self._version = torch_private.version_counter(tensor), tensor._version
+        self.parts = _parts(tensor) if is_summed and type(tensor) in (Tensor, BoxedTensor) else []
+        self._sums, self._users = [*map(sum_of, self.parts)], self.count_users()
+        self._is_plain = type(tensor) is Tensor and bool(self.parts)
+        self._has_base = tensor._base is not None and torch_private.storage_id(tensor._base) == self.storage
 
-    def has_changed(self) -> bool:
-        return [*map(sum_of, self.parts)] != self._sums
+    def has_new_version(self) -> bool:
+        return self._counter._version != self._version
+
+    def has_new_sum(self) -> bool:
+        """Of its old memory, which `tensor.data = other` leaves as it was."""
+        return not any(is_capturing(part.device) for part in self.parts) and [*map(sum_of, self.parts)] != self._sums
+
+    def moved_tensor(self) -> Tensor | None:
+        """The tensor, if its `.data` has been assigned."""
+        tensor = self.tensor() if self._is_plain else None
+        return tensor if tensor is not None and tensor.data_ptr() != self.parts[0].data_ptr() else None
+
+    def has_left_its_memory(self) -> bool:
+        """The same question, while the tensor is being dropped and cannot be asked."""
+        return self._is_plain and self.count_users() <= self._has_base
+
+    def free(self) -> None:
+        self.parts, self._sums = [], []
 
     def has_new_alias(self) -> bool:
-        return self._count_users() > self._users
+        return self.count_users() > self._users
 
-    def _count_users(self) -> int:
-        return sum(torch_private.storage_users(part.untyped_storage()) for part in self.parts)
+    def count_users(self) -> int:
+        """The tensors on its memory, other than `parts`."""
+        storages = {id(storage): storage for storage in map(Tensor.untyped_storage, self.parts)}
+        return sum(map(torch_private.storage_users, storages.values())) - len(self.parts)
 
 
 class Edits:
@@ -55,78 +86,96 @@ class Edits:
 
     def __init__(self) -> None:
         self.was_found = False
-        self._copies: list[weakref.ref[Tensor]] = []
-        self._counters: list[Tensor] = []  # for each copy, a tensor without memory that has its version
-        self._versions: list[int] = []
-        self._summed: set[_Summed] = set()  # those that are yet to be compared
-        self._checks: list[weakref.finalize[Any, Any]] = []  # each runs once: at a step, or as its subject goes
+        self._copies: dict[int, _Copy] = {}  # by the id of the tensor
+        self._dropped: list[_Copy] = []  # an alias, such as the tensor's `.data`, may outlive it and be written later
+        self._steps = self._interval = 0  # since the checksums were compared; and from then until they are due
         _all.add(self)
+        _hear_of_loads()
+
+    @property
+    def has_copies(self) -> bool:
+        return bool(self._copies or self._dropped)
 
     def follow(self, values: Mapping[str, Any], own_keys: Iterable[str], copied: Iterable[str]) -> dict[str, Any]:
         """Returns an entry to hand out. The `copied` keys are those that are not views of the state."""
-        _hear_of_loads()
-        self._count_versions(copies := [values[key] for key in copied])
+        _check_at_exit(os.getpid())
+        tensors = {id(each): each for key in copied for each in (values[key], torch_private.local_tensor(values[key]))}
+        is_blank = any(isinstance(each, Blank) for each in tensors.values())  # torch would not have that entry
+        for key in tensors.keys() - self._copies.keys():  # a DTensor and its local part count their edits apart
+            self._copies[key] = _Copy(tensors[key], is_summed=not is_blank)
+            weakref.finalize(tensors[key], self._on_drop, key).atexit = False
         entry = dict.__new__(_Entry)
         dict.update(entry, values)
-        entry.edits, entry.own_keys, entry.removed = self, (), {}
-        if not any(isinstance(copy, Blank) for copy in copies):  # which stands for an entry that torch does not have
-            entry.own_keys = tuple(own_keys)
-            for copy in copies:
-                self._summed.add(summed := _Summed(copy))
-                self._check_later(copy, self._compare_sums, summed)
-                self._check_later(entry, self._compare_memory, weakref.ref(copy), weakref.ref(summed))
+        entry.edits, entry.own_keys, entry.removed = self, () if is_blank else tuple(own_keys), {}
+        weakref.finalize(entry, self._follow_moves, list(tensors)).atexit = False
+        self._interval = 0
         return entry
 
-    def were_made(self) -> bool:
-        while self._checks:
-            self._checks.pop()()
-        while self._summed:
-            self.was_found |= self._summed.pop().has_changed()
-        self.was_found = self.was_found or [counter._version for counter in self._counters] != self._versions
-        if any(reference() is None for reference in self._copies):
-            self._count_afresh()
+    def before_step(self) -> bool:
+        """Returns whether to refuse it."""
+        if self.has_copies:
+            self.look(with_sums=self._steps >= self._interval)
+        self._steps += 1
+        return self.report()
+
+    def look(self, with_sums: bool = True) -> None:
+        self._follow_moves(list(self._copies))
+        dropped, self._dropped = self._dropped, []
+        aliased = [copy for copy in dropped if copy.count_users()]
+        self._dropped += aliased
+        kept = [*self._copies.values(), *aliased]
+        self.was_found |= any(map(_Copy.has_new_version, (*kept, *dropped)))
+        for copy in {*dropped, *kept} if with_sums else {*dropped} - {*aliased}:
+            self._compare_sums(copy)
+        if with_sums:
+            size = sum(part.nbytes + _BYTES_A_TENSOR for copy in kept for part in copy.parts)
+            self._steps, self._interval = 0, size // _BYTES_A_STEP
+
+    def report(self) -> bool:
+        """Whether an edit has been found. If so, the caller raises."""
+        if self.was_found:
+            _late.discard(self)
         return self.was_found
 
     def forget(self) -> None:
-        while self._checks:
-            self._checks.pop().detach()
-        self._summed.clear()
-        self._count_afresh()
-        self.was_found = False
+        """Take the copies as they are now."""
+        for key, copy in list(self._copies.items()):
+            if (tensor := copy.tensor()) is not None:
+                self._copies[key] = _Copy(tensor, copy.is_summed)
+        self._dropped, self._steps, self._interval, self.was_found = [], 0, 0, False
+        _late.discard(self)
 
-    def let_go(self, taken: Collection[int]) -> None:
-        """Another optimizer has taken these tensors, by id, for its own state."""
-        if any(id(reference()) in taken for reference in self._copies):
-            self.were_made()
-            self._count_afresh(taken)
+    def let_go(self, storages: set[int]) -> None:
+        if any(copy.storage in storages for copy in [*self._copies.values(), *self._dropped]):
+            self.look()
+            self._copies = {key: copy for key, copy in list(self._copies.items()) if copy.storage not in storages}
+            self._dropped = [copy for copy in self._dropped if copy.storage not in storages]
 
-    def _check_later(self, subject: object, check: Callable[..., None], *arguments: object) -> None:
-        self._checks.append(weakref.finalize(subject, check, *arguments))
-        self._checks[-1].atexit = False
+    def look_at_exit(self) -> None:
+        if self._steps > 1:
+            self.look()
 
-    def _compare_sums(self, summed: _Summed) -> None:
-        """An alias, such as the copy's `.data`, may outlive it and be written later."""
-        if not summed.has_new_alias():
-            self._summed.discard(summed)
-            self.was_found |= summed.has_changed()
+    def _compare_sums(self, copy: _Copy) -> None:
+        if not copy.has_new_version() and copy.has_new_sum():
+            self.was_found = True
+            if self._steps > 1:  # the first came right after a comparison
+                _late.add(self)
 
-    def _compare_memory(self, reference: weakref.ref[Tensor], summed: weakref.ref[_Summed]) -> None:
-        """`copy.data = other` leaves the summed memory as it was, and can be seen only while the copy is alive."""
-        if type(copy := reference()) is Tensor and (before := summed()) is not None:
-            for part in before.parts:
-                if copy.data_ptr() != part.data_ptr() and not is_unfilled(copy) and _has_other_values(copy, part):
-                    self.was_found = True
+    def _follow_moves(self, keys: Iterable[int]) -> None:
+        for key in keys:
+            if (copy := self._copies.get(key)) is not None and (tensor := copy.moved_tensor()) is not None:
+                is_edit = not is_unfilled(tensor) and _has_other_values(tensor, copy.parts[0])
+                self.was_found |= is_edit or copy.has_new_version()
+                self._compare_sums(copy)
+                self._copies[key] = _Copy(tensor, copy.is_summed)
 
-    def _count_versions(self, copies: Iterable[Tensor]) -> None:
-        for copy in _with_local_parts(copies).values():
-            self._copies.append(weakref.ref(copy))
-            self._counters.append(torch_private.version_counter(copy))
-            self._versions.append(copy._version)
-
-    def _count_afresh(self, left_out: Collection[int] = ()) -> None:
-        alive = [copy for reference in self._copies if (copy := reference()) is not None]
-        self._copies, self._counters, self._versions = [], [], []
-        self._count_versions(copy for copy in alive if id(copy) not in left_out)
+    def _on_drop(self, key: int) -> None:
+        if (copy := self._copies.pop(key, None)) is not None:
+            self.was_found |= copy.has_left_its_memory()
+            if not copy.has_new_alias():
+                self._compare_sums(copy)
+                copy.free()
+            self._dropped.append(copy)
 
 
 class _Entry(Reporting):
@@ -167,20 +216,37 @@ def _parts(tensor: Tensor) -> list[Tensor]:
     return [*tensor.boxes.values()] if isinstance(tensor, BoxedTensor) else plain_parts(tensor)
 
 
-def _with_local_parts(tensors: Iterable[Tensor]) -> dict[int, Tensor]:
-    """By id. A DTensor and its local part count their edits apart."""
-    return {id(part): part for tensor in tensors for part in (tensor, torch_private.local_tensor(tensor))}
+def are_copies_out() -> bool:
+    return any(edits.has_copies for edits in _all)
+
+
+def leave_to(optimizer: Optimizer) -> None:
+    """An optimizer keeps the tensors that are put into its state, as torch's load does, and updates them in place."""
+    entries = (peek(optimizer.state, param) for group in optimizer.param_groups for param in group["params"])
+    values = (value for entry in entries if isinstance(entry, dict) for value in dict.values(entry))
+    taken = {torch_private.storage_id(value) for value in values if isinstance(value, Tensor)}
+    for edits in list(_all):
+        edits.let_go(taken)
 
 
 @functools.cache
 def _hear_of_loads() -> None:
-    patches.wrap(Optimizer, "load_state_dict", _let_go)
+    def load(run: Callable[[], None], self: Optimizer) -> None:
+        run()
+        if are_copies_out():
+            leave_to(self)
+
+    patches.wrap(Optimizer, "load_state_dict", load)
 
 
-def _let_go(run: Callable[[], None], self: Optimizer) -> None:
-    """Torch's optimizers keep the tensors that they are given, and update them in place."""
-    run()
-    values = (value for entry in self.state.values() if isinstance(entry, dict) for value in entry.values())
-    taken = _with_local_parts(value for value in values if isinstance(value, Tensor))
-    for edits in list(_all):
-        edits.let_go(taken)
+@functools.cache
+def _check_at_exit(process: int) -> None:
+    """A forked rank needs a call of its own."""
+    call_at_exit(_fail_if_late)
+
+
+def _fail_if_late() -> None:
+    for edits in () if hasattr(sys, "last_value") else list(_all):  # after an error, a GPU may never answer
+        edits.look_at_exit()
+    if _late:
+        exit_with(f"steps may have been taken after {Problem.EDITED_COPY.value}")

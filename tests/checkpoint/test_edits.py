@@ -3,6 +3,8 @@
 import copy
 import gc
 import io
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -11,9 +13,12 @@ import torch.distributed.checkpoint as dcp
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_map_only
 
+from fused_dist_adam import AdamW
+from fused_dist_adam.checkpoint import edits
 from tests.checkpoint.harness import Odd, assert_identical, snapshot, train
 from tests.checkpoint.test_saved_is_live import build
 from tests.harness import HYPER
+from tests.ranks import _context
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
@@ -26,6 +31,7 @@ EDITS = {
     "pop and assignment": lambda entry: entry.update(exp_avg=torch.zeros_like(entry.pop("exp_avg"))),
     "clear": lambda entry: entry.clear(),
 }
+ALL_EDITS = [*EDITS.values(), lambda entry: setattr(entry["step"], "data", torch.tensor(0.0))]
 
 
 def refusal():
@@ -53,7 +59,7 @@ def test_an_edit_in_a_state_dict_reaches_the_optimizer_or_raises_until_it_is_loa
     ranks(2).run(script)
 
 
-@pytest.mark.parametrize("edit", [*EDITS.values(), lambda entry: setattr(entry["step"], "data", torch.tensor(0.0))])
+@pytest.mark.parametrize("edit", ALL_EDITS)
 def test_an_edit_in_a_dict_that_is_dropped_at_once_raises(edit):
     _, optimizer = build("fp32", 2)
     edit(optimizer.state_dict()["state"][0])
@@ -71,14 +77,82 @@ def test_an_alias_that_outlives_its_copy_may_be_read_but_not_written(alias_of):
         optimizer.step()
 
 
-@pytest.mark.parametrize("edit", [EDITS[name] for name in EDITS if name != "data"])
+@pytest.mark.parametrize("edit", ALL_EDITS)
 def test_an_edit_in_a_dict_of_an_earlier_step_raises(edit):
     model, optimizer = build("fp32", 2)
     saved = optimizer.state_dict()
-    train(model, optimizer, [2])
+    train(model, optimizer, [2, 3])
     edit(saved["state"][0])
     with refusal():
         optimizer.step()
+
+
+def test_new_data_for_a_tensor_whose_dict_is_gone_already_raises():
+    _, optimizer = build("fp32", 2)
+    optimizer.state_dict()["state"][0]["step"].data = torch.tensor(0.0)
+    with refusal():
+        optimizer.step()
+
+
+def large():
+    """Its state dict takes 4 MiB, and has been kept for a step."""
+    optimizer = AdamW([weight := torch.nn.Parameter(torch.ones(2**19))])
+    weight.grad = torch.ones_like(weight)
+    optimizer.step()
+    saved = optimizer.state_dict()
+    optimizer.step()
+    return optimizer, saved
+
+
+def test_a_large_dict_that_is_kept_is_seldom_read():
+    optimizer, saved = large()
+    with mock.patch.object(edits, "sum_of", wraps=edits.sum_of) as read:
+        for _ in range(20):
+            optimizer.step()
+    assert 0 < sum(call.args[0].nbytes for call in read.call_args_list) <= 21 * 2**20
+    assert saved["state"][0]["step"] == 1
+
+
+@pytest.mark.parametrize("then", ["steps", "drop", "save", "sharded save"])
+def test_one_element_written_through_numpy_in_a_large_old_dict_is_found(then):
+    optimizer, saved = large()
+    saved["state"][0]["exp_avg"].numpy()[12345] = 0
+    if then == "drop":
+        saved.clear()
+    with refusal():
+        if then.endswith("save"):
+            optimizer.state_dict(sharded=then != "save")
+        for _ in range({"steps": 4, "save": 0}.get(then, 1)):
+            optimizer.step()
+
+
+def _end_with(ending, log):
+    global kept
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 2)
+    optimizer, kept = large()
+    if ending.startswith("data"):
+        kept["state"][0]["exp_avg"].data.zero_()
+    optimizer.step()
+    if ending == "an edit after the last step":
+        kept["state"][0]["exp_avg"].zero_()
+    if ending == "data, then loaded":
+        optimizer.load_state_dict(kept)
+    if ending == "data, then all is dropped":
+        del optimizer, kept
+        gc.collect()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [("data", 1), ("data, then all is dropped", 1), ("data, then loaded", 0), ("an edit after the last step", 0)],
+)
+def test_a_write_that_no_step_has_found_fails_the_process_at_exit(tmp_path, ending, status):
+    process = _context.Process(target=_end_with, args=(ending, tmp_path / "log"))
+    process.start()
+    process.join(90)
+    process.kill()
+    assert (process.exitcode, "is a copy" in (tmp_path / "log").read_text()) == (status, bool(status))
 
 
 def test_an_edit_in_a_dict_that_one_rank_has_dropped_raises_on_all_unless_it_was_a_deep_copy(ranks):
@@ -110,10 +184,11 @@ def test_a_dict_that_has_been_saved_and_dropped_is_freed_at_once(sharded, tmp_pa
     assert memory.expired()
 
 
-def test_an_edit_in_a_dict_that_has_been_loaded_already_raises_too():
+@pytest.mark.parametrize("edit", ["in place", "data"])
+def test_an_edit_in_a_dict_that_has_been_loaded_already_raises_too(edit):
     _, optimizer = build("fp32", 2)
     optimizer.load_state_dict(saved := optimizer.state_dict())
-    saved["state"][0]["exp_avg"].zero_()
+    EDITS[edit](saved["state"][0])
     with pytest.raises(RuntimeError, match="is a copy"):
         optimizer.step()
 
@@ -133,11 +208,13 @@ def test_to_convert_a_state_dict_for_saving_is_no_edit(ranks, sharded, convert):
     ranks(2).run(script)
 
 
-def test_torchs_optimizer_may_load_our_dict_and_train_on_beside_ours():
+@pytest.mark.parametrize("given", [lambda tensor: tensor, torch.detach])
+def test_torchs_optimizer_may_load_our_dict_and_train_on_beside_ours(given):
     model, optimizer = build("fp32", 2)
     other = Odd(torch.float32, 1)
     other.load_state_dict(model.state_dict())
-    (reference := torch.optim.AdamW(other.named_parameters(), **HYPER)).load_state_dict(saved := optimizer.state_dict())
+    reference = torch.optim.AdamW(other.named_parameters(), **HYPER)
+    reference.load_state_dict(tree_map_only(torch.Tensor, given, saved := optimizer.state_dict()))
     for step in (2, 3):
         train(other, reference, [step])
         train(model, optimizer, [step])
