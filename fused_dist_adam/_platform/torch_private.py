@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import json
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -280,6 +281,12 @@ def collectives_launched(group: ProcessGroup) -> int:
         return group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     except RuntimeError:
         return 0
+
+
+def busy_gloo_groups() -> set[str]:
+    """The names of those with an unfinished collective. It is empty if torch's flight recorder is turned off."""
+    trace = json.loads(torch._C._distributed_c10d._dump_fr_trace_json(onlyActive=True))  # type: ignore[attr-defined]
+    return {each["process_group"][0] for each in trace.get("entries", ()) if not (each["retired"] or each["is_p2p"])}
 
 
 def new_gloo_group(like: ProcessGroup, name: str, rank: int, size: int, timeout: timedelta) -> ProcessGroup:

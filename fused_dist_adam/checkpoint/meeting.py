@@ -17,8 +17,8 @@ from torch.distributed import DistError, ProcessGroup
 from .._platform import process_groups, torch_private
 from .._platform.cuda import is_asynchronous
 from ..comm import collectives
-from ..comm.notes import progress_on
-from ..comm.pending import noted
+from ..comm.notes import MEETINGS, progress_on
+from ..comm.pending import check_can_end, noted
 from ..comm.poll import Arrivals, Poll
 from ..comm.topology import Topology, raising_together
 from ..comm.transport import Transport
@@ -36,11 +36,6 @@ _SAVE_BETWEEN_STEPS = (
 _T = TypeVar("_T")
 WARN_AFTER = timedelta(seconds=30)
 _SLOW = 1.0  # seconds
-_SAVING_ALONE = (
-    ". To save from one rank, first call optimizer.consolidate_state_dict() on all, and again after any step or edit "
-    "of the state; under Hugging Face's Trainer, use fused_dist_adam.integrations.huggingface. To log the lr, read "
-    "optimizer.param_groups, which needs no other rank"
-)
 
 
 class Standing(NamedTuple):
@@ -224,11 +219,18 @@ def _wait_for_ranks(lifecycle: Lifecycle, group: ProcessGroup, method: str) -> s
             f"optimizer.{method}() needs the other ranks' parts of the state, but its process group has been "
             "destroyed. Call it before torch.distributed.destroy_process_group()"
         )
-    advice = "Each rank holds a part of the state, so all must call it" + _SAVING_ALONE * (method == "state_dict")
-    warned = False
+    advice, warned, progress = MEETINGS["checkpoint"], False, progress_on(group)
 
     def while_waiting(seconds: float) -> None:
         nonlocal warned
+        check_can_end(stall, group)
+        if progress is not None and progress.missed_roll_call:
+            progress.missed_roll_call = False
+            if engine.domain.hosts.has_lost_a_peer():  # neither is proof alone: a rank may be busy, or have timed out
+                raise RuntimeError(
+                    f"a rank has died or exited without calling optimizer.{method}(); read its log. {advice}. The "
+                    f"ranks were last seen here:\n{progress.locate_ranks(stall)}"
+                )
         if seconds >= _SLOW:
             _release_peers(lifecycle)
         if not warned and seconds >= WARN_AFTER.total_seconds():
@@ -238,12 +240,12 @@ def _wait_for_ranks(lifecycle: Lifecycle, group: ProcessGroup, method: str) -> s
     # The name tells the calls of two optimizers apart. On the model's own groups, the ranks have not shared one.
     arrivals = Arrivals(group, f"{engine.domain.name if group in engine.topology.groups else ''}/{method}")
     timeout = given or process_groups.timeout_of(group)
-    with noted("through the store", f"optimizer.{method}()", group) as stall:
+    # With a timeout of its own, this rank may give up and go on, so the others' waits could still end.
+    with noted("through the store", f"optimizer.{method}()", group, None if given else "checkpoint") as stall:
         if (name := arrivals.wait(timeout, while_waiting)) is not None:
             return name
         # By the group's timeout there has been a roll call, which knows who is missing. See guards/stalls.py.
-        progress = progress_on(group) if timeout >= process_groups.timeout_of(group) else None
-        places = progress and progress.locate_ranks(stall)
+        places = progress and timeout >= process_groups.timeout_of(group) and progress.locate_ranks(stall)
     limit = "checkpoint_timeout" if given else "the process group's timeout"
     raise RuntimeError(
         f"{arrivals.absent} did not call optimizer.{method}() within {timeout}. If a rank has died or exited, read its "

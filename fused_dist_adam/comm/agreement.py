@@ -14,9 +14,9 @@ from torch import Tensor
 
 from .._platform import torch_private
 from .._platform.cuda import download, is_asynchronous, is_capturing
-from ..errors import Labelled, Problem, call_at_exit, error_for, exit_with
+from ..errors import Labelled, Problem, SharedError, call_at_exit, error_for, exit_with
 from .hosts import Hosts
-from .notes import START_OF_STEP
+from .notes import MEETINGS, START_OF_STEP
 from .topology import Topology
 
 _Verdicts = deque[tuple[Tensor, torch.cuda.Event]]  # codes on their way from the GPU, each with the end of its copy
@@ -47,16 +47,23 @@ class Agreement:
         self._at_exit: multiprocessing.util.Finalize | None = None
 
     def share(
-        self, code: int, device_code: Tensor | None, digest: int, device_digest: Tensor | None, grads: Tensor | None
+        self,
+        code: int,
+        device_code: Tensor | None,
+        digest: int,
+        device_digest: Tensor | None,
+        grads: Tensor | None,
+        counts: tuple[int, int],
     ) -> Tensor | None:
-        """Raise if a rank has a problem's code, or if the digests differ, or `grads`, the gradients' fingerprint.
+        """Raise if a rank has a problem's code, or if the digests differ, or `grads`, the gradients' fingerprint,
+        or both of `counts`, which are those of `Gradients.count_launches`.
 
         Returns a 0-dim tensor that is true if the GPUs have found a problem, or `None` if they had none to look for.
         """
         on_device = is_asynchronous(self._device)
         # One maximum over the values and their negations gives both the highest and the lowest of each.
         mine = [hash((self._hosts.identity, digest, device_code is None, device_digest is None, grads is None)) % 2**53]
-        mine += [] if grads is None or on_device else grads.tolist()
+        mine += [*counts] if grads is None or on_device else [*counts, *grads.tolist()]
         shared: Sequence[float] = [code, *mine, *(-value for value in mine)]
         if self._hosts.can_exchange:
             shared = self._hosts.check_in(shared, START_OF_STEP)
@@ -65,7 +72,9 @@ class Agreement:
         self.raise_own(int(shared[0]))
         if sum(pairs[0]):
             self.raise_own(Problem.DISAGREE.code())
-        if any(sum(pair) > _ROUNDING for pair in pairs[1:]):
+        if sum(pairs[1]) and sum(pairs[2]):
+            raise SharedError(f"some ranks have run more backward passes since their last step(). {MEETINGS['step']}")
+        if any(sum(pair) > _ROUNDING for pair in pairs[3:]):
             self.raise_own(Problem.NOT_REDUCED.code())
         if device_code is None and device_digest is None and (grads is None or not on_device):
             return None

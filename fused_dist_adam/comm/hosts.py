@@ -26,7 +26,7 @@ from .._platform.cuda import is_capturing
 from ..errors import warn_caller
 from . import collectives
 from .notes import CAUSES, START_OF_STEP, follow, summary
-from .pending import blocks_host
+from .pending import UNUSED_TAG, blocks_host
 from .topology import Topology
 from .waits import Wait, one_by_one
 
@@ -62,6 +62,16 @@ class Hosts:
     def can_exchange(self) -> bool:
         """False while a CUDA graph is captured, if the numbers would have to go through the GPUs."""
         return self._device is _CPU or not is_capturing(self._device)
+
+    def has_lost_a_peer(self) -> bool:
+        """Whether a connection is closed, on which gloo refuses a receive at once. It never waits."""
+        try:
+            for group in filter(blocks_host, self.groups):
+                for peer in set(range(group.size())) - {group.rank()}:
+                    collectives.receive(torch.zeros(1, device=_CPU), peer, UNUSED_TAG, group, "a sign of life")
+        except RuntimeError:
+            return True
+        return False
 
     def maximum(self, values: np.ndarray, label: str) -> None:
         """Replace each of `values` by the largest that any rank has."""

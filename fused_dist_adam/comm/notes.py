@@ -28,13 +28,27 @@ _MOST_RANGES = 16
 
 Position = tuple[int, int]  # the steps and the backward passes that a rank has completed
 Launch = tuple[Position, bool, str, str]  # the arguments of `waiting`
-Call = Literal["step", "backward"]
+Call = Literal["step", "checkpoint", "backward"]
+
+# The calls at whose start the ranks wait for each other, each with what to do if some never come.
+MEETINGS: dict[Call, str] = {
+    "step": (
+        "Each rank updates a part of every weight, so all must skip a step, or none. All-reduce the decision, or base "
+        "it on the value of clip_grad_norm_, which all ranks share"
+    ),
+    "checkpoint": (
+        "Each rank holds a part of the state, so all must make each checkpoint call. To save from one rank, first call "
+        "optimizer.consolidate_state_dict() on all, and again after any step or edit of the state; under Hugging "
+        "Face's Trainer, use fused_dist_adam.integrations.huggingface. To log the lr, read optimizer.param_groups, "
+        "which needs no other rank"
+    ),
+}
 
 
 class Stall(NamedTuple):
     place: str | None  # see `waiting`; `None` if this rank cannot tell whether it is waiting
     since: float
-    call: Call | None = None  # "step" is only for the wait at its start
+    call: Call | None = None  # for one of `MEETINGS`, only in the wait at its start
 
 
 class Progress:
@@ -44,7 +58,8 @@ class Progress:
         self.position: Position = (0, 0)
         self.blocked: dict[object, Stall] = {}  # the waits that block a thread and were not over in a moment
         self.latest: Launch | None = None  # of the collectives whose wait does not block the host
-        self.deadlock: tuple[Stall, str] | None = None  # a wait that can never end, and where the ranks are
+        self.deadlock: tuple[Stall, str] | None = None  # a wait that can never end, and the message for its error
+        self.missed_roll_call = False  # some rank has; whoever looks into that clears it
         self.locate_ranks: Callable[[Stall], str | None] = lambda stall: None  # for the error of a failed wait
 
     def count_step(self) -> None:

@@ -33,7 +33,7 @@ from .notes import CAUSES, START_OF_STEP, Call, Stall, notes_on, progress_on, wa
 from .waits import Deadline, Wait, done
 
 MOMENT = timedelta(seconds=0.1)  # for which a signal handler may be delayed
-_UNUSED_TAG = 0x0AD9FFFF
+UNUSED_TAG = 0x0AD9FFFF
 
 _idle: list[SimpleQueue[Errand]] = []  # the inboxes of the threads that have nothing to do
 _running: set[Errand] = set()
@@ -209,20 +209,20 @@ def _block(
             HeldSignals.release_if_overdue()
             if deadline is not None:
                 deadline.check()
-            _check_can_end(stall, group)
+            check_can_end(stall, group)
         _unfinished.pop(waiter, None)
         if waiter.failure is not None:
             _raise_explained(waiter.failure, stall, group)
 
 
 @contextmanager
-def noted(operation: str, label: str, group: ProcessGroup) -> Iterator[Stall]:
+def noted(operation: str, label: str, group: ProcessGroup, call: Call | None = None) -> Iterator[Stall]:
     """Note that this thread is waiting, for the report on a stall."""
     if (progress := progress_on(group)) is None:
         yield Stall(f"waiting for {label} ({operation})", time.monotonic())
         return
     in_backward = torch_private.in_backward()
-    call: Call | None = "step" if label == START_OF_STEP else "backward" if in_backward else None
+    call = call or ("step" if label == START_OF_STEP else "backward" if in_backward else None)
     stall = Stall(waiting(progress.position, in_backward, operation, label), time.monotonic(), call)
     try:
         progress.blocked[stall] = stall
@@ -231,15 +231,11 @@ def noted(operation: str, label: str, group: ProcessGroup) -> Iterator[Stall]:
         progress.blocked.pop(stall, None)
 
 
-def _check_can_end(stall: Stall, group: ProcessGroup) -> None:
-    """See Note [A skipped step] in guards/whereabouts.py."""
-    if (progress := progress_on(group)) and progress.deadlock and progress.deadlock[0] is stall:
+def check_can_end(stall: Stall, group: ProcessGroup) -> None:
+    """See Note [A skipped call] in guards/whereabouts.py."""
+    if (progress := progress_on(group)) and (deadlock := progress.deadlock) and deadlock[0] is stall:
         notes_on(group).has_failed = True
-        raise RuntimeError(
-            f"some ranks have gone on without a step() in which the others wait for them:\n{progress.deadlock[1]}\n"
-            "Each rank updates a part of every weight, so all must skip a step, or none. All-reduce the decision, or "
-            "base it on the value of clip_grad_norm_, which all ranks share"
-        )
+        raise RuntimeError(deadlock[1])
 
 
 def _raise_explained(error: BaseException, stall: Stall, group: ProcessGroup) -> NoReturn:
@@ -262,7 +258,7 @@ def _end_unfinished_waits() -> None:
         for peer in range(group.size()):
             if peer != group.rank():
                 with suppress(RuntimeError):
-                    group.recv([torch.zeros(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+                    group.recv([torch.zeros(1, device="cpu")], peer, UNUSED_TAG).wait(timedelta(milliseconds=1))
     deadline = time.monotonic() + 5
     while _running and time.monotonic() < deadline:  # a thread that returns from torch during shutdown aborts Python
         time.sleep(0.01)

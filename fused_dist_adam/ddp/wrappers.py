@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from .._platform import torch_private
+from .._platform.cuda import is_asynchronous
 from ..comm.pending import note_foreign_wait
 from ..domain import Domain
 from ..errors import Problem
@@ -48,11 +49,26 @@ class DdpGradients(PlainGradients):
         super().__init__(domain)
         self._watch(wrappers)
         self._waiter: Callable[[], Waiter | None] = lambda: None
+        self._backwards = 0  # since the last step
 
     def on_gradient(self, row: int) -> None:
         if self._waiter() is None:
             at_end_of_backward(waiter := Waiter(self._before_ddp_waits, position=0))
             self._waiter = weakref.ref(waiter)
+            self._backwards += 1
+
+    def count_launches(self) -> tuple[int, int]:
+        """On a GPU, DDP's all-reduces do not block the host, so a rank's next step would meet the others' last.
+
+        Neither count is proof alone: ranks may accumulate over unequal numbers of passes, and gloo counts sends too.
+        """
+        if not is_asynchronous(self.domain.device):
+            return 0, 0
+        return self._backwards, sum(torch_private.collectives_launched(each.process_group) for each in self._wrappers)
+
+    def after_step(self) -> None:
+        super().after_step()
+        self._backwards = 0
 
     def _before_ddp_waits(self, waiter: Waiter) -> None:
         """Record DDP's wait for its all-reduces, so that a report on a stall can name it.

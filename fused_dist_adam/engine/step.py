@@ -126,9 +126,10 @@ class Engine:
                 has_grad = tuple(map(has_grad.__getitem__, self.domain.shared_rows))
             digests = settings.digest(has_grad), settings.device_digest(self.domain.device)
             fingerprint = gradients.fingerprint(ready)
+            counts = gradients.count_launches() if any(has_grad) else (0, 0)
             self.integrity.is_agreeing = self.integrity.is_exchanging = True
             try:
-                skip = self.agreement.share(problem, self.domain.device_problem, *digests, fingerprint)
+                skip = self.agreement.share(problem, self.domain.device_problem, *digests, fingerprint, counts)
             except SharedError:
                 self._mark_as_whole()
                 raise

@@ -106,6 +106,10 @@ class Gradients(abc.ABC):
         """A few fp64 logarithms that are equal on all ranks if the gradients are; or None, if they cannot differ."""
         return None
 
+    def count_launches(self) -> tuple[int, int]:
+        """Two counts that both differ between the ranks if one has skipped a step, and no wait has held it up."""
+        return 0, 0
+
     def extend(self) -> None:
         """Parameters have been added."""
         return

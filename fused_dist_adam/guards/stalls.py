@@ -32,10 +32,10 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup, Store
 
 from .._platform import process_groups
-from ..comm.notes import CAUSES, Progress, Stall, not_waiting, notes_on, waiting
+from ..comm.notes import CAUSES, MEETINGS, Call, Progress, Stall, not_waiting, notes_on, waiting
 from ..comm.poll import Poll
 from ..errors import logger
-from .whereabouts import Answer, Script, look_at_script, places_of, was_step_skipped
+from .whereabouts import Answer, Script, look_at_script, places_of, skipped_calls
 
 _LONGEST_PATIENCE = 60.0  # seconds
 _HURRIED_WINDOW = 2.0  # seconds by which a roll call may delay the backend's error
@@ -61,10 +61,10 @@ class _Inquiry:
     summary: str | None = None  # empty if no rank was waiting
 
     def wants_roll_call(self, now: float, patience: float) -> bool:
-        """A wait for a step asks again and again, since a rank that has skipped it may get stuck only later."""
+        """A wait in a meeting asks again and again, since a rank that has skipped it may get stuck only later."""
         if self.answered_at is None:
             return True
-        return self.stall.call == "step" and self.summary is not None and now - self.answered_at >= patience
+        return self.stall.call in MEETINGS and self.summary is not None and now - self.answered_at >= patience
 
 
 class Watch:
@@ -144,20 +144,24 @@ class Watch:
         poll = self._poll(store, self._number)
         if len(answers := [Answer(*each) for each in poll.answers()]) < len(self._ranks) and seconds < window:
             return
-        places, is_deadlock = places_of(answers, self._ranks, seconds), was_step_skipped(answers, self._ranks)
+        places, is_short = places_of(answers, self._ranks, seconds), len(answers) < len(self._ranks)
+        outcome = places, [] if is_short else skipped_calls(answers), is_short
         call = [self._number, self._rank]
-        store.compare_set(key, json.dumps([*call, None]), json.dumps([*call, [places, is_deadlock]]))
+        store.compare_set(key, json.dumps([*call, None]), json.dumps([*call, outcome]))
         poll.delete()
         self._called_at = None
         if (inquiry := self._inquiry) is not None and inquiry.answered_at is not None:  # else the stall has passed
             is_news = inquiry.summary is None
-            self._conclude(inquiry, places, is_deadlock)
+            self._conclude(inquiry, *outcome)
             if is_news and self.progress.deadlock is None:
                 _report(inquiry, now, places)
 
-    def _conclude(self, inquiry: _Inquiry, places: str, is_deadlock: bool) -> None:
-        inquiry.summary = places
-        self.progress.deadlock = (inquiry.stall, places) if is_deadlock and inquiry.stall.place else None
+    def _conclude(self, inquiry: _Inquiry, places: str, skipped: Sequence[Call], is_short: bool) -> None:
+        inquiry.summary, self.progress.missed_roll_call = places, is_short
+        calls = " or ".join("a step()" if call == "step" else "a checkpoint call" for call in skipped)
+        message = f"some ranks have gone on without {calls} in which the others wait for them:\n{places}\n"
+        message += ". ".join(MEETINGS[call] for call in skipped)
+        self.progress.deadlock = (inquiry.stall, message) if skipped and inquiry.stall.place else None
 
     def _speak_if_alone(self, inquiry: _Inquiry, now: float, window: float) -> None:
         """Without a store, or when the leader has died, each blocked rank reports on itself."""

@@ -1,11 +1,11 @@
 """What a rank answers in a roll call (see stalls.py), and what follows from the answers of all.
 
-Note [A skipped step]
+Note [A skipped call]
 ---------------------
-DDP lets one rank skip `step()`, and its weights then drift from the others'. We cannot, since each rank updates a part
-of every weight, so the others wait at the start of the step. A rank that is merely slow must not be stopped. But one
-that waits in the next backward, or in a collective of the script that they have not launched, will never come. It
-counts as proof once every rank is in one of those three places.
+DDP lets one rank skip `step()`, or call `state_dict()` alone. We cannot, since each rank holds a part of the state, so
+the ranks meet at the start of those calls. A rank that is merely slow must not be stopped. But one will never come if
+it waits in the other call, in the next backward, or in a collective that those who wait have not launched. It counts as
+proof once every rank is in one of those places.
 """
 
 from __future__ import annotations
@@ -13,13 +13,12 @@ from __future__ import annotations
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
-from types import FrameType
 from typing import NamedTuple
 
 import torch.distributed as dist
 
 from .._platform import process_groups, torch_private
-from ..comm.notes import Call, Position, summary
+from ..comm.notes import MEETINGS, Call, Position, summary
 
 _NOT_THE_SCRIPT = {"torch", "fused_dist_adam", *sys.stdlib_module_names}
 
@@ -47,16 +46,16 @@ class Answer(NamedTuple):
 
 
 def look_at_script(thread: int) -> Script:
-    """Unlike NCCL, gloo counts sends and receives, so its count proves nothing unless the thread is in a collective."""
-    top = frame = sys._current_frames().get(thread)
-    while frame is not None and _module_of(frame).partition(".")[0] in _NOT_THE_SCRIPT:
+    """Unlike NCCL, gloo counts sends and receives, so its count proves nothing unless a collective is unfinished."""
+    frame = sys._current_frames().get(thread)
+    while frame is not None and str(frame.f_globals.get("__name__")).partition(".")[0] in _NOT_THE_SCRIPT:
         frame = frame.f_back
-    awaited = top and _awaited_in(top)
+    busy = torch_private.busy_gloo_groups()
     groups = {process_groups.name_of(group): group for group in list(process_groups.live_groups())}
     return Script(
         None if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}",
         {name: torch_private.collectives_launched(group) for name, group in groups.items()},
-        [name for name, group in groups.items() if group is awaited or "nccl" in dist.get_backend_config(group)],
+        [name for name, group in groups.items() if name in busy or "nccl" in dist.get_backend_config(group)],
     )
 
 
@@ -78,31 +77,22 @@ def places_of(answers: Sequence[Answer], ranks: Sequence[int], seconds: float) -
     return summary(places, ranks, seconds) if is_stalled else ""
 
 
-def was_step_skipped(answers: Sequence[Answer], ranks: Sequence[int]) -> bool:
-    """See Note [A skipped step]."""
-    stepping = [answer for answer in answers if answer.call == "step"]
-    steps, backwards = min((answer.position for answer in stepping), default=(-1, 0))
+def skipped_calls(answers: Sequence[Answer]) -> list[Call]:
+    """Given the answers of all ranks. See Note [A skipped call]."""
+    return [call for call in MEETINGS if _was_skipped(call, answers)]
+
+
+def _was_skipped(call: Call, answers: Sequence[Answer]) -> bool:
+    there, others = [each for each in answers if each.call == call], [each for each in answers if each.call != call]
+    if not (there and others):
+        return False
+    steps, backwards = min(answer.position for answer in there)
     fewest: dict[str, int] = {}
-    for name, count in (pair for answer in stepping for pair in answer.collectives.items()):
+    for name, count in (pair for answer in there for pair in answer.collectives.items()):
         fewest[name] = min(count, fewest.get(name, count))
-    gone_on = [
-        answer
-        for answer in answers
-        if answer.call != "step" and answer.position[0] == steps
-        if (answer.call == "backward" and answer.position[1] >= backwards)
-        or any(answer.collectives[name] > fewest[name] for name in answer.may_wait_on if name in fewest)
-    ]
-    return bool(gone_on) and len(stepping) + len(gone_on) == len(ranks)
 
+    def is_stuck(answer: Answer) -> bool:
+        is_ahead = any(answer.collectives[name] > fewest[name] for name in answer.may_wait_on if name in fewest)
+        return is_ahead or answer.call in MEETINGS or (answer.call == "backward" and answer.position[1] >= backwards)
 
-def _awaited_in(frame: FrameType) -> object:
-    """The group, if this is one of torch's collectives or DDP's forward. A miss only leaves a wait to its timeout."""
-    if _module_of(frame) == "torch.nn.parallel.distributed":
-        return getattr(frame.f_locals.get("self"), "process_group", None)
-    if _module_of(frame) == "torch.distributed.distributed_c10d" and frame.f_code.co_name not in ("send", "recv"):
-        return frame.f_locals.get("group")
-    return None
-
-
-def _module_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
+    return all(answer.position[0] == steps and is_stuck(answer) for answer in others)

@@ -1,5 +1,6 @@
 """Real gloo ranks that fall out of step, are slow, exit, or get a signal while they wait."""
 
+import ctypes
 import gc
 import logging
 import os
@@ -17,15 +18,23 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed import _functional_collectives as functional
 
 import fused_dist_adam
 from fused_dist_adam.comm import collectives
 from fused_dist_adam.comm.pending import wait_for_all
+from fused_dist_adam.ddp import wrappers
 from fused_dist_adam.guards import stalls
 from tests.harness import TINY_BUCKETS, batch, logged, new_model, rank
 from tests.ranks import Ranks
 
 TIMEOUT = 1.6  # seconds
+WAITS = {
+    "logging": lambda: dist.all_reduce(torch.ones(1)),
+    "barrier": lambda: dist.barrier(),
+    "async_op": lambda: dist.all_reduce(torch.ones(1), async_op=True).wait(),
+    "functional": lambda: functional.all_reduce(torch.ones(1), "sum", dist.group.WORLD).item(),
+}
 
 pytestmark = pytest.mark.slow
 
@@ -76,7 +85,7 @@ def test_a_step_that_one_rank_skips_raises_on_all_long_before_the_timeout(mode, 
         spoiled.run(script, env={"FUSED_DIST_ADAM_TRANSPORT": transport}, timeout=60)
 
 
-@pytest.mark.parametrize("then", ["wrapper", "logging", "logging after a long while"])
+@pytest.mark.parametrize("then", [*WAITS, "wrapper", "logging after a long while"])
 def test_a_skipped_step_raises_while_that_rank_waits_in_a_collective_of_the_script(then):
     def script():
         model, optimizer = build(600)
@@ -88,10 +97,82 @@ def test_a_skipped_step_raises_while_that_rank_waits_in_a_collective_of_the_scri
                 with pytest.raises(RuntimeError, match="gone on without a step"):
                     optimizer.step()
             time.sleep(1.5 * rank() * then.endswith("while"))
-            forward(batch(3)).backward() if then == "wrapper" else dist.all_reduce(torch.ones(1))
+            forward(batch(3)).backward() if then == "wrapper" else WAITS.get(then, WAITS["logging"])()
 
     with closing(Ranks(2)) as spoiled:
         spoiled.run(script, timeout=60)
+
+
+def test_a_skipped_step_under_a_wrapper_that_does_not_block_the_host_raises_in_the_next():
+    def script():
+        def like_nccl(group, bucket):
+            dist.all_reduce(bucket.buffer().clone(), group=group, async_op=True)
+            (future := torch.futures.Future()).set_result(bucket.buffer().fill_(1))
+            return future
+
+        model, optimizer = build(600)
+        wrapper = nn.parallel.DistributedDataParallel(model, process_group=short_group(5))
+        wrapper.register_comm_hook(wrapper.process_group, like_nccl)
+        with mock.patch.object(wrappers, "is_asynchronous", lambda device: True):
+            for _ in range(3):  # unequal accumulation is not taken for it
+                with wrapper.no_sync():
+                    train(wrapper, mock.Mock(), rank())
+                train(wrapper, optimizer, 1)
+            train(wrapper, mock.Mock(), rank())
+            with pytest.raises(RuntimeError, match=r"more backward passes.*All-reduce the decision"):
+                train(wrapper, optimizer, 1)
+
+    with closing(Ranks(2)) as spoiled:
+        spoiled.run(script, timeout=60)
+
+
+@pytest.mark.parametrize("others", ["train on", "step", *WAITS])
+def test_a_save_on_one_rank_raises_long_before_the_timeout(others):
+    def script():
+        model, optimizer = build(600)
+        train(model, optimizer, 2)
+        if others == "step":
+            model(batch(2)).backward()
+        call = {"train on": lambda: train(model, optimizer, 1), "step": optimizer.step}.get(others)
+        with mock.patch.object(stalls, "_LONGEST_PATIENCE", 0.4):
+            if rank() == 0 or call:
+                with pytest.raises(RuntimeError, match=r"(?s)gone on without.*a checkpoint call.*consolidate_state"):
+                    call() if rank() else optimizer.state_dict()
+            WAITS.get(others, dist.barrier)()
+
+    with closing(Ranks(2)) as spoiled:
+        spoiled.run(script, timeout=60)
+
+
+def test_a_last_save_on_one_rank_raises_soon_after_the_others_have_exited(tmp_path):
+    def script():
+        model, optimizer = build(600)
+        train(model, optimizer, 2)
+        if rank() == 1:
+            os._exit(0)
+        with mock.patch.object(stalls, "_LONGEST_PATIENCE", 0.4), pytest.raises(RuntimeError) as raised:
+            optimizer.state_dict()
+        (tmp_path / "error").write_text(str(raised.value))
+
+    with pytest.raises(pytest.fail.Exception, match="rank 1: its process died"):
+        Ranks(2).run(script, timeout=60)
+    error = (tmp_path / "error").read_text()
+    assert "exited without calling" in error and "consolidate_state_dict" in error and "rank 1: no answer" in error
+
+
+def test_a_save_waits_for_a_rank_that_is_too_busy_to_answer_a_roll_call(ranks):
+    def script():
+        model, optimizer = build(600)
+        train(model, optimizer, 2)
+        with mock.patch.object(stalls, "_LONGEST_PATIENCE", 0.4), logged(logging.WARNING) as lines:
+            if rank() == 1:
+                ctypes.PyDLL(None).sleep(2)  # which keeps the GIL
+            assert optimizer.state_dict()["state"][0]["step"] == 2
+        train(model, optimizer, 1)
+        assert optimizer.state_dict()["state"][0]["step"] == 3
+        return lines
+
+    assert "rank 1: no answer" in ranks(2).run(script)[0][0]
 
 
 def test_ranks_that_skip_a_step_as_the_error_advises_match_ddp(ranks):

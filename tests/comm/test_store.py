@@ -127,7 +127,7 @@ def _rank_0_dies(rank, store, folder):
 
 
 def _rank_1_dies(rank, store, folder):
-    _dies_before_the_save(1, r"(?s)1 of 2 ranks.*has died.*rank 1: no answer", rank)
+    _dies_before_the_save(1, r"(?s)has died.*rank 1: no answer", rank)
 
 
 @pytest.mark.parametrize(("script", "statuses"), [(_rank_0_dies, (9, 0)), (_rank_1_dies, (0, 9))], ids=["0", "1"])
