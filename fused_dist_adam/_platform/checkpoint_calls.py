@@ -14,6 +14,8 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol, cast
 
 import torch.distributed as dist
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from .patches import wrap
 
@@ -85,7 +87,10 @@ def _getting(run: Callable[..., Any], info: Any) -> Any:
     return _during(current()._replace(is_helper=True, wants_whole=info.full_state_dict), run)
 
 
-def _setting(run: Callable[..., Any]) -> Any:
+def _setting(run: Callable[..., Any], optimizers: Collection[object], state_dict: Any, info: Any) -> Any:
+    if info.broadcast_from_rank0 and any(hasattr(each, "_lifecycle") for each in optimizers):
+        # Gloo would send a channels-last or transposed tensor as it lies in memory, into a contiguous one.
+        run = functools.partial(run, state_dict=tree_map_only(Tensor, Tensor.contiguous, state_dict))
     return _during(Call(is_helper=True, is_loading=True), run)
 
 

@@ -119,7 +119,6 @@ def test_torchs_helpers_round_trip_without_counting_a_step(ranks, precision, key
 def test_torchs_helpers_broadcast_a_whole_state_from_rank_0(ranks):
     def script():
         model = Odd(None)
-        del model.image, model.turned  # torch's broadcast takes every tensor for a contiguous one
         optimizer = DistributedFusedAdam(model.parameters(), amsgrad=True)
         train(model, optimizer, range(2))
         expected = snapshot(model, optimizer)
