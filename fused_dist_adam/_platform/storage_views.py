@@ -1,16 +1,20 @@
-"""A part of a tensor that looks like an allocation of its own, and can still be sent by CUDA IPC."""
+"""Storages: one for a part of a tensor, who else uses one, and its moves to other processes."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable
+import os
+import threading
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 from torch.utils.dlpack import to_dlpack
+
+from .patches import wrap
 
 CAN_GIVE_COPY = hasattr(UntypedStorage, "_swap_data_ptr_")  # torch 2.11 cannot
 
@@ -86,6 +90,26 @@ def _start_noting_cuda_ipc() -> None:
         return share(storage, *args, **kwargs)
 
     UntypedStorage._share_cuda_ = noted  # type: ignore[method-assign,assignment]
+
+
+_moving = threading.RLock()
+
+
+def staying_put() -> threading.RLock:
+    """Hold this to read a tensor that another thread may be putting into a queue, which frees its old memory."""
+    _lock_moves_to_shared_memory()
+    return _moving
+
+
+@functools.cache
+def _lock_moves_to_shared_memory() -> None:
+    def locked(run: Callable[[], Any]) -> Any:
+        with _moving:
+            return run()
+
+    for name in ("share_memory_", "_share_fd_cpu_", "_share_filename_cpu_"):
+        wrap(UntypedStorage, name, locked)
+    os.register_at_fork(after_in_child=_moving._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def give_private_copy(storage: UntypedStorage) -> None:

@@ -283,10 +283,11 @@ def collectives_launched(group: ProcessGroup) -> int:
         return 0
 
 
-def busy_gloo_groups() -> set[str]:
-    """The names of those with an unfinished collective. It is empty if torch's flight recorder is turned off."""
+def busy_gloo_groups(thread: int) -> set[str]:
+    """The names of those on which `thread` has an unfinished collective, unless torch's flight recorder is off."""
     trace = json.loads(torch._C._distributed_c10d._dump_fr_trace_json(onlyActive=True))  # type: ignore[attr-defined]
-    return {each["process_group"][0] for each in trace.get("entries", ()) if not (each["retired"] or each["is_p2p"])}
+    own = (each for each in trace.get("entries", ()) if each["thread_id"] == str(thread))
+    return {each["process_group"][0] for each in own if not (each["retired"] or each["is_p2p"])}
 
 
 def new_gloo_group(like: ProcessGroup, name: str, rank: int, size: int, timeout: timedelta) -> ProcessGroup:

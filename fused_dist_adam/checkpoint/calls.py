@@ -47,7 +47,7 @@ class _SinceLastStep:
             ties.match_weights()
 
     def before_following(self, lifecycle: Lifecycle) -> None:
-        if edits.are_copies_out() and lifecycle.was_edited():
+        if edits.are_tensors_out() and lifecycle.was_edited():
             edits.leave_to(lifecycle.optimizer)
         if (self.ties or self.consolidated) and not is_capturing(lifecycle.engine.domain.device):
             self.match_ties_to_weights()  # the model's weights may have been loaded since
@@ -142,7 +142,7 @@ class Checkpoints:
         optimizer = self._lifecycle.optimizer
         with self.together("load_state_dict") as (engine, groups, device, _):
             self._filling.begin_loading()
-            self._edits.forget()  # if this load is refused, the script hears of that
+            self._edits.forget(saved)  # if this load is refused, the script hears of that
             with raising_together(groups, device):
                 if not isinstance(saved, Mapping):
                     raise TypeError(

@@ -176,6 +176,15 @@ class BoxedTensor(Tensor):
         boxes = {offsets: tuple(box.shape) for offsets, box in self.boxes.items()}
         return f"BoxedTensor(shape={tuple(self.shape)}, dtype={self.dtype}, boxes={boxes})"
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        """Torch's own would leave the boxes as they are."""
+        self.copy_(other)
+
     def share_memory_(self) -> BoxedTensor:
         self.boxes = {offsets: box.contiguous().share_memory_() for offsets, box in self.boxes.items()}
         return self

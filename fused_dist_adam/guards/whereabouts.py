@@ -10,9 +10,11 @@ proof once every rank is in one of those places.
 
 from __future__ import annotations
 
+import dis
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
+from types import FrameType
 from typing import NamedTuple
 
 import torch.distributed as dist
@@ -21,6 +23,7 @@ from .._platform import process_groups, torch_private
 from ..comm.notes import MEETINGS, Call, Position, summary
 
 _NOT_THE_SCRIPT = {"torch", "fused_dist_adam", *sys.stdlib_module_names}
+_WAITING_MODULES = ("torch.distributed.distributed_c10d", "torch.distributed._functional", "torch.nn.parallel")
 
 
 class Script(NamedTuple):
@@ -46,11 +49,14 @@ class Answer(NamedTuple):
 
 
 def look_at_script(thread: int) -> Script:
-    """Unlike NCCL, gloo counts sends and receives, so its count proves nothing unless a collective is unfinished."""
-    frame = sys._current_frames().get(thread)
-    while frame is not None and str(frame.f_globals.get("__name__")).partition(".")[0] in _NOT_THE_SCRIPT:
-        frame = frame.f_back
-    busy = torch_private.busy_gloo_groups()
+    """Gloo counts sends and receives too, and lets a rank launch early. So there the thread has to be seen waiting.
+
+    On NCCL, a rank that has launched more than one in a meeting has broken the order that all ranks must keep.
+    """
+    frame, is_waiting = sys._current_frames().get(thread), False
+    while frame is not None and (module := str(frame.f_globals.get("__name__"))).partition(".")[0] in _NOT_THE_SCRIPT:
+        frame, is_waiting = frame.f_back, is_waiting or module.startswith(_WAITING_MODULES)
+    busy = torch_private.busy_gloo_groups(thread) if is_waiting or _is_calling_wait(frame) else ()
     groups = {process_groups.name_of(group): group for group in list(process_groups.live_groups())}
     return Script(
         None if frame is None else f"{frame.f_code.co_filename}:{frame.f_lineno}",
@@ -96,3 +102,9 @@ def _was_skipped(call: Call, answers: Sequence[Answer]) -> bool:
         return is_ahead or answer.call in MEETINGS or (answer.call == "backward" and answer.position[1] >= backwards)
 
     return all(answer.position[0] == steps and is_stuck(answer) for answer in others)
+
+
+def _is_calling_wait(frame: FrameType | None) -> bool:
+    """`Work.wait()` has no frame of its own. A miss only leaves a wait to its timeout."""
+    done = [each for each in dis.get_instructions(frame.f_code) if each.offset <= frame.f_lasti] if frame else []
+    return [each.argval for each in done if each.opname.startswith("LOAD_")][-1:] == ["wait"]

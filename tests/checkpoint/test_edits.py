@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import os
+import threading
 from unittest import mock
 
 import pytest
@@ -14,7 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._pytree import tree_map_only
 
 from fused_dist_adam import AdamW
-from fused_dist_adam.checkpoint import edits
+from fused_dist_adam.checkpoint import traces
 from tests.checkpoint.harness import Odd, assert_identical, snapshot, train
 from tests.checkpoint.test_saved_is_live import build
 from tests.harness import HYPER
@@ -94,6 +95,38 @@ def test_new_data_for_a_tensor_whose_dict_is_gone_already_raises():
         optimizer.step()
 
 
+@pytest.mark.parametrize("key", ["step", "exp_avg"])
+def test_new_data_for_a_view_of_the_state_reaches_it_or_raises(key):
+    model, optimizer = build("fp32", 2)
+    value = (saved := optimizer.state_dict(sharded=True))["state"]["prime"][key]
+    value.data = torch.zeros_like(value)
+    if key == "step":
+        with refusal():
+            optimizer.step()
+        optimizer.load_state_dict(saved)
+    assert not optimizer.state[model.prime][key].any()
+
+
+@pytest.mark.parametrize("use", [lambda saved: saved["state"][0]["exp_avg"].share_memory_(), dict.clear])
+def test_another_thread_may_share_or_drop_a_dict_while_it_is_being_compared(use):
+    optimizer = build("fp32", 2)[1]
+    saved, sum_of = optimizer.state_dict(), traces.sum_of
+    other = threading.Thread(target=use, args=(saved,))
+
+    def slowly(part):
+        address = part.data_ptr()
+        if part.shape == (211,) and other.ident is None:
+            other.start()
+            other.join(0.2)
+        assert part.data_ptr() == address  # or freed memory would be read
+        return sum_of(part)
+
+    with mock.patch.object(traces, "sum_of", slowly):
+        optimizer.step()
+    other.join()
+    optimizer.step()
+
+
 def large():
     """Its state dict takes 4 MiB, and has been kept for a step."""
     optimizer = AdamW([weight := torch.nn.Parameter(torch.ones(2**19))])
@@ -106,19 +139,22 @@ def large():
 
 def test_a_large_dict_that_is_kept_is_seldom_read():
     optimizer, saved = large()
-    with mock.patch.object(edits, "sum_of", wraps=edits.sum_of) as read:
+    with mock.patch.object(traces, "sum_of", wraps=traces.sum_of) as read:
         for _ in range(20):
             optimizer.step()
     assert 0 < sum(call.args[0].nbytes for call in read.call_args_list) <= 21 * 2**20
     assert saved["state"][0]["step"] == 1
 
 
-@pytest.mark.parametrize("then", ["steps", "drop", "save", "sharded save"])
+@pytest.mark.parametrize("then", ["steps", "drop", "save", "sharded save", "another load"])
 def test_one_element_written_through_numpy_in_a_large_old_dict_is_found(then):
     optimizer, saved = large()
     saved["state"][0]["exp_avg"].numpy()[12345] = 0
     if then == "drop":
         saved.clear()
+    if then == "another load":
+        optimizer.step()
+        optimizer.load_state_dict(large()[1])
     with refusal():
         if then.endswith("save"):
             optimizer.state_dict(sharded=then != "save")
@@ -130,6 +166,9 @@ def _end_with(ending, log):
     global kept
     os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT), 2)
     optimizer, kept = large()
+    if ending.startswith("alias"):
+        kept = kept["state"][0]["exp_avg"].data
+        kept.zero_()
     if ending.startswith("data"):
         kept["state"][0]["exp_avg"].data.zero_()
     optimizer.step()
@@ -137,7 +176,7 @@ def _end_with(ending, log):
         kept["state"][0]["exp_avg"].zero_()
     if ending == "data, then loaded":
         optimizer.load_state_dict(kept)
-    if ending == "data, then all is dropped":
+    if ending.endswith("all is dropped"):
         del optimizer, kept
         gc.collect()
 
@@ -145,7 +184,13 @@ def _end_with(ending, log):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "status"),
-    [("data", 1), ("data, then all is dropped", 1), ("data, then loaded", 0), ("an edit after the last step", 0)],
+    [
+        ("data", 1),
+        ("data, then all is dropped", 1),
+        ("alias, then all is dropped", 1),
+        ("data, then loaded", 0),
+        ("an edit after the last step", 0),
+    ],
 )
 def test_a_write_that_no_step_has_found_fails_the_process_at_exit(tmp_path, ending, status):
     process = _context.Process(target=_end_with, args=(ending, tmp_path / "log"))

@@ -216,6 +216,35 @@ def test_a_rank_that_is_slow_before_its_step_is_not_stopped_whatever_it_has_rece
     assert any("goes on waiting" in line for lines in ranks(4).run(script) for line in lines)
 
 
+@pytest.mark.parametrize("launcher", ["this thread", "another thread"])
+@pytest.mark.parametrize("call", ["step", "state_dict"])
+def test_a_slow_rank_is_not_stopped_because_it_has_a_collective_in_flight(ranks, call, launcher):
+    def script():
+        model, optimizer = build(600)
+        train(model, optimizer, 1)
+        model(batch(1)).backward()
+        group, release, works = short_group(30), threading.Event(), []
+
+        def launch():
+            works.append(dist.all_reduce(torch.ones(1), group=group, async_op=True))
+
+        with mock.patch.object(stalls, "_LONGEST_PATIENCE", 0.4), logged(logging.WARNING) as lines:
+            if rank() == 1 and launcher == "this thread":
+                launch()
+                time.sleep(2)
+            elif rank() == 1:
+                threading.Thread(target=launch).start()
+                threading.Timer(2, release.set).start()
+                release.wait()
+            getattr(optimizer, call)()
+        if rank() == 0:
+            launch()
+        works[0].wait()
+        return lines
+
+    assert "goes on waiting" in ranks(2).run(script)[0][0]
+
+
 @pytest.mark.parametrize("steps", [[3, 3, 4, 3], [4, 4, 2, 4]], ids=["one batch more", "leaves early"])
 def test_ranks_with_different_numbers_of_batches(ranks, steps):
     def script():
