@@ -115,6 +115,13 @@ class MuonAdamW(ShardedOptimizer):
             options["model"] = params
         self._construct(set_up, **options)
 
+    def _step(self, found_inf: Tensor | None) -> None:
+        """`OneCycleLR` and `CyclicLR` mark each group with `max_momentum`, and write to `betas` if there are any."""
+        for group in self.param_groups:
+            if group.get("use_muon") and "max_momentum" in group:
+                group["momentum"] = group["betas"][0]
+        super()._step(found_inf)
+
     def _append_group(self, group: dict[str, Any]) -> None:
         if isinstance(group, dict):  # torch refuses anything else
             if type(group.get("use_muon")) is not bool:

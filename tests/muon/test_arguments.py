@@ -162,6 +162,19 @@ def test_settings_from_a_file_or_an_array_train_as_plain_ones(given):
     assert_identical([first, second], [plain, plain])
 
 
+def test_a_scheduler_cycles_the_momentum_of_muons_groups_as_it_would_a_muons():
+    def run(kind):
+        params = matrix()
+        optimizer = kind([{"params": params, "use_muon": True}], adjust_lr_fn=None)
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9, base_momentum=0.2)
+        for step in range(5):
+            descend(optimizer, params, [step])
+            scheduler.step()
+        return params
+
+    assert_identical(run(MuonAdamW), run(Muon))
+
+
 def test_a_live_group_is_copied_for_new_parameters_or_a_new_optimizer():
     optimizer = MuonAdamW([{"params": matrix(), "use_muon": use} for use in (True, False)], momentum=0.8, ns_eps=0.5)
     torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9)  # it writes betas into every group
