@@ -31,6 +31,18 @@ def ignored_ids() -> set[int]:
     return held and held - sharded_ids() - gathered_ids()
 
 
+def unreduced_ids() -> set[int]:
+    """The ids of the sharded parameters whose gradients FSDP2 has been told to hold back, and still does."""
+    return {
+        id(_sharded_param(group, record))
+        for group in _groups()
+        for record in group.fsdp_params
+        if group._partial_reduce_output is not None
+        or record.unsharded_accumulated_grad is not None
+        or getattr(vars(record).get("_unsharded_param"), "grad", None) is not None
+    }
+
+
 def local_tensors(tensors: Sequence[Any]) -> list[Any]:
     """This rank's part of each DTensor, and anything else as it is. No Python code runs for each."""
     return list(map(getattr, tensors, _LOCAL, tensors))

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.optim.optimizer import Optimizer
 
+from .._platform import fsdp
 from .._platform.cuda import is_capturing
 from .._platform.signals import HeldSignals
 from .._platform.torch_private import as_plain_tensors, in_backward, is_profiling, outside_dynamo, profiled
@@ -110,7 +111,7 @@ class ShardedOptimizer(Optimizer):
         if self._engine.domain.is_presharded:
             self._engine.warnings.once(
                 "optimizer.no_sync() has no effect, since FSDP2 reduces these gradients; use the model's "
-                "set_requires_gradient_sync(False)"
+                "set_requires_gradient_sync(False) for all but the last backward of a step"
             )
         if self._engine.topology.is_distributed and router.chosen is not None and router.chosen.mode == "external":
             self._engine.warnings.once(
@@ -122,7 +123,13 @@ class ShardedOptimizer(Optimizer):
     def grad_sync(self) -> None:
         """Reduce the gradients that `no_sync` held back or that were assigned to `.grad`. All ranks call it."""
         self._flush_gradients()
-        self._lifecycle.current().router.choose().sync(assigned=True)
+        engine = self._lifecycle.current()
+        if engine.domain.is_presharded and not fsdp.unreduced_ids().isdisjoint(engine.domain.row_of):
+            raise RuntimeError(
+                "grad_sync() cannot reduce the gradients that FSDP2 holds back. Before the last backward of a step, "
+                "call the model's set_requires_gradient_sync(True)"
+            )
+        engine.router.choose().sync(assigned=True)
 
     def attach(self, model: nn.Module) -> None:
         """Make `model` wait for each weight when it needs it, so that `overlap_param_sync` can take effect."""

@@ -228,6 +228,23 @@ def test_a_gradient_that_is_cut_otherwise_leaves_the_steady_path(ranks):
     ranks(2).run(script)
 
 
+@pytest.mark.parametrize("reduce_dtype", [None, torch.float64])
+def test_grad_sync_refuses_gradients_that_fsdp_holds_back_until_a_backward_reduces_them(ranks, reduce_dtype):
+    def script():
+        model = fully_shard(nn.Linear(4, 4), mp_policy=MixedPrecisionPolicy(reduce_dtype=reduce_dtype))
+        optimizer = AdamW(model.parameters())
+        model.set_requires_gradient_sync(False)
+        model(torch.ones(4)).sum().backward()
+        with pytest.raises(RuntimeError, match=r"set_requires_gradient_sync\(True\)"):
+            optimizer.grad_sync()
+        model.set_requires_gradient_sync(True)
+        model(torch.ones(4)).sum().backward()
+        optimizer.grad_sync()
+        assert optimizer.grad_norm().item() == pytest.approx(2 * 20**0.5)
+
+    ranks(2).run(script)
+
+
 def test_our_no_sync_warns_and_a_backward_after_our_clip_is_refused(ranks):
     def script():
         model, optimizer = build(AdamW)
