@@ -125,7 +125,7 @@ class Engine:
             if self.domain.rows_of_slices:
                 has_grad = tuple(map(has_grad.__getitem__, self.domain.shared_rows))
             digests = settings.digest(has_grad), settings.device_digest(self.domain.device)
-            fingerprint = gradients.fingerprint(ready)
+            fingerprint = gradients.fingerprint(ready, self.steps_taken)
             counts = gradients.count_launches() if any(has_grad) else (0, 0)
             self.integrity.is_agreeing = self.integrity.is_exchanging = True
             try:

@@ -102,8 +102,8 @@ class Gradients(abc.ABC):
     @abc.abstractmethod
     def nbytes(self) -> int: ...
 
-    def fingerprint(self, ready: Ready) -> Tensor | None:
-        """A few fp64 logarithms that are equal on all ranks if the gradients are; or None, if they cannot differ."""
+    def fingerprint(self, ready: Ready, step: int) -> Tensor | None:
+        """A few fp64 numbers that are equal on all ranks if the gradients are; or None, if they cannot differ."""
         return None
 
     def count_launches(self) -> tuple[int, int]:

@@ -25,6 +25,7 @@ from .handle import GradHandle
 from .norms import Norms, scaled
 
 _SUMS = 8  # in a fingerprint
+_SIGNS = 256  # or about that many
 _NOT_FINITE = 1000.0  # beyond the logarithm of any fp64 number
 _grad = attrgetter("grad")
 _WITHOUT_GRADIENT = torch.empty(0, device="cpu")
@@ -57,10 +58,11 @@ class PlainGradients(Gradients):
         ready = self._read()
         return ready._replace(scale=self._factors(), problem=ready.problem or self._edit_after_clip())
 
-    def fingerprint(self, ready: Ready) -> Tensor:
+    def fingerprint(self, ready: Ready, step: int) -> Tensor:
         """Sums of the logarithms of the gradients' squared norms, so that a small gradient counts as a large one does.
 
-        It reads every element, since nothing else shows an edit through `.data`, or what a DDP hook has done.
+        It reads every element, since nothing else shows an edit through `.data`, or what a DDP hook has done. Large
+        gradients with each rank's own noise have nearly equal norms, so some signs are added, of one gradient in turn.
         """
         squares = self._norms.measure(ready.tensors, ready.dtypes)[0]
         if ready.scale is not None:
@@ -68,7 +70,18 @@ class PlainGradients(Gradients):
         if self.domain.rows_of_slices:
             squares = squares[self.domain.select(self.domain.shared_rows)]
         logarithms = squares.log().nan_to_num(_NOT_FINITE, _NOT_FINITE, -_NOT_FINITE)
-        return torch.nn.functional.pad(logarithms, (0, -len(logarithms) % _SUMS)).view(-1, _SUMS).sum(0)
+        sums = torch.nn.functional.pad(logarithms, (0, -len(logarithms) % _SUMS)).view(-1, _SUMS).sum(0)
+        rows = self.domain.shared_rows if self.domain.rows_of_slices else range(len(ready.has_grad))
+        rows = list(filter(ready.has_grad.__getitem__, rows))
+        if rows and (grad := ready.tensors[rows[step % len(rows)]]) is not None:
+            stride = grad.numel() // _SIGNS | 1
+            sums[0] += (grad.as_strided([grad.numel() // stride], [stride]) > 0).cumsum(0).sum().to(sums.device)
+        return sums
+
+    def own_squares(self) -> Tensor:
+        """The squared norm of each of this rank's gradients, as they are now."""
+        ready = self._read()
+        return self._norms.measure(ready.tensors, ready.dtypes)[0].nan_to_num()
 
     def statistics(self, rows: Sequence[int]) -> Tensor:
         # A script that skips a step may zero through the model, which the optimizer does not hear of.

@@ -18,11 +18,6 @@ from ..gradients.aliases import is_slice
 from ..runtime.coordinator import Member, Watcher
 from ..runtime.hooks import Waiter, at_end_of_backward
 from ..runtime.whole import WholeGradients
-from ..state.param_info import ParamInfo
-
-# A `GradScaler` unscales without changing a tensor's version, so a few values are compared too. That makes the host
-# wait for a GPU, and so is done only in the first steps.
-_STEPS_WITH_VALUES = 8
 
 
 class BackwardGuard(Watcher):
@@ -77,10 +72,8 @@ class BackwardGuard(Watcher):
 class _Left(NamedTuple):
     """What backward left in `.grad`."""
 
-    grad: TensorRef
-    version: int
-    domain: Domain
-    norm: Tensor | None
+    grads: dict[int, tuple[TensorRef, int]]  # by row, each with its version
+    squares: Tensor | None  # an edit through `.data`, or a `GradScaler`'s, leaves the version as it was
 
 
 class LocalEdits(Watcher):
@@ -92,51 +85,40 @@ class LocalEdits(Watcher):
 
     def __init__(self, member: Member) -> None:
         self._member = weakref.proxy(member)
-        self._left: dict[ParamInfo, _Left] = {}
-        self._steps = 0
+        self._left: weakref.WeakKeyDictionary[WholeGradients, _Left] = weakref.WeakKeyDictionary()
 
     def before_backward(self) -> None:
-        self._left = {}
+        self._left.clear()
         if not self._member.syncing:
             at_end_of_backward(Waiter(self._note_gradients, position=0))
 
     def forget_own(self) -> None:
         """The optimizer zeroes its own gradients, and not those of its companions."""
-        own = self._member.domain.row_of
-        self._left = {info: left for info, left in self._left.items() if id(info.param) not in own}
+        for reducer in [each for each in self._left if each.domain is self._member.domain]:
+            del self._left[reducer]
 
     def before_implied_sync(self) -> None:
-        self._steps += 1
-        for info, left in self._left.items():
-            if (grad := info.param.grad) is not None and _was_edited(grad, left):
-                left.domain.report(Problem.EDITED_LOCALLY, info.row)
-                break
+        """It waits for a GPU."""
+        for reducer, (grads, squares) in self._left.items():
+            have_changed = []
+            if squares is not None and not is_capturing(reducer.domain.device):
+                have_changed = (reducer.own_squares()[: len(squares)] != squares).tolist()
+            for row, (reference, version) in grads.items():
+                grad = reducer.domain.infos[row].param.grad
+                if grad is None:
+                    continue
+                if grad._version != version or grad is not reference() or (have_changed and have_changed[row]):
+                    reducer.domain.report(Problem.EDITED_LOCALLY, row)
 
     def _note_gradients(self, waiter: Waiter) -> None:
         for reducer in (each for each in self._member.reducers() if isinstance(each, WholeGradients)):
-            local = (info for info in reducer.domain.infos if reducer.has_local(info.row))
-            grads = {info: grad for info in local if (grad := info.param.grad) is not None}
-            for info, grad in grads.items():
-                if not grad.is_inference() and not is_slice(grad):
-                    self._left[info] = _Left(TensorRef(grad), grad._version, reducer.domain, None)
-            plain = [info for info, grad in grads.items() if info in self._left and _is_plain(grad)]
-            if plain and self._steps < _STEPS_WITH_VALUES and not is_capturing(reducer.domain.device):
-                smallest = min(plain, key=lambda info: info.numel)
-                self._left[smallest] = self._left[smallest]._replace(norm=_norm(grads[smallest]))
-
-
-def _was_edited(grad: Tensor, left: _Left) -> bool:
-    if grad is not left.grad() or grad._version != left.version:
-        return True
-    return left.norm is not None and not torch.equal(_norm(grad), left.norm)
-
-
-def _is_plain(grad: Tensor) -> bool:
-    return type(grad) is Tensor and grad.layout == torch.strided
-
-
-def _norm(grad: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(grad.detach(), 1).nan_to_num()
+            grads = {}
+            for info in (info for info in reducer.domain.infos if reducer.has_local(info.row)):
+                if (grad := info.param.grad) is not None and not grad.is_inference() and not is_slice(grad):
+                    grads[info.row] = TensorRef(grad), grad._version
+            if grads:
+                squares = None if is_capturing(reducer.domain.device) else reducer.own_squares()
+                self._left[reducer] = _Left(grads, squares)
 
 
 def warn_of_idle_options(

@@ -271,7 +271,7 @@ class ShardedGradients(Reducer):
             scale, problem = scale if local.scale is None else scale * local.scale, problem or local.problem
         return Ready(tensors, tuple([tensor is not None for tensor in tensors]), dtypes, scale, problem)
 
-    def fingerprint(self, ready: Ready) -> Tensor | None:
+    def fingerprint(self, ready: Ready, step: int) -> Tensor | None:
         """The sums are equal on all ranks. The factors are not, if a norm has included a gradient that differs."""
         if not self._was_scaled or ready.scale is None:
             return None

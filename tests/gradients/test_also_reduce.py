@@ -206,6 +206,23 @@ def test_an_edit_of_gradients_that_are_held_back_raises_unless_the_script_syncs(
     ranks(2).run(script)
 
 
+def test_an_edit_through_data_of_any_held_back_gradient_is_refused_in_any_step(ranks):
+    def script():
+        model = new_model()
+        optimizer = fused_dist_adam.AdamW(model.parameters(), grad_mode="full")
+        for step in range(12):
+            optimizer.zero_grad()
+            with optimizer.no_sync():
+                model(batch(step)).backward()
+            if step < 11:
+                optimizer.step()
+        max(model.parameters(), key=torch.numel).grad.data.clamp_(max=0)
+        with pytest.raises(RuntimeError, match="before it was averaged"):
+            optimizer.step()
+
+    ranks(2).run(script)
+
+
 def test_our_zero_grad_leaves_the_others_gradients_to_be_reduced(ranks, mode):
     def script(run):
         for step in range(3):

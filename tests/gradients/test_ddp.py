@@ -99,6 +99,28 @@ def test_gradients_that_nothing_has_reduced_are_refused(ranks, how):
     ranks(2).run(script)
 
 
+@pytest.mark.parametrize(
+    "edit",
+    [
+        torch.Tensor.sign_,
+        lambda grad: grad.mul_(torch.rand_like(grad) > 0.1),
+        lambda grad: grad.add_(torch.randn_like(grad)),
+    ],
+    ids=["unreduced signs", "dropout", "noise"],
+)
+def test_gradients_that_differ_but_have_the_same_norm_are_refused(ranks, edit):
+    def script():
+        optimizer = fused_dist_adam.AdamW([weight := nn.Parameter(torch.ones(64, 64))], grad_mode="external")
+        torch.manual_seed(rank() * (edit is torch.Tensor.sign_))
+        grad = torch.randn(64, 64)
+        torch.manual_seed(rank() + 2)
+        weight.grad = edit(grad).div_(grad.norm())
+        with pytest.raises(RuntimeError, match="gradients differ between the ranks"):
+            optimizer.step()
+
+    ranks(2).run(script)
+
+
 @pytest.mark.parametrize("how", ["one row", "through .data", "clip"])
 @pytest.mark.parametrize("grad_mode", ["auto", "full"])
 def test_one_edit_of_any_gradient_on_one_rank_is_refused(ranks, grad_mode, how):
