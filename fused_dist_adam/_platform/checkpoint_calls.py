@@ -13,6 +13,7 @@ from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol, cast
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
@@ -55,6 +56,7 @@ class Plans(Protocol):
 
 
 plans = cast(Plans, None)  # set when that module is imported, as it is with the package
+after_save = cast(Callable[[object], None], None)  # of `torch.save` or `dcp.save`; checkpoint/edits.py sets it
 _loads: ContextVar[list[Load]] = ContextVar("fused_dist_adam_loads")
 _DESCRIPTION = "fused_dist_adam"
 _NO_CALL = Call()
@@ -73,6 +75,8 @@ def install() -> None:
         state_dict_saver,
     )
 
+    wrap(torch, "save", _saving_a_file)
+    torch.save.__module__ = "torch"  # so that it can still be pickled, for a process that saves
     wrap(state_dict, "_get_optim_state_dict", _getting, "get_optimizer_state_dict", "get_state_dict")
     wrap(state_dict, "_load_optim_state_dict", _setting, "set_optimizer_state_dict", "set_state_dict")
     wrap(state_dict_saver, "_save_state_dict", _saving, "save")
@@ -94,8 +98,16 @@ def _setting(run: Callable[..., Any], optimizers: Collection[object], state_dict
     return _during(Call(is_helper=True, is_loading=True), run)
 
 
-def _saving(run: Callable[..., Any], process_group: Any, no_dist: bool, use_collectives: bool) -> Any:
-    return _during(Call(has_one_writer=use_collectives and (no_dist or dist.get_world_size(process_group) == 1)), run)
+def _saving_a_file(run: Callable[..., Any], obj: object) -> None:
+    run()
+    after_save(obj)
+
+
+def _saving(run: Callable[..., Any], state_dict: Any, process_group: Any, no_dist: bool, use_collectives: bool) -> Any:
+    has_one_writer = use_collectives and (no_dist or dist.get_world_size(process_group) == 1)
+    metadata = _during(Call(has_one_writer=has_one_writer), run)
+    after_save(state_dict)
+    return metadata
 
 
 def _during(call: Call, run: Callable[..., Any]) -> Any:

@@ -59,7 +59,7 @@ class Checkpoints:
     def __init__(self, lifecycle: Lifecycle) -> None:
         self._lifecycle = lifecycle
         self._filling = dcp_plans.Filling()
-        self._edits, self._dtensors = edits.Edits(), DTensors()
+        self._edits, self._dtensors = edits.Edits(lifecycle.optimizer), DTensors()
         self._dropped: list[ParamInfo] = []  # frozen parameters whose state the last load did not pass on
         self._are_experts_unchecked = False  # their weights, since a load
         self.after_step()
@@ -85,6 +85,7 @@ class Checkpoints:
 
     def after_step(self) -> None:
         self._filling.after_step()
+        self._edits.after_step()
         self._recent = _SinceLastStep()
         self._lifecycle.before_following = self._recent.before_following
 

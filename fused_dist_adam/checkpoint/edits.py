@@ -1,4 +1,4 @@
-"""Notices when a script edits a state dict and does not load it.
+"""Notices when a script treats a state dict as live: edits it and does not load it, or saves it steps later.
 
 The entries of torch's state dict are the live ones, so such an edit changes the training. Ours are new dicts, and their
 tensors may be copies. The edit cannot reach the state, and must not be lost in silence.
@@ -15,6 +15,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
+import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -24,7 +25,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
-from .._platform import patches, torch_private
+from .._platform import checkpoint_calls, patches, torch_private
 from ..errors import Problem, call_at_exit, exit_with
 from ..state.table import Reporting, peek
 from .dcp_plans import is_unfilled
@@ -41,8 +42,11 @@ _late: set[Edits] = set()  # have found an edit that steps may have followed, an
 class Edits:
     """Of the state dicts of one optimizer. It keeps none of them alive."""
 
-    def __init__(self) -> None:
+    def __init__(self, optimizer: Optimizer) -> None:
         self.was_found = False
+        self._optimizer = weakref.ref(optimizer)
+        self._age = 0  # in steps
+        self._stepping_thread: int | None = None
         self._traces: dict[int, Trace] = {}  # by the id of the tensor
         self._dropped: list[Trace] = []  # an alias, such as the tensor's `.data`, may outlive it and be written later
         self._steps = self._interval = 0  # since the checksums were compared; and from then until they are due
@@ -66,7 +70,7 @@ class Edits:
             # A DTensor and its local part count their edits apart.
             for tensor in (values[name], torch_private.local_tensor(values[name])):
                 if id(tensor) not in self._traces and (kind is not Kind.VIEW or type(values[name]) is Tensor):
-                    self._traces[id(tensor)] = Trace(tensor, kind)
+                    self._traces[id(tensor)] = Trace(tensor, kind, self._age)
                     weakref.finalize(tensor, self._on_drop, id(tensor)).atexit = False
                 keys.append(id(tensor))
         entry = dict.__new__(_Entry)
@@ -82,6 +86,26 @@ class Edits:
             self.look(with_sums=self._steps >= self._interval)
         self._steps += 1
         return self.report()
+
+    def after_step(self) -> None:
+        self._age, self._stepping_thread = self._age + 1, threading.get_ident()
+
+    def check_saved(self, saved: object) -> None:
+        """An old dict is a good checkpoint with a copy of the weights from its step, but not with the live ones.
+
+        It raises only once they are written, since the save may be all that is left of a run. What another thread
+        saves while steps go on is no whole step under torch's optimizers either.
+        """
+        old = {each.storage for each in self._all_traces() if each.step < self._age and each.sums}
+        if old and self._stepping_thread == threading.get_ident() and (optimizer := self._optimizer()) is not None:
+            storages = _storages_of(tree_leaves(saved))
+            weights = (param for group in optimizer.param_groups for param in group["params"] if param.requires_grad)
+            if old & storages and _storages_of(weights) & storages:
+                raise RuntimeError(
+                    "this has saved the model's current weights with the optimizer's state of an earlier step, so do "
+                    "not resume from it. optimizer.state_dict() returns a copy: call it anew for each save. To keep a "
+                    "checkpoint in memory, take a copy.deepcopy() of model.state_dict() too"
+                )
 
     def look(self, with_sums: bool = True) -> None:
         dropped, self._dropped = self._dropped, []
@@ -112,14 +136,13 @@ class Edits:
 
     def forget(self, loaded: object) -> None:
         """A load replaces the state. An edit of another dict is still reported if steps may have followed it."""
-        if self._is_behind:
-            storages = _storages_of(tree_leaves(loaded))
-            for trace in self._all_traces():
-                if trace.storage not in storages:
-                    self._compare(trace)
+        storages = _storages_of(tree_leaves(loaded)) if self.has_tensors else ()
+        for trace in self._all_traces() if self._is_behind else ():
+            if trace.storage not in storages:
+                self._compare(trace)
         for key, trace in list(self._traces.items()):
             if (tensor := trace.tensor()) is not None:
-                self._traces[key] = Trace(tensor, trace.kind)
+                self._traces[key] = Trace(tensor, trace.kind, self._age if trace.storage in storages else trace.step)
         self._dropped, self._steps, self._interval, self.was_found = [], 0, 0, self in _late
 
     def let_go(self, storages: Collection[int]) -> None:
@@ -155,7 +178,7 @@ class Edits:
                 if not is_unfilled(moved[0]) and has_other_values(*moved):
                     self._note_hidden_edit()
                 self._compare(trace)
-                self._traces[key] = Trace(moved[0], trace.kind)
+                self._traces[key] = Trace(moved[0], trace.kind, trace.step)
 
     def _on_drop(self, key: int) -> None:
         if (trace := self._traces.pop(key, None)) is not None:
@@ -221,3 +244,11 @@ def _fail_if_late() -> None:
         edits.look_if_behind()
     if _late:
         exit_with(f"steps may have been taken after {Problem.EDITED_COPY.value}")
+
+
+def _check_saved(saved: object) -> None:
+    for edits in list(_all):
+        edits.check_saved(saved)
+
+
+checkpoint_calls.after_save = _check_saved

@@ -29,8 +29,9 @@ class Trace:
     The tensor may be dropped at any moment and in any thread, which calls `free`.
     """
 
-    def __init__(self, tensor: Tensor, kind: Kind) -> None:
+    def __init__(self, tensor: Tensor, kind: Kind, step: int) -> None:
         self.tensor, self.kind, self.storage = weakref.ref(tensor), kind, torch_private.storage_id(tensor)
+        self.step = step  # after which it was the state
         self._counter, self._version = torch_private.version_counter(tensor), tensor._version
         parts = _parts(tensor) if kind is not Kind.BLANK and type(tensor) in (Tensor, BoxedTensor) else []
         self._old = parts[0] if parts and type(tensor) is Tensor else None

@@ -34,7 +34,8 @@ Call = Literal["step", "checkpoint", "backward"]
 MEETINGS: dict[Call, str] = {
     "step": (
         "Each rank updates a part of every weight, so all must skip a step, or none. All-reduce the decision, or base "
-        "it on the value of clip_grad_norm_, which all ranks share"
+        "it on the value of clip_grad_norm_, which all ranks share. If none skips a step, give all ranks the same "
+        "number of backward passes outside no_sync()"
     ),
     "checkpoint": (
         "Each rank holds a part of the state, so all must make each checkpoint call. To save from one rank, first call "

@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import os
+import pickle
 import threading
 from unittest import mock
 
@@ -290,6 +291,30 @@ def test_an_edit_is_not_forgiven_because_another_optimizer_loads_it():
     torch.optim.AdamW(model.named_parameters()).load_state_dict(saved)
     with refusal():
         optimizer.step()
+
+
+@pytest.mark.parametrize(
+    "save", [lambda saved, path: torch.save(saved, path), lambda saved, path: dcp.save(saved, checkpoint_id=path)]
+)
+def test_an_old_dict_is_saved_with_a_copy_of_its_weights_but_not_with_the_live_ones(tmp_path, save):
+    model, optimizer = build("fp32", 2)
+    kept = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+    best = kept | {"model": copy.deepcopy(kept["model"])}
+    save(kept, tmp_path / "at once")
+    train(model, optimizer, [2])
+    with pytest.raises(RuntimeError, match=r"current weights with.*earlier step.*anew for each save"):
+        save(kept, tmp_path / "refused")
+    assert (tmp_path / "refused").exists()  # the weights are not lost
+    save(best, tmp_path / "best")
+    save(kept | {"optimizer": optimizer.state_dict()}, tmp_path / "anew")
+    model.load_state_dict(best["model"])
+    optimizer.load_state_dict(best["optimizer"])
+    save(kept, tmp_path / "rolled back")
+
+
+def test_torch_save_can_still_be_handed_to_another_process():
+    build("fp32")
+    assert pickle.loads(pickle.dumps(torch.save)) is torch.save
 
 
 def test_a_state_dict_can_be_walked_and_saved_as_plain_data():
