@@ -53,8 +53,8 @@ class Edits:
         _all.add(self)
         _hear_of_loads()
 
-    def __del__(self) -> None:
-        if not sys.is_finalizing():
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # by then this module's names may be gone
             self.look_if_behind()
 
     @property

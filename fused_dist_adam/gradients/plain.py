@@ -42,6 +42,7 @@ class PlainGradients(Gradients):
         self._norms = Norms(domain, attrgetter("numel"))
         self._version = -1  # of `domain`, when the following were bound
         self._params: list[Tensor] = []
+        self._largest_first: list[int] = []  # the rows that all ranks share
         self._are_as_before: Guard = unbound
         self._addresses: list[int] = []
         self._dtypes: list[torch.dtype] = []
@@ -71,8 +72,7 @@ class PlainGradients(Gradients):
             squares = squares[self.domain.select(self.domain.shared_rows)]
         logarithms = squares.log().nan_to_num(_NOT_FINITE, _NOT_FINITE, -_NOT_FINITE)
         sums = torch.nn.functional.pad(logarithms, (0, -len(logarithms) % _SUMS)).view(-1, _SUMS).sum(0)
-        rows = self.domain.shared_rows if self.domain.rows_of_slices else range(len(ready.has_grad))
-        rows = list(filter(ready.has_grad.__getitem__, rows))
+        rows = list(filter(ready.has_grad.__getitem__, self._largest_first))
         if rows and (grad := ready.tensors[rows[step % len(rows)]]) is not None:
             stride = grad.numel() // _SIGNS | 1
             sums[0] += (grad.as_strided([grad.numel() // stride], [stride]) > 0).cumsum(0).sum().to(sums.device)
@@ -222,6 +222,8 @@ class PlainGradients(Gradients):
         infos = self.domain.infos
         self._version = self.domain.version
         self._params = self._seen()
+        shared = self.domain.shared_rows if self.domain.rows_of_slices else range(len(infos))
+        self._largest_first = sorted(shared, key=lambda row: -infos[row].numel)
         self._are_as_before = unbound
         self._is_dtensor = [info.is_dtensor for info in infos] if any(info.is_dtensor for info in infos) else []
         self._dtypes = [  # a parameter may have been added, or converted

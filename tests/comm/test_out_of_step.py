@@ -393,3 +393,4 @@ def test_a_rank_exits_cleanly_after_ctrl_c_in_a_wait(tmp_path, transport):
     command = [sys.executable, "-c", INTERRUPTED, tmp_path / "store"]
     result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=60)
     assert (result.returncode, result.stdout) == (0, "interrupted\n"), result.stderr
+    assert "Exception ignored" not in result.stderr
