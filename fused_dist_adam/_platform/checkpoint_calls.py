@@ -75,8 +75,8 @@ def install() -> None:
         state_dict_saver,
     )
 
-    wrap(torch, "save", _saving_a_file)
-    torch.save.__module__ = "torch"  # so that it can still be pickled, for a process that saves
+    wrap(torch.serialization, "_save", _saving_a_file, "save")
+    wrap(torch.serialization, "_legacy_save", _saving_a_file, "save")
     wrap(state_dict, "_get_optim_state_dict", _getting, "get_optimizer_state_dict", "get_state_dict")
     wrap(state_dict, "_load_optim_state_dict", _setting, "set_optimizer_state_dict", "set_state_dict")
     wrap(state_dict_saver, "_save_state_dict", _saving, "save")

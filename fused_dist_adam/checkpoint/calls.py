@@ -106,11 +106,12 @@ class Checkpoints:
         by_name = sharded and not is_helper and schema.has_names(infos)  # torch's helpers want numbers, and name them
         names = "in_model" if is_helper else "given" if by_name else None
         named_slices = slices.join_sharded(infos, entries, names) if sharded else set()
+        stamp = None if sharded else self._edits.stamp()
         for row, entry in entries.items():
             copied = [key for key in entry if not (sharded and infos[row].formats.holding(key).is_plain)]
             live = peek(optimizer.state, infos[row].param)
             scripts = {key: value for key, value in live.items() if key not in infos[row].own_keys}
-            entries[row] = self._edits.follow(entry | scripts, entry, copied)
+            entries[row] = self._edits.follow(entry | scripts, entry, copied, stamp)
         packed = schema.pack(optimizer.param_groups, infos, entries, by_name, self._dropped)
         if sharded:
             self._filling.lend(infos, entries, packed, named_slices)

@@ -27,9 +27,10 @@ from torch.utils._pytree import tree_leaves
 
 from .._platform import checkpoint_calls, patches, torch_private
 from ..errors import Problem, call_at_exit, exit_with
+from ..runtime.readings import sum_of
 from ..state.table import Reporting, peek
 from .dcp_plans import is_unfilled
-from .traces import Kind, Trace, has_other_values
+from .traces import Kind, Stamp, Trace, has_other_values
 from .whole import Blank
 
 _BYTES_A_STEP = 2**20  # that the checksums read on average, while the script keeps a dict
@@ -61,8 +62,17 @@ class Edits:
     def has_tensors(self) -> bool:
         return bool(self._traces or self._dropped)
 
-    def follow(self, values: Mapping[str, Any], own_keys: Collection[str], copied: Collection[str]) -> dict[str, Any]:
-        """Returns an entry to hand out. The `copied` keys are those that are not views of the state."""
+    def stamp(self) -> Stamp:
+        largest = max(self._weights(), key=Tensor.numel, default=None)
+        return Stamp(self._age, 0 if largest is None else sum_of(largest))
+
+    def follow(
+        self, values: Mapping[str, Any], own_keys: Collection[str], copied: Collection[str], stamp: Stamp | None
+    ) -> dict[str, Any]:
+        """Returns an entry to hand out. The `copied` keys are those that are not views of the state.
+
+        A sharded dict has no `stamp`, since it raises by itself once it is out of date.
+        """
         _check_at_exit(os.getpid())
         is_blank, keys = any(isinstance(values[key], Blank) for key in copied), []
         for name in own_keys:
@@ -70,7 +80,7 @@ class Edits:
             # A DTensor and its local part count their edits apart.
             for tensor in (values[name], torch_private.local_tensor(values[name])):
                 if id(tensor) not in self._traces and (kind is not Kind.VIEW or type(values[name]) is Tensor):
-                    self._traces[id(tensor)] = Trace(tensor, kind, self._age)
+                    self._traces[id(tensor)] = Trace(tensor, kind, None if is_blank else stamp)
                     weakref.finalize(tensor, self._on_drop, id(tensor)).atexit = False
                 keys.append(id(tensor))
         entry = dict.__new__(_Entry)
@@ -96,11 +106,14 @@ class Edits:
         It raises only once they are written, since the save may be all that is left of a run. What another thread
         saves while steps go on is no whole step under torch's optimizers either.
         """
-        old = {each.storage for each in self._all_traces() if each.step < self._age and each.sums}
-        if old and self._stepping_thread == threading.get_ident() and (optimizer := self._optimizer()) is not None:
-            storages = _storages_of(tree_leaves(saved))
-            weights = (param for group in optimizer.param_groups for param in group["params"] if param.requires_grad)
-            if old & storages and _storages_of(weights) & storages:
+        old = [each for each in self._all_traces() if each.stamp and each.stamp.age < self._age]
+        if not old or self._stepping_thread != threading.get_ident():
+            return
+        storages = _storages_in(saved)
+        stamps = {each.stamp for each in self._all_traces() if each.stamp and each.storage in storages}
+        if stamps and _storages_of(self._weights()) & storages:
+            now = self.stamp()
+            if not any(age == now.age or weight_sum == now.weight_sum for age, weight_sum in stamps):
                 raise RuntimeError(
                     "this has saved the model's current weights with the optimizer's state of an earlier step, so do "
                     "not resume from it. optimizer.state_dict() returns a copy: call it anew for each save. To keep a "
@@ -136,13 +149,16 @@ class Edits:
 
     def forget(self, loaded: object) -> None:
         """A load replaces the state. An edit of another dict is still reported if steps may have followed it."""
-        storages = _storages_of(tree_leaves(loaded)) if self.has_tensors else ()
+        storages = _storages_in(loaded) if self.has_tensors else ()
         for trace in self._all_traces() if self._is_behind else ():
             if trace.storage not in storages:
                 self._compare(trace)
         for key, trace in list(self._traces.items()):
             if (tensor := trace.tensor()) is not None:
-                self._traces[key] = Trace(tensor, trace.kind, self._age if trace.storage in storages else trace.step)
+                stamp = (
+                    trace.stamp._replace(age=self._age) if trace.stamp and trace.storage in storages else trace.stamp
+                )
+                self._traces[key] = Trace(tensor, trace.kind, stamp)
         self._dropped, self._steps, self._interval, self.was_found = [], 0, 0, self in _late
 
     def let_go(self, storages: Collection[int]) -> None:
@@ -157,6 +173,10 @@ class Edits:
     def _is_behind(self) -> bool:
         """Whether a step has been taken without the checksums. The first of `_steps` came right after them."""
         return self._steps > 1
+
+    def _weights(self) -> list[Tensor]:
+        groups = [] if (optimizer := self._optimizer()) is None else optimizer.param_groups
+        return [param for group in groups for param in group["params"] if param.requires_grad]
 
     def _all_traces(self) -> list[Trace]:
         return [*self._traces.values(), *self._dropped]
@@ -178,7 +198,7 @@ class Edits:
                 if not is_unfilled(moved[0]) and has_other_values(*moved):
                     self._note_hidden_edit()
                 self._compare(trace)
-                self._traces[key] = Trace(moved[0], trace.kind, trace.step)
+                self._traces[key] = Trace(moved[0], trace.kind, trace.stamp)
 
     def _on_drop(self, key: int) -> None:
         if (trace := self._traces.pop(key, None)) is not None:
@@ -219,6 +239,16 @@ def leave_to(optimizer: Optimizer) -> None:
         edits.let_go(taken)
 
 
+def _storages_in(nested: object) -> set[int]:
+    seen: dict[int, object] = {}
+
+    def was_seen(node: object) -> bool:  # a dict may hold itself
+        is_known, seen[id(node)] = id(node) in seen, node
+        return is_known
+
+    return _storages_of(tree_leaves(nested, is_leaf=was_seen))
+
+
 def _storages_of(values: Iterable[object]) -> set[int]:
     return {torch_private.storage_id(value) for value in values if isinstance(value, Tensor)}
 
@@ -246,6 +276,7 @@ def _fail_if_late() -> None:
         exit_with(f"steps may have been taken after {Problem.EDITED_COPY.value}")
 
 
+@torch_private.outside_dynamo
 def _check_saved(saved: object) -> None:
     for edits in list(_all):
         edits.check_saved(saved)

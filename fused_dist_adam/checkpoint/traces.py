@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import weakref
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,15 +24,22 @@ class Kind(enum.Enum):
     BLANK = enum.auto()  # in an entry that torch would not have yet. A checksum would make its pages take memory
 
 
+class Stamp(NamedTuple):
+    """When a dict was the state."""
+
+    age: int  # of the optimizer, in steps
+    weight_sum: int  # a checksum of the largest weight, which comes back if the script restores the weights
+
+
 class Trace:
     """What a tensor was like when it was handed out. This keeps its memory, but not the tensor itself.
 
     The tensor may be dropped at any moment and in any thread, which calls `free`.
     """
 
-    def __init__(self, tensor: Tensor, kind: Kind, step: int) -> None:
+    def __init__(self, tensor: Tensor, kind: Kind, stamp: Stamp | None) -> None:
         self.tensor, self.kind, self.storage = weakref.ref(tensor), kind, torch_private.storage_id(tensor)
-        self.step = step  # after which it was the state
+        self.stamp = stamp
         self._counter, self._version = torch_private.version_counter(tensor), tensor._version
         parts = _parts(tensor) if kind is not Kind.BLANK and type(tensor) in (Tensor, BoxedTensor) else []
         self._old = parts[0] if parts and type(tensor) is Tensor else None

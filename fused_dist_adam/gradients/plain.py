@@ -78,11 +78,6 @@ class PlainGradients(Gradients):
             sums[0] += (grad.as_strided([grad.numel() // stride], [stride]) > 0).cumsum(0).sum().to(sums.device)
         return sums
 
-    def own_squares(self) -> Tensor:
-        """The squared norm of each of this rank's gradients, as they are now."""
-        ready = self._read()
-        return self._norms.measure(ready.tensors, ready.dtypes)[0].nan_to_num()
-
     def statistics(self, rows: Sequence[int]) -> Tensor:
         # A script that skips a step may zero through the model, which the optimizer does not hear of.
         if not any(self._is_clipped(row) for row in self._clipped):

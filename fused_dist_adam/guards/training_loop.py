@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -18,6 +20,7 @@ from ..gradients.aliases import is_slice
 from ..runtime.coordinator import Member, Watcher
 from ..runtime.hooks import Waiter, at_end_of_backward
 from ..runtime.whole import WholeGradients
+from ..state.param_info import ParamInfo
 
 
 class BackwardGuard(Watcher):
@@ -72,8 +75,9 @@ class BackwardGuard(Watcher):
 class _Left(NamedTuple):
     """What backward left in `.grad`."""
 
-    grads: dict[int, tuple[TensorRef, int]]  # by row, each with its version
-    squares: Tensor | None  # an edit through `.data`, or a `GradScaler`'s, leaves the version as it was
+    grad: TensorRef
+    version: int
+    domain: Domain
 
 
 class LocalEdits(Watcher):
@@ -85,40 +89,55 @@ class LocalEdits(Watcher):
 
     def __init__(self, member: Member) -> None:
         self._member = weakref.proxy(member)
-        self._left: weakref.WeakKeyDictionary[WholeGradients, _Left] = weakref.WeakKeyDictionary()
+        self._left: dict[ParamInfo, _Left] = {}
+        self._norms: dict[ParamInfo, Tensor] = {}  # an edit through `.data`, or a `GradScaler`'s, changes no version
 
     def before_backward(self) -> None:
-        self._left.clear()
+        self._left, self._norms = {}, {}
         if not self._member.syncing:
             at_end_of_backward(Waiter(self._note_gradients, position=0))
 
     def forget_own(self) -> None:
         """The optimizer zeroes its own gradients, and not those of its companions."""
-        for reducer in [each for each in self._left if each.domain is self._member.domain]:
-            del self._left[reducer]
+        own = self._member.domain.row_of
+        self._left = {info: left for info, left in self._left.items() if id(info.param) not in own}
 
     def before_implied_sync(self) -> None:
         """It waits for a GPU."""
-        for reducer, (grads, squares) in self._left.items():
-            have_changed = []
-            if squares is not None and not is_capturing(reducer.domain.device):
-                have_changed = (reducer.own_squares()[: len(squares)] != squares).tolist()
-            for row, (reference, version) in grads.items():
-                grad = reducer.domain.infos[row].param.grad
-                if grad is None:
-                    continue
-                if grad._version != version or grad is not reference() or (have_changed and have_changed[row]):
-                    reducer.domain.report(Problem.EDITED_LOCALLY, row)
+        kept = []
+        for info, left in self._left.items():
+            if (grad := info.param.grad) is None:
+                continue
+            if grad._version != left.version or grad is not left.grad():
+                left.domain.report(Problem.EDITED_LOCALLY, info.row)
+            elif info in self._norms:
+                kept.append(info)
+        if now := self._measure(kept):
+            pairs = torch.stack([each[info] for info in now for each in (now, self._norms)]).nan_to_num().view(-1, 2)
+            for info in itertools.compress(now, (pairs[:, 0] != pairs[:, 1]).tolist()):
+                self._left[info].domain.report(Problem.EDITED_LOCALLY, info.row)
 
     def _note_gradients(self, waiter: Waiter) -> None:
         for reducer in (each for each in self._member.reducers() if isinstance(each, WholeGradients)):
-            grads = {}
             for info in (info for info in reducer.domain.infos if reducer.has_local(info.row)):
                 if (grad := info.param.grad) is not None and not grad.is_inference() and not is_slice(grad):
-                    grads[info.row] = TensorRef(grad), grad._version
-            if grads:
-                squares = None if is_capturing(reducer.domain.device) else reducer.own_squares()
-                self._left[reducer] = _Left(grads, squares)
+                    self._left[info] = _Left(TensorRef(grad), grad._version, reducer.domain)
+        self._norms = self._measure(self._left)
+
+    def _measure(self, infos: Iterable[ParamInfo]) -> dict[ParamInfo, Tensor]:
+        """The norms of their gradients, in a few launches."""
+        device = self._member.domain.device
+        norms: dict[ParamInfo, Tensor] = {}
+        by_dtype: dict[torch.dtype, dict[ParamInfo, Tensor]] = {}
+        for info in () if is_capturing(device) else infos:
+            grad = torch_private.local_tensor(cast(Tensor, info.param.grad))
+            if type(grad) is Tensor and grad.layout == torch.strided and grad.device == device:
+                by_dtype.setdefault(grad.dtype, {})[info] = grad
+        for dtype, grads in by_dtype.items():
+            with torch.no_grad():
+                found = torch._foreach_norm([*grads.values()], 2, torch.promote_types(dtype, torch.float32))
+            norms.update(zip(grads, found, strict=True))
+        return norms
 
 
 def warn_of_idle_options(

@@ -127,7 +127,7 @@ class ShardedOptimizer(Optimizer):
         if engine.domain.is_presharded and not fsdp.unreduced_ids().isdisjoint(engine.domain.row_of):
             raise RuntimeError(
                 "grad_sync() cannot reduce the gradients that FSDP2 holds back. Before the last backward of a step, "
-                "call the model's set_requires_gradient_sync(True)"
+                "call the model's set_requires_gradient_sync(True), and let that backward reach every module"
             )
         engine.router.choose().sync(assigned=True)
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Self
 
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import CyclicLR, OneCycleLR
 from torch.optim.optimizer import Optimizer, ParamsT
 
+from .._platform import patches
 from ..options import read_numbers
 from ..rules import RULE_KEY, RULES
 from .base import ShardedOptimizer
@@ -115,12 +118,9 @@ class MuonAdamW(ShardedOptimizer):
             options["model"] = params
         self._construct(set_up, **options)
 
-    def _step(self, found_inf: Tensor | None) -> None:
-        """`OneCycleLR` and `CyclicLR` mark each group with `max_momentum`, and write to `betas` if there are any."""
-        for group in self.param_groups:
-            if group.get("use_muon") and "max_momentum" in group:
-                group["momentum"] = group["betas"][0]
-        super()._step(found_inf)
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        _follow_cycled_momentum()  # also for one that is unpickled
+        return super().__new__(cls)
 
     def _append_group(self, group: dict[str, Any]) -> None:
         if isinstance(group, dict):  # torch refuses anything else
@@ -146,6 +146,21 @@ class MuonAdamW(ShardedOptimizer):
         super()._append_group(group)
         _read_lists(group)
         del group["ns_eps"]  # which a script might edit in vain
+
+
+@functools.cache
+def _follow_cycled_momentum() -> None:
+    """These schedulers write the momentum to `betas` in all groups, if the optimizer's defaults have that key."""
+
+    def get_lr(run: Callable[[], Any], self: Any) -> Any:
+        rates = run()
+        for group in self.optimizer.param_groups if self.cycle_momentum and self.use_beta1 else ():
+            if group.get(RULE_KEY) == "muon":
+                group["momentum"] = group["betas"][0]
+        return rates
+
+    for scheduler in (CyclicLR, OneCycleLR):
+        patches.wrap(scheduler, "get_lr", get_lr)
 
 
 def _read_lists(group: dict[str, Any]) -> None:

@@ -110,7 +110,7 @@ class Buffers:
             self._at_exit = None
         trained, others = (each for each in reached() if id(each) in slots.weights), (s._sightings for s in siblings)
         is_unseen = self._sightings.end_round(trained, others, root.training, is_capturing(domain.device))
-        have_agreed, is_unseen = self._compare_notes(domain, slots, root.training, is_unseen)
+        have_agreed, is_unseen = self._compare_notes(domain, slots, root.training, is_unseen, lambda: not [*reached()])
         self._drop_copies()
         self._copies = Copies(buffers_in(slots.always_read), domain.topology)
         self._statistics = Copies(buffers_in(slots.statistics), domain.topology)
@@ -137,13 +137,15 @@ class Buffers:
             self._listed = Slots(root, self._find_own([root]))
         return self._listed
 
-    def _compare_notes(self, domain: Domain, slots: Slots, is_training: bool, is_unseen: bool) -> tuple[bool, bool]:
+    def _compare_notes(
+        self, domain: Domain, slots: Slots, is_training: bool, is_unseen: bool, is_empty: Callable[[], bool]
+    ) -> tuple[bool, bool]:
         """Whether the forwards of this round have read what they should, and whether any rank has missed one."""
         pairing, is_first = self._pairing, domain.topology.rank == 0
         readings = Readings([(occasion.to_compare(is_training), reading) for occasion, reading in self._readings])
         self._readings.clear()
         if not domain.hosts.can_exchange:
-            pairing.after_round(None, is_training)
+            pairing.after_round(None, is_training, is_empty)
             return True, is_unseen
         is_in_eval = not is_training or bool(slots.statistics_read_now())
         tallies = _sizes(slots), [is_in_eval, is_unseen], pairing.tally(), readings.tally(is_first)
@@ -151,7 +153,7 @@ class Buffers:
         largest = iter(numbers.tolist())
         sizes, flags, of_pairing, of_readings = ([*itertools.islice(largest, len(each))] for each in tallies)
         self._any_rank_is_in_eval, is_unseen = map(bool, flags)
-        pairing.after_round(of_pairing, is_training)
+        pairing.after_round(of_pairing, is_training, is_empty)
         _check_sizes(sizes)
         return readings.agree(domain.hosts, of_readings, is_first, LABEL), is_unseen
 

@@ -129,13 +129,17 @@ class Pairing:
         """What the ranks need to know of each other at the end of a round."""
         return [self._rendezvous is None, self._rendezvous.count if self._rendezvous else 0, self._vote()]
 
-    def after_round(self, largest: Sequence[int] | None, is_training: bool) -> None:
-        """It is collective, and takes the `largest` of all ranks' tallies, if they could exchange them."""
+    def after_round(self, largest: Sequence[int] | None, is_training: bool, is_empty: Callable[[], bool]) -> None:
+        """It is collective, and takes the `largest` of all ranks' tallies, if they could exchange them.
+
+        A round that `is_empty`, since the script has dropped what `no_sync` held back, stands for no backward of DDP's.
+        """
         if largest is not None and (largest[0] or self._rendezvous is None):
             self._rendezvous = Rendezvous(self._topology, self._width, LABEL)
         elif largest is not None and self._rendezvous is not None:
             self._rendezvous.catch_up(largest[1])
-        self._may_be_due = self.is_due_here = largest is None or bool(largest[2] % 2)
+        self.is_due_here = largest is None or bool(largest[2] % 2)
+        self._may_be_due = self.is_due_here and (self._may_be_due or not is_empty())
         self._trains_in_eval, self.has_seen_grad, self._has_had_a_round = not is_training, False, True
         self._collectives_at_round, self._forwards, self._owes_finish = self._collectives(), 0, False
         self._misses.clear()

@@ -209,11 +209,13 @@ def test_an_edit_of_gradients_that_are_held_back_raises_unless_the_script_syncs(
 def test_an_edit_through_data_of_any_held_back_gradient_is_refused_in_any_step(ranks):
     def script():
         model = new_model()
-        optimizer = fused_dist_adam.AdamW(model.parameters(), grad_mode="full")
+        params = [*model.parameters()]
+        model.scale = nn.Parameter(torch.ones((), dtype=torch.float64))  # which has no kernel of the optimizer's
+        optimizer = fused_dist_adam.AdamW(params, grad_mode="full")
         for step in range(12):
-            optimizer.zero_grad()
+            model.zero_grad()
             with optimizer.no_sync():
-                model(batch(step)).backward()
+                (model(batch(step)) * model.scale).backward()
             if step < 11:
                 optimizer.step()
         max(model.parameters(), key=torch.numel).grad.data.clamp_(max=0)

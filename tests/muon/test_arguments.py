@@ -162,14 +162,17 @@ def test_settings_from_a_file_or_an_array_train_as_plain_ones(given):
     assert_identical([first, second], [plain, plain])
 
 
-def test_a_scheduler_cycles_the_momentum_of_muons_groups_as_it_would_a_muons():
+@pytest.mark.parametrize(("name", "arguments"), [("OneCycleLR", (0.1, 9)), ("CyclicLR", (0.01, 0.1, 3))])
+def test_a_scheduler_cycles_the_momentum_of_muons_groups_as_it_would_a_muons(name, arguments):
     def run(kind):
         params = matrix()
         optimizer = kind([{"params": params, "use_muon": True}], adjust_lr_fn=None)
-        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9, base_momentum=0.2)
+        scheduler = getattr(torch.optim.lr_scheduler, name)(optimizer, *arguments, base_momentum=0.2)
         for step in range(5):
             descend(optimizer, params, [step])
             scheduler.step()
+        optimizer.param_groups[0]["momentum"] = 0.1
+        descend(optimizer, params, [5])
         return params
 
     assert_identical(run(MuonAdamW), run(Muon))
@@ -177,10 +180,12 @@ def test_a_scheduler_cycles_the_momentum_of_muons_groups_as_it_would_a_muons():
 
 def test_a_live_group_is_copied_for_new_parameters_or_a_new_optimizer():
     optimizer = MuonAdamW([{"params": matrix(), "use_muon": use} for use in (True, False)], momentum=0.8, ns_eps=0.5)
-    torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9)  # it writes betas into every group
+    torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, 0.1, total_steps=9, max_momentum=0.9
+    )  # it writes betas into every group
     optimizer.add_param_group(optimizer.param_groups[0] | {"params": matrix()})
     rebuilt = MuonAdamW([dict(group) for group in optimizer.param_groups])
-    assert [(group["momentum"], group["eps"]) for group in rebuilt.param_groups[::2]] == [(0.8, 0.5)] * 2
+    assert [(group["momentum"], group["eps"]) for group in rebuilt.param_groups[::2]] == [(0.9, 0.5)] * 2
 
 
 @pytest.mark.parametrize("use_muon", [True, False])

@@ -202,6 +202,21 @@ def play(action, *args):
         getattr(kept.actions, action)(*args)
 
 
+def test_a_step_after_dropping_what_no_sync_held_back_brings_no_broadcast_of_buffers(ranks):
+    def script():
+        pair = Pair({}, {"buffers"})
+        pair.backward([[0], [1]], sync=False)
+        pair.zero("optimizer", set_to_none=True)
+        pair.step()
+        for _ in range(2):
+            pair.backward([[0], [1]], sync=True)
+            pair.clip(0.1)
+            pair.step()
+        pair.verify()
+
+    ranks(2).run(script)
+
+
 @pytest.mark.timeout(300 + 5 * SCRIPTS)
 def test_drawn_actions_match_torch(ranks):
     order = st.lists(st.integers(0, LAYERS - 1), max_size=3).map(lambda rest: [*rest, len(rest) % FIRST_LAYERS])
