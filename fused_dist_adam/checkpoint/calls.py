@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
@@ -106,7 +107,7 @@ class Checkpoints:
         by_name = sharded and not is_helper and schema.has_names(infos)  # torch's helpers want numbers, and name them
         names = "in_model" if is_helper else "given" if by_name else None
         named_slices = slices.join_sharded(infos, entries, names) if sharded else set()
-        stamp = None if sharded else self._edits.stamp()
+        stamp = None if sharded else functools.cache(self._edits.stamp)  # a blank dict needs none
         for row, entry in entries.items():
             copied = [key for key in entry if not (sharded and infos[row].formats.holding(key).is_plain)]
             live = peek(optimizer.state, infos[row].param)

@@ -67,7 +67,11 @@ class Edits:
         return Stamp(self._age, 0 if largest is None else sum_of(largest))
 
     def follow(
-        self, values: Mapping[str, Any], own_keys: Collection[str], copied: Collection[str], stamp: Stamp | None
+        self,
+        values: Mapping[str, Any],
+        own_keys: Collection[str],
+        copied: Collection[str],
+        stamp: Callable[[], Stamp] | None,
     ) -> dict[str, Any]:
         """Returns an entry to hand out. The `copied` keys are those that are not views of the state.
 
@@ -80,7 +84,7 @@ class Edits:
             # A DTensor and its local part count their edits apart.
             for tensor in (values[name], torch_private.local_tensor(values[name])):
                 if id(tensor) not in self._traces and (kind is not Kind.VIEW or type(values[name]) is Tensor):
-                    self._traces[id(tensor)] = Trace(tensor, kind, None if is_blank else stamp)
+                    self._traces[id(tensor)] = Trace(tensor, kind, stamp() if stamp and not is_blank else None)
                     weakref.finalize(tensor, self._on_drop, id(tensor)).atexit = False
                 keys.append(id(tensor))
         entry = dict.__new__(_Entry)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self
+from typing import Any
 
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import CyclicLR, OneCycleLR
@@ -116,11 +116,12 @@ class MuonAdamW(ShardedOptimizer):
 
         if isinstance(params, nn.Module) and options.get("model") is None:
             options["model"] = params
+        _follow_cycled_momentum()
         self._construct(set_up, **options)
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        _follow_cycled_momentum()  # also for one that is unpickled
-        return super().__new__(cls)
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _follow_cycled_momentum()
+        super().__setstate__(state)
 
     def _append_group(self, group: dict[str, Any]) -> None:
         if isinstance(group, dict):  # torch refuses anything else
