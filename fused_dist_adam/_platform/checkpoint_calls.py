@@ -56,7 +56,7 @@ class Plans(Protocol):
 
 
 plans = cast(Plans, None)  # set when that module is imported, as it is with the package
-after_save = cast(Callable[[object], None], None)  # of `torch.save` or `dcp.save`; checkpoint/edits.py sets it
+after_save = cast(Callable[[object], None], None)  # of `torch.save` or `dcp.save`; checkpoint/stamps.py sets it
 _loads: ContextVar[list[Load]] = ContextVar("fused_dist_adam_loads")
 _DESCRIPTION = "fused_dist_adam"
 _NO_CALL = Call()

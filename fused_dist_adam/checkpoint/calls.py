@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
@@ -24,6 +23,7 @@ from . import dcp_plans, edits, loading, meeting, schema, slices, tensor_paralle
 from .handed_out import DTensors
 from .meeting import Together, distinct
 from .sharded import expose
+from .stamps import Stamps
 from .values import Entries, TieTable
 
 
@@ -60,7 +60,7 @@ class Checkpoints:
     def __init__(self, lifecycle: Lifecycle) -> None:
         self._lifecycle = lifecycle
         self._filling = dcp_plans.Filling()
-        self._edits, self._dtensors = edits.Edits(lifecycle.optimizer), DTensors()
+        self._edits, self._stamps, self._dtensors = edits.Edits(), Stamps(lifecycle.optimizer), DTensors()
         self._dropped: list[ParamInfo] = []  # frozen parameters whose state the last load did not pass on
         self._are_experts_unchecked = False  # their weights, since a load
         self.after_step()
@@ -86,7 +86,7 @@ class Checkpoints:
 
     def after_step(self) -> None:
         self._filling.after_step()
-        self._edits.after_step()
+        self._stamps.after_step()
         self._recent = _SinceLastStep()
         self._lifecycle.before_following = self._recent.before_following
 
@@ -107,12 +107,13 @@ class Checkpoints:
         by_name = sharded and not is_helper and schema.has_names(infos)  # torch's helpers want numbers, and name them
         names = "in_model" if is_helper else "given" if by_name else None
         named_slices = slices.join_sharded(infos, entries, names) if sharded else set()
-        stamp = None if sharded else functools.cache(self._edits.stamp)  # a blank dict needs none
+        if not sharded:  # a sharded dict raises by itself once it is out of date
+            self._stamps.stamp(value for entry in entries.values() for value in entry.values())
         for row, entry in entries.items():
             copied = [key for key in entry if not (sharded and infos[row].formats.holding(key).is_plain)]
             live = peek(optimizer.state, infos[row].param)
             scripts = {key: value for key, value in live.items() if key not in infos[row].own_keys}
-            entries[row] = self._edits.follow(entry | scripts, entry, copied, stamp)
+            entries[row] = self._edits.follow(entry | scripts, entry, copied)
         packed = schema.pack(optimizer.param_groups, infos, entries, by_name, self._dropped)
         if sharded:
             self._filling.lend(infos, entries, packed, named_slices)
@@ -166,6 +167,7 @@ class Checkpoints:
             self._dropped, self._are_experts_unchecked = checked.dropped, True
             self._recent.ties = loading.apply(engine, checked)
             self._recent.match_ties_to_weights()
+        self._stamps.note_load(saved)
         self.mark_groups()
         self._filling.end_loading()
         engine.integrity.changing = None

@@ -1,4 +1,4 @@
-"""Notices when a script treats a state dict as live: edits it and does not load it, or saves it steps later.
+"""Notices when a script edits a state dict and does not load it.
 
 The entries of torch's state dict are the live ones, so such an edit changes the training. Ours are new dicts, and their
 tensors may be copies. The edit cannot reach the state, and must not be lost in silence.
@@ -15,7 +15,6 @@ from __future__ import annotations
 import functools
 import os
 import sys
-import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -23,14 +22,12 @@ from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
 
-from .._platform import checkpoint_calls, patches, torch_private
+from .._platform import patches, torch_private
 from ..errors import Problem, call_at_exit, exit_with
-from ..runtime.readings import sum_of
 from ..state.table import Reporting, peek
 from .dcp_plans import is_unfilled
-from .traces import Kind, Stamp, Trace, has_other_values
+from .traces import Kind, Trace, has_other_values, tensors_in
 from .whole import Blank
 
 _BYTES_A_STEP = 2**20  # that the checksums read on average, while the script keeps a dict
@@ -43,11 +40,8 @@ _late: set[Edits] = set()  # have found an edit that steps may have followed, an
 class Edits:
     """Of the state dicts of one optimizer. It keeps none of them alive."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(self) -> None:
         self.was_found = False
-        self._optimizer = weakref.ref(optimizer)
-        self._age = 0  # in steps
-        self._stepping_thread: int | None = None
         self._traces: dict[int, Trace] = {}  # by the id of the tensor
         self._dropped: list[Trace] = []  # an alias, such as the tensor's `.data`, may outlive it and be written later
         self._steps = self._interval = 0  # since the checksums were compared; and from then until they are due
@@ -62,21 +56,8 @@ class Edits:
     def has_tensors(self) -> bool:
         return bool(self._traces or self._dropped)
 
-    def stamp(self) -> Stamp:
-        largest = max(self._weights(), key=Tensor.numel, default=None)
-        return Stamp(self._age, 0 if largest is None else sum_of(largest))
-
-    def follow(
-        self,
-        values: Mapping[str, Any],
-        own_keys: Collection[str],
-        copied: Collection[str],
-        stamp: Callable[[], Stamp] | None,
-    ) -> dict[str, Any]:
-        """Returns an entry to hand out. The `copied` keys are those that are not views of the state.
-
-        A sharded dict has no `stamp`, since it raises by itself once it is out of date.
-        """
+    def follow(self, values: Mapping[str, Any], own_keys: Collection[str], copied: Collection[str]) -> dict[str, Any]:
+        """Returns an entry to hand out. The `copied` keys are those that are not views of the state."""
         _check_at_exit(os.getpid())
         is_blank, keys = any(isinstance(values[key], Blank) for key in copied), []
         for name in own_keys:
@@ -84,7 +65,7 @@ class Edits:
             # A DTensor and its local part count their edits apart.
             for tensor in (values[name], torch_private.local_tensor(values[name])):
                 if id(tensor) not in self._traces and (kind is not Kind.VIEW or type(values[name]) is Tensor):
-                    self._traces[id(tensor)] = Trace(tensor, kind, stamp() if stamp and not is_blank else None)
+                    self._traces[id(tensor)] = Trace(tensor, kind)
                     weakref.finalize(tensor, self._on_drop, id(tensor)).atexit = False
                 keys.append(id(tensor))
         entry = dict.__new__(_Entry)
@@ -100,29 +81,6 @@ class Edits:
             self.look(with_sums=self._steps >= self._interval)
         self._steps += 1
         return self.report()
-
-    def after_step(self) -> None:
-        self._age, self._stepping_thread = self._age + 1, threading.get_ident()
-
-    def check_saved(self, saved: object) -> None:
-        """An old dict is a good checkpoint with a copy of the weights from its step, but not with the live ones.
-
-        It raises only once they are written, since the save may be all that is left of a run. What another thread
-        saves while steps go on is no whole step under torch's optimizers either.
-        """
-        old = [each for each in self._all_traces() if each.stamp and each.stamp.age < self._age]
-        if not old or self._stepping_thread != threading.get_ident():
-            return
-        storages = _storages_in(saved)
-        stamps = {each.stamp for each in self._all_traces() if each.stamp and each.storage in storages}
-        if stamps and _storages_of(self._weights()) & storages:
-            now = self.stamp()
-            if not any(age == now.age or weight_sum == now.weight_sum for age, weight_sum in stamps):
-                raise RuntimeError(
-                    "this has saved the model's current weights with the optimizer's state of an earlier step, so do "
-                    "not resume from it. optimizer.state_dict() returns a copy: call it anew for each save. To keep a "
-                    "checkpoint in memory, take a copy.deepcopy() of model.state_dict() too"
-                )
 
     def look(self, with_sums: bool = True) -> None:
         dropped, self._dropped = self._dropped, []
@@ -153,16 +111,13 @@ class Edits:
 
     def forget(self, loaded: object) -> None:
         """A load replaces the state. An edit of another dict is still reported if steps may have followed it."""
-        storages = _storages_in(loaded) if self.has_tensors else ()
+        storages = _storages_of(tensors_in(loaded)) if self.has_tensors else ()
         for trace in self._all_traces() if self._is_behind else ():
             if trace.storage not in storages:
                 self._compare(trace)
         for key, trace in list(self._traces.items()):
             if (tensor := trace.tensor()) is not None:
-                stamp = (
-                    trace.stamp._replace(age=self._age) if trace.stamp and trace.storage in storages else trace.stamp
-                )
-                self._traces[key] = Trace(tensor, trace.kind, stamp)
+                self._traces[key] = Trace(tensor, trace.kind)
         self._dropped, self._steps, self._interval, self.was_found = [], 0, 0, self in _late
 
     def let_go(self, storages: Collection[int]) -> None:
@@ -177,10 +132,6 @@ class Edits:
     def _is_behind(self) -> bool:
         """Whether a step has been taken without the checksums. The first of `_steps` came right after them."""
         return self._steps > 1
-
-    def _weights(self) -> list[Tensor]:
-        groups = [] if (optimizer := self._optimizer()) is None else optimizer.param_groups
-        return [param for group in groups for param in group["params"] if param.requires_grad]
 
     def _all_traces(self) -> list[Trace]:
         return [*self._traces.values(), *self._dropped]
@@ -202,7 +153,7 @@ class Edits:
                 if not is_unfilled(moved[0]) and has_other_values(*moved):
                     self._note_hidden_edit()
                 self._compare(trace)
-                self._traces[key] = Trace(moved[0], trace.kind, trace.stamp)
+                self._traces[key] = Trace(moved[0], trace.kind)
 
     def _on_drop(self, key: int) -> None:
         if (trace := self._traces.pop(key, None)) is not None:
@@ -243,16 +194,6 @@ def leave_to(optimizer: Optimizer) -> None:
         edits.let_go(taken)
 
 
-def _storages_in(nested: object) -> set[int]:
-    seen: dict[int, object] = {}
-
-    def was_seen(node: object) -> bool:  # a dict may hold itself
-        is_known, seen[id(node)] = id(node) in seen, node
-        return is_known
-
-    return _storages_of(tree_leaves(nested, is_leaf=was_seen))
-
-
 def _storages_of(values: Iterable[object]) -> set[int]:
     return {torch_private.storage_id(value) for value in values if isinstance(value, Tensor)}
 
@@ -278,12 +219,3 @@ def _fail_if_late() -> None:
         edits.look_if_behind()
     if _late:
         exit_with(f"steps may have been taken after {Problem.EDITED_COPY.value}")
-
-
-@torch_private.outside_dynamo
-def _check_saved(saved: object) -> None:
-    for edits in list(_all):
-        edits.check_saved(saved)
-
-
-checkpoint_calls.after_save = _check_saved

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import enum
 import weakref
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from .._platform import torch_private
 from .._platform.cuda import is_capturing
@@ -24,22 +24,14 @@ class Kind(enum.Enum):
     BLANK = enum.auto()  # in an entry that torch would not have yet. A checksum would make its pages take memory
 
 
-class Stamp(NamedTuple):
-    """When a dict was the state."""
-
-    age: int  # of the optimizer, in steps
-    weight_sum: int  # a checksum of the largest weight, which comes back if the script restores the weights
-
-
 class Trace:
     """What a tensor was like when it was handed out. This keeps its memory, but not the tensor itself.
 
     The tensor may be dropped at any moment and in any thread, which calls `free`.
     """
 
-    def __init__(self, tensor: Tensor, kind: Kind, stamp: Stamp | None) -> None:
+    def __init__(self, tensor: Tensor, kind: Kind) -> None:
         self.tensor, self.kind, self.storage = weakref.ref(tensor), kind, torch_private.storage_id(tensor)
-        self.stamp = stamp
         self._counter, self._version = torch_private.version_counter(tensor), tensor._version
         parts = _parts(tensor) if kind is not Kind.BLANK and type(tensor) in (Tensor, BoxedTensor) else []
         self._old = parts[0] if parts and type(tensor) is Tensor else None
@@ -89,6 +81,16 @@ def has_other_values(new: object, old: object) -> bool:
         return True
     with staying_put():
         return not all(as_bytes(one).equal(as_bytes(other.to(one))) for one, other in zip(news, olds, strict=True))
+
+
+def tensors_in(nested: object) -> list[Tensor]:
+    seen: dict[int, object] = {}
+
+    def was_seen(node: object) -> bool:  # a dict may hold itself
+        is_known, seen[id(node)] = id(node) in seen, node
+        return is_known
+
+    return [leaf for leaf in tree_leaves(nested, is_leaf=was_seen) if isinstance(leaf, Tensor)]
 
 
 def _sum_of(part: Tensor) -> int:

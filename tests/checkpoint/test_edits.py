@@ -292,39 +292,6 @@ def test_an_edit_is_not_forgiven_because_another_optimizer_loads_it():
         optimizer.step()
 
 
-@pytest.mark.parametrize(
-    "save", [lambda saved, path: torch.save(saved, path), lambda saved, path: dcp.save(saved, checkpoint_id=path)]
-)
-def test_an_old_dict_is_saved_with_a_copy_of_its_weights_but_not_with_the_live_ones(tmp_path, save):
-    model, optimizer = build("fp32", 2)
-    kept = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-    best = kept | {"model": copy.deepcopy(kept["model"])}
-    save(kept, tmp_path / "at once")
-    train(model, optimizer, [2])
-    with pytest.raises(RuntimeError, match=r"current weights with.*earlier step.*anew for each save"):
-        save(kept, tmp_path / "refused")
-    assert (tmp_path / "refused").exists()
-    save(best, tmp_path / "best")
-    save(kept | {"optimizer": optimizer.state_dict()}, tmp_path / "anew")
-    save(kept | {"optimizer": optimizer.state_dict(), "best": best}, tmp_path / "both")
-    model.load_state_dict(best["model"])
-    save(kept, tmp_path / "weights restored")
-    train(model, optimizer, [3])
-    optimizer.load_state_dict(best["optimizer"])
-    save(kept, tmp_path / "state restored")
-
-
-def test_a_save_that_raises_for_an_old_dict_has_written_the_weights_even_if_the_dict_holds_itself():
-    model, optimizer = build("fp32", 2)
-    kept, file = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}, io.BytesIO()
-    kept["itself"] = kept
-    train(model, optimizer, [2])
-    with pytest.raises(RuntimeError, match="earlier step"):
-        torch.save(kept, file)
-    file.seek(0)
-    assert_identical(torch.load(file, weights_only=False)["model"], model.state_dict())
-
-
 def test_a_state_dict_can_be_walked_and_saved_as_plain_data():
     saved, file = build("fp32", 2)[1].state_dict(), io.BytesIO()
     torch.save(saved, file)
