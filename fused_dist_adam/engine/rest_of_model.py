@@ -51,6 +51,7 @@ class RestOfModel(Watcher):
         self._has_list = has_list
         self._left_alone = functools.partial(_left_alone, member.domain.ranks, member.domain.ranks_were_given)
         self._roots: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # that those had at the last survey
         self._was_held_with_all = False  # in the latest backward under `no_sync`
         self._buffers: list[Buffers] = []
         self._first_weights: FirstWeights | None = None  # until they have passed their check
@@ -86,20 +87,23 @@ class RestOfModel(Watcher):
     def start(self, survey: Survey, may_be_taken_back: bool | None) -> None:
         """Take on what a survey has found. Unless `may_be_taken_back` is None, it is broadcast, which is collective."""
         if may_be_taken_back is not None:
-            known = set(map(id, self.companions))
+            # Adding a group sends nothing a second time: by now a rank's buffers and frozen weights may rightly differ.
+            sent = (each for module in self._modules for each in (*module.parameters(False), *module.buffers(False)))
+            known = set(map(id, sent)) - set(map(id, survey.companions)) | set(map(id, self.companions))
             new = [tensor for tensor in survey.tensors.values() if id(tensor) not in known]
             equalize.equalize(self._domain.topology, new, may_be_taken_back)
         if not self.was_surveyed:
             others = (each for each in survey.tensors.values() if isinstance(each, nn.Parameter))
             self._first_weights = FirstWeights([*(info.param for info in self._domain.infos), *others])
         self.companions, self._roots, self.was_surveyed = survey.companions, weakref.WeakSet(survey.roots), True
+        self._modules = weakref.WeakSet(module for root in survey.roots for module in root.modules())
         if self._domain.options.broadcast_buffers and (member := self._reference()) is not None:
             candidates, together = [*map(self._buffers_of, survey.roots)], may_be_taken_back is not None
             self._buffers = [each for each in candidates if each.serve(member, self._left_alone, together)]
 
     def stop(self) -> None:
         """A wrapper does the job."""
-        self._first_weights, self._have_differed = None, False
+        self._first_weights, self._have_differed, self._modules = None, False, weakref.WeakSet()
         self.companions, self._roots, self._buffers, self.was_surveyed = [], weakref.WeakSet(), [], False
 
     def review_buffers(self) -> None:

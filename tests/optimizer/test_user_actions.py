@@ -202,12 +202,13 @@ def play(action, *args):
         getattr(kept.actions, action)(*args)
 
 
-def test_a_step_after_dropping_what_no_sync_held_back_brings_no_broadcast_of_buffers(ranks):
+@pytest.mark.parametrize("between", ["an empty step", "a new group"])
+def test_after_no_sync_the_next_forward_reads_this_ranks_own_buffers(ranks, between):
     def script():
         pair = Pair({}, {"buffers"})
         pair.backward([[0], [1]], sync=False)
         pair.zero("optimizer", set_to_none=True)
-        pair.step()
+        pair.step() if between == "an empty step" else pair.add_group(FIRST_LAYERS)
         for _ in range(2):
             pair.backward([[0], [1]], sync=True)
             pair.clip(0.1)
